@@ -1,0 +1,13 @@
+"""The package's exceptions."""
+
+
+class UsageError(ValueError):
+    """A wrong call. The message names the cause and the remedy."""
+
+
+class PreflightError(RuntimeError):
+    """The training set-up cannot give an adapter that vLLM serves."""
+
+
+class ReadError(Exception):
+    """An input could not be read. Internal: the message becomes a finding, so it holds no adapter path."""

@@ -1,0 +1,87 @@
+"""The flags of a vLLM server that already exists."""
+
+import argparse
+import shlex
+from dataclasses import dataclass
+from typing import NoReturn
+
+from servable_lora.errors import UsageError
+
+RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vllm/config/lora.py, `MaxLoRARanks` (0.11 to 0.35)
+DEFAULT_RANK_LIMIT = 16
+
+_SECRET = ("--api-key", "--hf-token")
+# These can change what is applied, in ways that no rule follows.
+_UNMODELLED = (
+    "--config",
+    "--convert",
+    "--fully-sharded-loras",
+    "--hf-config-path",
+    "--hf-overrides",
+    "--lora-target-modules",
+    "--model-impl",
+    "--runner",
+)
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    argv: tuple[str, ...]
+    """The flags as given, without keys and tokens."""
+    enable_lora: bool
+    max_lora_rank: int
+    embedding_modules: bool
+    dtype: str
+    unmodelled: tuple[str, ...]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"The vLLM flags are not valid: {message}.")
+
+
+def parse_flags(text: str) -> ServerFlags:
+    options = _options(text)
+    argv = [word for option in options if not _is_secret(option[0]) for word in option]
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    for switch in ("--enable-lora", "--enable-lora-embedding-modules"):
+        parser.add_argument(switch, action=argparse.BooleanOptionalAction, default=False)
+    parser.add_argument("--max-lora-rank", type=int, choices=RANK_LIMITS, default=DEFAULT_RANK_LIMIT)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--lora-dtype", default="auto")
+    parsed, _ = parser.parse_known_args(argv)
+    return ServerFlags(
+        argv=tuple(argv),
+        enable_lora=parsed.enable_lora,
+        max_lora_rank=parsed.max_lora_rank,
+        embedding_modules=parsed.enable_lora_embedding_modules,
+        dtype=parsed.dtype if parsed.lora_dtype == "auto" else parsed.lora_dtype,
+        unmodelled=tuple(name for name, *values in options if name.split(".")[0] in _UNMODELLED and values != ["auto"]),
+    )
+
+
+def _options(text: str) -> list[list[str]]:
+    """Each flag with its values. vLLM takes `--max_lora_rank=8` for `--max-lora-rank 8`."""
+    try:
+        words = shlex.split(text.replace("\\\n", " "))
+    except ValueError as error:
+        raise UsageError(f"The vLLM flags cannot be split into words ({error}). Check their quotes.") from None
+    options: list[list[str]] = []
+    for word in words:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            name, dot, field = flag.partition(".")
+            options.append([name.replace("_", "-") + dot + field, *([value] if equals else [])])
+        elif word[:1] == "-" and word[1:2].isalpha():
+            options.append([word])
+        elif options:
+            options[-1].append(word)
+        else:
+            raise UsageError("The vLLM flags must start with a flag. Leave out `vllm serve` and the model.")
+    if any(option[0] == "--model" for option in options):
+        raise UsageError("Leave `--model` out of the vLLM flags: the model is the adapter's base.")
+    return options
+
+
+def _is_secret(flag: str) -> bool:
+    return len(flag) > 4 and any(secret.startswith(flag) for secret in _SECRET)  # vLLM accepts abbreviations

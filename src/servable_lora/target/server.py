@@ -1,0 +1,68 @@
+"""The server that a verdict is about."""
+
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+from packaging.version import InvalidVersion, Version
+
+from servable_lora.errors import UsageError
+from servable_lora.target import facts
+from servable_lora.target.flags import ServerFlags
+
+Source = Literal["given", "manifest", "installed", "newest"]
+
+
+@dataclass(frozen=True)
+class Target:
+    version: Version
+    source: Source
+    flags: ServerFlags | None = None
+    """None if the server is yet to be started, with whichever flags the adapter needs."""
+
+    def __str__(self) -> str:
+        return f"vLLM {self.version}"
+
+    def architecture(self, name: str | None) -> facts.Architecture | None:
+        known = facts.nearest_known(self.version)
+        return facts.architecture(known, name) if known and name else None
+
+    @property
+    def reads_patterns(self) -> bool:
+        """Whether it honours `rank_pattern` and `alpha_pattern` (vllm/lora/peft_helper.py)."""
+        return self.version.release >= (0, 32)
+
+    @property
+    def checks_init(self) -> bool:
+        """Whether it rejects an `init_lora_weights` that it does not know to be harmless (the same file)."""
+        return self.version.release >= (0, 32)
+
+    @property
+    def serves_classification_heads(self) -> bool:
+        return self.version.release >= (0, 31)
+
+    @property
+    def embeddings_need_flag(self) -> bool:
+        """Whether embedding LoRA is off by default (vllm/config/lora.py)."""
+        return self.version.release >= (0, 35)
+
+
+def parse_version(text: str) -> Version:
+    try:
+        version = Version(text) if isinstance(text, str) else None
+    except InvalidVersion:
+        version = None
+    if version is None or len(version.release) < 2:
+        raise UsageError(f'{text!r} is not a vLLM version. Give it as text, such as "{facts.KNOWN_VERSIONS[-1]}".')
+    return Version(f"{version}.0") if str(version) == f"{version.major}.{version.minor}" else version
+
+
+def choose_target(given: Version | None, flags: ServerFlags | None, recorded: Version | None = None) -> Target:
+    if given:
+        return Target(given, "given", flags)
+    if recorded:
+        return Target(recorded, "manifest", flags)
+    try:
+        return Target(parse_version(metadata.version("vllm")), "installed", flags)
+    except (metadata.PackageNotFoundError, UsageError):
+        return Target(facts.KNOWN_VERSIONS[-1], "newest", flags)
