@@ -1,0 +1,27 @@
+"""Make LoRA training produce adapters that vLLM really serves."""
+
+from typing import TYPE_CHECKING
+
+from servable_lora.errors import PreflightError, UsageError
+from servable_lora.pipeline import verify
+from servable_lora.report import AdapterReport, Report
+from servable_lora.rules import Finding
+
+if TYPE_CHECKING:
+    from servable_lora.training.callback import ServableLoRA
+
+__all__ = ["AdapterReport", "Finding", "PreflightError", "Report", "ServableLoRA", "UsageError", "verify"]
+
+
+def __getattr__(name: str) -> object:
+    """Import the callback on first use: it needs torch and transformers, and `verify` must not."""
+    if name != "ServableLoRA":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from servable_lora.training.callback import ServableLoRA
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"ServableLoRA needs the training libraries, and {error.name} is not installed. "
+            "Install servable-lora with its `train` or `trl` extra."
+        ) from error
+    return ServableLoRA

@@ -1,0 +1,26 @@
+"""The `servable-lora` command."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from servable_lora.cli import verify
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(verify.verify)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"servable-lora {metadata.version('servable-lora')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Check that vLLM serves a LoRA adapter as it was trained."""

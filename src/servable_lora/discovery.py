@@ -1,0 +1,65 @@
+"""Finding the adapters under a path."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from servable_lora.errors import ReadError, UsageError
+from servable_lora.manifest import Manifest, read_manifest
+from servable_lora.model.adapter import WEIGHTS_FILES, holds_adapter
+from servable_lora.model.config import CONFIG_FILE
+
+_DEPTH = 2  # an output folder, its checkpoints, and their named adapters
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder that holds an adapter, or should."""
+
+    folder: Path
+    step: int | None = None
+    manifest: Manifest | None = None
+    manifest_error: str | None = None
+
+
+def find_adapters(path: Path) -> list[Location]:
+    """Checkpoints in step order, then the rest. A folder with no adapter gives itself, to be judged as such."""
+    try:
+        if path.is_file() and path.name in (CONFIG_FILE, *WEIGHTS_FILES):
+            path = path.parent
+        if not path.is_dir():
+            problem = "is not a folder" if path.exists() else "does not exist"
+            raise UsageError(f"{path} {problem}. Give an adapter's folder or a training run's output folder.")
+        found = {location.folder: location for location in _walk(path, _DEPTH, None)}
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be opened ({error.strerror}).") from error
+    return list(found.values()) or [Location(path)]
+
+
+def _walk(folder: Path, depth: int, step: int | None) -> Iterator[Location]:
+    step = _step(folder) if _step(folder) is not None else step
+    try:
+        manifest, error = read_manifest(folder), None
+    except ReadError as caught:
+        manifest, error = None, str(caught)
+
+    frozen = manifest.training.frozen_adapters if manifest else ()
+    children = [child for child in folder.iterdir() if _may_hold_adapter(child, frozen)] if depth else []
+    children.sort(key=lambda child: (_step(child) is None, _step(child), child.name))
+    found = [location for child in children for location in _walk(child, depth - 1, step)]
+    yield from found
+
+    if manifest:
+        yield Location(folder / manifest.adapter_path, manifest.training.step, manifest)
+    elif error or holds_adapter(folder) or (_step(folder) is not None and not found):
+        yield Location(folder, step, manifest_error=error)
+
+
+def _may_hold_adapter(path: Path, frozen: tuple[str, ...]) -> bool:
+    return not path.name.startswith(".") and path.name not in (*frozen, "lost+found") and path.is_dir()
+
+
+def _step(folder: Path) -> int | None:
+    match = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+    return int(match[1]) if match else None

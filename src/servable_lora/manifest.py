@@ -1,0 +1,89 @@
+"""`servable_manifest.json`: what was saved, on what, and whether it is servable."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+import msgspec
+
+from servable_lora import atomic
+from servable_lora.errors import ReadError, UsageError
+from servable_lora.model.base import BaseModel
+from servable_lora.model.config import LoraConfig
+from servable_lora.model.training import Training
+from servable_lora.model.weights import Digest, unreadable
+from servable_lora.report import Evidence, Serve
+from servable_lora.rules import Finding, Verdict
+from servable_lora.target.server import Source, parse_version
+
+MANIFEST_FILE = "servable_manifest.json"
+
+
+class TokenizerRecord(msgspec.Struct, frozen=True):
+    """Fingerprints of the tokenizer that training used."""
+
+    vocabulary_sha256: str
+    chat_template_sha256: str | None
+    eos_token: str | None
+
+
+class TargetRecord(msgspec.Struct, frozen=True):
+    """The server that the verdict is for."""
+
+    vllm: str
+    source: Source
+    args: tuple[str, ...] | None
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The record of one saved adapter. Its paths are relative, so that it stays valid when its folder moves."""
+
+    schema_version: Literal[1]
+    verdict: Verdict
+    evidence: Evidence
+    findings: tuple[Finding, ...]
+    adapter_path: str
+    files: dict[str, Digest]
+    """The files in `adapter_path` that vLLM reads."""
+    target: TargetRecord
+    serve: Serve | None
+    """To be run in the manifest's folder."""
+    training: Training
+    lora: LoraConfig | None
+    tokenizer: TokenizerRecord | None
+    libraries: dict[str, str]
+    base: BaseModel | None
+
+
+class _Versioned(msgspec.Struct):
+    schema_version: int
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        return None
+    try:
+        content = path.read_bytes()
+        if (version := msgspec.json.decode(content, type=_Versioned).schema_version) > 1:
+            raise ReadError(f"{MANIFEST_FILE} has format {version}, which needs a later release of servable-lora")
+        manifest = msgspec.json.decode(content, type=Manifest)
+        parse_version(manifest.target.vllm)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (msgspec.DecodeError, UsageError, RecursionError, UnicodeError) as error:
+        raise ReadError(f"{MANIFEST_FILE} is not a valid manifest ({error})") from error
+    inner = PurePosixPath(manifest.adapter_path)
+    if inner.is_absolute() or ".." in inner.parts:
+        raise ReadError(f"{MANIFEST_FILE} has an adapter_path outside its folder")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode()
+    text = re.sub(r"\[\n +(\d+),\n +(\d+)\n +\]", r"[\1, \2]", text)  # a shape to a line
+    atomic.write(folder / MANIFEST_FILE, f"{text}\n".encode())
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Manifest)}

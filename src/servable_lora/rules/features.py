@@ -1,0 +1,143 @@
+"""Does the adapter use something that vLLM does not implement?"""
+
+from collections.abc import Iterator
+
+from servable_lora.model import keys
+from servable_lora.rules.case import Case, keys_of
+from servable_lora.rules.core import Family, Problem
+from servable_lora.text import some
+
+rules = Family()
+
+MERGE = "merge the adapter into the base (PEFT's merge_and_unload) and serve the merged model"
+
+# What vLLM makes of each: vllm/lora/peft_helper.py (0.30 to 0.35)
+_NO_PLAIN_FORM = {
+    "use_dora": "DoRA",
+    "lora_bias": "a bias on the LoRA update",
+    "alora_invocation_tokens": "activated LoRA",
+    "layer_replication": "replicated layers",
+    "arrow_config": "Arrow routing",
+}
+_HAS_PLAIN_FORM = {
+    "use_qalora": "QALoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "trainable_token_indices": "trainable tokens",
+    "kasa_config": "KaSA",
+}
+_HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica")
+_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+_HEADS = ("score", "classifier")
+
+
+def _init(case: Case) -> str | None:
+    """How the adapter was initialised. Training's record wins, since editing the config does not restore the base."""
+    trained = case.training.init_lora_weights if case.training else None
+    init = (
+        trained if trained and trained.startswith((*_BASE_CHANGING_INITS, "loftq")) else case.config.init_lora_weights
+    )
+    return init.lower() if isinstance(init, str) else None
+
+
+@rules.rule("error", irreparable=True)
+def unsupported_feature(case: Case) -> Iterator[Problem]:
+    """The adapter uses a feature that vLLM lacks and that plain LoRA cannot express.
+
+    These are DoRA, trained biases, activated LoRA, replicated layers, Arrow and LoftQ. vLLM rejects the adapter
+    or, in some versions, serves it without the feature.
+    """
+    used = {name: _NO_PLAIN_FORM[name] for name in case.config.variants if name in _NO_PLAIN_FORM}
+    if case.config.bias != "none":
+        used[f"bias={case.config.bias!r}"] = "trained biases"
+    if _init(case) == "loftq":
+        used["init_lora_weights='loftq'"] = "LoftQ, which replaces the base's weights"
+    for setting, feature in used.items():
+        yield Problem(f"vLLM does not serve {feature} ({setting}).", f"Train without {setting}, or {MERGE}.")
+
+
+@rules.rule("error", unless=["unsupported-feature"])
+def needs_conversion(case: Case) -> Iterator[Problem]:
+    """The adapter has an exact form as plain LoRA, but vLLM does not serve it as it was saved.
+
+    PiSSA and its kin train against a changed base, so on the original base the adapter is wrong. Before 0.32, vLLM
+    also ignores `rank_pattern` and `alpha_pattern`.
+    """
+    config, init = case.config, _init(case)
+    if init and init.startswith(_BASE_CHANGING_INITS):
+        yield Problem(
+            f"init_lora_weights={init!r} changed the base's weights, and the adapter only fits the changed base.",
+            "Save the initial adapter, and convert with save_pretrained(path_initial_model_for_weight_conversion=...).",
+        )
+    elif init and init not in _HARMLESS_INITS and case.target.checks_init:
+        yield Problem(
+            f"{case.target} rejects init_lora_weights={init!r}.",
+            "If that method leaves the base's weights alone, set init_lora_weights to true in the saved config.",
+        )
+    for name in config.variants:
+        if name in _HAS_PLAIN_FORM:
+            yield Problem(f"vLLM does not serve {_HAS_PLAIN_FORM[name]} ({name}).", f"Train without it, or {MERGE}.")
+    rescaled = [pair for pair in case.adapter.pairs if config.scale(pair.module) != config.scale()]
+    if rescaled and not case.target.reads_patterns:
+        yield Problem(
+            f"{case.target} ignores rank_pattern and alpha_pattern, and so gives a wrong scale to "
+            f"{some([pair.module for pair in rescaled])}.",
+            "Serve it with vLLM 0.32 or later.",
+            keys_of(rescaled),
+        )
+
+
+@rules.rule("unchecked")
+def unknown_feature(case: Case) -> Iterator[Problem]:
+    """The config switches on a variant of LoRA that this release does not know."""
+    known = _NO_PLAIN_FORM | _HAS_PLAIN_FORM
+    if unknown := [name for name in case.config.variants if name not in known]:
+        yield Problem(
+            f"vLLM ignores {some(unknown)}, and what that does to this adapter is not known.",
+            "Compare the served model's output with the trained model's before you rely on it.",
+        )
+
+
+@rules.rule("error", irreparable=True)
+def saved_module(case: Case) -> Iterator[Problem]:
+    """`modules_to_save` stores whole modules in the adapter. vLLM rejects all but a classification head."""
+    allowed = _HEADS if case.target.serves_classification_heads else ()
+    if modules := sorted(name for name in case.config.modules_to_save or () if name not in allowed):
+        yield Problem(
+            f"{some(modules)} {'is' if len(modules) == 1 else 'are'} saved whole (modules_to_save), "
+            f"and {case.target} rejects that.",
+            f"Train without modules_to_save, or {MERGE}.",
+            [key for key in case.tensors if any(f".{module}." in key for module in modules)],
+        )
+
+
+@rules.rule("unchecked", unless=["saved-module"])
+def pooling_task(case: Case) -> Iterator[Problem]:
+    """The adapter is for classification or embeddings. vLLM serves those as pooling models, which are not checked."""
+    task = case.config.task_type
+    if case.config.modules_to_save or task in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
+        yield Problem(
+            f"This adapter is for a pooling model (task_type {task}), and only text generation is checked.",
+            "Load it in vLLM and compare its output with the trained model's.",
+        )
+
+
+@rules.rule("unchecked")
+def expert_lora(case: Case) -> Iterator[Problem]:
+    """The adapter changes a mixture's experts. Their layout differs between models and versions, and is not checked."""
+    if experts := [pair for pair in case.adapter.pairs if keys.is_expert(pair.module)]:
+        yield Problem(
+            f"LoRA on experts was not checked ({some([pair.module for pair in experts])}).",
+            "Compare the served model's output with the trained model's, or adapt the attention layers alone.",
+            keys_of(experts),
+        )
+
+
+@rules.rule("error", unless=["unsupported-feature"], irreparable=True)
+def unsaved_weights(case: Case) -> Iterator[Problem]:
+    """Training changed weights of the base that an adapter does not hold, so the served model lacks those changes."""
+    if case.training and (names := case.training.unsaved_parameters):
+        yield Problem(
+            f"Training changes weights that are not part of the adapter ({some([keys.short(n) for n in names])}).",
+            f"Freeze them, or, before the process ends, {MERGE}.",
+            names,
+        )

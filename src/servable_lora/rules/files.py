@@ -1,0 +1,108 @@
+"""Are the files there, whole, and the ones that were verified?"""
+
+from collections.abc import Iterator
+
+from servable_lora.model.adapter import SAFETENSORS_FILE
+from servable_lora.model.config import CONFIG_FILE, NotLoraError
+from servable_lora.rules.case import Case
+from servable_lora.rules.core import Family, Problem
+
+rules = Family()
+
+
+def recover_weights(case: Case) -> str:
+    """The remedy for weights that a sharded save lost."""
+    shards = [name for name in case.adapter.neighbours if name.startswith(("global_step", "pytorch_model_fsdp"))]
+    where = f"The weights are still in {shards[-1]}/: resume from this folder" if shards else "Resume from a checkpoint"
+    return f"{where} with callbacks=[ServableLoRA()] and call trainer.save_model()."
+
+
+@rules.rule("error")
+def no_adapter(case: Case) -> Iterator[Problem]:
+    """The folder holds neither an adapter's config nor its weights."""
+    names = case.adapter.neighbours
+    if CONFIG_FILE in names or case.adapter.weights_file:
+        return
+    if "config.json" in names:
+        yield Problem("This is a whole model, not an adapter.", "Serve it as the model itself, without --enable-lora.")
+    elif "trainer_state.json" in names:
+        yield Problem("This checkpoint was saved without an adapter.", recover_weights(case))
+    else:
+        yield Problem(
+            "There is no adapter or checkpoint in this folder.",
+            f"Give the folder that holds {CONFIG_FILE}, or a training run's output folder.",
+        )
+
+
+@rules.rule("error", unless=["no-adapter"])
+def missing_file(case: Case) -> Iterator[Problem]:
+    """vLLM needs both `adapter_config.json` and a weights file, and rejects a folder that lacks either."""
+    if CONFIG_FILE not in case.adapter.neighbours:
+        yield Problem(f"{CONFIG_FILE} is missing.", "Copy it from another checkpoint of the same run.")
+    if case.adapter.weights_file is None:
+        yield Problem(f"{SAFETENSORS_FILE} is missing.", "Copy the folder again, or use another checkpoint.")
+
+
+@rules.rule("error", irreparable=True)
+def not_lora(case: Case) -> Iterator[Problem]:
+    """The adapter is of another PEFT method, such as IA3 or prefix tuning. vLLM serves only LoRA."""
+    if isinstance(error := case.adapter.errors.get(CONFIG_FILE), NotLoraError):
+        yield Problem(
+            f"{error}, and vLLM serves only LoRA.", "Train with LoraConfig, or merge it and serve the result."
+        )
+
+
+@rules.rule("error")
+def unreadable_file(case: Case) -> Iterator[Problem]:
+    """A file is truncated, malformed or out of reach, or the config lacks a field that vLLM requires."""
+    for error in case.adapter.errors.values():
+        if not isinstance(error, NotLoraError):
+            yield Problem(f"{error}. vLLM cannot load it.", "Mend the file, or copy it again from where it was saved.")
+
+
+@rules.rule("unchecked")
+def pickled_weights(case: Case) -> Iterator[Problem]:
+    """The weights are a PyTorch pickle. vLLM reads those, but this tool does not, so nothing in them is checked."""
+    if case.adapter.weights_file not in (None, SAFETENSORS_FILE):
+        yield Problem(
+            f"{case.adapter.weights_file} is a pickle, so its tensors were not checked.",
+            "Save the adapter with safe_serialization=True, which is PEFT's default.",
+        )
+
+
+@rules.rule("error", unless=["not-lora"])
+def no_tensors(case: Case) -> Iterator[Problem]:
+    """The weights file is valid but holds no tensors.
+
+    transformers 4 writes this 40-byte file under ZeRO-3 when `stage3_gather_16bit_weights_on_model_save` is off.
+    """
+    if case.adapter.tensors == {}:
+        yield Problem(
+            f"{SAFETENSORS_FILE} holds no tensors, as after a ZeRO-3 save that gathered nothing. vLLM rejects it.",
+            recover_weights(case),
+        )
+
+
+@rules.rule("error", unless=["no-adapter", "missing-file", "unreadable-file"])
+def manifest_mismatch(case: Case) -> Iterator[Problem]:
+    """A file that vLLM reads is not the one that the manifest recorded, so this is not the adapter that was saved."""
+    recorded, found = case.recorded_files, case.adapter.files
+    if recorded is None:
+        return
+    groups = {
+        "changed": [name for name in found if name in recorded and found[name] != recorded[name]],
+        "missing": [name for name in recorded if name not in found],
+        "extra": [name for name in found if name not in recorded],
+    }
+    if differences := [f"{kind}: {', '.join(names)}" for kind, names in groups.items() if names]:
+        yield Problem(
+            f"The files differ from the manifest ({'; '.join(differences)}).",
+            "Copy the folder again. If you changed it on purpose, delete servable_manifest.json.",
+        )
+
+
+@rules.rule("unchecked")
+def unreadable_manifest(case: Case) -> Iterator[Problem]:
+    """The manifest is damaged or comes from a later release, so the files cannot be compared with it."""
+    if case.manifest_error:
+        yield Problem(f"{case.manifest_error}.", "Copy it again, or delete it to have the files judged on their own.")
