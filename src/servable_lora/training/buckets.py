@@ -1,0 +1,72 @@
+"""All-gathering many small shards in a few large messages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+BUCKET_BYTES = 64 << 20
+
+
+class NoRoomError(Exception):
+    """A rank lacks the memory for the gather. Every rank raises it."""
+
+
+class _Piece(NamedTuple):
+    shard: int
+    in_shard: slice
+    in_bucket: slice
+
+
+def all_gather(
+    shards: Sequence[torch.Tensor], *, group: Any, device: torch.device, keep: bool, bucket_bytes: int
+) -> list[torch.Tensor] | None:
+    """Join each flat shard with its peers, in rank order, in host memory. A shard has one size on all ranks.
+
+    The shards travel as bytes, so they may differ in dtype, and in buckets, so the device holds `bucket_bytes` of
+    gathered data at a time. Every rank must call this. Those that do not `keep` the result get None.
+    """
+    world = dist.get_world_size(group)
+    sources = [shard.detach().view(torch.uint8) for shard in shards]
+    capacity = min(max(bucket_bytes // world, 1), sum(map(len, sources)))
+    failures = torch.zeros(1, device=device)
+    try:
+        sent = torch.empty(capacity, dtype=torch.uint8, device=device)
+        received = torch.empty(world * capacity, dtype=torch.uint8, device=device)
+        results = [torch.empty(world, len(s), dtype=torch.uint8, device="cpu") for s in sources] if keep else None
+    except (MemoryError, RuntimeError):
+        failures += 1  # raising alone would leave the other ranks waiting
+    dist.all_reduce(failures)
+    if failures.item():
+        raise NoRoomError("a rank is out of memory")
+
+    for pieces in _buckets([len(source) for source in sources], capacity):
+        size = pieces[-1].in_bucket.stop
+        for piece in pieces:
+            sent[piece.in_bucket] = sources[piece.shard][piece.in_shard]
+        rows = received[: world * size].view(world, size)
+        dist.all_gather(list(rows), sent[:size], group=group)
+        if results is not None:
+            rows = rows.cpu()
+            for piece in pieces:
+                results[piece.shard][:, piece.in_shard] = rows[:, piece.in_bucket]
+    if results is None:
+        return None
+    return [result.view(-1).view(shard.dtype) for result, shard in zip(results, shards, strict=True)]
+
+
+def _buckets(sizes: Sequence[int], capacity: int) -> Iterator[list[_Piece]]:
+    pieces: list[_Piece] = []
+    used = 0
+    for index, size in enumerate(sizes):
+        done = 0
+        while done < size:
+            length = min(size - done, capacity - used)
+            pieces.append(_Piece(index, slice(done, done + length), slice(used, used + length)))
+            done, used = done + length, used + length
+            if used == capacity:
+                yield pieces
+                pieces, used = [], 0
+    if pieces:
+        yield pieces

@@ -1,0 +1,70 @@
+"""Reaching into objects that offer no hook. Only instances are changed, never classes or modules."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import Trainer
+
+Call = inspect.BoundArguments
+
+
+def calling_trainer() -> Any:
+    """The trainer that fired the current event. Callbacks are not handed it, so it is taken from the stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), Trainer):
+            return owner
+        frame = frame.f_back
+    raise LookupError("the callback was not called by a transformers Trainer")
+
+
+def wrap_method(owner: Any, name: str, around: Callable[[Callable[..., Any], Call], Any]) -> None:
+    """Route `owner.name(...)` through `around(original, call)`, in place of any earlier wrapping of ours.
+
+    A copy or an unpickled twin of `owner` gets the plain method.
+    """
+    original = getattr(owner, name)
+    function: Any = getattr(original, "__func__", original)
+    if getattr(function, "servable_wrapper", False) is function:  # a decorator copies attributes, but not identity
+        original = function.unwrapped(owner)
+    signature = inspect.signature(original)
+
+    def unwrapped(self: Any) -> Any:  # `copy.deepcopy` binds `method` to the copy
+        return original if self is owner else types.MethodType(getattr(type(self), name), self)
+
+    @functools.wraps(getattr(type(owner), name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(original, signature.bind(*args, **kwargs)) if self is owner else unwrapped(self)(*args, **kwargs)
+
+    vars(method).update(servable_wrapper=method, unwrapped=unwrapped)
+    vars(owner)[name] = types.MethodType(method, owner)
+
+
+def argument(call: Call, name: str, default: Any = None) -> Any:
+    """An argument by name, whether the function names it or collects it in `**kwargs`."""
+    return call.arguments.get(name, call.kwargs.get(name, default))
+
+
+def invoke(function: Callable[..., Any], call: Call, **changes: Any) -> Any:
+    """Make the call, with some arguments replaced or added."""
+    named = {name: value for name, value in changes.items() if name in call.signature.parameters}
+    changed = Call(call.signature, {**call.arguments, **named})
+    return function(*changed.args, **{**changed.kwargs, **{k: v for k, v in changes.items() if k not in named}})
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one instance another attribute for a while."""
+    own = vars(owner)
+    previous = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(previous)

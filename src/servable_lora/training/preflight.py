@@ -1,0 +1,52 @@
+"""Judging the set-up before the first step, by the rules that will judge its checkpoints."""
+
+import dataclasses
+from typing import NamedTuple
+
+from servable_lora.rules import RULES, Case, Finding, judge
+from servable_lora.target.facts import KNOWN_VERSIONS
+from servable_lora.training import live
+from servable_lora.training.log import spelled_out
+from servable_lora.training.run import Run
+
+
+class Objection(NamedTuple):
+    message: str
+    fatal: bool
+
+
+NO_LORA = Objection(
+    "The model has no LoRA adapter, so this run will give nothing that vLLM can serve as one. "
+    "Pass peft_config=LoraConfig(...) to the trainer or wrap the model with get_peft_model(), or remove the callback.",
+    fatal=True,
+)
+
+
+def objection(run: Run) -> Objection | None:
+    """What stands between this set-up and a servable adapter, if anything does."""
+    names = [name for name in run.job.model.peft_config if name not in run.frozen]
+    cases = [run.case(live.planned_adapter(run.job.model, name), name) for name in names]
+    if not all(case.tensors for case in cases):
+        return NO_LORA
+    findings = list(dict.fromkeys(finding for case in cases for finding in judge(case)))
+    if not findings:
+        return None
+    if fatal := any(_never_servable(case) for case in cases):
+        headline = "vLLM cannot serve the adapter that this set-up trains."
+    elif any(finding.severity == "error" for finding in findings):
+        headline = f"As they will be saved, this run's checkpoints will not be servable on {run.target}."
+    else:
+        headline = f"About serving this run's checkpoints on {run.target}:"
+    return Objection(headline + spelled_out(findings), fatal)
+
+
+def _never_servable(case: Case) -> bool:
+    """The vLLM on a training host may not be the one that serves, so an inferred version alone is not held to."""
+    target = case.target
+    versions = [target.version] if target.source == "given" else KNOWN_VERSIONS
+    cases = (dataclasses.replace(case, target=dataclasses.replace(target, version=version)) for version in versions)
+    return all(any(map(_is_irreparable, judge(each))) for each in cases)
+
+
+def _is_irreparable(finding: Finding) -> bool:
+    return RULES[finding.rule].irreparable
