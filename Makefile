@@ -1,0 +1,61 @@
+# Needs Python and make, on x86-64 Linux. Everything else is installed under .venvs/.
+PYTHON ?= python3
+UV_VERSION := 0.13.15
+BIN := .venvs/train/bin
+TRAINING_ENVS := train oldest
+ENVS := $(TRAINING_ENVS) vllm
+
+# uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
+empty :=
+PYENV_BINS := $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[01].*/bin)
+export PATH := $(CURDIR)/.venvs/uv/bin:$(PATH)$(subst $(empty) ,,$(addprefix :,$(PYENV_BINS)))
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+ifdef PIP_INDEX_URL
+export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
+endif
+# Without cached bytecode, each start of vLLM takes a minute longer.
+unexport PYTHONDONTWRITEBYTECODE
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: test quick lint demo docs lock facts
+
+test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
+	$(BIN)/pytest
+
+quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
+	$(BIN)/pytest -m "not slow"
+
+lint: .venvs/train/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real model
+	$(BIN)/python -m examples.demo --vllm-python .venvs/vllm/bin/python
+
+docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
+	$(BIN)/python tools/write_docs.py
+
+lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
+	for name in $(ENVS); do \
+		uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt \
+			requirements/$$name.in $$([ $$name = vllm ] || echo pyproject.toml) --output-file requirements/$$name.txt \
+			|| exit; \
+	done
+
+facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0
+	uv venv --quiet --clear --python 3.11 .venvs/facts
+	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) \
+		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
+	.venvs/facts/bin/python tools/vllm_facts.py src/servable_lora/target/facts/$(basename $(VLLM)).json
+
+.venvs/uv/.ready:
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv==$(UV_VERSION)
+	@touch $@
+
+.venvs/%/.ready: requirements/%.txt pyproject.toml .venvs/uv/.ready
+	@tools/make_env.sh $*
+	@touch $@

@@ -1,0 +1,60 @@
+"""`make demo`: train with the callback, verify the run, and serve the adapter in a real vLLM."""
+
+import argparse
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from examples.cpu_vllm import Server, serving
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM_VERSION = "0.32.0"
+UNSEEN_QUESTIONS = ("What is the capital of France?", "What do cows drink?", "Who painted the Mona Lisa?")
+
+
+def answer(server: Server, model: str, question: str) -> str:
+    messages = [{"role": "user", "content": question}]
+    reply = server.request("/v1/chat/completions", model=model, messages=messages, temperature=0, max_tokens=32)
+    return json.loads(reply)["choices"][0]["message"]["content"].strip()
+
+
+def main(vllm_python: Path) -> None:
+    console = Console(markup=False, highlight=False)
+    Path("runs").mkdir(exist_ok=True)
+    output = Path("runs", Path(tempfile.mkdtemp(prefix="demo-", dir="runs")).name, "pirate")
+
+    console.rule(f"1/3  Train {MODEL}")
+    from examples.train_sft import train  # slow to import, so say something first
+
+    train(MODEL, str(output), vllm=VLLM_VERSION)
+
+    console.rule(f"2/3  servable-lora verify {output}")
+    subprocess.run([sys.executable, "-m", "servable_lora", "verify", output], check=True)
+
+    console.rule("3/3  Serve it with the manifest's command")
+    argv = json.loads((output / "servable_manifest.json").read_text())["serve"]["argv"]
+    log = output.with_name("vllm.log")
+    console.print(f"Starting vLLM {VLLM_VERSION} on the CPU, which takes about a minute (log: {log})")
+    with console.status("Waiting for vLLM"), serving(vllm_python, argv, cwd=output, log=log) as server:
+        rows = [(text, answer(server, MODEL, text), answer(server, output.name, text)) for text in UNSEEN_QUESTIONS]
+
+    table = Table("question", "base model", "with the adapter", show_lines=True)
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
+    if any(base == adapted for _, base, adapted in rows):
+        sys.exit("The adapter did not change every answer.")
+    console.print(f"The server is stopped. The adapter is in {output}.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vllm-python", type=Path, required=True, help="an interpreter with the CPU build of vLLM")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that the server is stopped
+    main(parser.parse_args().vllm_python)

@@ -1,0 +1,87 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from servable_lora import verify
+from servable_lora.cli import app
+from tests.support.adapters import Q_B
+
+
+def run(*words):
+    result = CliRunner().invoke(app, ["verify", *map(str, words)], catch_exceptions=False, env={"COLUMNS": "200"})
+    return result.exit_code, result.stdout, result.stderr
+
+
+def test_it_ends_with_a_command_that_a_shell_reads_back(adapter, base, tmp_path):
+    awkward = adapter.copy(tmp_path / "it's my 模型; really")
+    code, out, _ = run(awkward.path)
+    assert code == 0
+    module = f"it-s-my-模型-really={awkward.path}"
+    assert shlex.split(out.splitlines()[-1]) == ["vllm", "serve", str(base), "--enable-lora", "--lora-modules", module]
+
+
+def test_a_broken_adapter_gets_the_cause_and_no_command(adapter):
+    code, out, _ = run(adapter.put({Q_B: torch.empty(0)}).path)
+    assert code == 1
+    assert all(words in out for words in ("not servable", "empty-tensor", "1 of 28 tensors", "ZeRO-3"))
+    assert "vllm serve" not in out
+
+
+def test_a_run_is_a_table_and_the_command_is_for_its_last_good_checkpoint(adapter, tmp_path):
+    folders = [adapter.copy(tmp_path / f"run/checkpoint-{step}") for step in (5, 10, 15)]
+    folders[-1].configure(lora_alpha=0)
+    code, out, _ = run(tmp_path / "run")
+    assert code == 1
+    assert [line.split()[:3] for line in out.splitlines()[1:4]] == [
+        [mark, str(folder.path), step] for mark, folder, step in zip("✓✓✗", folders, ("5", "10", "15"), strict=True)
+    ]
+    assert out.endswith(f"checkpoint-10={folders[1].path}\n")
+
+
+def test_exit_codes(adapter, tmp_path):
+    unknown = adapter.copy(tmp_path / "unknown").configure(base_model_name_or_path=None).path
+    broken = adapter.copy(tmp_path / "broken").configure(r=3).path
+    warned = adapter.copy(tmp_path / "warned").put({Q_B: torch.zeros(64, 7)}).path
+    calls = [[warned], [warned, "--strict"], [adapter.path, "--strict"], [adapter.path, unknown], [unknown, broken]]
+    assert [run(*words)[0] for words in calls] == [0, 1, 0, 3, 1]
+
+
+@pytest.mark.parametrize(
+    "words", [["nowhere"], [""], [".", "--vllm", "new"], [".", "--vllm-args", "--max-lora-rank 3"]]
+)
+def test_a_wrong_call_is_one_line_on_standard_error(words):
+    code, out, error = run(*words, "--json")
+    assert (code, out, error.count("\n")) == (2, "", 1)
+
+
+def test_json_stands_alone(adapter):
+    code, out, _ = run(adapter.put({Q_B: torch.zeros(64, 7)}).path, "--json", "--vllm", "0.32")
+    report = json.loads(out)
+    assert (code, report) == (0, verify(adapter.path, vllm="0.32").to_dict())
+    (entry,) = report["adapters"]
+    assert (report["schema_version"], entry["verdict"], entry["target"]) == (1, "servable", "0.32.0")
+    assert entry.keys() >= {"path", "evidence", "findings", "serve"}
+    assert entry["findings"][0].keys() >= {"rule", "severity", "message", "tensors", "remedy"}
+
+
+def test_names_from_a_file_stay_text(adapter):
+    _, out, _ = run(adapter.rename("q_proj", "[bold]\x1b[2J").path)
+    assert "[bold]\\x1b[2J" in out
+    assert "\x1b" not in out
+
+
+def test_it_imports_no_training_library(adapter):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "servable_lora", "verify", adapter.path],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"torch", "transformers", "peft", "vllm"}

@@ -1,0 +1,35 @@
+import os
+
+os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # read as the libraries load
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import adapters, tiny, vllm  # noqa: E402
+
+torch.set_num_threads(1)  # the models are too small to gain from more
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return tiny.save_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def sound_adapter(base, tmp_path_factory):
+    return adapters.save_adapter(base, tmp_path_factory.mktemp("sound"))
+
+
+@pytest.fixture
+def adapter(sound_adapter, tmp_path):
+    """A sound adapter that the test may damage."""
+    return sound_adapter.copy(tmp_path / "adapter")
+
+
+@pytest.fixture(scope="session")
+def engine(base, tmp_path_factory):
+    """One real vLLM on the tiny base, into which tests load their adapters."""
+    with vllm.engine(["vllm", "serve", str(base), "--enable-lora"], tmp_path_factory.mktemp("engine")) as running:
+        yield running

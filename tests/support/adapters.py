@@ -1,0 +1,64 @@
+"""Adapter folders to verify: a sound one, and ways to damage it."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from servable_lora import verify
+from tests.support import tiny
+
+WEIGHTS = "adapter_model.safetensors"
+Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
+Q_A, Q_B = f"{Q_PROJ}.lora_A.weight", f"{Q_PROJ}.lora_B.weight"
+
+
+def as_if_trained(model):
+    torch.manual_seed(1)
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+def save_adapter(base, folder, **lora):
+    as_if_trained(tiny.lora_model(base, **lora)).save_pretrained(folder)
+    return Folder(folder)
+
+
+class Folder:
+    def __init__(self, path):
+        self.path = path
+
+    def copy(self, path):
+        return Folder(shutil.copytree(self.path, path))
+
+    @property
+    def tensors(self):
+        return {name: tensor.clone() for name, tensor in load_file(self.path / WEIGHTS).items()}
+
+    def store(self, tensors):
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, self.path / WEIGHTS)
+        return self
+
+    def put(self, changes):
+        """Replace or add tensors. None removes one."""
+        return self.store({name: tensor for name, tensor in (self.tensors | changes).items() if tensor is not None})
+
+    def rename(self, old, new):
+        return self.store({name.replace(old, new, 1): tensor for name, tensor in self.tensors.items()})
+
+    def configure(self, **fields):
+        path = self.path / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+        return self
+
+    def report(self, **options):
+        (report,) = verify(self.path, **options).adapters
+        return report
+
+    def outcome(self, **options):
+        """The verdict, and then the rules that fired."""
+        report = self.report(**options)
+        return (report.verdict, *(finding.rule for finding in report.findings))

@@ -1,0 +1,57 @@
+"""The real systems that tests start: other environments, and ranks."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from examples.cpu_vllm import free_port
+
+ROOT = Path(__file__).parents[2]
+RANK_ENVIRONMENT = {
+    "DS_ACCELERATOR": "cpu",
+    "ACCELERATE_TORCH_DEVICE": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "PYTHONWARNINGS": "ignore::FutureWarning",
+    "PYTHONPATH": str(ROOT),
+}
+
+
+def python_of(environment):
+    python = ROOT / ".venvs" / environment / "bin" / "python"
+    assert python.exists(), f"The {environment} environment is missing. `make test` builds it."
+    return python
+
+
+def start(command, log, **environment):
+    with log.open("w") as output:
+        return subprocess.Popen(
+            [str(word) for word in command],
+            cwd=ROOT,
+            env=os.environ | RANK_ENVIRONMENT | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def finish(process, log, *, succeeds=True, seconds=900):
+    """Wait for the process. One that hangs is stopped, with its ranks, and fails the test."""
+    try:
+        code = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        raise AssertionError(f"It hung:\n{log.read_text()[-6000:]}") from None
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on
+            process.wait()
+    assert (code == 0) == succeeds, log.read_text()[-6000:]
+
+
+def torchrun(environment, ranks, port=None):
+    options = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port or free_port()]
+    return [python_of(environment), "-m", "torch.distributed.run", *options]

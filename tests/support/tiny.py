@@ -1,0 +1,106 @@
+"""Tiny random models, and trainers for them."""
+
+import torch
+import transformers
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ '<s>' + m['role'] + '\\n' + m['content'] + '</s>' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<s>assistant\\n' }}{% endif %}"
+)
+VOCAB_SIZE = 259
+# The odd size gives tensors that two or three ranks cannot split evenly.
+SIZES = {"hidden_size": 64, "intermediate_size": 221, "num_hidden_layers": 2, "num_attention_heads": 2}
+PROBE = [1, *range(40, 250, 7)]
+
+
+def save_base(folder, model_type="llama", **overrides):
+    specials = ["<pad>", "<s>", "</s>"]
+    vocabulary = {token: i for i, token in enumerate([*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+
+    settings = {
+        **SIZES,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "vocab_size": VOCAB_SIZE,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.08,
+        "tie_word_embeddings": False,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def load(base, dtype=torch.float32, **options):
+    keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    return transformers.AutoModelForCausalLM.from_pretrained(base, **{keyword: dtype}, **options)
+
+
+def lora_config(**overrides):
+    defaults = {"r": 7, "lora_alpha": 14, "lora_dropout": 0.1, "target_modules": "all-linear"}
+    return LoraConfig(task_type="CAUSAL_LM", **defaults | overrides)
+
+
+def lora_model(base, *, adapter_name="default", dtype=torch.float32, **lora):
+    transformers.set_seed(0)
+    return get_peft_model(load(base, dtype), lora_config(**lora), adapter_name=adapter_name)
+
+
+def token_rows(count=48):
+    rows = torch.randint(3, VOCAB_SIZE, (count, 12), generator=torch.Generator().manual_seed(0)).tolist()
+    return Dataset.from_dict({"input_ids": rows, "labels": rows})
+
+
+def settings(output, **overrides):
+    """Training arguments for four steps, with a checkpoint at every second."""
+    defaults = {
+        "output_dir": str(output),
+        "max_steps": 4,
+        "save_steps": 2,
+        "logging_steps": 1,
+        "learning_rate": 1e-2,
+        "per_device_train_batch_size": 2,
+        "dataloader_pin_memory": False,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    return defaults | overrides
+
+
+def trainer(model, output, callbacks=(), tokenizer=None, **overrides):
+    """A plain `Trainer` in this process."""
+    return transformers.Trainer(
+        model=model,
+        args=transformers.TrainingArguments(**settings(output, use_cpu=True, **overrides)),
+        train_dataset=token_rows(),
+        eval_dataset=token_rows(4),
+        processing_class=tokenizer,
+        callbacks=list(callbacks),
+    )
+
+
+def losses(trainer):
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def log_probabilities(model):
+    """Of each token of the probe after the first."""
+    ids = torch.tensor([PROBE])
+    model.eval()
+    with torch.no_grad():
+        logits = model(input_ids=ids).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]

@@ -1,0 +1,67 @@
+"""The package as users install it: outside the checkout, and without torch."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.adapters import Q_B
+from tests.support.systems import ROOT
+
+
+def sh(*command, cwd=None):
+    return subprocess.run([str(word) for word in command], cwd=cwd, capture_output=True, text=True)
+
+
+def succeed(*command, cwd=None):
+    done = sh(*command, cwd=cwd)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def wheel(folder):
+    succeed("uv", "build", "--wheel", "--out-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """A repository of the working tree, committed or not."""
+    shutil.copytree(ROOT / "src", folder / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "--message", "test"]):
+        succeed("git", *command, cwd=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "python", "resolution"), [(wheel, "3.10", "lowest-direct"), (git_url, "3.11", "highest")]
+)
+def test_verify_works_as_installed(adapter, tmp_path, source, python, resolution):
+    venv = tmp_path / "venv"
+    succeed("uv", "venv", "--python", python, venv)
+    # Naming the project's file makes its dependencies direct ones, which "lowest-direct" holds to their lower bounds.
+    requirements = [source(tmp_path / "source"), "--requirements", ROOT / "pyproject.toml"]
+    succeed("uv", "pip", "install", "--python", venv, "--resolution", resolution, *requirements)
+    assert "torch" not in succeed("uv", "pip", "freeze", "--python", venv)
+    assert list(venv.glob("lib/*/site-packages/servable_lora/py.typed"))
+
+    command = venv / "bin/servable-lora"
+    assert "--vllm-args" in succeed(command, "verify", "--help")
+    assert "vllm serve" in succeed(command, "verify", adapter.path, cwd=tmp_path)
+    broken = sh(command, "verify", adapter.put({Q_B: torch.empty(0)}).path, "--json", cwd=tmp_path)
+    assert broken.returncode == 1
+    assert json.loads(broken.stdout)["adapters"][0]["findings"][0]["rule"] == "empty-tensor"
+    assert "`train` or `trl` extra" in sh(venv / "bin/python", "-c", "from servable_lora import ServableLoRA").stderr
+
+
+def test_the_generated_docs_are_current(tmp_path):
+    succeed(sys.executable, ROOT / "tools/write_docs.py", tmp_path)
+    written = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert written
+    assert written == {name: (ROOT / "docs" / name).read_text() for name in written}, "run `make docs`"

@@ -1,0 +1,34 @@
+"""Write the docs that come from the source: python tools/write_docs.py [FOLDER]"""
+
+import json
+import sys
+from pathlib import Path
+
+from servable_lora.manifest import json_schema
+from servable_lora.rules import FAMILIES
+
+INTRODUCTION = """\
+# Rules
+
+<!-- Written by `make docs` from src/servable_lora/rules/. -->
+
+An **error** makes an adapter not servable. An **unchecked** rule makes the verdict inconclusive: its findings have
+the severity `warning` and `"unchecked": true`. A **warning** changes only the exit status under `--strict`. Errors
+marked **stops preflight** have no remedy by a flag or an exact repair. Rule names are stable.
+"""
+
+
+def rule_reference() -> str:
+    parts = [INTRODUCTION]
+    for title, rules in FAMILIES.items():
+        parts.append(f"## {title}\n")
+        for rule in rules:
+            kind = f"{rule.kind}, stops preflight" if rule.irreparable else rule.kind
+            parts.append(f"### `{rule.name}`\n\n*{kind}.* {rule.explanation}\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1] if len(sys.argv) > 1 else "docs")
+    (folder / "rules.md").write_text(rule_reference())
+    (folder / "manifest.schema.json").write_text(json.dumps(json_schema(), indent=2) + "\n")
