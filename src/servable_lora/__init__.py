@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from servable_lora.errors import PreflightError, UsageError
+from servable_lora.errors import NotServableError, PreflightError, UsageError
 from servable_lora.pipeline import verify
 from servable_lora.report import AdapterReport, Report
 from servable_lora.rules import Finding
@@ -10,7 +10,16 @@ from servable_lora.rules import Finding
 if TYPE_CHECKING:
     from servable_lora.training.callback import ServableLoRA
 
-__all__ = ["AdapterReport", "Finding", "PreflightError", "Report", "ServableLoRA", "UsageError", "verify"]
+__all__ = [
+    "AdapterReport",
+    "Finding",
+    "NotServableError",
+    "PreflightError",
+    "Report",
+    "ServableLoRA",
+    "UsageError",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -12,12 +14,22 @@ def temporary_name() -> str:
 
 
 def write(path: Path, content: bytes) -> None:
-    temporary = path.with_name(temporary_name())
-    try:
+    with _beside(path) as temporary:
         temporary.write_bytes(content)
         move(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+def copy(source: Path, destination: Path) -> None:
+    with _beside(destination) as temporary:
+        shutil.copyfile(source, temporary)
+        move(temporary, destination)
+
+
+def link(path: Path, target: str) -> None:
+    """Make `path` a symbolic link to `target`, with no moment in which it is missing."""
+    with _beside(path) as temporary:
+        temporary.symlink_to(target)
+        temporary.replace(path)
 
 
 def move(source: Path, destination: Path, *, replace: bool = True) -> None:
@@ -30,3 +42,13 @@ def move(source: Path, destination: Path, *, replace: bool = True) -> None:
         if destination.exists():
             return
     source.replace(destination)
+
+
+@contextlib.contextmanager
+def _beside(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(temporary_name())
+    try:
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -31,7 +31,7 @@ def find_adapters(path: Path) -> list[Location]:
         if not path.is_dir():
             problem = "is not a folder" if path.exists() else "does not exist"
             raise UsageError(f"{path} {problem}. Give an adapter's folder or a training run's output folder.")
-        found = {location.folder: location for location in _walk(path, _DEPTH, None)}
+        found = {location.folder.resolve(): location for location in _walk(path, _DEPTH, None)}
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be opened ({error.strerror}).") from error
     return list(found.values()) or [Location(path)]
@@ -46,7 +46,7 @@ def _walk(folder: Path, depth: int, step: int | None) -> Iterator[Location]:
 
     frozen = manifest.training.frozen_adapters if manifest else ()
     children = [child for child in folder.iterdir() if _may_hold_adapter(child, frozen)] if depth else []
-    children.sort(key=lambda child: (_step(child) is None, _step(child), child.name))
+    children.sort(key=lambda child: (child.is_symlink(), _step(child) is None, _step(child), child.name))
     found = [location for child in children for location in _walk(child, depth - 1, step)]
     yield from found
 
@@ -61,5 +61,5 @@ def _may_hold_adapter(path: Path, frozen: tuple[str, ...]) -> bool:
 
 
 def _step(folder: Path) -> int | None:
-    match = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+    match = re.fullmatch(r"(?:checkpoint|step)-(\d+)(?:\.\d+)?", folder.name)
     return int(match[1]) if match else None

@@ -9,5 +9,9 @@ class PreflightError(RuntimeError):
     """The training set-up cannot give an adapter that vLLM serves."""
 
 
+class NotServableError(RuntimeError):
+    """A checkpoint is not servable, and the callback was given `on_failure="raise"`."""
+
+
 class ReadError(Exception):
     """An input could not be read. Internal: the message becomes a finding, so it holds no adapter path."""

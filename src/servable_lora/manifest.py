@@ -10,6 +10,7 @@ from servable_lora import atomic
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
+from servable_lora.model.prompt import Prompt
 from servable_lora.model.training import Training
 from servable_lora.model.weights import Digest, unreadable
 from servable_lora.report import Evidence, Serve
@@ -17,14 +18,6 @@ from servable_lora.rules import Finding, Verdict
 from servable_lora.target.server import Source, parse_version
 
 MANIFEST_FILE = "servable_manifest.json"
-
-
-class TokenizerRecord(msgspec.Struct, frozen=True):
-    """Fingerprints of the tokenizer that training used."""
-
-    vocabulary_sha256: str
-    chat_template_sha256: str | None
-    eos_token: str | None
 
 
 class TargetRecord(msgspec.Struct, frozen=True):
@@ -50,7 +43,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """To be run in the manifest's folder."""
     training: Training
     lora: LoraConfig | None
-    tokenizer: TokenizerRecord | None
+    prompt: Prompt | None
     libraries: dict[str, str]
     base: BaseModel | None
 
@@ -73,15 +66,15 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise unreadable(path, error) from error
     except (msgspec.DecodeError, UsageError, RecursionError, UnicodeError) as error:
         raise ReadError(f"{MANIFEST_FILE} is not a valid manifest ({error})") from error
-    inner = PurePosixPath(manifest.adapter_path)
-    if inner.is_absolute() or ".." in inner.parts:
-        raise ReadError(f"{MANIFEST_FILE} has an adapter_path outside its folder")
+    for inner in map(PurePosixPath, [manifest.adapter_path, *manifest.files]):
+        if inner.is_absolute() or ".." in inner.parts or "\0" in str(inner):
+            raise ReadError(f"{MANIFEST_FILE} names a path outside its folder")
     return manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode()
-    text = re.sub(r"\[\n +(\d+),\n +(\d+)\n +\]", r"[\1, \2]", text)  # a shape to a line
+    text = re.sub(r"\[\n([\d,\s]+)\]", lambda numbers: f"[{' '.join(numbers[1].split())}]", text)  # a list to a line
     atomic.write(folder / MANIFEST_FILE, f"{text}\n".encode())
 
 

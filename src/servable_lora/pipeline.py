@@ -50,7 +50,7 @@ def verify(
     reports = []
     for location in locations:
         manifest = location.manifest
-        adapter = read_adapter(location.folder)
+        adapter = read_adapter(location.folder, also=manifest.files if manifest else ())
         model, error = bases.find(adapter, location)
         case = Case(
             adapter=adapter,
@@ -58,6 +58,7 @@ def verify(
             base=model,
             base_error=error,
             training=manifest.training if manifest else None,
+            prompt=manifest.prompt if manifest else None,
             recorded_files=manifest.files if manifest else None,
             manifest_error=location.manifest_error,
         )

@@ -1,5 +1,6 @@
 """Small helpers for the wording of messages."""
 
+import difflib
 from collections.abc import Sequence
 
 
@@ -11,6 +12,12 @@ def some(names: Sequence[str], limit: int = 3) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def nearest(word: str, choices: Sequence[str]) -> str:
+    """A sentence or two that lead from a mistyped word to the right one."""
+    guess = "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(word, choices, n=1))
+    return f"{guess}The choices are {', '.join(choices)}."
 
 
 def printable(text: str) -> str:

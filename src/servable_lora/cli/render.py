@@ -15,6 +15,7 @@ from servable_lora.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.text import printable
 
 _MARKS = {"servable": ("✓", "green"), "unservable": ("✗", "red"), "inconclusive": ("?", "yellow")}
+_LABELS = {"error": "", "warning": "Warning: ", "note": "Note: "}
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
 
 
@@ -69,7 +70,7 @@ def _details(console: Console, adapter: AdapterReport) -> None:
     console.print(Text.assemble((mark, colour), " ", (printable(adapter.path), "bold"), "  ", verdict), soft_wrap=True)
     indent = max((len(finding.rule) for finding in adapter.findings), default=0) + 4
     for finding in adapter.findings:
-        label = "" if finding.severity == "error" else "Unchecked: " if finding.unchecked else "Warning: "
+        label = "Unchecked: " if finding.unchecked else _LABELS[finding.severity]
         first, *rest = (
             line
             for paragraph in (label + finding.message, finding.remedy)

@@ -1,6 +1,8 @@
 """An adapter folder, read once."""
 
 import hashlib
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -65,16 +67,17 @@ def holds_adapter(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CONFIG_FILE, *WEIGHTS_FILES))
 
 
-def read_adapter(folder: Path) -> Adapter:
-    """Read what can be read. What cannot is in `errors`, or is None."""
+def read_adapter(folder: Path, also: Iterable[str] = ()) -> Adapter:
+    """Read what can be read. What cannot is in `errors`, or is None. `also` names further files to hash."""
     neighbours = tuple(sorted(path.name for path in folder.iterdir())) if folder.is_dir() else ()
     adapter = Adapter(neighbours=neighbours, token_count=read_token_count(folder))
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in neighbours), None)
-    for name in (CONFIG_FILE, adapter.weights_file):
-        if name is None or name not in neighbours:
+    further = (name for name in also if name not in WEIGHTS_FILES)
+    for name in dict.fromkeys((CONFIG_FILE, adapter.weights_file, *further)):
+        if name is None or not os.path.lexists(folder / name):
             continue
         try:
-            _read_file(adapter, folder / name)
+            _read_file(adapter, folder, name)
         except OSError as error:
             adapter.errors[name] = unreadable(folder / name, error)
         except ReadError as error:
@@ -82,14 +85,15 @@ def read_adapter(folder: Path) -> Adapter:
     return adapter
 
 
-def _read_file(adapter: Adapter, path: Path) -> None:
+def _read_file(adapter: Adapter, folder: Path, name: str) -> None:
+    path = folder / name
     if not path.is_file():  # opening a named pipe would wait for ever
-        raise ReadError(f"{path.name} is a broken link, or is not a regular file")
-    if path.name == CONFIG_FILE:
+        raise ReadError(f"{name} is a broken link, or is not a regular file")
+    if name == CONFIG_FILE:
         raw = path.read_bytes()
-        adapter.files[path.name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())
+        adapter.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())
         adapter.config = decode_config(raw)
-    elif path.name == SAFETENSORS_FILE:
-        adapter.tensors, adapter.files[path.name] = scan(path)
+    elif name == SAFETENSORS_FILE:
+        adapter.tensors, adapter.files[name] = scan(path)
     else:
-        adapter.files[path.name] = digest(path)
+        adapter.files[name] = digest(path)

@@ -1,6 +1,6 @@
 """Pure functions from an adapter, its base and a target to findings."""
 
-from servable_lora.rules import base, features, files, modules, server, tensors
+from servable_lora.rules import base, features, files, modules, prompt, server, tensors
 from servable_lora.rules.case import Case
 from servable_lora.rules.core import Finding, Rule, Verdict, verdict_of
 
@@ -13,6 +13,7 @@ FAMILIES = {
     "The base model": base.rules,
     "Modules": modules.rules,
     "The server": server.rules,
+    "The prompt": prompt.rules,
 }
 RULES = {rule.name: rule for family in FAMILIES.values() for rule in family}
 

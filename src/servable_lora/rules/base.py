@@ -98,6 +98,16 @@ def uncompared_embedding(case: Case) -> Iterator[Problem]:
         )
 
 
+@rules.rule("unchecked")
+def bitsandbytes_base(case: Case) -> Iterator[Problem]:
+    """The base is stored in bitsandbytes' format, for which vLLM's wheel has no loader in the versions on record."""
+    if case.base and case.base.quantization == "bitsandbytes":
+        yield Problem(
+            f"{case.base.id} is quantized with bitsandbytes, which vLLM may not be able to load.",
+            "Serve the adapter on the unquantized model: run `servable-lora verify` with that as --base.",
+        )
+
+
 @rules.rule("warning")
 def quantized_training(case: Case) -> Iterator[Problem]:
     """The adapter was trained on a quantized base (QLoRA) and is served on an unquantized one.

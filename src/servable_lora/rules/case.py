@@ -8,6 +8,7 @@ from servable_lora.model import keys
 from servable_lora.model.adapter import Adapter, Pair
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
+from servable_lora.model.prompt import Prompt
 from servable_lora.model.training import Training
 from servable_lora.model.weights import Digest, Tensor
 from servable_lora.target.command import Needs
@@ -35,6 +36,7 @@ class Case:
     true_copies: Mapping[str, bool] = field(default_factory=dict)
     """Whether each saved embedding copy equals the base's. Absent where the base's weights are not at hand."""
     training: Training | None = None
+    prompt: Prompt | None = None
     recorded_files: Mapping[str, Digest] | None = None
     manifest_error: str | None = None
 
@@ -101,6 +103,7 @@ class Case:
             rank=max(ranks),
             embedding_flag=embeddings and self.target.embeddings_need_flag,
             bfloat16=bool(self.beyond_float16) and not in_bfloat16,
+            prompt_flags=self.prompt.flags if self.prompt else (),
         )
 
 

@@ -41,6 +41,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(text: str) -> ServerFlags:
+    if not isinstance(text, str):
+        raise UsageError('The vLLM flags must be one string, such as "--enable-lora --max-lora-rank 64".')
     options = _options(text)
     argv = [word for option in options if not _is_secret(option[0]) for word in option]
     parser = _Parser(add_help=False, allow_abbrev=False)

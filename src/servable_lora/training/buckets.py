@@ -24,12 +24,13 @@ def all_gather(
 ) -> list[torch.Tensor] | None:
     """Join each flat shard with its peers, in rank order, in host memory. A shard has one size on all ranks.
 
-    The shards travel as bytes, so they may differ in dtype, and in buckets, so the device holds `bucket_bytes` of
-    gathered data at a time. Every rank must call this. Those that do not `keep` the result get None.
+    The shards travel as bytes, so they may differ in dtype, and in buckets, so the device needs at most
+    `bucket_bytes` more. Every rank must call this. Those that do not `keep` the result get None.
     """
     world = dist.get_world_size(group)
     sources = [shard.detach().view(torch.uint8) for shard in shards]
-    capacity = min(max(bucket_bytes // world, 1), sum(map(len, sources)))
+    # A bucket holds what is sent, what is received, the backend's own copy of that, and a little to spare.
+    capacity = min(max(bucket_bytes // (2 * world + 2), 1), sum(map(len, sources)))
     failures = torch.zeros(1, device=device)
     try:
         sent = torch.empty(capacity, dtype=torch.uint8, device=device)

@@ -1,24 +1,24 @@
 """The callback."""
 
-import logging
+import os
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from transformers import TrainerCallback
 
 from servable_lora.errors import PreflightError, UsageError
-from servable_lora.report import VERDICT_WORDS, AdapterReport
-from servable_lora.rules import Finding
 from servable_lora.target.flags import parse_flags
 from servable_lora.target.server import choose_target, parse_version
+from servable_lora.text import nearest
 from servable_lora.training import preflight
-from servable_lora.training.log import contained, logger, spelled_out
+from servable_lora.training.job import Job
+from servable_lora.training.log import contained, logger
+from servable_lora.training.outcomes import OnFailure, Outcomes
 from servable_lora.training.patching import calling_trainer
 from servable_lora.training.ranks import from_every_rank
 from servable_lora.training.saves import Saves
 
 Preflight = Literal["raise", "warn", "off"]
-
-_LEVELS = {"servable": logging.INFO, "inconclusive": logging.WARNING, "unservable": logging.ERROR}
 
 
 class ServableLoRA(TrainerCallback):  # type: ignore[misc]
@@ -34,19 +34,30 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         vllm: The vLLM version that will serve the adapter. By default the installed one, else the newest known.
         vllm_args: The flags of a server that already exists, as one string.
         preflight: What to do, before the first step, about a set-up that can never be served.
+        on_failure: What to do about a checkpoint that is not servable.
+        export_dir: A folder for serve-ready copies that checkpoint rotation never deletes.
     """
 
     def __init__(
-        self, *, vllm: str | None = None, vllm_args: str | None = None, preflight: Preflight = "raise"
+        self,
+        *,
+        vllm: str | None = None,
+        vllm_args: str | None = None,
+        preflight: Preflight = "raise",
+        on_failure: OnFailure = "warn",
+        export_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if preflight not in get_args(Preflight):
-            raise UsageError(f"preflight is {preflight!r}. It must be one of {get_args(Preflight)}.")
-        self._preflight = preflight
+        for name, value, choices in [("preflight", preflight, Preflight), ("on_failure", on_failure, OnFailure)]:
+            if value not in get_args(choices):
+                raise UsageError(f"{name} cannot be {value!r}. {nearest(str(value), get_args(choices))}")
+        if not isinstance(export_dir, str | os.PathLike | None) or (export_dir and Path(export_dir).is_file()):
+            raise UsageError(f"export_dir is {export_dir!r}. It must be the path of a folder.")
+        self._preflight, self._on_failure = preflight, on_failure
+        self._export_dir = Path(export_dir).expanduser().absolute() if export_dir else None
         self._target = choose_target(
             None if vllm is None else parse_version(vllm), None if vllm_args is None else parse_flags(vllm_args)
         )
         self._saves: Saves | None = None
-        self._told: set[Finding] = set()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._attach()
@@ -64,31 +75,30 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         if saves:
             saves.base_vocab_size = vocab_size
         if objection and objection.fatal and self._preflight == "raise":
-            raise PreflightError(f'{objection.message}\nTo train anyway, pass preflight="warn" to ServableLoRA.')
-        if objection and args.should_save:
+            raise PreflightError(f'{objection.message}\nTo train anyway, give the callback preflight="warn".')
+        if objection and saves and args.should_save:
             logger.warning("%s", objection.message)
+            saves.outcomes.told.update(objection.findings)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saves:
             self._saves.release()
 
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saves:
+            self._saves.outcomes.act(calling_trainer(), control)
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saves:
             with contained("gather the final adapter"):
                 self._saves.gather()  # the last point that every rank is sure to pass
+            self._saves.outcomes.finish()
 
     def _attach(self) -> None:
         if self._saves:
             self._saves.release()
         self._saves = None
         with contained("take hold of the trainer's saves, so none will be verified"):
-            self._saves = Saves(calling_trainer(), self._target, self._announce)
-
-    def _announce(self, reports: list[AdapterReport]) -> None:
-        """One line a save. A finding is spelled out the first time, and named after that."""
-        for report in reports:
-            line = f"{report.path} is {VERDICT_WORDS[report.verdict]} on vLLM {report.target}"
-            rules = ", ".join(dict.fromkeys(finding.rule for finding in report.findings))
-            news = [finding for finding in report.findings if finding not in self._told]
-            self._told.update(news)
-            logger.log(_LEVELS[report.verdict], "%s (%s)%s", line, rules or "static check", spelled_out(news))
+            trainer = calling_trainer()
+            job = Job.of(trainer)
+            self._saves = Saves(trainer, job, self._target, Outcomes(job, self._on_failure, self._export_dir))

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import Trainer
+
+from servable_lora.model import keys
 from servable_lora.training import live
+from servable_lora.training.prompt import Renderer
 
 
 @dataclass(frozen=True)
@@ -14,12 +18,18 @@ class Job:
     state: Any
     model: Any
     """The model that saves the LoRA adapters, or None."""
-    tokenizer: Any
+    outer_model: Any
+    """What is trained: the same model, or one that holds it."""
+    saves_plainly: bool
+    """Whether the trainer's own code does the saving, and saves nothing but the adapters."""
+    renderer: Renderer | None
     sharding: str
 
     @classmethod
     def of(cls, trainer: Any) -> "Job":
-        return cls(trainer.args, trainer.state, live.lora_model(trainer.model), _tokenizer(trainer), _sharding(trainer))
+        model = live.lora_model(trainer.model)
+        plain = _is_only_wrapped(trainer.model, model) and not _overrides_saving(type(trainer))
+        return cls(trainer.args, trainer.state, model, trainer.model, plain, Renderer.of(trainer), _sharding(trainer))
 
     @property
     def writes(self) -> bool:
@@ -27,11 +37,13 @@ class Job:
         return bool(self.args.should_save)
 
 
-def _tokenizer(trainer: Any) -> Any:
-    """A processor or the collator may hold it."""
-    holder = trainer.processing_class if trainer.processing_class is not None else trainer.data_collator
-    tokenizer = getattr(holder, "tokenizer", holder)
-    return tokenizer if hasattr(tokenizer, "get_vocab") else None
+def _is_only_wrapped(outer: Any, model: Any) -> bool:
+    path = next((name for name, module in outer.named_modules() if module is model), "")
+    return not path or not keys.without_wrappers(f"{path}.")
+
+
+def _overrides_saving(trainer_class: type) -> bool:
+    return any(getattr(trainer_class, name, 0) is not getattr(Trainer, name, 0) for name in ("save_model", "_save"))
 
 
 def _sharding(trainer: Any) -> str:

@@ -29,9 +29,10 @@ def wrap_method(owner: Any, name: str, around: Callable[[Callable[..., Any], Cal
     A copy or an unpickled twin of `owner` gets the plain method.
     """
     original = getattr(owner, name)
-    function: Any = getattr(original, "__func__", original)
-    if getattr(function, "servable_wrapper", False) is function:  # a decorator copies attributes, but not identity
-        original = function.unwrapped(owner)
+    function = getattr(original, "__func__", original)
+    marks = getattr(function, "__dict__", {})
+    if marks.get("servable_wrapper") is function:  # a decorator copies attributes, but not identity
+        original = marks["unwrapped"](owner)
     signature = inspect.signature(original)
 
     def unwrapped(self: Any) -> Any:  # `copy.deepcopy` binds `method` to the copy

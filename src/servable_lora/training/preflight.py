@@ -13,6 +13,7 @@ from servable_lora.training.run import Run
 class Objection(NamedTuple):
     message: str
     fatal: bool
+    findings: tuple[Finding, ...] = ()
 
 
 NO_LORA = Objection(
@@ -37,7 +38,7 @@ def objection(run: Run) -> Objection | None:
         headline = f"As they will be saved, this run's checkpoints will not be servable on {run.target}."
     else:
         headline = f"About serving this run's checkpoints on {run.target}:"
-    return Objection(headline + spelled_out(findings), fatal)
+    return Objection(headline + spelled_out(findings), fatal, tuple(findings))
 
 
 def _never_servable(case: Case) -> bool:

@@ -10,38 +10,41 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 
-from servable_lora.report import AdapterReport
+from servable_lora.model.adapter import holds_adapter
 from servable_lora.target.server import Target
-from servable_lora.training import live
+from servable_lora.training import hub, live
 from servable_lora.training.buckets import NoRoomError
 from servable_lora.training.job import Job
 from servable_lora.training.log import contained, logger
+from servable_lora.training.outcomes import Outcomes
 from servable_lora.training.patching import Call, argument, invoke, replaced, wrap_method
 from servable_lora.training.run import Run
 from servable_lora.training.shards import Shards, StateDict
 from servable_lora.training.staging import EmptyWeightsError, save_staged
 
 _NO_COPY = (
-    "No weights were written to %s: the model is sharded, and this rank holds no current copy of the adapter. "
-    "Call trainer.save_model() on every rank, which gathers one. Any adapter that is in that folder is an earlier one."
+    "the model is sharded, and this rank holds no current copy of the adapter. "
+    "Call trainer.save_model() on every rank, which gathers one (under FSDP, with FULL_STATE_DICT)"
 )
 
 
 class Saves:
-    """Makes each save of one training run whole, and hands the reports on it to `on_reports`."""
+    """Makes each save of one training run whole, and hands its verdict to `outcomes`."""
 
-    def __init__(self, trainer: Any, target: Target, on_reports: Callable[[list[AdapterReport]], None]) -> None:
-        self.job, self._target, self._on_reports = Job.of(trainer), target, on_reports
+    def __init__(self, trainer: Any, job: Job, target: Target, outcomes: Outcomes) -> None:
+        self.job, self._target, self.outcomes = job, target, outcomes
         self.base_vocab_size: int | None = None
         """Agreed between the ranks, since it decides whether the embeddings are gathered."""
-        self._shards = _shards_of(trainer, self.job)
+        self._shards = _shards_of(trainer, job)
         self._fell_back = False
         self._pending: dict[Path, bool] = {}  # the folders that `save_model` is writing, and whether it was refused
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
-        if self.job.model is not None:
-            wrap_method(self.job.model, "save_pretrained", self._save_pretrained)
+        if job.model is not None:
+            wrap_method(job.model, "save_pretrained", self._save_pretrained)
+            hub.upload_manifests(trainer)
 
     @functools.cached_property
     def run(self) -> Run:
@@ -64,18 +67,27 @@ class Saves:
         if model is None or live.lora_model(trainer.model) is not model:  # merged and unloaded, say
             return invoke(original, call)
         folder = Path(argument(call, "output_dir") or trainer.args.output_dir)
+        by_trainer = argument(call, "_internal_call", False)
+        checkpoint = by_trainer and trainer.is_in_train and folder.name == f"checkpoint-{trainer.state.global_step}"
+        gathers = self._shards.stock_gathers(trainer) if self._shards else []
+
         # With push_to_hub, this call makes a second one and then uploads. That one takes the folder and certifies it.
         self._pending[folder] = False
         try:
+            if self._shards and not gathers:
+                self._save_what_stock_omits(trainer, folder, checkpoint)
             with contextlib.ExitStack() as stack:
                 # Stand in for the whole-model gather, so that the ranks meet exactly where they would without us.
-                for owner, name in self._shards.stock_gathers(trainer) if self._shards else ():
+                for owner, name in gathers:
                     stack.enter_context(replaced(owner, name, functools.partial(self._stand_in, getattr(owner, name))))
+                if self.outcomes.halted and trainer.args.push_to_hub and not by_trainer:
+                    logger.warning("This save is not pushed to the Hub, because a bad checkpoint ended the run.")
+                    stack.enter_context(replaced(trainer.args, "push_to_hub", False))
                 result = invoke(original, call)
         finally:
             refused = self._pending.pop(folder, True)
-        if not refused:
-            self._certify(folder)
+        if not refused or (checkpoint and not holds_adapter(folder)):
+            self._certify(folder, checkpoint=checkpoint)
         return result
 
     def _stand_in(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -87,18 +99,29 @@ class Saves:
                 logger.warning("Could not gather the adapter alone (%s). The trainer's own gather is used.", error)
             self._fell_back = True
             return stock(*args, **kwargs)
-        return self._shards.whole(self._names()) if self.job.writes else None
+        # The stock trainer only hands the result to `save_pretrained`, which takes the copy. Others may need it all.
+        return {} if self.job.saves_plainly else stock(*args, **kwargs)
+
+    def _save_what_stock_omits(self, trainer: Any, folder: Path, checkpoint: bool) -> None:
+        """With FSDP's sharded state dict, `save_model` writes nothing, and all ranks call it only for a checkpoint."""
+        with contained(f"save the adapter to {folder}"):
+            if checkpoint:
+                self.gather()
+            if self.job.writes:
+                self.job.model.save_pretrained(str(folder))
+                if trainer.processing_class is not None and not self._pending[folder]:
+                    trainer.processing_class.save_pretrained(str(folder))
 
     def _save_pretrained(self, original: Callable[..., Any], call: Call) -> Any:
         """Adds no communication, because users call it on one rank as often as on all."""
         if argument(call, "push_to_hub"):  # transformers' own option, which uploads the folder that it is given
             return invoke(original, call)
-        folder = Path(argument(call, "save_directory"))
+        folder, names = Path(argument(call, "save_directory")), self._names()
         is_main = argument(call, "is_main_process", True)
         writes = is_main and self.job.writes
-        changes = self._embedding_choice(call)
+        changes = self._embedding_choice(call, names)
 
-        if self._shards and not _is_whole(argument(call, "state_dict"), names := self._names()):
+        if self._shards and not _is_whole(argument(call, "state_dict"), names):
             if not writes:
                 return None
             changes["state_dict"] = self._shards.whole(names)
@@ -109,40 +132,61 @@ class Saves:
 
         try:
             # When every rank saves to one folder, the others must not replace what the writing rank has verified.
-            save_staged(folder, lambda to: invoke(original, call, save_directory=str(to), **changes), replace=writes)
+            with self._same_config_on_every_node():
+                save_staged(
+                    folder, lambda to: invoke(original, call, save_directory=str(to), **changes), replace=writes
+                )
         except EmptyWeightsError:
-            return self._refuse(folder, "No weights were written to %s: the adapter's tensors were empty or missing.")
+            return self._refuse(folder, "the adapter's tensors were empty or missing")
         if writes and folder not in self._pending:
             converted = argument(call, "path_initial_model_for_weight_conversion") is not None
             self._certify(folder, argument(call, "selected_adapters"), converted=converted)
         return None
 
-    def _embedding_choice(self, call: Call) -> dict[str, Any]:
+    def _embedding_choice(self, call: Call, names: live.SavedNames) -> dict[str, Any]:
         """Left to itself, PEFT asks the Hub at every save whether the vocabulary has changed. We know."""
-        if not isinstance(self.job.model, PeftModel) or argument(call, "save_embedding_layers", "auto") != "auto":
-            return {}
-        known_unchanged = self.base_vocab_size is not None and not self._names().has_embeddings
-        return {"save_embedding_layers": False} if known_unchanged else {}
+        undecided = isinstance(self.job.model, PeftModel) and argument(call, "save_embedding_layers", "auto") == "auto"
+        unchanged = self.base_vocab_size is not None and not names.has_embeddings
+        return {"save_embedding_layers": False} if undecided and unchanged else {}
 
-    def _refuse(self, folder: Path, message: str) -> None:
-        logger.error(message, folder)
+    def _same_config_on_every_node(self) -> contextlib.ExitStack:
+        """PEFT writes a set in its process's order. Nodes that share a folder would then spoil each other's hashes."""
+        stack = contextlib.ExitStack()
+        for config in self.job.model.peft_config.values() if self.job.args.save_on_each_node else ():
+            for name, value in list(vars(config).items()):
+                if isinstance(value, set):
+                    stack.enter_context(replaced(config, name, sorted(value)))
+        return stack
+
+    def _refuse(self, folder: Path, reason: str) -> None:
+        earlier = " The adapter in that folder is from an earlier save." if holds_adapter(folder) else ""
+        logger.error("No weights were written to %s: %s.%s", folder, reason, earlier)
         if folder in self._pending:
             self._pending[folder] = True
 
-    def _certify(self, folder: Path, names: list[str] | None = None, *, converted: bool = False) -> None:
+    def _certify(
+        self, folder: Path, names: list[str] | None = None, *, converted: bool = False, checkpoint: bool = False
+    ) -> None:
         if self.job.writes:
             with contained(f"verify {folder}"):
-                self._on_reports(self.run.certify(folder, names, converted=converted))
+                self.outcomes.record(self.run.certify(folder, names, converted=converted), checkpoint=checkpoint)
 
 
 def _shards_of(trainer: Any, job: Job) -> Shards | None:
-    if job.model is None or job.sharding != "zero3":
+    if job.model is None:
         return None
-    from servable_lora.training import zero3
+    if job.sharding == "zero3":
+        from servable_lora.training import zero3
 
-    return zero3.Zero3(job.model, job.args.device) if zero3.can_gather(trainer) else None
+        return zero3.Zero3(job.model, job.args.device) if zero3.can_gather(trainer) else None
+    if job.sharding.startswith("fsdp"):
+        from servable_lora.training import fsdp
+
+        return fsdp.shards_of(trainer.model_wrapped, job.model, job.args.device)
+    return None
 
 
 def _is_whole(state: StateDict | None, names: live.SavedNames) -> bool:
-    """Whether the caller has gathered the adapter."""
-    return bool(state) and all(tensor.numel() for name, tensor in (state or {}).items() if name in names)
+    """Whether the caller has gathered the adapter. What is still sharded is empty, or is a subclass like `DTensor`."""
+    tensors = [tensor for name, tensor in (state or {}).items() if name in names]
+    return bool(tensors) and all(t.numel() and type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)

@@ -15,7 +15,10 @@ class Shards(Protocol):
     """
 
     def stock_gathers(self, trainer: Any) -> list[tuple[Any, str]]:
-        """The methods, by owner and name, through which the trainer's `save_model` gathers the whole model."""
+        """The methods, by owner and name, through which the trainer's `save_model` gathers the whole model.
+
+        There are none where it saves no model at all.
+        """
 
     def gather(self, names: Container[str], *, keep: bool) -> None:
         """Copy these entries of the state dict to the ranks that `keep` them. Every rank must call it."""

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from servable_lora import atomic
 from servable_lora.manifest import MANIFEST_FILE
-from servable_lora.model.adapter import SAFETENSORS_FILE, WEIGHTS_FILES
+from servable_lora.model.adapter import SAFETENSORS_FILE
+from servable_lora.model.config import CONFIG_FILE
 from servable_lora.model.weights import read_header
 
 
@@ -30,8 +31,7 @@ def save_staged(folder: Path, save: Callable[[Path], object], *, replace: bool) 
         files = sorted(path for path in stage.rglob("*") if path.is_file())
         if any(_is_empty(path) for path in files if path.name == SAFETENSORS_FILE):
             raise EmptyWeightsError
-        for path in files:
-            _publish(path, folder / path.relative_to(stage), replace)
+        _publish({path: folder / path.relative_to(stage) for path in files}, replace)
     finally:
         shutil.rmtree(hidden, ignore_errors=True)
 
@@ -41,11 +41,17 @@ def _is_empty(path: Path) -> bool:
     return not entries or any(0 in entry.shape for entry in entries)
 
 
-def _publish(source: Path, destination: Path, replace: bool) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    if replace and source.name in WEIGHTS_FILES:
-        destination.with_name(MANIFEST_FILE).unlink(missing_ok=True)  # it vouches for the weights that are going
-    try:
-        atomic.move(source, destination, replace=replace)
-    except OSError:  # object stores mounted as folders may not sync or rename
-        shutil.copyfile(source, destination)
+def _publish(moves: dict[Path, Path], replace: bool) -> None:
+    """In an order that never shows new weights beside an old config, or the reverse, if the process is killed."""
+    configs = {source: destination for source, destination in moves.items() if source.name == CONFIG_FILE}
+    for source, destination in configs.items():
+        if replace and destination.is_file() and destination.read_bytes() != source.read_bytes():
+            destination.unlink()
+    for source, destination in sorted(moves.items(), key=lambda move: move[0] in configs):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            atomic.move(source, destination, replace=replace)
+        except OSError:  # object stores mounted as folders may not sync or rename
+            shutil.copyfile(source, destination)
+    for destination in configs.values() if replace else ():
+        destination.with_name(MANIFEST_FILE).unlink(missing_ok=True)  # it describes the files that have gone

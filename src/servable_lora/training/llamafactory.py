@@ -1,0 +1,44 @@
+"""LLaMA-Factory: the `servable_lora` entry of its config. `servable_lora_hook` calls this."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from servable_lora.errors import NotServableError, PreflightError, UsageError
+from servable_lora.text import nearest
+from servable_lora.training.callback import ServableLoRA
+
+
+def run_with_entry(
+    run_exp: Callable[..., Any], config: dict[str, Any], callbacks: list[Any] | None, *, from_command_line: bool
+) -> Any:
+    config, callbacks = dict(config), list(callbacks or ())
+    try:
+        callback = callback_from(config.pop("servable_lora"))
+        if callback and not any(isinstance(other, ServableLoRA) for other in callbacks):
+            callbacks.append(callback)
+        return run_exp(config, callbacks)
+    except (UsageError, PreflightError, NotServableError) as error:
+        if not from_command_line:
+            raise
+        print(f"servable_lora: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def callback_from(entry: object) -> ServableLoRA | None:
+    if entry is None or isinstance(entry, bool):
+        return ServableLoRA() if entry else None
+    if not isinstance(entry, Mapping):
+        raise UsageError(f"The entry is {entry!r}. It must be true, false, or a mapping of the callback's arguments.")
+    options, known = dict(entry), list(inspect.signature(ServableLoRA).parameters)
+    for name in options:
+        if name not in known:
+            raise UsageError(f"There is no option {name!r}. {nearest(str(name), known)}")
+    if options.get("preflight") is False:  # YAML reads a bare `off` as false
+        options["preflight"] = "off"
+    if isinstance(version := options.get("vllm"), float):
+        if round(version, 1) == version:
+            raise UsageError(f'YAML read vllm as the number {version}. Put it in quotes, as in "{version}0".')
+        options["vllm"] = str(version)
+    return ServableLoRA(**options)
