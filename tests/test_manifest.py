@@ -47,7 +47,7 @@ def test_what_it_records(trained):
     assert (manifest["lora"]["r"], manifest["base"]["architecture"]) == (7, "LlamaForCausalLM")
     assert manifest["target"] == {"vllm": "0.33.0", "source": "given", "args": ["--enable-lora"]}
     assert manifest["serve"]["argv"][3:] == ["--enable-lora", "--lora-modules", "checkpoint-4=."]
-    assert manifest["tokenizer"]["chat_template_sha256"] == hashlib.sha256(tiny.CHAT_TEMPLATE.encode()).hexdigest()
+    assert manifest["prompt"]["chat_template_sha256"] == hashlib.sha256(tiny.CHAT_TEMPLATE.encode()).hexdigest()
     assert manifest["libraries"]["transformers"] == transformers.__version__
 
 
@@ -73,7 +73,14 @@ def test_a_changed_config_is_noticed(moved):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"schema_version": 2}, {"adapter_path": "../other"}, {"adapter_path": "/"}, {"files": []}, None]
+    "changes",
+    [
+        {"schema_version": 2},
+        {"adapter_path": "../other"},
+        {"adapter_path": "/"},
+        {"files": {"../x": {"size": 0, "sha256": ""}}},
+        None,
+    ],
 )
 def test_a_manifest_that_cannot_be_used_prevents_a_pass(moved, base, changes):
     (moved.path / MANIFEST).write_text(json.dumps(saved.manifest(moved.path) | changes) if changes else "{")

@@ -60,6 +60,24 @@ def test_verify_works_as_installed(adapter, tmp_path, source, python, resolution
     assert "`train` or `trl` extra" in sh(venv / "bin/python", "-c", "from servable_lora import ServableLoRA").stderr
 
 
+@pytest.mark.slow
+def test_the_hook_comes_and_goes_with_the_package(tmp_path):
+    venv, python = tmp_path / "venv", tmp_path / "venv/bin/python"
+    hooked = "import sys; print(any('Tuner' in type(finder).__name__ for finder in sys.meta_path))"
+    succeed("uv", "venv", "--python", "3.11", venv)
+    succeed("uv", "pip", "install", "--python", venv, "--no-deps", wheel(tmp_path / "source"))
+    assert succeed(python, "-c", hooked, cwd=tmp_path) == "True\n"
+    assert succeed("env", "SERVABLE_LORA_HOOK=0", python, "-c", hooked, cwd=tmp_path) == "False\n"
+    succeed("uv", "pip", "uninstall", "--python", venv, "servable-lora")
+    done = sh(python, "-c", hooked, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("False\n", "")
+
+
+def test_the_hook_imports_nothing():
+    code = "import os, sys; before = set(sys.modules); import servable_lora_hook; print(set(sys.modules) - before)"
+    assert succeed(sys.executable, "-S", "-c", code, cwd=ROOT / "src") == "{'servable_lora_hook'}\n"
+
+
 def test_the_generated_docs_are_current(tmp_path):
     succeed(sys.executable, ROOT / "tools/write_docs.py", tmp_path)
     written = {path.name: path.read_text() for path in tmp_path.iterdir()}

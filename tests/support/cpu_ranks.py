@@ -1,10 +1,14 @@
 """Patches that let the real DeepSpeed and FSDP run on CPU ranks. They belong to the tests alone."""
 
+import contextlib
+import os
 import sys
 
 import torch
 import transformers.training_args
 from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 
 def allow_deepspeed():
@@ -25,3 +29,27 @@ def allow_deepspeed():
     transformers.Trainer.create_optimizer = without_empty_groups
     # Older DeepSpeed fails to set this counter on a module that older PEFT has wrapped for `modules_to_save`.
     torch.nn.Module.ds_grads_remaining = 0
+
+
+def allow_fsdp():
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()
+    initialize = AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:  # accelerate ignores it on CPUs, and would run DDP
+            self.fsdp_plugin = fsdp_plugin
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = with_fsdp
+
+
+def forget_the_last_trainer():
+    """accelerate and transformers keep a trainer's sharding in global state."""
+    unset_hf_deepspeed_config()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
+        if name != "ACCELERATE_TORCH_DEVICE":
+            del os.environ[name]

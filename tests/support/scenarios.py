@@ -1,6 +1,7 @@
 """Many training runs in one launch of the ranks, because a launch costs more than a tiny run.
 
 A scenario runs on every rank and returns what it saw. The tests then assert on that and on its files.
+`name@a@b` runs the function `name` with those further arguments.
 """
 
 import logging
@@ -47,7 +48,8 @@ def main(functions):
     for name in names:
         print(f"=== {name}", flush=True)
         handler.lines = []
-        seen = functions[name](Path(base), Path(folder, name))
+        function, *arguments = name.split("@")
+        seen = functions[function](Path(base), Path(folder, name), *arguments)
         torch.save({**seen, "log": handler.lines}, Path(folder, f"{name}.{rank()}.pt"))
         torch.distributed.barrier()
     torch.distributed.destroy_process_group()

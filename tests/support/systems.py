@@ -46,10 +46,14 @@ def finish(process, log, *, succeeds=True, seconds=900):
     except subprocess.TimeoutExpired:
         raise AssertionError(f"It hung:\n{log.read_text()[-6000:]}") from None
     finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on
-            process.wait()
+        stop(process)
     assert (code == 0) == succeeds, log.read_text()[-6000:]
+
+
+def stop(process):
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on
+        process.wait()
 
 
 def torchrun(environment, ranks, port=None):

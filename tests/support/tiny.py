@@ -16,22 +16,24 @@ SIZES = {"hidden_size": 64, "intermediate_size": 221, "num_hidden_layers": 2, "n
 PROBE = [1, *range(40, 250, 7)]
 
 
-def save_base(folder, model_type="llama", **overrides):
-    specials = ["<pad>", "<s>", "</s>"]
-    vocabulary = {token: i for i, token in enumerate([*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+def save_base(folder, model_type="llama", *, specials=(), **overrides):
+    """`specials` are further special tokens, after the three usual ones and the 256 bytes."""
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *specials]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )
+    tokenizer.add_tokens(list(specials), special_tokens=True)
     tokenizer.save_pretrained(folder)
 
     settings = {
         **SIZES,
         "num_key_value_heads": 1,
         "head_dim": 32,
-        "vocab_size": VOCAB_SIZE,
+        "vocab_size": len(tokens),
         "max_position_embeddings": 256,
         "initializer_range": 0.08,
         "tie_word_embeddings": False,

@@ -26,6 +26,15 @@ class Engine:
         positions = json.loads(reply)["choices"][0]["prompt_logprobs"][1:]
         return torch.tensor([at[str(token)]["logprob"] for at, token in zip(positions, tiny.PROBE[1:], strict=True)])
 
+    def prompt(self, model, messages):
+        return json.loads(self.server.request("/tokenize", model=model, messages=messages))["tokens"]
+
+    def stops_at(self, model, token):
+        """Whether an answer ends when the model is made to emit this token."""
+        request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "logit_bias": {str(token): 100}}
+        reply = json.loads(self.server.request("/v1/chat/completions", model=model, temperature=0, **request))
+        return reply["choices"][0]["finish_reason"] == "stop"
+
     def error(self, model, trained):
         """How far the served model is from the trained one, as a share of the adapter's whole effect."""
         effect = (trained - self.log_probabilities(self.base)).norm()

@@ -45,6 +45,7 @@ def test_every_save_is_verified_with_one_line(base, tmp_path, caplog, attach):
     for folder in folders[1:]:
         saved.assert_servable(folder, live(trainer))
     lines = [(r.levelno, r.getMessage()) for r in caplog.records if r.name == "servable_lora"]
+    assert lines.pop(2) == (logging.INFO, f"Servable: 2 of 2 checkpoints. The newest is {folders[1]}.")
     assert lines == [(logging.INFO, f"{folder} is servable on vLLM 0.35.0 (static check)") for folder in folders]
 
 

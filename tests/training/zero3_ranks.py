@@ -1,29 +1,22 @@
 """The scenarios of `test_zero3.py`, which run on real DeepSpeed ranks."""
 
-import json
 from unittest import mock
 
 import deepspeed
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.state import AcceleratorState
 from peft import get_peft_model
 from trl import SFTConfig, SFTTrainer
 
 from servable_lora import PreflightError, ServableLoRA
 from servable_lora.training import buckets, zero3
-from tests.support import cpu_ranks, scenarios, systems, tiny
-
-PERSISTENCE_THRESHOLD = 1000  # the attention's factors stay whole on every rank, and the MLP's larger ones do not
+from tests.support import cpu_ranks, modes, scenarios, tiny
+from tests.support.modes import Witness, independent_gather
 
 
 def build(base, output, callbacks, *, zero=None, lora=None, prepare=None, **overrides):
-    AcceleratorState._reset_state()
-    config = json.loads((systems.ROOT / "configs/deepspeed/zero3.json").read_text())
-    config["zero_optimization"] |= {"stage3_param_persistence_threshold": PERSISTENCE_THRESHOLD, **(zero or {})}
-    config["zero_force_ds_cpu_optimizer"] = False
-    args = SFTConfig(**tiny.settings(output, bf16=True, deepspeed=config, gradient_checkpointing=False, **overrides))
+    args = SFTConfig(**modes.settings("zero3", output, zero=zero, **overrides))
     transformers.set_seed(0)
     model = tiny.load(base, torch.bfloat16)
     if prepare:
@@ -36,23 +29,6 @@ def build(base, output, callbacks, *, zero=None, lora=None, prepare=None, **over
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(base),
         callbacks=callbacks,
     )
-
-
-def independent_gather(model):
-    """Every parameter, by DeepSpeed's public route."""
-    whole = {}
-    for name, parameter in model.named_parameters():
-        with deepspeed.zero.GatheredParameters([parameter]):
-            whole[name] = parameter.detach().clone()
-    return whole
-
-
-class Witness(transformers.TrainerCallback):
-    def __init__(self):
-        self.weights = {}
-
-    def on_save(self, args, state, control, model, **kwargs):
-        self.weights[state.global_step] = independent_gather(model)
 
 
 class SavesByHand(transformers.TrainerCallback):
@@ -100,7 +76,7 @@ def undisturbed(base, output):
 
 
 def every_save(base, output):
-    witness = Witness()
+    witness = Witness(lambda: trainer.model)
     trainer = build(base, output, [ServableLoRA(), SavesByHand(), witness], max_steps=5, save_steps=2)
     trainer.train()
     model = trainer.model

@@ -1,0 +1,138 @@
+"""The scenarios of `test_modes.py`, which run on two real ranks."""
+
+import errno
+from unittest import mock
+
+import peft
+import torch
+
+from servable_lora import NotServableError, ServableLoRA
+from servable_lora.training import run
+from tests.support import cpu_ranks, faults, modes, scenarios, tiny, trainers
+
+
+def build(base, output, mode, callbacks, kind="trainer", lora=None, **overrides):
+    settings = modes.settings(mode, output, **overrides)
+    return trainers.build(
+        kind, lambda: tiny.lora_model(base, dtype=modes.dtype(mode), **lora or {}), base, settings, callbacks
+    )
+
+
+def witnessed(trainer, **train):
+    witness = modes.Witness(lambda: trainer.model)
+    trainer.add_callback(witness)
+    trainer.train(**train)
+    return witness.weights
+
+
+def outcome(trainer, **more):
+    return {"losses": tiny.losses(trainer), "weights": modes.independent_gather(trainer.model), **more}
+
+
+def stock(base, output, mode):
+    trainer = build(base, output, mode, [])
+    trainer.train()
+    return outcome(trainer)
+
+
+def every_save(base, output, mode):
+    trainer = build(base, output, mode, [ServableLoRA(export_dir=output / "export")])
+    checkpoints = witnessed(trainer)
+    sharded = modes.is_sharded(trainer.model)
+    trainer.model.save_pretrained(output / "all-ranks")
+    if scenarios.rank() == 0:
+        trainer.model.save_pretrained(output / "rank-0")
+        if mode == "ddp" or "sharded" in mode:  # where the stock call involves no other rank
+            trainer.save_model(str(output / "save-model-on-rank-0"))
+    trainer.save_model()
+    seen = outcome(trainer, checkpoints=checkpoints, sharded=sharded)
+
+    faults.turn_to_nan(trainer.model)
+    if scenarios.rank() == 0:
+        trainer.model.save_pretrained(output / "after-change")
+    return seen
+
+
+def resumed(base, output, mode):
+    trainer = build(base, output, mode, [ServableLoRA()])
+    trainer.train(resume_from_checkpoint=str(output.with_name(f"every_save@{mode}") / "checkpoint-2"))
+    return outcome(trainer)
+
+
+VARIANTS = {
+    "sft": {"kind": "sft"},
+    "dpo": {"kind": "dpo"},
+    "grpo": {"kind": "grpo"},
+    "named": {"lora": {"adapter_name": "lora"}},
+    "checkpointing": {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}},
+    "compiled": {"torch_compile": True, "torch_compile_backend": "eager"},
+    "only-model": {"save_only_model": True},
+    "best": {
+        "load_best_model_at_end": True,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "metric_for_best_model": "earliness",
+    },
+}
+
+
+def variant(base, output, mode, name):
+    trainer = build(base, output, mode, [ServableLoRA()], **VARIANTS[name])
+    if name == "best":
+        trainer.compute_metrics = lambda prediction: {"earliness": -trainer.state.global_step}
+    checkpoints = witnessed(trainer)
+    if scenarios.rank() == 0:
+        trainer.model.save_pretrained(output / "by-hand")
+    trainer.save_model()
+    return outcome(trainer, checkpoints=checkpoints)
+
+
+def diverges(base, output, mode, on_failure):
+    callbacks = [faults.Diverges(4), ServableLoRA(on_failure=on_failure)]
+    trainer, error = build(base, output, mode, callbacks, max_steps=8, save_total_limit=1), None
+    try:
+        trainer.train()
+    except NotServableError as caught:
+        error = str(caught)
+    verdicts = [(entry["step"], entry["servable"]) for entry in trainer.state.log_history if "servable" in entry]
+    return {"error": error, "step": trainer.state.global_step, "verdicts": verdicts}
+
+
+def our_fault(base, output, mode, fault):
+    """Something of ours fails on the writing rank, at every save."""
+    name, error = {"disk": ("write_manifest", OSError(errno.ENOSPC, "full")), "bug": ("read_adapter", KeyError())}[
+        fault
+    ]
+    trainer = build(base, output, mode, [ServableLoRA(on_failure="raise")])
+    with mock.patch.object(run, name, side_effect=error):
+        checkpoints = witnessed(trainer)
+    return outcome(trainer, checkpoints=checkpoints)
+
+
+def full_disk(base, output, mode):
+    """It ends the launch."""
+    trainer = build(base, output, mode, [ServableLoRA()], max_steps=8)
+    writes = [mock.DEFAULT, OSError(errno.ENOSPC, "No space left on device")]
+    with mock.patch("peft.peft_model.safe_save_file", wraps=peft.peft_model.safe_save_file, side_effect=writes):
+        trainer.train()
+
+
+def own_saving(base, output, mode):
+    """A subclass that takes frozen weights from the gathered state."""
+    trainer = build(base, output, mode, [ServableLoRA()], max_steps=2)
+
+    class Subclass(type(trainer)):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            if self.args.should_save:
+                torch.save(state_dict, f"{output_dir}/state.pt")
+
+    trainer.__class__ = Subclass
+    trainer.train()
+    return outcome(trainer)
+
+
+if __name__ == "__main__":
+    cpu_ranks.allow_deepspeed()
+    cpu_ranks.allow_fsdp()
+    scenarios.main(globals())

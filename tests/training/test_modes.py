@@ -1,0 +1,107 @@
+"""Each way of sharding, and each trainer, on two real ranks. `modes_ranks.py` holds what they run."""
+
+import pytest
+import torch
+
+from tests.support import saved, scenarios
+from tests.support.adapters import Folder
+
+pytestmark = pytest.mark.slow
+
+SHARDED = ["zero3", "fsdp1-full", "fsdp1-sharded", "fsdp1-sharded-flat", "fsdp2-full", "fsdp2-sharded"]
+MODES = ["ddp", "zero1", "zero2", *SHARDED]
+VARIANTS = [
+    *(f"{mode}@{name}" for mode in ("ddp", "zero3") for name in ("sft", "dpo", "grpo", "named", "only-model")),
+    *(f"{mode}@checkpointing" for mode in ("ddp", "zero3", "fsdp1-sharded", "fsdp2-sharded")),
+    *(f"{mode}@compiled" for mode in ("ddp", "fsdp2-sharded")),
+    *(f"{mode}@best" for mode in ("ddp", "zero3", "fsdp2-sharded")),
+]
+FAILURES = [f"{mode}@{action}" for mode in ("ddp", "zero3", "fsdp2-sharded") for action in ("stop", "raise")]
+FAULTS = ["zero3@disk", "zero3@bug", "fsdp2-sharded@bug"]
+SCENARIOS = [
+    *(f"{scenario}@{mode}" for mode in MODES for scenario in ("stock", "every_save", "resumed")),
+    *(f"variant@{variant}" for variant in VARIANTS),
+    *(f"diverges@{failure}" for failure in FAILURES),
+    *(f"our_fault@{fault}" for fault in FAULTS),
+    "own_saving@fsdp2-full",
+]
+
+
+@pytest.fixture(scope="module", params=["train", "llamafactory"])
+def runs(request, base, tmp_path_factory):
+    return scenarios.launch(
+        "tests.training.modes_ranks", request.param, 2, base, tmp_path_factory.mktemp("modes"), SCENARIOS
+    )
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_save_equals_the_live_weights(runs, mode):
+    seen, folder = runs.seen(f"every_save@{mode}"), runs.folder / f"every_save@{mode}"
+    assert seen["sharded"] == (mode in SHARDED)
+    for step in (2, 4):
+        for name in (f"checkpoint-{step}", f"export/step-{step}"):
+            saved.assert_servable(folder / name, saved.as_saved(seen["checkpoints"][step]))
+    on_rank_0 = ["save-model-on-rank-0"] if mode == "ddp" or "sharded" in mode else []
+    for name in ["all-ranks", "rank-0", "export/latest", *on_rank_0]:
+        saved.assert_servable(folder / name, saved.as_saved(seen["weights"]))
+    saved.assert_holds(folder, saved.as_saved(seen["weights"]))
+    assert saved.manifest(folder)["training"]["sharding"] == mode.split("-")[0]
+    assert (folder / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_weights_that_changed_are_never_saved_stale(runs, mode):
+    folder = runs.folder / f"every_save@{mode}/after-change"
+    assert not folder.exists() if mode in SHARDED else Folder(folder).outcome() == ("unservable", "non-finite")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_training_is_bit_identical_and_resumes(runs, mode):
+    stock = runs.seen(f"stock@{mode}")
+    assert len(stock["losses"]) == 4
+    for scenario in ("every_save", "resumed"):
+        assert runs.seen(f"{scenario}@{mode}")["losses"] == stock["losses"]
+        saved.assert_bit_equal(runs.seen(f"{scenario}@{mode}")["weights"], stock["weights"])
+
+
+@pytest.mark.parametrize("mode", ["fsdp1-sharded", "fsdp2-sharded"])
+def test_without_the_callback_a_sharded_checkpoint_has_no_adapter(runs, mode):
+    assert Folder(runs.folder / f"stock@{mode}/checkpoint-4").outcome() == ("unservable", "no-adapter")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_trainers_and_options(runs, variant):
+    seen, folder = runs.seen(f"variant@{variant}"), runs.folder / f"variant@{variant}"
+    name, inner = ("lora", "lora") if variant.endswith("named") else ("default", ".")
+    for step in (2, 4):
+        saved.assert_servable(folder / f"checkpoint-{step}" / inner, saved.as_saved(seen["checkpoints"][step], name))
+    final = seen["checkpoints"][2 if variant.endswith("best") else 4]
+    for place in ("by-hand", "."):
+        saved.assert_servable(folder / place / inner, saved.as_saved(final, name))
+    assert not [line for line in seen["log"] if not line.startswith("INFO")]
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_bad_checkpoint_ends_every_rank_and_spares_the_last_good_one(runs, failure):
+    folder = runs.folder / f"diverges@{failure}"
+    for rank in (0, 1):
+        seen = runs.seen(f"diverges@{failure}", rank)
+        assert (seen["step"], seen["verdicts"]) == (4, [(2, 1.0), (4, 0.0)])
+        assert "non-finite" in seen["error"] if failure.endswith("raise") else seen["error"] is None
+    assert Folder(folder / "checkpoint-2").outcome() == ("servable",)
+    assert (folder / "checkpoint-4/trainer_state.json").exists()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_of_ours_on_rank_0_costs_no_checkpoint(runs, fault):
+    seen, folder = runs.seen(f"our_fault@{fault}"), runs.folder / f"our_fault@{fault}"
+    for step in (2, 4):
+        saved.assert_holds(folder / f"checkpoint-{step}", saved.as_saved(seen["checkpoints"][step]))
+        assert (folder / f"checkpoint-{step}/trainer_state.json").exists()
+    assert sum(line.startswith("ERROR Could not") for line in seen["log"]) == 2
+
+
+def test_a_subclass_that_saves_for_itself_still_gets_the_whole_model(runs):
+    seen, folder = runs.seen("own_saving@fsdp2-full"), runs.folder / "own_saving@fsdp2-full/checkpoint-2"
+    saved.assert_bit_equal(torch.load(folder / "state.pt"), seen["weights"])
+    saved.assert_servable(folder, saved.as_saved(seen["weights"]))
