@@ -2,8 +2,7 @@
 PYTHON ?= python3
 UV_VERSION := 0.13.15
 BIN := .venvs/train/bin
-TRAINING_ENVS := train oldest
-ENVS := $(TRAINING_ENVS) vllm
+ENVS := train oldest llamafactory vllm
 
 # uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
 empty :=
@@ -19,7 +18,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test quick lint demo docs lock facts
+.PHONY: test quick lint demo bench docs lock facts
 
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
 	$(BIN)/pytest
@@ -34,6 +33,9 @@ lint: .venvs/train/.ready
 
 demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real model
 	$(BIN)/python -m examples.demo --vllm-python .venvs/vllm/bin/python
+
+bench: .venvs/train/.ready  ## The figures in docs/benchmarks.md
+	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 
 docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
 	$(BIN)/python tools/write_docs.py

@@ -1,0 +1,21 @@
+"""What the benchmarks share."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def medians(*actions: Callable[[], object], rounds: int) -> list[float]:
+    """The actions take turns, so that a busy moment of the machine falls on all of them."""
+    times = [[seconds(action) for action in actions] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def show(what: str, ours: str, baseline: str, result: str, met: bool) -> None:
+    print(f"| {what} | {ours} | {baseline} | {result} | {'met' if met else 'MISSED'} |", flush=True)
