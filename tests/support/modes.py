@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import deepspeed
 import torch
@@ -57,7 +58,7 @@ def independent_gather(model):
     for name, parameter in model.named_parameters():
         with deepspeed.zero.GatheredParameters([parameter]):
             whole[name] = (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().clone()
-    return {name.replace("._checkpoint_wrapped_module", ""): tensor for name, tensor in whole.items()}
+    return {re.sub(r"(_checkpoint_wrapped_module|_orig_mod)\.", "", name): tensor for name, tensor in whole.items()}
 
 
 class Witness(transformers.TrainerCallback):
