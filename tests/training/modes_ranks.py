@@ -53,9 +53,9 @@ def every_save(base, output, mode):
     return seen
 
 
-def resumed(base, output, mode):
-    trainer = build(base, output, mode, [ServableLoRA()])
-    trainer.train(resume_from_checkpoint=str(output.with_name(f"every_save@{mode}") / "checkpoint-2"))
+def resumed(base, output, mode, run="every_save"):
+    trainer = build(base, output, mode, [] if run == "stock" else [ServableLoRA()])
+    trainer.train(resume_from_checkpoint=str(output.with_name(f"{run}@{mode}") / "checkpoint-2"))
     return outcome(trainer)
 
 

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 
 SHARDED = ["zero3", "fsdp1-full", "fsdp1-sharded", "fsdp1-sharded-flat", "fsdp2-full", "fsdp2-sharded"]
 MODES = ["ddp", "zero1", "zero2", *SHARDED]
+INEXACT = [mode for mode in MODES if mode.startswith("fsdp1")]  # resuming changes the run even without the callback
 VARIANTS = [
     *(f"{mode}@{name}" for mode in ("ddp", "zero3") for name in ("sft", "dpo", "grpo", "named", "only-model")),
     *(f"{mode}@checkpointing" for mode in ("ddp", "zero3", "fsdp1-sharded", "fsdp2-sharded")),
@@ -20,6 +21,7 @@ FAILURES = [f"{mode}@{action}" for mode in ("ddp", "zero3", "fsdp2-sharded") for
 FAULTS = ["zero3@disk", "zero3@bug", "fsdp2-sharded@bug"]
 SCENARIOS = [
     *(f"{scenario}@{mode}" for mode in MODES for scenario in ("stock", "every_save", "resumed")),
+    *(f"resumed@{mode}@stock" for mode in INEXACT),
     *(f"variant@{variant}" for variant in VARIANTS),
     *(f"diverges@{failure}" for failure in FAILURES),
     *(f"our_fault@{fault}" for fault in FAULTS),
@@ -58,10 +60,12 @@ def test_weights_that_changed_are_never_saved_stale(runs, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_training_is_bit_identical_and_resumes(runs, mode):
     stock = runs.seen(f"stock@{mode}")
-    assert len(stock["losses"]) == 4
-    for scenario in ("every_save", "resumed"):
-        assert runs.seen(f"{scenario}@{mode}")["losses"] == stock["losses"]
-        saved.assert_bit_equal(runs.seen(f"{scenario}@{mode}")["weights"], stock["weights"])
+    stock_resumed = runs.seen(f"resumed@{mode}@stock") if mode in INEXACT else stock
+    for scenario, want in [("every_save", stock), ("resumed", stock_resumed)]:
+        got = runs.seen(f"{scenario}@{mode}")
+        assert len(got["losses"]) == 4
+        assert got["losses"] == want["losses"]
+        saved.assert_bit_equal(got["weights"], want["weights"])
 
 
 @pytest.mark.parametrize("mode", ["fsdp1-sharded", "fsdp2-sharded"])
