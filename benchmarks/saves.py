@@ -26,7 +26,8 @@ STEPS = 7
 
 def lora_model(dtype: torch.dtype) -> Any:
     transformers.set_seed(0)
-    return get_peft_model(tiny.load(MODEL, dtype), tiny.lora_config(r=16, lora_alpha=32))
+    config = tiny.lora_config(r=16, lora_alpha=32)
+    return get_peft_model(tiny.load(MODEL, dtype), config, autocast_adapter_dtype=False)  # as TRL does under ZeRO-3
 
 
 def tokenizer() -> Any:
@@ -37,7 +38,9 @@ def unsharded(folder: Path) -> None:
     numbers = itertools.count()
 
     def saver(callbacks: list[Any]) -> Any:
-        trainer = tiny.trainer(lora_model(torch.float32), folder, callbacks, tokenizer(), max_steps=1, save_strategy="no")
+        trainer = tiny.trainer(
+            lora_model(torch.float32), folder, callbacks, tokenizer(), max_steps=1, save_strategy="no"
+        )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
         return lambda: trainer.save_model(str(folder / str(next(numbers))))
@@ -47,7 +50,9 @@ def unsharded(folder: Path) -> None:
 
     stock, ours, once = medians(saver([]), saver([ServableLoRA()]), read_and_hash, rounds=15)
     added, limit = (ours - stock) * 1000, 1.5 * once * 1000 + 50
-    show("Unsharded save", f"{ours:.3f} s", f"{stock:.3f} s", f"{added:+.0f} ms, of {limit:.0f} allowed", added <= limit)
+    show(
+        "Unsharded save", f"{ours:.3f} s", f"{stock:.3f} s", f"{added:+.0f} ms, of {limit:.0f} allowed", added <= limit
+    )
 
 
 def zero3(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import errno
 from unittest import mock
 
-import peft
+import safetensors
 import torch
 
 from servable_lora import NotServableError, ServableLoRA
@@ -113,7 +113,7 @@ def full_disk(base, output, mode):
     """It ends the launch."""
     trainer = build(base, output, mode, [ServableLoRA()], max_steps=8)
     writes = [mock.DEFAULT, OSError(errno.ENOSPC, "No space left on device")]
-    with mock.patch("peft.peft_model.safe_save_file", wraps=peft.peft_model.safe_save_file, side_effect=writes):
+    with mock.patch("safetensors.torch.serialize_file", wraps=safetensors.serialize_file, side_effect=writes):
         trainer.train()
 
 

@@ -104,6 +104,14 @@ def test_a_file_system_that_cannot_sync_or_rename_still_gets_its_checkpoints(bas
     assert Folder(tmp_path / "checkpoint-4").outcome() == ("servable",)
 
 
+def test_a_trainer_that_cannot_be_reached_trains_and_saves_as_usual(base, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("inspect.currentframe", lambda: None)
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(on_failure="raise")])
+    trainer.train()
+    saved.assert_holds(tmp_path / "checkpoint-4", live(trainer))
+    assert "none will be verified" in caplog.text
+
+
 def test_the_callback_asks_nothing_of_the_hub(base, tmp_path, monkeypatch):
     requests = []
 

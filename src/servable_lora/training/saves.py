@@ -15,7 +15,7 @@ from peft import PeftModel
 
 from servable_lora.model.adapter import holds_adapter
 from servable_lora.target.server import Target
-from servable_lora.training import hub, live
+from servable_lora.training import hub, live, repeats
 from servable_lora.training.buckets import NoRoomError
 from servable_lora.training.job import Job
 from servable_lora.training.log import contained, logger
@@ -39,6 +39,7 @@ class Saves:
         self.base_vocab_size: int | None = None
         """Agreed between the ranks, since it decides whether the embeddings are gathered."""
         self._shards = _shards_of(trainer, job)
+        self._repeats = repeats.Repeats(job.model)
         self._fell_back = False
         self._pending: dict[Path, bool] = {}  # the folders that `save_model` is writing, and whether it was refused
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
@@ -133,15 +134,24 @@ class Saves:
         try:
             # When every rank saves to one folder, the others must not replace what the writing rank has verified.
             with self._same_config_on_every_node():
-                save_staged(
-                    folder, lambda to: invoke(original, call, save_directory=str(to), **changes), replace=writes
-                )
+                save_staged(folder, functools.partial(self._write, original, call, changes), replace=writes)
         except EmptyWeightsError:
             return self._refuse(folder, "the adapter's tensors were empty or missing")
         if writes and folder not in self._pending:
             converted = argument(call, "path_initial_model_for_weight_conversion") is not None
             self._certify(folder, argument(call, "selected_adapters"), converted=converted)
         return None
+
+    def _write(self, original: Callable[..., Any], call: Call, changes: dict[str, Any], folder: Path) -> None:
+        def stock(to: Path) -> None:
+            invoke(original, call, save_directory=str(to), **changes)
+
+        if "state_dict" in changes and repeats.is_stock(original):
+            options = {**call.arguments, **call.kwargs, **changes}
+            others = {name: options[name] for name in options.keys() - {"save_directory", "state_dict", "kwargs"}}
+            self._repeats.save(folder, changes["state_dict"], others, stock)
+        else:
+            stock(folder)
 
     def _embedding_choice(self, call: Call, names: live.SavedNames) -> dict[str, Any]:
         """Left to itself, PEFT asks the Hub at every save whether the vocabulary has changed. We know."""
