@@ -1,7 +1,7 @@
 """What each vLLM version does on each architecture. `tools/vllm_facts.py` records the files in `facts/`."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +18,7 @@ Fate = Literal["applied", "embedding", "tower", "ignored", "rejected"]
 """What vLLM does with LoRA on a layer. Whether it applies `embedding` and `tower` LoRA depends on its flags."""
 
 
-class Layout(msgspec.Struct, frozen=True):
+class Layout(msgspec.Struct, frozen=True, eq=False):
     """An architecture's layers, as vLLM names them."""
 
     renames: list[tuple[str, str, int]]
@@ -26,6 +26,7 @@ class Layout(msgspec.Struct, frozen=True):
     text_prefix: str | None = None
     """Where a multimodal model keeps its language model, in versions that look there for text-only names."""
 
+    @lru_cache(maxsize=1 << 14)  # noqa: B019 - layouts live as long as the process
     def served_name(self, module: str) -> str:
         """The layer that vLLM takes a name from an adapter or a checkpoint to mean, whether or not it exists."""
         key = f"{module}.lora_A.weight"
@@ -54,6 +55,7 @@ def nearest_known(version: Version) -> Version | None:
     return next((known for known in reversed(KNOWN_VERSIONS) if known.release[:2] <= version.release[:2]), None)
 
 
+@cache
 def architecture(known: Version, name: str) -> Architecture | None:
     raw = _architectures(known).get(name)
     return None if raw is None else msgspec.json.decode(raw, type=Architecture)

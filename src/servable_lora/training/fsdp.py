@@ -32,12 +32,13 @@ class _Fsdp(ABC):
         state_dict_type = str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
         return [(trainer.accelerator, "get_state_dict")] if "FULL_STATE_DICT" in state_dict_type else []
 
-    def gather(self, names: Container[str], *, keep: bool) -> None:
+    def gather(self, names: Container[str], *, keep: bool) -> StateDict:
         self.release()
         copy = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._wholes(names) if keep}
         if keep:
             self._copy = copy
             self._shards_then = {name: shard.detach().to("cpu", copy=True) for name, shard in self._shards(names)}
+        return copy
 
     def whole(self, names: Container[str]) -> StateDict | None:
         then, now = self._shards_then, dict(self._shards(names))

@@ -36,16 +36,18 @@ class Repeats:
 
     def save(self, folder: Path, state: StateDict, options: dict[str, Any], stock: Callable[[Path], object]) -> None:
         """`stock` calls PEFT's own `save_pretrained` with `state` and `options`."""
-        inputs = (list(state), repr(self._model.peft_config))
         if not _is_plain(folder, state, options):
             stock(folder)
-        elif inputs == self._inputs and self._files:
+        elif self._describe(state) == self._inputs and self._files:
             self._write(folder, state)
         else:
             stock(folder)
-            self._inputs, self._files = inputs, {}
+            self._inputs, self._files = self._describe(state), {}
             with contextlib.suppress(Exception):  # PEFT has done the save, and will then do the next one too
                 self._files = self._learn(folder, state)
+
+    def _describe(self, state: StateDict) -> object:
+        return list(state), repr(self._model.peft_config)
 
     def _write(self, folder: Path, state: StateDict) -> None:
         for name, content in self._files.items():

@@ -51,10 +51,9 @@ class Saves:
     def run(self) -> Run:
         return Run(self.job, self._target)
 
-    def gather(self) -> None:
+    def gather(self) -> StateDict:
         """Give the writing ranks a whole copy of a sharded adapter. Every rank must call it."""
-        if self._shards:
-            self._shards.gather(self._names(), keep=self.job.writes)
+        return self._shards.gather(self._names(), keep=self.job.writes) if self._shards else {}
 
     def release(self) -> None:
         if self._shards:
@@ -92,16 +91,15 @@ class Saves:
         return result
 
     def _stand_in(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self._shards is not None
         try:
-            self.gather()
+            adapter = self.gather()
         except (NoRoomError, AttributeError, TypeError) as error:  # these strike every rank alike
             if self.job.writes and not self._fell_back:
                 logger.warning("Could not gather the adapter alone (%s). The trainer's own gather is used.", error)
             self._fell_back = True
             return stock(*args, **kwargs)
-        # The stock trainer only hands the result to `save_pretrained`, which takes the copy. Others may need it all.
-        return {} if self.job.saves_plainly else stock(*args, **kwargs)
+        # The stock trainer only hands the result to `save_pretrained`. Others may need the whole model.
+        return adapter if self.job.saves_plainly else stock(*args, **kwargs)
 
     def _save_what_stock_omits(self, trainer: Any, folder: Path, checkpoint: bool) -> None:
         """With FSDP's sharded state dict, `save_model` writes nothing, and all ranks call it only for a checkpoint."""
@@ -146,10 +144,10 @@ class Saves:
         def stock(to: Path) -> None:
             invoke(original, call, save_directory=str(to), **changes)
 
-        if "state_dict" in changes and repeats.is_stock(original):
+        if self._shards and repeats.is_stock(original):
             options = {**call.arguments, **call.kwargs, **changes}
             others = {name: options[name] for name in options.keys() - {"save_directory", "state_dict", "kwargs"}}
-            self._repeats.save(folder, changes["state_dict"], others, stock)
+            self._repeats.save(folder, options["state_dict"], others, stock)
         else:
             stock(folder)
 

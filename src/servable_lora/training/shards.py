@@ -20,8 +20,11 @@ class Shards(Protocol):
         There are none where it saves no model at all.
         """
 
-    def gather(self, names: Container[str], *, keep: bool) -> None:
-        """Copy these entries of the state dict to the ranks that `keep` them. Every rank must call it."""
+    def gather(self, names: Container[str], *, keep: bool) -> StateDict:
+        """Copy these entries of the state dict to the ranks that `keep` them; the others get nothing.
+
+        Every rank must call it.
+        """
 
     def whole(self, names: Container[str]) -> StateDict | None:
         """These entries as they are now, or None if this rank cannot know them all."""

@@ -42,20 +42,12 @@ class Zero3:
         routes = [(trainer.accelerator, "get_state_dict"), (trainer.deepspeed, "_zero3_consolidated_16bit_state_dict")]
         return [route for route in routes if hasattr(*route)]
 
-    def gather(self, names: Container[str], *, keep: bool) -> None:
+    def gather(self, names: Container[str], *, keep: bool) -> StateDict:
         self.release()
-        parameters: list[Any] = [p for p in dict.fromkeys(self._entries(names).values()) if hasattr(p, "ds_id")]
-        if not parameters:
-            return
-        if all(map(_has_plain_shard, parameters)) and len({p.ds_process_group for p in parameters}) == 1:
-            wholes = self._gather_flat(parameters, keep)
-        else:
-            wholes = self._gather_singly(parameters, keep)
-        if wholes is not None:
-            for parameter, whole in zip(parameters, wholes, strict=True):
-                shard = parameter.ds_tensor.to("cpu", copy=True) if _has_plain_shard(parameter) else None
-                self._copies[parameter] = _Copy(whole, shard, _version(parameter))
-            self._watch_write_backs()
+        entries = self._entries(names)
+        if parameters := [tensor for tensor in dict.fromkeys(entries.values()) if hasattr(tensor, "ds_id")]:
+            self._copy(parameters, keep)
+        return {n: self._copies[t].whole if t in self._copies else t.detach() for n, t in entries.items() if keep}
 
     def whole(self, names: Container[str]) -> StateDict | None:
         state = {}
@@ -74,6 +66,17 @@ class Zero3:
 
     def _entries(self, names: Container[str]) -> StateDict:
         return {name: tensor for name, tensor in self._model.state_dict(keep_vars=True).items() if name in names}
+
+    def _copy(self, parameters: list[Any], keep: bool) -> None:
+        if all(map(_has_plain_shard, parameters)) and len({p.ds_process_group for p in parameters}) == 1:
+            wholes = self._gather_flat(parameters, keep)
+        else:
+            wholes = self._gather_singly(parameters, keep)
+        if wholes is not None:
+            for parameter, whole in zip(parameters, wholes, strict=True):
+                shard = parameter.ds_tensor.to("cpu", copy=True) if _has_plain_shard(parameter) else None
+                self._copies[parameter] = _Copy(whole, shard, _version(parameter))
+            self._watch_write_backs()
 
     def _gather_flat(self, parameters: list[Any], keep: bool) -> list[torch.Tensor] | None:
         """One all-gather per bucket, which changes nothing of DeepSpeed's state."""
