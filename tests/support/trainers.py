@@ -1,16 +1,10 @@
 """Each supported trainer, on tiny data."""
 
-import importlib.util
-
 import transformers
+import trl
 from datasets import Dataset
 
 from tests.support import tiny
-
-if importlib.util.find_spec("llamafactory"):  # its TRL can only be imported after its patch to transformers
-    importlib.import_module("llamafactory.extras.packages")
-
-import trl
 
 PROMPTS = [f"Count to {number}:" for number in range(24)]
 

@@ -29,11 +29,20 @@ SCENARIOS = [
 ]
 
 
+def runs_on(stack, scenario):
+    """The TRL that LLaMA-Factory pins cannot run DPO or GRPO by itself, on the transformers that it pins."""
+    return stack == "train" or not scenario.endswith(("dpo", "grpo"))
+
+
 @pytest.fixture(scope="module", params=["train", "llamafactory"])
-def runs(request, base, tmp_path_factory):
-    return scenarios.launch(
-        "tests.training.modes_ranks", request.param, 2, base, tmp_path_factory.mktemp("modes"), SCENARIOS
-    )
+def stack(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def runs(stack, base, tmp_path_factory):
+    chosen = [scenario for scenario in SCENARIOS if runs_on(stack, scenario)]
+    return scenarios.launch("tests.training.modes_ranks", stack, 2, base, tmp_path_factory.mktemp("modes"), chosen)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -74,7 +83,9 @@ def test_without_the_callback_a_sharded_checkpoint_has_no_adapter(runs, mode):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_trainers_and_options(runs, variant):
+def test_trainers_and_options(runs, stack, variant):
+    if not runs_on(stack, variant):
+        pytest.skip(runs_on.__doc__)
     seen, folder = runs.seen(f"variant@{variant}"), runs.folder / f"variant@{variant}"
     name, inner = ("lora", "lora") if variant.endswith("named") else ("default", ".")
     for step in (2, 4):
