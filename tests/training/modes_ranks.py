@@ -65,6 +65,7 @@ VARIANTS = {
     "grpo": {"kind": "grpo"},
     "named": {"lora": {"adapter_name": "lora"}},
     "checkpointing": {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}},
+    "reentrant": {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
     "compiled": {"torch_compile": True, "torch_compile_backend": "eager"},
     "only-model": {"save_only_model": True},
     "best": {

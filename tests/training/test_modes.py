@@ -13,7 +13,8 @@ MODES = ["ddp", "zero1", "zero2", *SHARDED]
 INEXACT = [mode for mode in MODES if mode.startswith("fsdp1")]  # resuming changes the run even without the callback
 VARIANTS = [
     *(f"{mode}@{name}" for mode in ("ddp", "zero3") for name in ("sft", "dpo", "grpo", "named", "only-model")),
-    *(f"{mode}@checkpointing" for mode in ("ddp", "zero3", "fsdp1-sharded", "fsdp2-sharded")),
+    *(f"{mode}@checkpointing" for mode in ("ddp", "fsdp1-sharded", "fsdp2-sharded")),
+    "zero3@reentrant",  # older DeepSpeed cannot run the other kind of checkpointing on frozen weights
     *(f"{mode}@compiled" for mode in ("ddp", "fsdp2-sharded")),
     *(f"{mode}@best" for mode in ("ddp", "zero3", "fsdp2-sharded")),
 ]
