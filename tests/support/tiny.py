@@ -28,6 +28,8 @@ def save_base(folder, model_type="llama", *, specials=(), **overrides):
     )
     tokenizer.add_tokens(list(specials), special_tokens=True)
     tokenizer.save_pretrained(folder)
+    saved = folder / "tokenizer_config.json"
+    saved.write_text(saved.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))  # for transformers 4
 
     settings = {
         **SIZES,

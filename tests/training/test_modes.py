@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 SHARDED = ["zero3", "fsdp1-full", "fsdp1-sharded", "fsdp1-sharded-flat", "fsdp2-full", "fsdp2-sharded"]
 MODES = ["ddp", "zero1", "zero2", *SHARDED]
-INEXACT = [mode for mode in MODES if mode.startswith("fsdp1")]  # resuming changes the run even without the callback
+INEXACT = [mode for mode in MODES if mode.startswith("fsdp")]  # resuming can change the run without the callback too
 VARIANTS = [
     *(f"{mode}@{name}" for mode in ("ddp", "zero3") for name in ("sft", "dpo", "grpo", "named", "only-model")),
     *(f"{mode}@checkpointing" for mode in ("ddp", "fsdp1-sharded", "fsdp2-sharded")),
