@@ -2,7 +2,8 @@
 PYTHON ?= python3
 UV_VERSION := 0.13.15
 BIN := .venvs/train/bin
-ENVS := train oldest llamafactory vllm
+ENVS := train oldest llamafactory vllm official
+LOCK := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt
 
 # uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
 empty :=
@@ -18,10 +19,13 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test quick lint demo bench docs lock facts
+.PHONY: test sweep quick lint demo bench docs lock facts
 
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not sweep"
+
+sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## Verdicts against vLLM, on every architecture
+	$(BIN)/pytest tests/differential
 
 quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
 	$(BIN)/pytest -m "not slow"
@@ -36,22 +40,24 @@ demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real 
 
 bench: .venvs/train/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
+	$(BIN)/python -m benchmarks.verify
 
 docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
 	$(BIN)/python tools/write_docs.py
 
 lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
-	for name in $(ENVS); do \
-		uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt \
-			requirements/$$name.in $$([ $$name = vllm ] || echo pyproject.toml) --output-file requirements/$$name.txt \
-			|| exit; \
+	for name in train oldest llamafactory; do \
+		$(LOCK) requirements/$$name.in pyproject.toml --output-file requirements/$$name.txt || exit; \
 	done
+	$(LOCK) requirements/vllm.in --output-file requirements/vllm.txt
+	$(LOCK) requirements/official.in --output-file requirements/official.txt \
+		--overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
 
 facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0
 	uv venv --quiet --clear --python 3.11 .venvs/facts
 	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) \
 		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
-	.venvs/facts/bin/python tools/vllm_facts.py src/servable_lora/target/facts/$(basename $(VLLM)).json
+	.venvs/facts/bin/python -m tools.facts src/servable_lora/target/facts
 
 .venvs/uv/.ready:
 	$(PYTHON) -m venv .venvs/uv

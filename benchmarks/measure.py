@@ -1,6 +1,8 @@
 """What the benchmarks share."""
 
+import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 
@@ -19,3 +21,12 @@ def medians(*actions: Callable[[], object], rounds: int) -> list[float]:
 
 def show(what: str, ours: str, baseline: str, result: str, met: bool) -> None:
     print(f"| {what} | {ours} | {baseline} | {result} | {'met' if met else 'MISSED'} |", flush=True)
+
+
+def run(*command: object) -> int:
+    """Run a command that must succeed, and give its peak memory in bytes."""
+    process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    assert process.returncode == 0, command
+    return usage.ru_maxrss * 1024

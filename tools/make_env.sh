@@ -12,4 +12,4 @@ torch=$(grep '^torch==' "$lock")
 uv pip install --quiet --python "$venv" --no-deps "$torch" 2>/dev/null ||
     uv pip install --quiet --python "$venv" --no-deps --torch-backend cpu "$torch"
 uv pip install --quiet --python "$venv" --no-deps --requirements "$lock"
-[ "$name" = vllm ] || uv pip install --quiet --python "$venv" --no-deps --editable .
+grep -q '^vllm' "$lock" || uv pip install --quiet --python "$venv" --no-deps --editable .

@@ -1,12 +1,15 @@
 """Finding the adapters under a path."""
 
+import contextlib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from servable_lora.errors import ReadError, UsageError
-from servable_lora.manifest import Manifest, read_manifest
+from servable_lora.manifest import MANIFEST_FILE, Manifest, read_manifest
+from servable_lora.model import hub, tokenizer
 from servable_lora.model.adapter import WEIGHTS_FILES, holds_adapter
 from servable_lora.model.config import CONFIG_FILE
 
@@ -23,10 +26,35 @@ class Location:
     manifest_error: str | None = None
 
 
+def locate(name: str | os.PathLike[str]) -> list[Location]:
+    """The adapters under a path. Text like `owner/name` is a Hub id, unless there is a folder `owner`."""
+    owner, slash, _ = name.partition("/") if isinstance(name, str) and hub.is_id(name) else ("", "", "")
+    if not slash or os.path.lexists(owner):
+        return find_adapters(Path(os.path.expanduser(name)))  # noqa: PTH111 - `Path` raises on an unknown user
+    try:
+        return find_adapters(_download(str(name)))
+    except ReadError as error:
+        raise UsageError(f"{name} does not exist as a folder, and as a Hub id it cannot be read: {error}.") from error
+
+
+def _download(name: str) -> Path:
+    """Fetch what vLLM would, and the files that describe it, into the Hub cache."""
+    snapshot = hub.fetch(name, None, CONFIG_FILE)
+    hub.fetch_present(name, snapshot, [MANIFEST_FILE, *tokenizer.SMALL_FILES, "tokenizer.json"])
+    for file in WEIGHTS_FILES:
+        hub.fetch_present(name, snapshot, [file])
+        if (snapshot / file).exists():
+            break
+    with contextlib.suppress(ReadError):  # which the rules will report
+        manifest = read_manifest(snapshot)
+        hub.fetch_present(name, snapshot, manifest.files if manifest else ())
+    return snapshot
+
+
 def find_adapters(path: Path) -> list[Location]:
     """Checkpoints in step order, then the rest. A folder with no adapter gives itself, to be judged as such."""
     try:
-        if path.is_file() and path.name in (CONFIG_FILE, *WEIGHTS_FILES):
+        if path.is_file() and (path.name == CONFIG_FILE or path.suffix in (".safetensors", ".bin", ".pt")):
             path = path.parent
         if not path.is_dir():
             problem = "is not a folder" if path.exists() else "does not exist"

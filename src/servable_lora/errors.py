@@ -15,3 +15,7 @@ class NotServableError(RuntimeError):
 
 class ReadError(Exception):
     """An input could not be read. Internal: the message becomes a finding, so it holds no adapter path."""
+
+
+class UncheckedError(ReadError):
+    """An input may be sound, but is past one of our limits or in a form that we do not read."""

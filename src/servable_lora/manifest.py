@@ -10,9 +10,10 @@ from servable_lora import atomic
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
+from servable_lora.model.files import read_small
 from servable_lora.model.prompt import Prompt
 from servable_lora.model.training import Training
-from servable_lora.model.weights import Digest, unreadable
+from servable_lora.model.weights import Digest
 from servable_lora.report import Evidence, Serve
 from servable_lora.rules import Finding, Verdict
 from servable_lora.target.server import Source, parse_version
@@ -57,13 +58,11 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not path.is_file():
         return None
     try:
-        content = path.read_bytes()
+        content = read_small(path)
         if (version := msgspec.json.decode(content, type=_Versioned).schema_version) > 1:
             raise ReadError(f"{MANIFEST_FILE} has format {version}, which needs a later release of servable-lora")
         manifest = msgspec.json.decode(content, type=Manifest)
         parse_version(manifest.target.vllm)
-    except OSError as error:
-        raise unreadable(path, error) from error
     except (msgspec.DecodeError, UsageError, RecursionError, UnicodeError) as error:
         raise ReadError(f"{MANIFEST_FILE} is not a valid manifest ({error})") from error
     for inner in map(PurePosixPath, [manifest.adapter_path, *manifest.files]):

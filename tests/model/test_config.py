@@ -15,7 +15,10 @@ def encoded(**fields):
 
 @pytest.mark.parametrize("use_rslora", [False, True])
 def test_ranks_and_scales_are_peft_s(base, tmp_path, use_rslora):
-    patterns = {"rank_pattern": {"q_proj": 3, r"layers\.1\.mlp\..*": 5}, "alpha_pattern": {"0.self_attn.q_proj": 2.5}}
+    patterns = {
+        "rank_pattern": {"q_proj": 3, r"layers\.1\.mlp\..*": 5, "1.mlp.up_proj": 6, "^v_proj": 2},
+        "alpha_pattern": {"0.self_attn.q_proj": 2.5},
+    }
     model = tiny.lora_model(base, use_rslora=use_rslora, **patterns)
     model.save_pretrained(tmp_path)
     config = decode_config((tmp_path / "adapter_config.json").read_bytes())
@@ -46,6 +49,12 @@ def test_what_vllm_accepts_is_read():
         (encoded(lora_alpha=float("nan")), "finite"),
         (encoded(rank_pattern={"(": 4}), "not a valid"),
         (encoded(peft_type="IA3"), "IA3"),
+        (b'{"lora_parameters": {"rank": 8}, "iters": 500}', "MLX"),
+        (b'{"config": {}, "model_name": "bert"}', "AdapterHub"),
+        (b'{"base_model": "x"}', "another tool"),
+        (b"<!DOCTYPE html><html>", "web page"),
+        (encoded(extra=json.loads("[" * 70 + "]" * 70)), "nested more than 64"),
+        (encoded(rank_pattern={"(a+)+b": 4}), "very long"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -34,12 +34,12 @@ def test_a_tied_model_has_the_head_that_its_file_leaves_out(tmp_path):
     assert (found.tied_embeddings, found.modules["lm_head"]) == (True, (259, 64))
 
 
-def test_a_packed_weight_has_no_known_shape(base, tmp_path):
+def test_bitsandbytes_shows_only_the_number_of_values(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "packed")
     tensors = load_file(base / "model.safetensors")
     tensors[f"{UP_PROJ}.weight"] = torch.zeros(221 * 32, 1, dtype=torch.uint8)
     save_file(tensors | {f"{UP_PROJ}.weight.absmax": torch.ones(221)}, folder / "model.safetensors")
-    assert find_base(str(folder), None, None).modules[UP_PROJ] is None
+    assert find_base(str(folder), None, None).modules[UP_PROJ] == 221 * 64
 
 
 def test_the_hub_cache_gives_the_commit(base, tmp_path, monkeypatch):
@@ -48,8 +48,16 @@ def test_the_hub_cache_gives_the_commit(base, tmp_path, monkeypatch):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    found = find_base("acme/tiny", None, None)
-    assert (found.id, found.revision, found.modules[UP_PROJ]) == ("acme/tiny", commit, (221, 64))
+    elsewhere = f"/another/machine/hub/models--acme--tiny/snapshots/{commit}"
+    for name, revision in [("acme/tiny", None), ("acme/tiny", "unsloth"), (elsewhere, None)]:
+        found = find_base(name, revision, None)
+        assert (found.id, found.revision, found.modules[UP_PROJ]) == ("acme/tiny", commit, (221, 64))
+
+
+def test_pickled_weights_give_the_same_modules(base, tmp_path):
+    shutil.copy(base / "config.json", tmp_path)
+    torch.save(load_file(base / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    assert find_base(str(tmp_path), None, None).modules == find_base(str(base), None, None).modules
 
 
 @pytest.mark.slow

@@ -5,15 +5,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from servable_lora.errors import ReadError
-from servable_lora.model import weights
+from servable_lora.errors import ReadError, UncheckedError
+from servable_lora.model import entries, files, weights
+from servable_lora.model.headers import read_header
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(weights, "CHUNK_VALUES", 16)
+    monkeypatch.setattr(entries, "CHUNK_VALUES", 16)
+    monkeypatch.setattr(weights, "BLOCK_BYTES", 37)
 
 
 def saved(path, **tensors):
@@ -61,6 +63,25 @@ def test_a_copy_may_be_cast_but_not_changed(tmp_path):
     nudged = original.clone()
     nudged[-1, -1] += 1e-4
     tensors = {"original": original, "same": original.clone(), "cast": original.bfloat16(), "nudged": nudged}
-    entries = weights.read_header(saved(tmp_path / "w", **tensors, other=(original * 1.02).bfloat16()))
-    copies = {name for name, entry in entries.items() if weights.is_copy(entry, entries["original"])}
+    found = read_header(saved(tmp_path / "w", **tensors, other=(original * 1.02).bfloat16()))
+    copies = {name for name, entry in found.items() if entries.is_copy(entry, found["original"])}
     assert copies == {"original", "same", "cast"}
+
+
+def test_progress_ends_at_the_file_s_size(tmp_path):
+    path, told = saved(tmp_path / "w", t=torch.ones(64)), []
+    weights.scan(path, lambda *both: told.append(both))
+    assert told == sorted(told)
+    assert told[-1] == (path.stat().st_size,) * 2
+
+
+def test_too_many_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_TENSORS", 2)
+    with pytest.raises(UncheckedError, match="more than 2 tensors"):
+        read_header(saved(tmp_path / "w", a=torch.ones(1), b=torch.ones(1), c=torch.ones(1)))
+
+
+def test_a_header_that_claims_to_be_huge(tmp_path):
+    (tmp_path / "w").write_bytes((1 << 60).to_bytes(8, "little") + b"{}")
+    with pytest.raises(ReadError, match="not a safetensors file"):
+        read_header(tmp_path / "w")

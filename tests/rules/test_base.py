@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from tests.support import tiny
-from tests.support.adapters import Folder, as_if_trained, save_adapter
+from tests.support.adapters import Q_A, Folder, as_if_trained, save_adapter
 
 COPY = "base_model.model.model.embed_tokens.base_layer.weight"
 
@@ -61,3 +61,21 @@ def test_an_embedding_copy_must_equal_the_base_s(tmp_path, tied):
     adapter = save_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens", "lm_head"])
     assert adapter.outcome() == ("servable",)
     assert adapter.put({COPY: adapter.tensors[COPY] * 1.1}).outcome() == ("unservable", "changed-embedding")
+
+
+def test_an_adapter_given_as_the_base(adapter):
+    assert adapter.outcome(base=adapter.path) == ("unservable", "adapter-as-base")
+
+
+def test_vllm_s_old_file_of_new_tokens(adapter):
+    (adapter.path / "new_embeddings.safetensors").touch()
+    assert adapter.outcome() == ("unservable", "new-vocabulary")
+
+
+def test_a_real_four_bit_base(adapter, base, tmp_path):
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    tiny.load(base, quantization_config=four_bits, device_map="cpu").save_pretrained(tmp_path / "nf4")
+    assert adapter.outcome(base=tmp_path / "nf4", vllm="0.26") == ("servable",)
+    assert adapter.outcome(base=tmp_path / "nf4", vllm="0.35") == ("inconclusive", "unknown-quantization")
+    adapter.put({Q_A: adapter.tensors[Q_A][:, :32]})
+    assert adapter.outcome(base=tmp_path / "nf4", vllm="0.26") == ("unservable", "shape-mismatch")

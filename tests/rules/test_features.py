@@ -47,7 +47,12 @@ def test_what_is_not_checked_is_not_passed(adapter, fields, rule):
     assert adapter.configure(**fields).outcome() == ("inconclusive", rule)
 
 
-def test_expert_lora(adapter):
-    experts = "base_model.model.model.layers.0.mlp.experts"
-    adapter.put({f"{experts}.lora_A.weight": torch.ones(28, 64), f"{experts}.lora_B.weight": torch.ones(64, 28)})
-    assert adapter.outcome() == ("inconclusive", "expert-lora")
+def test_a_classification_head(adapter):
+    adapter.configure(task_type="SEQ_CLS", modules_to_save=["score"]).put(
+        {"base_model.model.score.weight": torch.ones(2, 64)}
+    )
+    assert adapter.outcome(vllm="0.30") == ("unservable", "saved-module")
+    assert adapter.outcome(vllm="0.35") == ("inconclusive", "pooling-task")
+    assert adapter.outcome(vllm_args="--enable-lora") == ("unservable", "classification-head")
+    adapter.put({"base_model.model.classifier.weight": torch.ones(2, 64)})
+    assert adapter.outcome() == ("unservable", "classification-head")

@@ -3,7 +3,8 @@ import torch
 import transformers
 from peft import get_peft_model
 
-from tests.support import tiny
+from tests.differential import specimens
+from tests.support import tiny, zoo
 from tests.support.adapters import Q_A, Folder, as_if_trained, save_adapter
 
 
@@ -66,10 +67,14 @@ def multimodal(tmp_path):
     return Folder(tmp_path / "adapter")
 
 
-def test_a_tower_is_unchecked_unless_its_update_is_zero(multimodal):
-    assert multimodal.outcome() == ("inconclusive", "unchecked-module")
-    multimodal.put({name: tensor * 0 for name, tensor in multimodal.tensors.items() if "vision_tower" in name})
-    assert multimodal.outcome() == ("servable", "zero-tensor")
+def test_a_tower_needs_a_flag_unless_its_update_is_zero(tmp_path):
+    kinds = specimens.NEEDS_IMAGES
+    multimodal = next(specimens.make(zoo.save("smolvlm", tmp_path / "base"), tmp_path, kinds)).adapter
+    assert multimodal.outcome() == ("servable", "tower-lora")
+    assert "--enable-tower-connector-lora" in multimodal.report().serve.argv
+    assert multimodal.outcome(vllm_args="--enable-lora") == ("unservable", "missing-flag")
+    multimodal.put({name: tensor * 0 for name, tensor in multimodal.tensors.items() if specimens.TOWER.search(name)})
+    assert multimodal.outcome(vllm_args="--enable-lora") == ("servable", "zero-tensor")
 
 
 def test_text_names_on_a_multimodal_base_need_0_33(multimodal):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.support import tiny
 from tests.support.adapters import Q_B, save_adapter
 
 
@@ -38,10 +39,37 @@ def test_values_that_overflow_float16_once_scaled(adapter):
 
 
 def test_a_flag_whose_effect_is_not_checked(adapter):
-    assert adapter.outcome(vllm_args="--enable-lora --lora-target-modules o_proj") == ("inconclusive", "unchecked-flag")
+    assert adapter.outcome(vllm_args="--enable-lora --hf-overrides {}") == ("inconclusive", "unchecked-flag")
     assert adapter.outcome(vllm_args="--enable-lora --model-impl auto -tp 2 --port 8001") == ("servable",)
 
 
 def test_a_later_version_is_judged_as_the_newest_known(adapter):
     assert adapter.outcome(vllm="0.99") == ("servable", "newer-version")
     assert adapter.outcome(vllm="0.35.2rc1") == ("servable",)
+
+
+def test_a_version_between_the_records_is_judged_as_the_one_before(adapter):
+    assert adapter.outcome(vllm="0.22") == ("servable", "newer-version")
+    assert "judged for 0.19.1" in adapter.report(vllm="0.22").findings[0].message
+
+
+def test_the_server_s_target_modules(base, tmp_path):
+    adapter = save_adapter(base, tmp_path, target_modules=["q_proj", "v_proj"])
+    outcomes = [
+        adapter.outcome(vllm=version, vllm_args=f"--enable-lora --lora-target-modules {names}")[-1]
+        for version, names in [("0.35", "o_proj"), ("0.35", "k_proj"), ("0.19.1", "k_proj"), ("0.19.1", "qkv_proj")]
+    ]
+    assert outcomes == ["excluded-module", "servable", "excluded-module", "servable"]
+
+
+@pytest.mark.parametrize(("gpus", "last"), [("-tp 2", "servable"), ("-tp=3", "uneven-sharding")])
+def test_fully_sharded_lora(adapter, gpus, last):
+    assert adapter.outcome(vllm_args=f"--enable-lora {gpus}") == ("servable",)
+    assert adapter.outcome(vllm_args=f"--enable-lora {gpus} --fully-sharded-loras")[-1] == last
+
+
+def test_a_vocabulary_too_large_for_lora_on_the_head(tmp_path):
+    sizes = {"vocab_size": 260_000, "hidden_size": 4, "num_attention_heads": 1, "tie_word_embeddings": True}
+    adapter = save_adapter(tiny.save_base(tmp_path / "base", **sizes), tmp_path / "adapter")
+    assert adapter.outcome(vllm="0.34") == ("unservable", "large-vocabulary")
+    assert adapter.outcome(vllm="0.35") == ("servable",)

@@ -49,9 +49,17 @@ class Folder:
     def rename(self, old, new):
         return self.store({name.replace(old, new, 1): tensor for name, tensor in self.tensors.items()})
 
+    def pickle(self):
+        torch.save(self.tensors, self.path / "adapter_model.bin")
+        (self.path / WEIGHTS).unlink()
+        return self
+
+    @property
+    def config(self):
+        return json.loads((self.path / "adapter_config.json").read_text())
+
     def configure(self, **fields):
-        path = self.path / "adapter_config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+        (self.path / "adapter_config.json").write_text(json.dumps(self.config | fields))
         return self
 
     def report(self, **options):

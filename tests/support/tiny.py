@@ -13,10 +13,20 @@ CHAT_TEMPLATE = (
 VOCAB_SIZE = 259
 # The odd size gives tensors that two or three ranks cannot split evenly.
 SIZES = {"hidden_size": 64, "intermediate_size": 221, "num_hidden_layers": 2, "num_attention_heads": 2}
+SETTINGS = SIZES | {
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "vocab_size": VOCAB_SIZE,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.08,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 PROBE = [1, *range(40, 250, 7)]
 
 
-def save_base(folder, model_type="llama", *, specials=(), **overrides):
+def save_tokenizer(folder, specials=()):
     """`specials` are further special tokens, after the three usual ones and the 256 bytes."""
     tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *specials]
     vocabulary = {token: i for i, token in enumerate(tokens)}
@@ -30,19 +40,11 @@ def save_base(folder, model_type="llama", *, specials=(), **overrides):
     tokenizer.save_pretrained(folder)
     saved = folder / "tokenizer_config.json"
     saved.write_text(saved.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))  # for transformers 4
+    return len(tokens)
 
-    settings = {
-        **SIZES,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "vocab_size": len(tokens),
-        "max_position_embeddings": 256,
-        "initializer_range": 0.08,
-        "tie_word_embeddings": False,
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
+
+def save_base(folder, model_type="llama", *, specials=(), **overrides):
+    settings = SETTINGS | {"vocab_size": save_tokenizer(folder, specials), "tie_word_embeddings": False}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)

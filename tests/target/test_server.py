@@ -12,7 +12,7 @@ from servable_lora.target.flags import parse_flags
 
 def command(name="run", path="/out/run", flags=None, **base):
     target = server.choose_target(Version("0.35.0"), None if flags is None else parse_flags(flags))
-    return serve_command(BaseModel(id="tiny", **base), target, Needs(8, False, False), name, path)[3:]
+    return serve_command(BaseModel(id="tiny", **base), target, Needs(8), name, path)[3:]
 
 
 def test_the_target_is_the_given_then_the_manifest_s_then_the_installed_then_the_newest(monkeypatch):
@@ -56,6 +56,7 @@ def test_the_command_keeps_the_server_s_own_adapters():
 
 def test_names_and_paths_that_vllm_would_misread():
     assert json.loads(command("lr=1,r=8", "/out/lr=1,r=8")[-1]) == {"name": "lr-1-r-8", "path": "/out/lr=1,r=8"}
+    assert json.loads(command(path="/out/lr=1")[-1])["path"] == "/out/lr=1"
     assert command("tiny")[-1] == "tiny-lora=/out/run"
 
 

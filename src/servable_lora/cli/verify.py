@@ -7,13 +7,12 @@ import typer
 
 from servable_lora import pipeline
 from servable_lora.cli.render import render
-from servable_lora.errors import UsageError
-from servable_lora.text import printable
+from servable_lora.cli.terminal import progress_bar, usage_errors
 
 
 def verify(
     paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="An adapter's folder, or a training run's output folder.")
+        list[str], typer.Argument(metavar="PATH...", help="An adapter's folder or Hub id, or a training run's folder.")
     ],
     base: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The base model's folder or Hub id, if not the recorded one.")
@@ -34,11 +33,8 @@ def verify(
 
     Exits 0 if all are servable, 1 if one is not, 2 on a wrong call, and 3 if something could not be checked.
     """
-    try:
-        report = pipeline.verify(paths, base=base, vllm=vllm, vllm_args=vllm_args)
-    except UsageError as error:
-        typer.echo(f"servable-lora: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
+    with usage_errors(), progress_bar() as progress:
+        report = pipeline.verify(paths, base=base, vllm=vllm, vllm_args=vllm_args, progress=progress)
     if as_json:
         typer.echo(json.dumps(report.to_dict(), indent=2))
     else:

@@ -1,24 +1,30 @@
 """An adapter folder, read once."""
 
+import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from servable_lora.errors import ReadError
 from servable_lora.model import keys
 from servable_lora.model.config import CONFIG_FILE, LoraConfig, decode_config
-from servable_lora.model.tokenizer import read_token_count
-from servable_lora.model.weights import Digest, Tensor, digest, scan, unreadable
+from servable_lora.model.files import read_small, unreadable
+from servable_lora.model.headers import read_header
+from servable_lora.model.tokenizer import Tokenizer, read_tokenizer
+from servable_lora.model.weights import Digest, Progress, Tensor, digest, scan
 
 SAFETENSORS_FILE = "adapter_model.safetensors"
 WEIGHTS_FILES = (SAFETENSORS_FILE, "adapter_model.bin", "adapter_model.pt")  # vLLM loads the first that it finds
 
+_WEIGHTS_NAME = re.compile(r".+\.safetensors|(pytorch|adapter)_model.*\.bin")
 
-@dataclass(frozen=True)
-class Pair:
+
+class Pair(NamedTuple):
     """One module's two factors. Its update is `scale * b @ a`."""
 
     module: str
@@ -38,6 +44,14 @@ class Pair:
         return (inputs, outputs) if self.embedding else (outputs, inputs)
 
 
+class Stray(NamedTuple):
+    """LoRA factors in a file that vLLM does not look for."""
+
+    file: str
+    with_base: bool
+    """Whether the base's weights are in it too."""
+
+
 @dataclass
 class Adapter:
     config: LoraConfig | None = None
@@ -49,8 +63,9 @@ class Adapter:
     """Why a file that is there could not be read, by file name."""
     neighbours: tuple[str, ...] = ()
     """Everything in the folder."""
-    token_count: int | None = None
-    """The size of the tokenizer saved beside the adapter."""
+    stray: Stray | None = None
+    tokenizer: Tokenizer | None = None
+    """The one saved beside the adapter."""
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -67,33 +82,45 @@ def holds_adapter(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CONFIG_FILE, *WEIGHTS_FILES))
 
 
-def read_adapter(folder: Path, also: Iterable[str] = ()) -> Adapter:
+def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | None = None) -> Adapter:
     """Read what can be read. What cannot is in `errors`, or is None. `also` names further files to hash."""
     neighbours = tuple(sorted(path.name for path in folder.iterdir())) if folder.is_dir() else ()
-    adapter = Adapter(neighbours=neighbours, token_count=read_token_count(folder))
+    adapter = Adapter(neighbours=neighbours, tokenizer=read_tokenizer(folder))
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in neighbours), None)
     further = (name for name in also if name not in WEIGHTS_FILES)
     for name in dict.fromkeys((CONFIG_FILE, adapter.weights_file, *further)):
         if name is None or not os.path.lexists(folder / name):
             continue
         try:
-            _read_file(adapter, folder, name)
+            _read_file(adapter, folder / name, name, progress)
         except OSError as error:
             adapter.errors[name] = unreadable(folder / name, error)
         except ReadError as error:
             adapter.errors[name] = error
+    if adapter.weights_file is None:
+        adapter.stray = _find_stray(folder, neighbours)
     return adapter
 
 
-def _read_file(adapter: Adapter, folder: Path, name: str) -> None:
-    path = folder / name
+def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | None) -> None:
     if not path.is_file():  # opening a named pipe would wait for ever
         raise ReadError(f"{name} is a broken link, or is not a regular file")
     if name == CONFIG_FILE:
-        raw = path.read_bytes()
+        raw = read_small(path)
         adapter.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())
         adapter.config = decode_config(raw)
-    elif name == SAFETENSORS_FILE:
-        adapter.tensors, adapter.files[name] = scan(path)
+    elif name in WEIGHTS_FILES:
+        adapter.tensors, adapter.files[name] = scan(path, progress)
     else:
         adapter.files[name] = digest(path)
+
+
+def _find_stray(folder: Path, names: Iterable[str]) -> Stray | None:
+    for name in names:
+        if not (_WEIGHTS_NAME.fullmatch(name) and (folder / name).is_file()):
+            continue
+        with contextlib.suppress(ReadError):
+            tensors = read_header(folder / name)
+            if any(".lora_" in key for key in tensors):
+                return Stray(name, with_base=any("proj.base_layer." in key for key in tensors))
+    return None

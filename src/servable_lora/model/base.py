@@ -1,18 +1,20 @@
-"""The base model, from its config and its safetensors headers."""
+"""The base model, from its config and the headers of its weights files."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from servable_lora.errors import ReadError
-from servable_lora.model import keys
-from servable_lora.model.tokenizer import read_token_count
-from servable_lora.model.weights import Entry, read_header
+from servable_lora.model.entries import Entry
+from servable_lora.model.files import read_object
+from servable_lora.model.headers import read_header
+from servable_lora.model.layers import Experts, Size, Stored, find_layers
+from servable_lora.model.tokenizer import read_tokenizer
 
-Shape = tuple[int, int]
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+_EMBEDDINGS = ("embed_tokens", "word_embeddings", "tok_embeddings", "wte", "embed_in", "backbone.embeddings")
 
 
 class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,78 +26,86 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str | None = None
     dtype: str | None = None
     quantization: str | None = None
+    remote_code: bool = False
+    """Whether its config comes as code of its own."""
     vocab_size: int | None = None
     token_count: int | None = None
     """The size of its tokenizer, which need not equal `vocab_size`."""
+    chat_templates: tuple[str, ...] | None = None
+    """The SHA-256 of each of its templates. Null if it has no tokenizer."""
+    eos_token: str | None = None
+    stop_ids: tuple[int, ...] = ()
+    """The further tokens at which its generation config stops."""
     tied_embeddings: bool = False
-    modules: dict[str, Shape | None] = {}
-    """Each linear or embedding layer's weight shape, or null where quantization hides it. Experts are left out."""
+    experts: dict[str, Experts] = {}
+    modules: dict[str, Size] = {}
+    """Each linear or embedding layer's weight shape. Where quantization hides it, the number of values, or null."""
+
+    @property
+    def has_all_shapes(self) -> bool:
+        return bool(self.modules) and all(isinstance(size, tuple) for size in self.modules.values())
 
 
 def read_folder(folder: Path, name: str, revision: str | None = None) -> BaseModel:
-    entries = read_entries(folder)
-    return describe(folder, name, revision, ((key, entry.shape) for key, entry in entries.items()))
+    return describe(folder, name, revision, read_entries(folder))
 
 
 def read_entries(folder: Path) -> dict[str, Entry]:
-    """Every tensor of the model's weights. Empty unless they are all there, as safetensors."""
-    index = folder / "model.safetensors.index.json"
-    shards = _read_json(index).get("weight_map") if index.is_file() else None
-    names = {str(name) for name in shards.values()} if isinstance(shards, dict) else {"model.safetensors"}
-    if not all((folder / name).is_file() for name in names):
-        return {}
-    return {key: entry for name in sorted(names) for key, entry in read_header(folder / name).items()}
+    """Every tensor of the model's weights. Empty unless they are all there."""
+    for file in MODEL_FILES:
+        index = folder / f"{file}.index.json"
+        shards = read_object(index).get("weight_map") if index.is_file() else None
+        names = {str(name) for name in shards.values()} if isinstance(shards, dict) else {file}
+        if all((folder / name).is_file() for name in names):
+            return {key: entry for name in sorted(names) for key, entry in read_header(folder / name).items()}
+    return {}
 
 
-def describe(folder: Path, name: str, revision: str | None, shapes: Iterable[tuple[str, tuple[int, ...]]]) -> BaseModel:
+def input_embedding(names: Mapping[str, object]) -> str | None:
+    """The token embedding among a model's modules or tensors."""
+    return next((name for name in names if name.removesuffix(".weight").endswith(_EMBEDDINGS)), None)
+
+
+def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str, Stored]) -> BaseModel:
     """Combine the config and tokenizer in `folder` with the shapes of the model's tensors."""
-    config = _read_json(folder / "config.json")
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    quantization = config.get("quantization_config")
-    modules = _modules(shapes)
-    embedding = next((shape for module, shape in modules.items() if module.endswith("embed_tokens")), None)
-    tied = embedding is not None and not any(module.endswith("lm_head") for module in modules)
+    config = read_object(folder / "config.json")
+    text = _section(config, "text_config") or config
+    quantization = _section(config, "quantization_config") or _section(text, "quantization_config")
+    modules, experts = find_layers(tensors, quantization)
+    embedding = modules.get(input_embedding(modules) or "")
+    has_head = any(module.endswith(("lm_head", "output_layer", "embed_out", "output")) for module in modules)
+    headless = embedding is not None and not has_head
     architectures = config.get("architectures")
+    tokenizer = read_tokenizer(folder)
     fields = {
         "id": name,
         "revision": revision,
         "architecture": architectures[0] if isinstance(architectures, list) and architectures else None,
-        "dtype": config.get("dtype") or config.get("torch_dtype"),
-        "quantization": quantization.get("quant_method", "unknown") if isinstance(quantization, dict) else None,
-        "vocab_size": embedding[0] if embedding else text.get("vocab_size"),
-        "token_count": read_token_count(folder),
-        "tied_embeddings": tied or bool(config.get("tie_word_embeddings")),
-        "modules": {**modules, "lm_head": embedding} if tied else modules,
+        "dtype": config.get("dtype") or config.get("torch_dtype") or text.get("dtype") or text.get("torch_dtype"),
+        "quantization": quantization.get("quant_method", "unknown") if quantization else None,
+        "remote_code": "AutoConfig" in _section(config, "auto_map"),
+        "vocab_size": embedding[0] if isinstance(embedding, tuple) else text.get("vocab_size"),
+        "token_count": tokenizer and tokenizer.token_count,
+        "chat_templates": tokenizer and tokenizer.templates,
+        "eos_token": tokenizer and tokenizer.eos_token,
+        "stop_ids": _stop_ids(folder, config),
+        "tied_embeddings": headless or bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
     }
     try:
-        return msgspec.convert(fields, BaseModel)
+        base = msgspec.convert(fields, BaseModel)
     except msgspec.ValidationError as error:
         raise ReadError(f"config.json is not a transformers model config ({error})") from error
+    modules |= {"lm_head": embedding} if headless else {}
+    return msgspec.structs.replace(base, modules=modules, experts=experts)
 
 
-def _modules(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> dict[str, Shape | None]:
-    modules: dict[str, Shape | None] = {}
-    packed = set()
-    for key, shape in sorted(shapes):
-        module, _, leaf = key.rpartition(".")
-        if keys.is_expert(module):
-            continue
-        if leaf == "weight" and len(shape) == 2:
-            modules[module] = (shape[0], shape[1])
-        elif leaf in ("qweight", "weight_packed"):  # GPTQ and AWQ; compressed-tensors
-            packed.add(module)
-        elif leaf == "absmax":  # bitsandbytes, 4-bit
-            packed.add(module.removesuffix(".weight"))
-    return {**modules, **dict.fromkeys(sorted(packed))}
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    return section if isinstance(section := config.get(name), dict) else {}
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _stop_ids(folder: Path, config: dict[str, Any]) -> list[int]:
     try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise ReadError(f"it has no {path.name}") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise ReadError(f"its {path.name} cannot be read ({error})") from error
-    if not isinstance(content, dict):
-        raise ReadError(f"its {path.name} does not hold a JSON object")
-    return content
+        ids = read_object(folder / "generation_config.json").get("eos_token_id")
+    except ReadError:
+        ids = config.get("eos_token_id")
+    return [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int]

@@ -1,28 +1,28 @@
 """`adapter_config.json`."""
 
-import codecs
-import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from functools import cached_property
+from typing import Annotated, Any
 
 import msgspec
 
 from servable_lora.errors import ReadError
-from servable_lora.model.weights import LFS_POINTER
+from servable_lora.model import keys
+from servable_lora.model.files import decode_object
+from servable_lora.model.patterns import Patterns
 
 CONFIG_FILE = "adapter_config.json"
 
-Rank = Annotated[int, msgspec.Meta(gt=0)]
-T = TypeVar("T")
+Rank = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
 class NotLoraError(ReadError):
     """The config is sound, but for another method or library."""
 
 
-class LoraConfig(msgspec.Struct, frozen=True):
+class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     """The fields of PEFT's `LoraConfig` that bear on serving. vLLM requires the first three."""
 
     r: Rank
@@ -41,55 +41,61 @@ class LoraConfig(msgspec.Struct, frozen=True):
     """The other fields that switch on a variant of LoRA, such as `use_dora`."""
 
     def rank(self, module: str) -> int:
-        return _match(self.rank_pattern, module, self.r)
+        return self._ranks.get(_pattern_name(module), self.r)
 
     def scale(self, module: str | None = None) -> float:
         """The factor on a module's update. Without a module, the factor that ignores the patterns."""
         rank = self.r if module is None else self.rank(module)
-        alpha = self.lora_alpha if module is None else _match(self.alpha_pattern, module, self.lora_alpha)
+        alpha = self.lora_alpha if module is None else self._alphas.get(_pattern_name(module), self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    @cached_property
+    def _ranks(self) -> Patterns[int]:
+        return Patterns(self.rank_pattern)
+
+    @cached_property
+    def _alphas(self) -> Patterns[float]:
+        return Patterns(self.alpha_pattern)
+
+
+def _pattern_name(module: str) -> str:
+    return ".".join(keys.fused_experts(module) or [module])
 
 
 # PEFT switches a variant on through a field named `use_*` or `*_config`, or through one of these. Going by the name
 # means that a variant newer than this code is noticed too.
-_SWITCHES = re.compile(r"use_.+|.+_config|lora_bias|alora_invocation_tokens|layer_replication|trainable_token_indices")
+_SWITCHES = re.compile(
+    r"use_.+|.+_config|lora_bias|alora_invocation_tokens|layer_replication|trainable_token_indices|enable_lora"
+)
 _HARMLESS = {"use_rslora", "runtime_config", "megatron_config"}
 _INIT_SETTINGS = {"eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"}
 
 
 def decode_config(raw: bytes) -> LoraConfig:
-    """Read the file's bytes as strictly as vLLM does."""
-    if raw.startswith(LFS_POINTER):
-        raise ReadError(f"{CONFIG_FILE} is a Git LFS pointer, not the file itself (run `git lfs pull`)")
-    if raw.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise ReadError(f"{CONFIG_FILE} starts with a byte-order mark (save it as plain UTF-8)")
-    try:
-        fields = json.loads(raw.decode())
-    except (ValueError, RecursionError) as error:
-        raise ReadError(f"{CONFIG_FILE} is not valid JSON ({error})") from error
-    if not isinstance(fields, dict):
-        raise ReadError(f"{CONFIG_FILE} does not hold a JSON object")
-    return parse_config(fields)
+    return parse_config(decode_object(raw, CONFIG_FILE))
 
 
 def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
-    if (method := fields.get("peft_type") or "LORA") != "LORA":
-        raise NotLoraError(f"This is a PEFT adapter of type {method}, not LoRA")
+    if other := _other_kind(fields):
+        raise NotLoraError(other)
     variants = {name for name, value in fields.items() if value and _SWITCHES.fullmatch(name)}
     try:
         config = msgspec.convert({**fields, "variants": sorted(variants - _HARMLESS - _INIT_SETTINGS)}, LoraConfig)
-        for key in [*(config.rank_pattern or ()), *(config.alpha_pattern or ())]:
-            _pattern(key)
-        if not all(map(math.isfinite, [config.r, config.lora_alpha, *(config.alpha_pattern or {}).values()])):
+        if not all(map(math.isfinite, [config.lora_alpha, *(config.alpha_pattern or {}).values()])):
             raise ValueError("an alpha is not a finite number")
-    except (msgspec.ValidationError, re.error, ValueError, OverflowError) as error:
+        config.scale("")  # compiles the patterns
+    except (msgspec.ValidationError, re.error, ValueError, OverflowError, RecursionError) as error:
         raise ReadError(f"{CONFIG_FILE} is not a valid PEFT LoRA config ({error})") from error
     return config
 
 
-def _pattern(key: str) -> re.Pattern[str]:
-    return re.compile(rf"(.*\.)?({key})$")  # as in PEFT's `get_pattern_key`
-
-
-def _match(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
-    return next((value for key, value in (patterns or {}).items() if _pattern(key).match(module)), default)
+def _other_kind(fields: Mapping[str, Any]) -> str | None:
+    if (method := fields.get("peft_type") or "LORA") != "LORA":
+        return f"This is a PEFT adapter of type {method}"
+    if fields.keys() & {"peft_type", "r", "lora_alpha", "target_modules"}:
+        return None
+    if fields.keys() & {"lora_parameters", "lora_layers", "fine_tune_type"}:
+        return "This is an MLX adapter"
+    if "config" in fields and fields.keys() & {"model_name", "model_class"}:
+        return "This is an AdapterHub adapter"
+    return f"{CONFIG_FILE} has none of PEFT's fields, so it comes from another tool"

@@ -3,10 +3,13 @@
 import re
 
 PREFIX = "base_model.model."
+DOWN_PROJECTIONS = ("down_proj", "w2")
 
-# vllm/lora/utils.py, `parse_fine_tuned_lora_name` and `is_base_embedding_weights` (0.30 to 0.35)
+# vllm/lora/utils.py, `parse_fine_tuned_lora_name` and `is_base_embedding_weights`
 _FACTOR = re.compile(r"(?P<path>.+)\.(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<embedding>[AB]))", re.DOTALL)
 _COPIES = (".embed_tokens.base_layer.weight", ".lm_head.base_layer.weight")
+_EXPERT = re.compile(r"(.+\.experts)\.([0-9]{1,9})\.([^.]+)")
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
@@ -31,12 +34,31 @@ def copied_module(key: str) -> str | None:
 
 
 def is_expert(module: str) -> bool:
-    return "experts" in module.split(".")
+    return ".experts." in f".{module}."
+
+
+def split_expert(module: str) -> tuple[str, int, str] | None:
+    """`mlp.experts.3.up_proj` becomes `mlp.experts`, 3 and `up_proj`."""
+    match = _EXPERT.fullmatch(module)
+    return match and (match[1], int(match[2]), match[3])
+
+
+def fused_experts(module: str) -> tuple[str, str] | None:
+    """The layer and the parameter that vLLM takes a pair from PEFT's `target_parameters` to be on."""
+    if module.endswith(".experts.base_layer"):
+        return module.removesuffix(".base_layer"), "gate_up_proj"
+    return (module, "down_proj") if module.endswith(".experts") else None
+
+
+def expert_layer(module: str) -> str | None:
+    """The `experts` module that a pair belongs to, in either layout."""
+    parts = is_expert(module) and (fused_experts(module) or split_expert(module))
+    return parts[0] if parts else None
 
 
 def any_layer(module: str) -> str:
     """`model.layers.3.mlp.up_proj` becomes `model.layers.*.mlp.up_proj`."""
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", module)
+    return _LAYER_NUMBER.sub("*", module)
 
 
 def short(key: str) -> str:

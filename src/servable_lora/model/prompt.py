@@ -1,8 +1,11 @@
 """How training turned a conversation into tokens, set beside how vLLM would."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
+
+from servable_lora.model.base import BaseModel
+from servable_lora.model.tokenizer import TEMPLATE_FILE, Tokenizer
 
 SERVING_FOLDER = "servable"
 """In an adapter's folder, the files that the serve command's prompt flags point to."""
@@ -10,7 +13,7 @@ SERVING_FOLDER = "servable"
 PromptFlag = Literal["--tokenizer", "--chat-template", "--generation-config"]
 FLAG_PATHS: dict[PromptFlag, str] = {
     "--tokenizer": SERVING_FOLDER,
-    "--chat-template": f"{SERVING_FOLDER}/chat_template.jinja",
+    "--chat-template": f"{SERVING_FOLDER}/{TEMPLATE_FILE}",
     "--generation-config": SERVING_FOLDER,
 }
 
@@ -33,3 +36,34 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     """Null if the base's tokenizer could not be loaded."""
     flags: tuple[PromptFlag, ...] = ()
     """What vLLM needs in order to render and stop as training did."""
+
+
+class PromptNeed(NamedTuple):
+    flag: PromptFlag
+    path: str | None
+    """Its value, relative to the adapter's folder. None if no file there will do."""
+    reason: str
+
+
+def prompt_needs(recorded: Prompt | None, saved: Tokenizer | None, base: BaseModel | None) -> tuple[PromptNeed, ...]:
+    """From the record of training. Without one, from the tokenizer files beside the adapter."""
+    if recorded:
+        reasons = {
+            "--tokenizer": "Training's tokenizer has other tokens than the base's.",
+            "--chat-template": "The base's chat template renders other tokens than training used.",
+            "--generation-config": f"Answers were trained to end with {recorded.stop_token}, where the base goes on.",
+        }
+        return tuple(PromptNeed(flag, FLAG_PATHS[flag], reasons[flag]) for flag in recorded.flags)
+    if saved is None or base is None or base.chat_templates is None:
+        return ()
+    needs = []
+    folder = "." if saved.has_vocabulary else None
+    if saved.templates and saved.templates[0] not in base.chat_templates:
+        reason = "The chat template saved with the adapter is not the base's."
+        in_file = PromptNeed("--chat-template", TEMPLATE_FILE, reason)
+        needs.append(in_file if saved.has_template_file else PromptNeed("--tokenizer", folder, reason))
+    eos = saved.eos_token
+    if eos and base.eos_token not in (None, eos) and saved.added_tokens.get(eos) not in base.stop_ids:
+        reason = f"The adapter's tokenizer ends an answer with {eos}, where the base goes on."
+        needs.append(PromptNeed("--tokenizer", folder, reason))
+    return tuple(needs)

@@ -1,6 +1,6 @@
 """Pure functions from an adapter, its base and a target to findings."""
 
-from servable_lora.rules import base, features, files, modules, prompt, server, tensors
+from servable_lora.rules import base, experts, features, files, modules, old_versions, prompt, server, tensors
 from servable_lora.rules.case import Case
 from servable_lora.rules.core import Finding, Rule, Verdict, verdict_of
 
@@ -12,7 +12,9 @@ FAMILIES = {
     "Tensors": tensors.rules,
     "The base model": base.rules,
     "Modules": modules.rules,
+    "Experts": experts.rules,
     "The server": server.rules,
+    "Early versions": old_versions.rules,
     "The prompt": prompt.rules,
 }
 RULES = {rule.name: rule for family in FAMILIES.values() for rule in family}
@@ -20,7 +22,7 @@ RULES = {rule.name: rule for family in FAMILIES.values() for rule in family}
 
 def judge(case: Case) -> list[Finding]:
     """Every finding, the gravest first."""
-    readable = case.adapter.config is not None and bool(case.adapter.tensors)
+    readable = case.adapter.config is not None
     found = {rule.name: rule.findings(case) for rule in (RULES.values() if readable else files.rules)}
     findings = [each for name in found if not any(map(found.get, RULES[name].unless)) for each in found[name]]
     return sorted(findings, key=lambda f: (f.severity != "error", not f.unchecked, f.severity != "warning"))

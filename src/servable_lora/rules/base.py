@@ -6,23 +6,39 @@ from servable_lora.model import keys
 from servable_lora.rules.case import Case
 from servable_lora.rules.core import Family, Problem
 from servable_lora.rules.features import MERGE
-from servable_lora.target.facts import KNOWN_VERSIONS, nearest_known
+from servable_lora.target.facts import KNOWN_VERSIONS, release
 from servable_lora.text import some
 
 rules = Family()
 
+_FOR_NEW_TOKENS = (
+    f"Reuse tokens that the base has, or save the resized model and train on that as the base, or {MERGE}."
+)
 
-@rules.rule("unchecked")
+
+@rules.rule("error")
+def adapter_as_base(case: Case) -> Iterator[Problem]:
+    """An adapter was given as the model. vLLM finds no config there, or fails with a `KeyError` on `lora_A`."""
+    if case.base_is_adapter:
+        recorded = case.config.base_model_name_or_path
+        yield Problem(
+            f"{case.base_error}.",
+            f"Give the model that it was trained on{f' (its config says {recorded})' if recorded else ''}. "
+            "The adapter goes in --lora-modules.",
+        )
+
+
+@rules.rule("unchecked", unless=["adapter-as-base"])
 def unknown_base(case: Case) -> Iterator[Problem]:
     """The base model could not be found or read, so the adapter's names and shapes were not compared with it."""
-    if case.base is None:
+    if case.base_error:
         yield Problem(f"{case.base_error}.", "Run `servable-lora verify` with --base and the model's folder or Hub id.")
 
 
 @rules.rule("error", irreparable=True)
 def unsupported_architecture(case: Case) -> Iterator[Problem]:
     """vLLM runs this architecture, but without LoRA: `--enable-lora` fails at start-up."""
-    if case.base and case.architecture and not case.architecture.lora:
+    if case.base and case.architecture and case.architecture.lora is False:
         yield Problem(
             f"{case.target} has no LoRA support for {case.base.architecture}.", f"Choose another base, or {MERGE}."
         )
@@ -33,7 +49,7 @@ def unknown_architecture(case: Case) -> Iterator[Problem]:
     """There is no record of which of this architecture's layers get LoRA in this version of vLLM."""
     if case.base is None or case.layout:
         return
-    if nearest_known(case.target.version):
+    if case.target.known:
         yield Problem(
             f"There is no record of how {case.target} applies LoRA to {case.base.architecture or 'this model'}.",
             "Compare the served model's output with the trained model's before you rely on it.",
@@ -48,10 +64,14 @@ def unknown_architecture(case: Case) -> Iterator[Problem]:
 @rules.rule("error", irreparable=True)
 def new_vocabulary(case: Case) -> Iterator[Problem]:
     """Training used more or fewer embedding rows than the base has. vLLM serves an adapter on the base's vocabulary."""
+    if extra := next((name for name in case.adapter.neighbours if name.startswith("new_embeddings.")), None):
+        yield Problem(f"{extra} holds new tokens, which vLLM ignores from 0.13 on.", _FOR_NEW_TOKENS)
+        return
     if case.base is None or (rows := case.base.vocab_size) is None:
         return
     trained = _trained_rows(case)
-    tokens = case.training.token_count if case.training else case.adapter.token_count
+    record = case.training or case.adapter.tokenizer
+    tokens = record.token_count if record else None
     if trained not in (None, rows):
         change = f"The model was trained with {trained} embedding rows, and the base has {rows}."
     elif tokens and tokens > max(rows, case.base.token_count or 0):
@@ -60,7 +80,7 @@ def new_vocabulary(case: Case) -> Iterator[Problem]:
         return
     yield Problem(
         f"{change} vLLM cannot change the vocabulary for an adapter.",
-        f"Reuse tokens that the base has, or save the resized model and train on that as the base, or {MERGE}.",
+        _FOR_NEW_TOKENS,
     )
 
 
@@ -99,13 +119,21 @@ def uncompared_embedding(case: Case) -> Iterator[Problem]:
 
 
 @rules.rule("unchecked")
-def bitsandbytes_base(case: Case) -> Iterator[Problem]:
-    """The base is stored in bitsandbytes' format, for which vLLM's wheel has no loader in the versions on record."""
-    if case.base and case.base.quantization == "bitsandbytes":
+def unknown_quantization(case: Case) -> Iterator[Problem]:
+    """The base is quantized by a method that this version of vLLM does not ship, as bitsandbytes is from 0.30 on."""
+    method, known = case.base and case.base.quantization, case.target.known
+    if method and known and method not in release(known).quantizations:
         yield Problem(
-            f"{case.base.id} is quantized with bitsandbytes, which vLLM may not be able to load.",
+            f"The base is quantized with {method}, for which {case.target} has no loader of its own.",
             "Serve the adapter on the unquantized model: run `servable-lora verify` with that as --base.",
         )
+
+
+@rules.rule("note")
+def remote_code(case: Case) -> Iterator[Problem]:
+    """The base comes with code of its own. The serve command never switches such code on for you."""
+    if case.base and case.base.remote_code:
+        yield Problem("The base comes with code of its own.", "If vLLM asks for it, add --trust-remote-code.")
 
 
 @rules.rule("warning")

@@ -1,30 +1,41 @@
 """Everything that the rules look at."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from servable_lora.model import keys
 from servable_lora.model.adapter import Adapter, Pair
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
-from servable_lora.model.prompt import Prompt
+from servable_lora.model.layers import Experts, Size
+from servable_lora.model.prompt import Prompt, PromptNeed, prompt_needs
 from servable_lora.model.training import Training
 from servable_lora.model.weights import Digest, Tensor
 from servable_lora.target.command import Needs
-from servable_lora.target.facts import Architecture, Fate, Layout
+from servable_lora.target.facts import Architecture, ExpertLayout, Fate, Layout
 from servable_lora.target.server import Target
 
 FLOAT16_MAX = 65504.0
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """Where vLLM puts a pair."""
 
     pair: Pair
     served_name: str
     fate: Fate | None
+    in_base: bool
+    size: Size
+    """Of the base's weight. For experts, of one expert's."""
+    experts: Experts | None
+    """The base's experts in that layer, if the pair is on experts."""
+    zero: bool
+
+    @property
+    def fused(self) -> bool:
+        return keys.fused_experts(self.served_name) is not None
 
 
 @dataclass(frozen=True)
@@ -33,8 +44,11 @@ class Case:
     target: Target
     base: BaseModel | None = None
     base_error: str | None = None
+    base_is_adapter: bool = False
     true_copies: Mapping[str, bool] = field(default_factory=dict)
     """Whether each saved embedding copy equals the base's. Absent where the base's weights are not at hand."""
+    blank_stop_token: str | None = None
+    """The stop token, if the base's embedding of it is zero."""
     training: Training | None = None
     prompt: Prompt | None = None
     recorded_files: Mapping[str, Digest] | None = None
@@ -42,7 +56,7 @@ class Case:
 
     @property
     def config(self) -> LoraConfig:
-        assert self.adapter.config is not None, "only the file rules run on an adapter that could not be read"
+        assert self.adapter.config is not None, "only the file rules run on an adapter whose config could not be read"
         return self.adapter.config
 
     @property
@@ -51,8 +65,8 @@ class Case:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        """The pairs that are two matrices, outside a mixture's experts. Other rules account for the rest."""
-        return [pair for pair in self.adapter.pairs if pair.is_matrices and not keys.is_expert(pair.module)]
+        """The pairs that are two matrices. Other rules account for the rest."""
+        return [pair for pair in self.adapter.pairs if pair.is_matrices]
 
     def is_zero(self, pair: Pair) -> bool:
         return pair.a.peak == 0 or pair.b.peak == 0 or self.config.scale(pair.module) == 0
@@ -65,21 +79,40 @@ class Case:
     def layout(self) -> Layout | None:
         return self.architecture.layout if self.architecture else None
 
+    @property
+    def expert_layout(self) -> ExpertLayout | None:
+        return self.layout.experts if self.layout else None
+
     def served_name(self, module: str) -> str:
         return self.layout.served_name(module) if self.layout else module
-
-    @cached_property
-    def placements(self) -> list[Placement]:
-        names = [self.served_name(pair.module) for pair in self.pairs]
-        return [
-            Placement(pair, name, self.layout.fate(name) if self.layout else None)
-            for pair, name in zip(self.pairs, names, strict=True)
-        ]
 
     @cached_property
     def base_modules(self) -> dict[str, str]:
         """The base's layers: each one's name in its checkpoint, by served name."""
         return {self.served_name(module): module for module in (self.base.modules if self.base else ())}
+
+    @cached_property
+    def base_experts(self) -> dict[str, Experts]:
+        return {self.served_name(layer): found for layer, found in (self.base.experts.items() if self.base else ())}
+
+    @cached_property
+    def placements(self) -> list[Placement]:
+        return [self._place(pair) for pair in self.pairs]
+
+    def _place(self, pair: Pair) -> Placement:
+        name, base = self.served_name(pair.module), self.base
+        fate = self.layout.fate(name, tied=base.tied_embeddings) if self.layout and base else None
+        size: Size
+        if experts := self.base_experts.get(keys.expert_layer(name) or ""):
+            in_base, size = experts.holds(name), experts.weight_shape(name)
+        else:
+            in_base = name in self.base_modules
+            size = base.modules[self.base_modules[name]] if base and in_base else None
+        return Placement(pair, name, fate, in_base, size, experts, self.is_zero(pair))
+
+    def placed(self, fate: Fate) -> list[Placement]:
+        """The pairs with this fate that change the model."""
+        return [each for each in self.placements if each.fate == fate and not each.zero]
 
     @cached_property
     def beyond_float16(self) -> list[str]:
@@ -95,17 +128,24 @@ class Case:
         ]
 
     @cached_property
+    def prompt_needs(self) -> tuple[PromptNeed, ...]:
+        return prompt_needs(self.prompt, self.adapter.tokenizer, self.base)
+
+    @cached_property
     def needs(self) -> Needs:
-        ranks = [self.config.r, *(self.config.rank_pattern or {}).values()]
-        embeddings = any(placed.fate == "embedding" and not self.is_zero(placed.pair) for placed in self.placements)
+        layouts = {each.fused for each in self.placements if each.fate == "experts"}
+        default = self.expert_layout
         in_bfloat16 = self.base is not None and self.base.dtype == "bfloat16"
         return Needs(
-            rank=max(ranks),
-            embedding_flag=embeddings and self.target.embeddings_need_flag,
+            rank=max([self.config.r, *(self.config.rank_pattern or {}).values()]),
+            embedding_flag=bool(self.placed("embedding")) and self.target.embeddings_need_flag,
+            tower_flag=bool(self.placed("tower")),
+            mixed_experts=default is not None and (not default.fused) in layouts,
+            fused_experts=True in layouts,
             bfloat16=bool(self.beyond_float16) and not in_bfloat16,
-            prompt_flags=self.prompt.flags if self.prompt else (),
+            prompt=self.prompt_needs,
         )
 
 
-def keys_of(pairs: list[Pair]) -> list[str]:
+def keys_of(pairs: Iterable[Pair]) -> list[str]:
     return [key for pair in pairs for key in pair.keys]

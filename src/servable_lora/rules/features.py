@@ -24,6 +24,7 @@ _HAS_PLAIN_FORM = {
     "use_bdlora": "block-diagonal LoRA",
     "trainable_token_indices": "trainable tokens",
     "kasa_config": "KaSA",
+    "enable_lora": "the merged linear layers of PEFT 0.2",
 }
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica")
 _BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
@@ -110,7 +111,23 @@ def saved_module(case: Case) -> Iterator[Problem]:
         )
 
 
-@rules.rule("unchecked", unless=["saved-module"])
+@rules.rule("error", unless=["saved-module"])
+def classification_head(case: Case) -> Iterator[Problem]:
+    """The adapter holds a classification head that the server has no place for, or more than one. vLLM rejects it."""
+    names = [key for key in case.tensors if key.rpartition(".")[0].rpartition(".")[2] in _HEADS]
+    flags, architecture = case.target.flags, (case.base and case.base.architecture) or ""
+    generates = flags and not {"--convert", "--runner", "--config", "--hf-overrides"} & set(flags.unmodelled)
+    if len({name.rpartition(".")[0] for name in names}) > 1:
+        yield Problem("The adapter holds several heads, and vLLM takes one.", f"Train one head, or {MERGE}.", names)
+    elif names and generates and architecture.endswith("ForCausalLM"):
+        yield Problem(
+            "The adapter holds a classification head, and the server generates text.",
+            "Start it with --runner pooling --convert classify.",
+            names,
+        )
+
+
+@rules.rule("unchecked", unless=["saved-module", "classification-head"])
 def pooling_task(case: Case) -> Iterator[Problem]:
     """The adapter is for classification or embeddings. vLLM serves those as pooling models, which are not checked."""
     task = case.config.task_type
@@ -118,17 +135,6 @@ def pooling_task(case: Case) -> Iterator[Problem]:
         yield Problem(
             f"This adapter is for a pooling model (task_type {task}), and only text generation is checked.",
             "Load it in vLLM and compare its output with the trained model's.",
-        )
-
-
-@rules.rule("unchecked")
-def expert_lora(case: Case) -> Iterator[Problem]:
-    """The adapter changes a mixture's experts. Their layout differs between models and versions, and is not checked."""
-    if experts := [pair for pair in case.adapter.pairs if keys.is_expert(pair.module)]:
-        yield Problem(
-            f"LoRA on experts was not checked ({some([pair.module for pair in experts])}).",
-            "Compare the served model's output with the trained model's, or adapt the attention layers alone.",
-            keys_of(experts),
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from servable_lora.errors import UncheckedError
 from servable_lora.model.adapter import SAFETENSORS_FILE
 from servable_lora.model.config import CONFIG_FILE, NotLoraError
 from servable_lora.rules.case import Case
@@ -17,14 +18,45 @@ def recover_weights(case: Case) -> str:
     return f"{where} with callbacks=[ServableLoRA()] and call trainer.save_model()."
 
 
-@rules.rule("error")
+@rules.rule("error", irreparable=True)
+def not_lora(case: Case) -> Iterator[Problem]:
+    """The adapter is of another PEFT method, such as IA3, or another library, such as MLX. vLLM serves PEFT's LoRA."""
+    if isinstance(error := case.adapter.errors.get(CONFIG_FILE), NotLoraError):
+        yield Problem(
+            f"{error}, and vLLM serves only PEFT's LoRA.",
+            "Train with PEFT's LoraConfig, or merge it with the library that made it and serve the result.",
+        )
+
+
+@rules.rule("error", unless=["not-lora"])
+def misnamed_weights(case: Case) -> Iterator[Problem]:
+    """LoRA tensors are in a file that vLLM does not look for: a whole model's, a shard, or a renamed one."""
+    if (stray := case.adapter.stray) is None:
+        return
+    if stray.with_base:
+        yield Problem(
+            f"{stray.file} holds a whole model with its LoRA layers unmerged. vLLM loads it neither as a model nor "
+            "as an adapter.",
+            "Save the PeftModel itself with save_pretrained(), or call merge_and_unload() before saving.",
+        )
+    else:
+        yield Problem(
+            f"The LoRA tensors are in {stray.file}. vLLM looks for them only in one file, named adapter_model, and "
+            "fails with a KeyError if it takes the folder for a model.",
+            f"Put them all in {SAFETENSORS_FILE}, beside {CONFIG_FILE}.",
+        )
+
+
+@rules.rule("error", unless=["misnamed-weights"])
 def no_adapter(case: Case) -> Iterator[Problem]:
     """The folder holds neither an adapter's config nor its weights."""
     names = case.adapter.neighbours
     if CONFIG_FILE in names or case.adapter.weights_file:
         return
     if "config.json" in names:
-        yield Problem("This is a whole model, not an adapter.", "Serve it as the model itself, without --enable-lora.")
+        yield Problem(
+            "This is a whole or merged model, not an adapter.", "Serve it as the model itself, without --enable-lora."
+        )
     elif "trainer_state.json" in names:
         yield Problem("This checkpoint was saved without an adapter.", recover_weights(case))
     else:
@@ -34,7 +66,7 @@ def no_adapter(case: Case) -> Iterator[Problem]:
         )
 
 
-@rules.rule("error", unless=["no-adapter"])
+@rules.rule("error", unless=["no-adapter", "not-lora", "misnamed-weights"])
 def missing_file(case: Case) -> Iterator[Problem]:
     """vLLM needs both `adapter_config.json` and a weights file, and rejects a folder that lacks either."""
     if CONFIG_FILE not in case.adapter.neighbours:
@@ -43,31 +75,20 @@ def missing_file(case: Case) -> Iterator[Problem]:
         yield Problem(f"{SAFETENSORS_FILE} is missing.", "Copy the folder again, or use another checkpoint.")
 
 
-@rules.rule("error", irreparable=True)
-def not_lora(case: Case) -> Iterator[Problem]:
-    """The adapter is of another PEFT method, such as IA3 or prefix tuning. vLLM serves only LoRA."""
-    if isinstance(error := case.adapter.errors.get(CONFIG_FILE), NotLoraError):
-        yield Problem(
-            f"{error}, and vLLM serves only LoRA.", "Train with LoraConfig, or merge it and serve the result."
-        )
-
-
 @rules.rule("error")
 def unreadable_file(case: Case) -> Iterator[Problem]:
     """A file is truncated, malformed or out of reach, or the config lacks a field that vLLM requires."""
     for error in case.adapter.errors.values():
-        if not isinstance(error, NotLoraError):
+        if not isinstance(error, NotLoraError | UncheckedError):
             yield Problem(f"{error}. vLLM cannot load it.", "Mend the file, or copy it again from where it was saved.")
 
 
 @rules.rule("unchecked")
-def pickled_weights(case: Case) -> Iterator[Problem]:
-    """The weights are a PyTorch pickle. vLLM reads those, but this tool does not, so nothing in them is checked."""
-    if case.adapter.weights_file not in (None, SAFETENSORS_FILE):
-        yield Problem(
-            f"{case.adapter.weights_file} is a pickle, so its tensors were not checked.",
-            "Save the adapter with safe_serialization=True, which is PEFT's default.",
-        )
+def unchecked_file(case: Case) -> Iterator[Problem]:
+    """A file is past one of the limits in docs/verify.md, or is a pickle with more in it than plain tensors."""
+    for error in case.adapter.errors.values():
+        if isinstance(error, UncheckedError):
+            yield Problem(f"{error}, so it was not checked.", "Save the adapter again with PEFT's save_pretrained().")
 
 
 @rules.rule("error", unless=["not-lora"])
@@ -78,12 +99,12 @@ def no_tensors(case: Case) -> Iterator[Problem]:
     """
     if case.adapter.tensors == {}:
         yield Problem(
-            f"{SAFETENSORS_FILE} holds no tensors, as after a ZeRO-3 save that gathered nothing. vLLM rejects it.",
+            "The weights file holds no tensors, as after a ZeRO-3 save that gathered nothing. vLLM rejects it.",
             recover_weights(case),
         )
 
 
-@rules.rule("error", unless=["no-adapter", "missing-file", "unreadable-file"])
+@rules.rule("error", unless=["no-adapter", "missing-file", "unreadable-file", "unchecked-file", "misnamed-weights"])
 def manifest_mismatch(case: Case) -> Iterator[Problem]:
     """A file that vLLM reads is not the one that the manifest recorded, so this is not the adapter that was saved."""
     recorded, found = case.recorded_files, case.adapter.files

@@ -3,12 +3,12 @@
 vLLM checks only the last part of a name, but attaches tensors by their full path and checks no shapes.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
 from servable_lora.model import keys
 from servable_lora.model.adapter import Pair
-from servable_lora.model.base import Shape
 from servable_lora.rules.case import Case, Placement, keys_of
 from servable_lora.rules.core import Family, Problem
 from servable_lora.rules.features import MERGE
@@ -28,11 +28,6 @@ def _among(case: Case, pairs: list[Pair]) -> str:
     return f"{len(pairs)} of {len(case.adapter.pairs)} modules ({some([pair.module for pair in pairs])})"
 
 
-def _base_shape(case: Case, placed: Placement) -> Shape | None:
-    module = case.base_modules.get(placed.served_name)
-    return case.base.modules[module] if case.base and module else None
-
-
 def _is_wrapped(placed: Placement) -> bool:
     return placed.fate is None and keys.without_wrappers(placed.pair.module) != placed.pair.module
 
@@ -45,23 +40,40 @@ def unmatched_module(case: Case) -> Iterator[Problem]:
     unused. Common causes are a wrapper's segment in the path (`module.`, `_orig_mod.`), the text and multimodal
     classes of a model mixed up, and a base with fewer layers.
     """
-    kinds = {keys.any_layer(name) for name in case.base_modules}
+    kinds = {keys.any_layer(name) for name in (*case.base_modules, *case.base_experts)}
 
     def is_unmatched(placed: Placement) -> bool:
-        if placed.served_name in case.base_modules:
+        if placed.in_base:
             return False
         if case.layout is None:
             return _is_wrapped(placed)
-        return placed.fate is None or keys.any_layer(placed.served_name) in kinds
+        return (
+            placed.fate is None or keys.any_layer(keys.expert_layer(placed.served_name) or placed.served_name) in kinds
+        )
 
     if pairs := _select(case, is_unmatched):
         yield Problem(
             f"{_among(case, pairs)} match no layer of the base. vLLM ignores them or rejects the adapter.",
-            "Save from the model itself, not from its DDP, FSDP or torch.compile wrapper."
-            if _select(case, _is_wrapped)
-            else _CHECK_BASE,
+            _remedy_for_unmatched(case, pairs[0]),
             keys_of(pairs),
         )
+
+
+def _remedy_for_unmatched(case: Case, pair: Pair) -> str:
+    if _select(case, _is_wrapped):
+        return "Save from the model itself, not from its DDP, FSDP or torch.compile wrapper."
+    if keys.is_expert(pair.module) and case.base_experts:
+        return f"vLLM calls the experts {keys.any_layer(next(iter(case.base_experts)))}. Rename the keys, or {MERGE}."
+    multimodal = any("language_model" in name or "text_model" in name for name in case.base_modules)
+    if multimodal != ("language_model" in pair.module or "text_model" in pair.module):
+        trained, served = ("text-only", "multimodal") if multimodal else ("multimodal", "text-only")
+        later = (
+            " vLLM 0.33 and later find such names by themselves."
+            if multimodal and case.layout and not case.layout.text_prefix
+            else ""
+        )
+        return f"It was trained on the model's {trained} class, and the base is {served}. Rename the keys.{later}"
+    return _CHECK_BASE
 
 
 @rules.rule("error", unless=_MOOT)
@@ -84,15 +96,19 @@ def shape_mismatch(case: Case) -> Iterator[Problem]:
     """
 
     def fits(placed: Placement) -> bool:
-        shape, wanted = _base_shape(case, placed), placed.pair.weight_shape
-        return shape in (None, wanted) or (placed.fate is None and shape == wanted[::-1])  # as GPT-2 stores weights
+        size, shape = placed.size, placed.pair.weight_shape
+        is_conv1d = placed.fate is None and size == shape[::-1]  # as GPT-2 stores weights
+        return size in (None, shape, math.prod(shape)) or is_conv1d or not placed.in_base
 
     if wrong := [placed for placed in case.placements if not fits(placed)]:
-        pairs = [placed.pair for placed in wrong]
+        first, pairs = wrong[0], [placed.pair for placed in wrong]
+        swapped = first.fused and first.size == first.pair.weight_shape[::-1]
         yield Problem(
             f"{_among(case, pairs)} do not fit the base. The first is for a weight of shape "
-            f"{pairs[0].weight_shape}, and the base's has {_base_shape(case, wrong[0])}.",
-            _CHECK_BASE,
+            f"{first.pair.weight_shape}, and the base's has {first.size}{' values' * isinstance(first.size, int)}.",
+            f"PEFT took these experts' inputs for their outputs. Train with a later PEFT, or {MERGE}."
+            if swapped
+            else _CHECK_BASE,
             keys_of(pairs),
         )
 
@@ -114,7 +130,12 @@ def ignored_module(case: Case) -> Iterator[Problem]:
 
     Phi-3's `qkv_proj` in vLLM 0.35 is one such layer.
     """
-    if pairs := _select(case, lambda placed: placed.fate == "ignored" and not case.is_zero(placed.pair)):
+
+    def is_ignored(placed: Placement) -> bool:
+        misnamed_experts = bool(case.expert_layout and placed.experts) and placed.fate is None
+        return not placed.zero and (placed.fate == "ignored" or misnamed_experts)
+
+    if pairs := _select(case, is_ignored):
         yield Problem(
             f"{case.target} loads the adapter but ignores {_among(case, pairs)}.",
             f"Leave them out of target_modules, try another version of vLLM, or {MERGE}.",
@@ -122,24 +143,31 @@ def ignored_module(case: Case) -> Iterator[Problem]:
         )
 
 
-@rules.rule("unchecked", unless=[*_MOOT, "unmatched-module"])
-def unchecked_module(case: Case) -> Iterator[Problem]:
-    """What vLLM does with a module is not recorded, or its shape could not be read from the base.
+@rules.rule("warning", unless=[*_MOOT, "missing-flag"])
+def tower_lora(case: Case) -> Iterator[Problem]:
+    """The adapter changes a vision or audio tower, or its connector, for which vLLM's support is experimental.
 
-    This covers a vision or audio tower, which needs `--enable-tower-connector-lora`, and a quantized base whose
-    shapes no manifest gives.
+    Without `--enable-tower-connector-lora`, vLLM ignores that part. Where it is all zero, no flag is needed.
     """
-    if case.layout is None:
-        return
-    if pairs := _select(case, lambda placed: placed.fate == "tower" and not case.is_zero(placed.pair)):
+    if pairs := [placed.pair for placed in case.placed("tower")]:
         yield Problem(
-            f"{_among(case, pairs)} are outside the language model. vLLM ignores them without "
-            "--enable-tower-connector-lora, and what it does with that flag was not checked.",
-            "Adapt the language model alone, or serve with that flag and compare the output with the trained model's.",
+            f"{_among(case, pairs)} are outside the language model, and need --enable-tower-connector-lora.",
+            "vLLM calls that experimental: compare its answers about an image or a sound with the trained model's.",
             keys_of(pairs),
         )
-    applied = ("applied", "embedding")
-    if pairs := _select(case, lambda p: p.fate is None or (p.fate in applied and _base_shape(case, p) is None)):
+
+
+@rules.rule("unchecked", unless=[*_MOOT, "unmatched-module", "ignored-module"])
+def unchecked_module(case: Case) -> Iterator[Problem]:
+    """What vLLM does with a module is not recorded, or the base's files do not show the module's shape."""
+
+    def is_unchecked(placed: Placement) -> bool:
+        harmless = placed.zero and placed.fate == "tower"
+        return placed.fate is None or (
+            placed.size is None and placed.fate not in ("ignored", "rejected") and not harmless
+        )
+
+    if case.layout and (pairs := _select(case, is_unchecked)):
         yield Problem(
             f"{_among(case, pairs)} could not be compared with the layers that {case.target} adapts.",
             "If the base is quantized, verify with the unquantized model as --base. "

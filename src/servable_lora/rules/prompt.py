@@ -1,24 +1,15 @@
-"""Does vLLM build the prompt, and stop, as training did? These rules need the callback's record of training."""
+"""Does vLLM build the prompt, and stop, as training did?"""
 
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
-from servable_lora.model.prompt import FLAG_PATHS
 from servable_lora.rules.case import Case
 from servable_lora.rules.core import Family, Problem
+from servable_lora.rules.features import MERGE
 
 rules = Family()
 
-
-def _differences(case: Case) -> dict[str, str]:
-    """Why each flag is needed."""
-    if case.prompt is None:
-        return {}
-    reasons = {
-        "--tokenizer": "Training's tokenizer has other tokens than the base's.",
-        "--chat-template": "The base's chat template renders other tokens than training used.",
-        "--generation-config": f"Answers were trained to end with {case.prompt.stop_token}, where the base goes on.",
-    }
-    return {flag: reasons[flag] for flag in case.prompt.flags}
+_FOR_ALL = "which applies to every model on that server"
 
 
 @rules.rule("note", unless=["new-vocabulary"])
@@ -27,18 +18,44 @@ def prompt_flag(case: Case) -> Iterator[Problem]:
 
     vLLM ignores the tokenizer files in an adapter's folder, so the serve command points it to `servable/`.
     """
-    if case.target.flags is None:
-        for flag, reason in _differences(case).items():
-            yield Problem(reason, f"The serve command has {flag}, which applies to every model on that server.")
+    if case.prompt and case.target.flags is None:
+        for need in case.prompt_needs:
+            yield Problem(need.reason, f"The serve command has {need.flag}, {_FOR_ALL}.")
+
+
+@rules.rule("warning", unless=["new-vocabulary"])
+def tokenizer_drift(case: Case) -> Iterator[Problem]:
+    """The chat template or end-of-sequence token saved with the adapter is not the base's, and vLLM ignores it.
+
+    No manifest records what training used, so the saved files are taken for that.
+    """
+    if case.prompt is None and case.target.flags is None:
+        for need in case.prompt_needs:
+            lacking = f"Save the whole tokenizer beside the adapter, and give vLLM that folder as {need.flag}."
+            yield Problem(need.reason, f"The serve command has {need.flag}, {_FOR_ALL}." if need.path else lacking)
 
 
 @rules.rule("warning", unless=["new-vocabulary"])
 def missing_prompt_flag(case: Case) -> Iterator[Problem]:
     """The server given by `--vllm-args` uses the base's tokenizer, template or stop tokens, and training did not."""
-    if case.prompt and (server := case.target.flags):
-        for flag in case.prompt.flags:
-            if flag not in server.argv:
-                yield Problem(_differences(case)[flag], f"Start it with {flag} ADAPTER/{FLAG_PATHS[flag]}.")
+    if server := case.target.flags:
+        for need in case.prompt_needs:
+            if need.flag not in server.argv:
+                yield Problem(need.reason, f"Start it with {need.flag} {PurePosixPath('ADAPTER', need.path or '.')}.")
+
+
+@rules.rule("warning", unless=["new-vocabulary"])
+def untrained_stop_token(case: Case) -> Iterator[Problem]:
+    """The base has never learned the token that ends an answer, and the adapter does not reach the output layer.
+
+    This is the usual result of training a base model, such as Llama 3's, on its instruct version's template. vLLM
+    serves the model as it was trained, but that model is unlikely ever to stop.
+    """
+    if case.blank_stop_token and not any(pair.module.endswith("lm_head") for pair in case.adapter.pairs):
+        yield Problem(
+            f"The base's embedding of {case.blank_stop_token} is zero, so answers may never end.",
+            f"Train on the instruct model or with the base's own end token, or train lm_head too and {MERGE}.",
+        )
 
 
 @rules.rule("warning", unless=["new-vocabulary"])

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from servable_lora.model import keys
-from servable_lora.model.weights import FLOAT_BYTES
-from servable_lora.rules.case import Case, keys_of
+from servable_lora.model.entries import FLOAT_BYTES
+from servable_lora.rules.case import Case, Placement, keys_of
 from servable_lora.rules.core import Family, Problem
 from servable_lora.rules.features import MERGE
 from servable_lora.rules.files import recover_weights
@@ -62,7 +62,15 @@ def unpaired_tensor(case: Case) -> Iterator[Problem]:
 
 
 @rules.rule(
-    "error", unless=["unsupported-feature", "needs-conversion", "saved-module", "pooling-task", "new-vocabulary"]
+    "error",
+    unless=[
+        "unsupported-feature",
+        "needs-conversion",
+        "saved-module",
+        "pooling-task",
+        "classification-head",
+        "new-vocabulary",
+    ],
 )
 def extra_tensor(case: Case) -> Iterator[Problem]:
     """A tensor is not named as a LoRA factor. vLLM rejects the adapter: "is unsupported LoRA weight".
@@ -84,7 +92,7 @@ def extra_tensor(case: Case) -> Iterator[Problem]:
 @rules.rule("error", unless=["extra-tensor", "unpaired-tensor", "flat-tensor", "empty-tensor"])
 def no_lora_tensors(case: Case) -> Iterator[Problem]:
     """The weights file holds tensors, but no LoRA factors."""
-    if not case.adapter.pairs:
+    if case.tensors and not case.adapter.pairs:
         yield Problem("The weights file holds no LoRA factors, so there is nothing to apply.", recover_weights(case))
 
 
@@ -118,13 +126,19 @@ def non_finite(case: Case) -> Iterator[Problem]:
 @rules.rule("error", unless=["needs-conversion"])
 def rank_mismatch(case: Case) -> Iterator[Problem]:
     """A factor's rank is not the one in the config. vLLM takes the scale from the config, so the update is wrong."""
-    wrong = [pair for pair in case.pairs if {pair.a.shape[0], pair.b.shape[1]} != {case.config.rank(pair.module)}]
-    if wrong:
-        first = wrong[0]
+
+    def wanted(placed: Placement) -> int:
+        rank = case.config.rank(placed.pair.module)
+        if not placed.fused:
+            return rank
+        return rank * (placed.experts.count if placed.experts else max(1, placed.pair.a.shape[0] // rank))
+
+    if found := [each for each in case.placements if {each.pair.a.shape[0], each.pair.b.shape[1]} != {wanted(each)}]:
+        first, wrong = found[0].pair, [placed.pair for placed in found]
         yield Problem(
             f"The ranks of {count(len(wrong), 'module')} disagree with the config. {first.module} has "
             f"{first.a.shape[0]} in A and {first.b.shape[1]} in B, and the config says "
-            f"{case.config.rank(first.module)}. vLLM applies a wrong update.",
+            f"{wanted(found[0])}{' for all experts together' * found[0].fused}. vLLM applies a wrong update.",
             "Use the adapter_config.json that was saved with these weights.",
             keys_of(wrong),
         )

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from servable_lora.model.base import BaseModel
-from servable_lora.model.prompt import FLAG_PATHS, PromptFlag
+from servable_lora.model.prompt import PromptNeed
 from servable_lora.target.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS
 from servable_lora.target.server import Target
 
@@ -15,9 +15,13 @@ class Needs:
     """What an adapter asks of a server, beyond `--enable-lora`."""
 
     rank: int
-    embedding_flag: bool
-    bfloat16: bool
-    prompt_flags: tuple[PromptFlag, ...] = ()
+    embedding_flag: bool = False
+    tower_flag: bool = False
+    mixed_experts: bool = False
+    """Whether its experts have the other layout than the one that vLLM takes by default."""
+    fused_experts: bool = False
+    bfloat16: bool = False
+    prompt: tuple[PromptNeed, ...] = ()
 
     @property
     def rank_limit(self) -> int | None:
@@ -30,10 +34,14 @@ class Needs:
             flags += ["--max-lora-rank", str(self.rank_limit)]
         if self.embedding_flag:
             flags += ["--enable-lora-embedding-modules"]
+        if self.tower_flag:
+            flags += ["--enable-tower-connector-lora"]
+        if self.mixed_experts:
+            flags += ["--enable-mixed-moe-lora-format"]
         if self.bfloat16:
             flags += ["--dtype", "bfloat16"]
-        for flag in self.prompt_flags:
-            flags += [flag, f"{adapter_path}/{FLAG_PATHS[flag]}"]
+        for flag, path in {need.flag: need.path for need in self.prompt if need.path}.items():
+            flags += [flag, adapter_path if path == "." else f"{adapter_path}/{path}"]
         return flags
 
 
@@ -45,8 +53,12 @@ def serve_command(base: BaseModel, target: Target, needs: Needs, name: str, path
     name = re.sub(r"[^\w.-]+", "-", name).strip("-.") or "adapter"
     if name == base.id:
         name += "-lora"
-    # vLLM takes a value with a comma for JSON (`LoRAParserAction`), and keeps only the last `--lora-modules`.
-    module = json.dumps({"name": name, "path": path}) if "," in path else f"{name}={path}"
+    # vLLM takes a value with a comma for JSON and splits any other at each `=`. It keeps the last `--lora-modules`.
+    mixed = target.flags.mixed_experts if target.flags else needs.mixed_experts
+    layout = {"is_3d_lora_weight": True} if mixed and needs.fused_experts else {}
+    module = (
+        json.dumps({"name": name, "path": path, **layout}) if layout or {",", "="} & set(path) else f"{name}={path}"
+    )
     if "--lora-modules" in flags:
         flags.insert(len(flags) - flags[::-1].index("--lora-modules"), module)
     else:

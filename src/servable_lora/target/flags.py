@@ -15,24 +15,42 @@ _SECRET = ("--api-key", "--hf-token")
 _UNMODELLED = (
     "--config",
     "--convert",
-    "--fully-sharded-loras",
+    "--enable-moe-shared-loras",
     "--hf-config-path",
     "--hf-overrides",
-    "--lora-target-modules",
     "--model-impl",
     "--runner",
 )
+_SWITCHES = {
+    "enable_lora": ["--enable-lora"],
+    "embedding_modules": ["--enable-lora-embedding-modules"],
+    "towers": ["--enable-tower-connector-lora"],
+    "language_model_only": ["--language-model-only"],
+    "mixed_experts": ["--enable-mixed-moe-lora-format"],
+    "fully_sharded": ["--fully-sharded-loras"],
+    "expert_parallel": ["--enable-expert-parallel", "-ep"],
+}
 
 
 @dataclass(frozen=True)
 class ServerFlags:
     argv: tuple[str, ...]
     """The flags as given, without keys and tokens."""
-    enable_lora: bool
-    max_lora_rank: int
-    embedding_modules: bool
-    dtype: str
     unmodelled: tuple[str, ...]
+    enable_lora: bool
+    embedding_modules: bool
+    towers: bool
+    language_model_only: bool
+    mixed_experts: bool
+    fully_sharded: bool
+    expert_parallel: bool
+    max_lora_rank: int
+    max_expert_rank: int | None
+    target_modules: list[str] | None
+    tensor_parallel: int
+    model_impl: str
+    dtype: str
+    lora_dtype: str
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,20 +64,19 @@ def parse_flags(text: str) -> ServerFlags:
     options = _options(text)
     argv = [word for option in options if not _is_secret(option[0]) for word in option]
     parser = _Parser(add_help=False, allow_abbrev=False)
-    for switch in ("--enable-lora", "--enable-lora-embedding-modules"):
-        parser.add_argument(switch, action=argparse.BooleanOptionalAction, default=False)
+    for field, names in _SWITCHES.items():
+        parser.add_argument(*names, dest=field, action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--max-lora-rank", type=int, choices=RANK_LIMITS, default=DEFAULT_RANK_LIMIT)
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--lora-dtype", default="auto")
+    parser.add_argument("--max-expert-lora-rank", dest="max_expert_rank", type=int)
+    parser.add_argument("--lora-target-modules", dest="target_modules", nargs="+")
+    parser.add_argument("--tensor-parallel-size", "-tp", dest="tensor_parallel", type=int, default=1)
+    for flag in ("--model-impl", "--dtype", "--lora-dtype"):
+        parser.add_argument(flag, default="auto")
     parsed, _ = parser.parse_known_args(argv)
-    return ServerFlags(
-        argv=tuple(argv),
-        enable_lora=parsed.enable_lora,
-        max_lora_rank=parsed.max_lora_rank,
-        embedding_modules=parsed.enable_lora_embedding_modules,
-        dtype=parsed.dtype if parsed.lora_dtype == "auto" else parsed.lora_dtype,
-        unmodelled=tuple(name for name, *values in options if name.split(".")[0] in _UNMODELLED and values != ["auto"]),
-    )
+    if parsed.tensor_parallel < 1:
+        parser.error("--tensor-parallel-size must be at least 1")
+    unmodelled = (name for name, *values in options if name.split(".")[0] in _UNMODELLED and values != ["auto"])
+    return ServerFlags(tuple(argv), tuple(unmodelled), **vars(parsed))
 
 
 def _options(text: str) -> list[list[str]]:
@@ -75,7 +92,7 @@ def _options(text: str) -> list[list[str]]:
             name, dot, field = flag.partition(".")
             options.append([name.replace("_", "-") + dot + field, *([value] if equals else [])])
         elif word[:1] == "-" and word[1:2].isalpha():
-            options.append([word])
+            options.append(word.split("=", 1))
         elif options:
             options[-1].append(word)
         else:

@@ -1,6 +1,7 @@
 """The server that a verdict is about."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from typing import Literal
 
@@ -23,28 +24,59 @@ class Target:
     def __str__(self) -> str:
         return f"vLLM {self.version}"
 
+    @cached_property
+    def known(self) -> Version | None:
+        """The recorded version by which this one is judged. None before the records start."""
+        return facts.nearest_known(self.version)
+
     def architecture(self, name: str | None) -> facts.Architecture | None:
-        known = facts.nearest_known(self.version)
-        return facts.architecture(known, name) if known and name else None
+        return facts.architecture(self.known, name) if self.known and name else None
+
+    def _since(self, *release: int) -> bool:
+        return (self.known or self.version).release >= release
+
+    @property
+    def splits_fused_experts(self) -> bool:
+        """Whether it reads a fused B in PEFT's order (vllm/lora/model_manager.py, `_stack_moe_lora_weights`)."""
+        return self._since(0, 19)
+
+    @property
+    def mixes_expert_layouts(self) -> bool:
+        return self._since(0, 26)
+
+    @property
+    def targets_packed_parts(self) -> bool:
+        """Whether `--lora-target-modules q_proj` selects `qkv_proj` (vllm/lora/utils.py, `is_in_target_modules`)."""
+        return self._since(0, 26)
+
+    @property
+    def scales_experts_for_rslora(self) -> bool:
+        """vllm/lora/lora_weights.py, `pack_moe`"""
+        return self._since(0, 30) or not self._since(0, 13)
+
+    @property
+    def serves_classification_heads(self) -> bool:
+        return self._since(0, 31)
 
     @property
     def reads_patterns(self) -> bool:
         """Whether it honours `rank_pattern` and `alpha_pattern` (vllm/lora/peft_helper.py)."""
-        return self.version.release >= (0, 32)
+        return self._since(0, 32)
 
     @property
     def checks_init(self) -> bool:
         """Whether it rejects an `init_lora_weights` that it does not know to be harmless (the same file)."""
-        return self.version.release >= (0, 32)
-
-    @property
-    def serves_classification_heads(self) -> bool:
-        return self.version.release >= (0, 31)
+        return self._since(0, 32)
 
     @property
     def embeddings_need_flag(self) -> bool:
         """Whether embedding LoRA is off by default (vllm/config/lora.py)."""
-        return self.version.release >= (0, 35)
+        return self._since(0, 35)
+
+    @property
+    def largest_vocabulary(self) -> int:
+        """For a model whose `lm_head` takes LoRA (vllm/lora/layers/logits_processor.py)."""
+        return 258_048 if self._since(0, 19) else 257_024
 
 
 def parse_version(text: str) -> Version:

@@ -11,8 +11,9 @@ from peft.tuners.lora import LoraLayer
 from servable_lora.errors import ReadError
 from servable_lora.model import keys
 from servable_lora.model.adapter import SAFETENSORS_FILE, Adapter
-from servable_lora.model.base import BaseModel, Shape
+from servable_lora.model.base import BaseModel
 from servable_lora.model.config import CONFIG_FILE, parse_config
+from servable_lora.model.layers import Shape
 from servable_lora.model.sources import read_local
 from servable_lora.model.weights import Tensor
 
@@ -95,11 +96,13 @@ def read_base(model: Any) -> BaseModel:
         raise ReadError(f"The base model {name} could not be read: {error}") from error
     if base is None:
         raise ReadError(f"The base model {name} is not a folder, and is not in the Hub cache")
-    if base.modules and None not in base.modules.values():
+    if base.has_all_shapes:
         return base
-    # Its weights are quantized or pickled. The live layers know the shapes that the files do not show.
+    # Its weights are quantized. The live layers know the shapes that the files do not show.
     shapes = _layer_shapes(model)
-    modules = {name: shape or shapes.get(name) for name, shape in base.modules.items()} or dict(shapes)
+    modules = {
+        name: shapes.get(name, size) if not isinstance(size, tuple) else size for name, size in base.modules.items()
+    } or dict(shapes)
     return msgspec.structs.replace(base, modules=modules)
 
 
@@ -127,6 +130,7 @@ def planned_adapter(model: Any, name: str) -> Adapter:
             if name in layer.lora_embedding_A:
                 a, b = ("lora_embedding_A", "lora_embedding_B")
             path = keys.without_wrappers(path)
-            tensors[f"{path}.{a}"] = Tensor("F32", (layer.r[name], layer.in_features))
-            tensors[f"{path}.{b}"] = Tensor("F32", (layer.out_features, layer.r[name]))
+            rank = layer.r[name] * getattr(layer, "num_experts", 1)
+            tensors[f"{path}.{a}"] = Tensor("F32", (rank, layer.in_features))
+            tensors[f"{path}.{b}"] = Tensor("F32", (layer.out_features, rank))
     return Adapter(config, tensors, SAFETENSORS_FILE, neighbours=(CONFIG_FILE, SAFETENSORS_FILE))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from servable_lora.base_weights import examine
 from servable_lora.rules import RULES, Case, Finding, judge
 from servable_lora.target.facts import KNOWN_VERSIONS
 from servable_lora.training import live
@@ -26,7 +27,7 @@ NO_LORA = Objection(
 def objection(run: Run) -> Objection | None:
     """What stands between this set-up and a servable adapter, if anything does."""
     names = [name for name in run.job.model.peft_config if name not in run.frozen]
-    cases = [run.case(live.planned_adapter(run.job.model, name), name) for name in names]
+    cases = [examine(run.case(live.planned_adapter(run.job.model, name), name), None) for name in names]
     if not all(case.tensors for case in cases):
         return NO_LORA
     findings = list(dict.fromkeys(finding for case in cases for finding in judge(case)))

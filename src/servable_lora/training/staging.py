@@ -8,7 +8,7 @@ from servable_lora import atomic
 from servable_lora.manifest import MANIFEST_FILE
 from servable_lora.model.adapter import SAFETENSORS_FILE
 from servable_lora.model.config import CONFIG_FILE
-from servable_lora.model.weights import read_header
+from servable_lora.model.headers import read_header
 
 
 class EmptyWeightsError(Exception):

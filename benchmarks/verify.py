@@ -1,0 +1,72 @@
+"""What `servable-lora verify` costs, as a whole process: python -m benchmarks.verify"""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks import shapes
+from benchmarks.measure import medians, run, show
+
+COMMAND = Path(sys.executable).with_name("servable-lora")
+SHA256 = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
+
+
+def llama(folder: Path, rank: int, **sizes: int) -> Path:
+    layers = shapes.llama_layers(config := shapes.LLAMA_70B | sizes)
+    return shapes.save_adapter(folder / "adapter", shapes.save_base(folder / "base", config, layers), layers, rank)
+
+
+def large(folder: Path) -> None:
+    adapter = llama(folder, 64)
+    weights = adapter / "adapter_model.safetensors"
+    verify = partial(run, COMMAND, "verify", adapter)
+    ours, once = medians(verify, partial(run, sys.executable, "-c", SHA256, weights), rounds=7)
+    what = f"Llama 70B's shapes, rank 64, {weights.stat().st_size / 1e9:.2f} GB"
+    show(what, f"{ours:.2f} s", f"{once:.2f} s for SHA-256", f"{ours / once:.2f} times", ours <= 1.3 * once)
+    peak = verify() / 1e6
+    show("Its peak memory", f"{peak:.0f} MB", "", "of 200 MB allowed", peak < 200)
+
+
+def small(folder: Path) -> None:
+    adapter = llama(folder, 16, hidden_size=576, intermediate_size=1536, num_hidden_layers=30)
+    numpy = partial(run, sys.executable, "-c", "import numpy")
+    ours, floor = medians(partial(run, COMMAND, "verify", adapter), numpy, rounds=21)
+    show(
+        "A small adapter",
+        f"{ours:.3f} s",
+        f"{floor:.3f} s to import numpy",
+        f"{ours / floor:.1f} times",
+        ours <= 3 * floor,
+    )
+
+
+def mixture(folder: Path, tensors: int) -> Path:
+    parts = {"gate_proj": (32, 64), "up_proj": (32, 64), "down_proj": (64, 32)}
+    layers = {
+        f"model.layers.{layer}.mlp.experts.{expert}.{part}": shape
+        for layer in range(tensors // 600 + 1)
+        for expert in range(100)
+        for part, shape in parts.items()
+    }
+    base = shapes.save_base(folder / "base", {"architectures": ["Qwen3MoeForCausalLM"]}, layers)
+    return shapes.save_adapter(folder / "adapter", base, layers, 4)
+
+
+def many(folder: Path) -> None:
+    adapters = [mixture(folder / str(tensors), tensors) for tensors in (0, 25_000, 100_000)]
+    start, quarter, whole = medians(*(partial(run, COMMAND, "verify", adapter) for adapter in adapters), rounds=5)
+    growth = (whole - start) / (quarter - start)
+    show(
+        "100,000 tensors, per expert",
+        f"{whole:.2f} s",
+        f"{quarter:.2f} s for 25,000",
+        f"{growth:.1f} times",
+        growth < 5,
+    )
+
+
+if __name__ == "__main__":
+    for measure in (large, small, many):
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(Path(scratch))

@@ -1,0 +1,53 @@
+"""What the commands share on standard error: progress, and the message for a wrong call."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import typer
+
+from servable_lora.errors import UsageError
+from servable_lora.text import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+QUIET_SECONDS = 0.5
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        typer.echo(f"servable-lora: {printable(str(error))}", err=True)
+        raise typer.Exit(2) from None
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar for the file being read. It appears only on a terminal, and only once the work has proved long."""
+    started = time.monotonic()
+    bar: Progress | None = None
+
+    def show(name: str, done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None and time.monotonic() - started >= QUIET_SECONDS and sys.stderr.isatty():
+            bar = stack.enter_context(_new_bar())
+        if bar is not None:
+            bar.update(bar.task_ids[0], description=printable(name), completed=done, total=total)
+
+    with contextlib.ExitStack() as stack:
+        yield show
+
+
+def _new_bar() -> "Progress":
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.DownloadColumn())
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    bar.add_task("")
+    return bar

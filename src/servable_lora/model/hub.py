@@ -1,0 +1,74 @@
+"""The Hugging Face Hub. Its client is slow to import, so each function imports it."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from servable_lora.errors import ReadError
+from servable_lora.model.weights import Tensor
+
+_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def is_id(name: str) -> bool:
+    return bool(_ID.fullmatch(name))
+
+
+def cached(name: str, revision: str | None, file: str) -> Path | None:
+    """The repository's snapshot in the cache, if that has `file`."""
+    if not is_id(name):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        path = try_to_load_from_cache(name, file, revision=revision)
+    except (OSError, ValueError):
+        return None
+    return Path(path).parent if isinstance(path, str) else None
+
+
+def fetch(name: str, revision: str | None, file: str) -> Path:
+    """Download one file into the cache, and give its snapshot, whose name is the commit."""
+    from huggingface_hub import hf_hub_download
+
+    with _explained():
+        return Path(hf_hub_download(name, file, revision=revision)).parent
+
+
+def fetch_present(name: str, snapshot: Path, files: Iterable[str]) -> None:
+    """Add those of the files that the repository has. Offline, the cache is taken to hold them all."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for file in files:
+        with _explained(), contextlib.suppress(errors.EntryNotFoundError):
+            hf_hub_download(name, file, revision=snapshot.name)
+
+
+def fetch_shapes(name: str, snapshot: Path) -> dict[str, Tensor]:
+    """A model's tensors, from the headers of its weights files."""
+    from huggingface_hub import get_safetensors_metadata
+
+    with _explained():
+        files = get_safetensors_metadata(name, revision=snapshot.name).files_metadata.values()
+    return {key: Tensor(t.dtype, tuple(t.shape)) for file in files for key, t in file.tensors.items()}
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ReadError("it is gated (accept its licence on the Hub and run `hf auth login`)") from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise ReadError("the Hub does not show it (if it is private, run `hf auth login`)") from error
+    except errors.NotASafetensorsRepoError as error:
+        raise ReadError("the Hub shows shapes only for safetensors weights (get it with `hf download`)") from error
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise ReadError("it is not in the Hub cache, and the Hub is out of reach") from error
+    except errors.EntryNotFoundError as error:
+        raise ReadError("its repository on the Hub lacks the config file") from error
+    except Exception as error:  # the HTTP library, and so the type of a network error, depends on the client's version
+        raise ReadError(f"the Hub did not give it ({type(error).__name__})") from error

@@ -1,0 +1,191 @@
+"""vLLM's own model and LoRA loader, on the meta device: no GPU, no base weights and no engine.
+
+    python meta_model.py REQUEST.json REPLY.json
+
+This runs in vLLM's interpreter, which need not have servable-lora, so it imports nothing from the package. All use
+of vLLM's internals is here. `make facts` runs it on every recorded version.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import itertools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_ACTIVATIONS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_quick", "gelu_new", "gelu_fast")
+_ids = itertools.count(1)  # vLLM answers True for an id that it has tried before, even if that failed
+
+
+def prepare() -> None:
+    """Import vLLM so that it builds models on a machine on which it cannot run them."""
+    os.environ.update(ENVIRONMENT)
+    import torch
+    import vllm.platforms
+
+    vllm.platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cpu.CpuPlatform"
+    vllm.platforms._current_platform = None  # 0.26 has already chosen one
+    type(vllm.platforms.current_platform).check_and_update_config = classmethod(lambda cls, config: None)
+    with contextlib.suppress(ImportError):  # from 0.26, it replaces the CUDA calls that constructors make
+        importlib.import_module("vllm.v1.worker.cpu.shm")
+    for kernel in _ACTIVATIONS:
+        if not hasattr(torch.ops._C, kernel):  # layers look these up as they are built
+            setattr(torch.ops._C, kernel, None)
+    _wrap_experts_without_kernels()
+
+
+def _wrap_experts_without_kernels() -> None:
+    """The experts' LoRA layer ends its constructor by choosing a GPU kernel. It takes weights without one."""
+    from vllm.lora.layers import FusedMoEWithLoRA
+
+    with contextlib.suppress(ImportError):
+        triton = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
+        triton.TritonExperts._supports_current_device = staticmethod(lambda: True)
+    construct = FusedMoEWithLoRA.__init__
+
+    def without_kernel(self: Any, base_layer: Any) -> None:
+        with contextlib.suppress(Exception):
+            construct(self, base_layer)
+
+    FusedMoEWithLoRA.__init__ = without_kernel
+    FusedMoEWithLoRA.set_mapping = lambda self, wrapper: None
+
+
+def build(model: str, options: dict[str, Any]) -> Any:
+    """vLLM's LoRA worker around the model. `options` are `EngineArgs` fields, and those that it lacks are dropped."""
+    import torch
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    fields = {field.name for field in dataclasses.fields(EngineArgs)}
+    options = {name: value for name, value in options.items() if name in fields}
+    towers = options.pop("enable_tower_connector_lora", False)
+    fixed = {"enable_lora": True, "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 64}
+    config = EngineArgs(model, **{"dtype": "bfloat16", **fixed, **options}).create_engine_config()
+    with set_current_vllm_config(config):
+        if not torch.distributed.is_initialized():
+            distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/group", 0, backend="gloo")
+        distributed.destroy_model_parallel()  # the groups depend on the model: only experts get an expert group
+        distributed.ensure_model_parallel_initialized(1, 1)
+        with torch.device("meta"), _with_towers() if towers else contextlib.nullcontext():
+            network = initialize_model(config)
+            network.requires_grad_(False)
+            padding = "embedding_padding_modules" in inspect.signature(LRUCacheWorkerLoRAManager).parameters
+            arguments = [network.embedding_modules, *([network.embedding_padding_modules] if padding else [])]
+            worker = LRUCacheWorkerLoRAManager(config, torch.device("meta"), *arguments)
+            takes_config = "vllm_config" in inspect.signature(worker.create_lora_manager).parameters
+            worker.create_lora_manager(network, *([config] if takes_config else []))
+    return worker
+
+
+@contextlib.contextmanager
+def _with_towers() -> Iterator[None]:
+    """Wrap what `--enable-tower-connector-lora` wraps, without the processor that only sizes its buffers."""
+    from vllm.lora.model_manager import LoRAModelManager
+
+    initialize = LoRAModelManager._maybe_init_mm
+
+    def with_towers(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        model, parts = self.model, self.mm_mapping
+        if hasattr(model, "get_mm_lora_token_counts") and hasattr(model, "supports_tower_connector_lora"):
+            tower = connector = model.supports_tower_connector_lora
+            with contextlib.suppress(Exception):
+                counts = model.get_mm_lora_token_counts(modality="image", mm_kwargs=None, num_mm_embeds=256)
+                connector = tower and counts[1] is not None
+        else:  # the interface defines both methods, with no body
+            tower, connector = (_implements(model, f"get_num_mm_{part}_tokens") for part in ("encoder", "connector"))
+        for prefix in [*(parts.tower_model if tower else []), *(parts.connector if connector else [])]:
+            self.punica_wrapper_mapping[prefix] = self.punica_wrapper_mapping[parts.language_model[0]]
+        self.supports_tower_connector_lora = tower
+
+    with mock.patch.object(LoRAModelManager, "_maybe_init_mm", with_towers):
+        yield
+
+
+def _implements(model: Any, method: str) -> bool:
+    return hasattr(model, method) and not getattr(model, method).__qualname__.startswith("Supports")
+
+
+def load(worker: Any, path: str, *, fused_experts: bool = False) -> dict[str, Any]:
+    """Load an adapter, and give vLLM's error, or each module's scale and the modules that no layer asked for."""
+    from vllm.lora import worker_manager
+    from vllm.lora.request import LoRARequest
+
+    model_class = worker_manager.LoRAModel
+    home = sys.modules[model_class.__module__]
+    parse, look_up, read = home.parse_fine_tuned_lora_name, model_class.get_lora, worker._load_adapter
+    served: dict[str, str] = {}
+    scales: dict[str, float] = {}
+    used: set[str] = set()
+
+    def parse_and_note(key: str, *mapper: Any) -> Any:
+        result = parse(key, *mapper)
+        if mapper and ".lora_" in key:
+            served[key] = result[0]
+        return result
+
+    def read_and_note(request: Any) -> Any:
+        adapter = read(request)
+        scales.update({name: float(weights.scaling) for name, weights in adapter.loras.items()})
+        used.clear()  # what was looked up so far was only validated
+        return adapter
+
+    def look_up_and_note(self: Any, name: str) -> Any:
+        used.add(name)
+        return look_up(self, name)
+
+    number = next(_ids)
+    request = LoRARequest(f"adapter-{number}", number, path, **({"is_3d_lora_weight": True} if fused_experts else {}))
+    try:
+        with (
+            mock.patch.object(home, "parse_fine_tuned_lora_name", parse_and_note),
+            mock.patch.object(model_class, "get_lora", look_up_and_note),
+            mock.patch.object(worker, "_load_adapter", read_and_note),
+        ):
+            worker.add_adapter(request)
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+    finally:
+        worker.remove_all_adapters()
+    return {
+        "scales": {key: scales[name] for key, name in served.items() if name in used and name in scales},
+        "unused": [key for key, name in served.items() if name not in used or name not in scales],
+    }
+
+
+def main(request_file: str, reply_file: str) -> None:
+    request = json.loads(Path(request_file).read_text())
+    prepare()
+    import vllm
+
+    replies: list[dict[str, Any]] = []
+    for job in request:
+        try:
+            worker = build(job["model"], job["options"])
+        except Exception as error:
+            replies.append({"error": f"{type(error).__name__}: {error}"})
+        else:
+            replies.append({"adapters": [load(worker, **adapter) for adapter in job["adapters"]]})
+    Path(reply_file).write_text(json.dumps({"version": vllm.__version__, "jobs": replies}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

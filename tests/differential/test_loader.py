@@ -1,0 +1,79 @@
+"""The verdicts, held against the official vLLM's model and LoRA loader on the meta device.
+
+`OFFICIAL_PYTHON` may name the interpreter of another release, such as the one that `make facts` leaves.
+"""
+
+import json
+import os
+
+import pytest
+
+from tests.differential import specimens
+from tests.support import systems, zoo
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = systems.ROOT / "src/servable_lora/smoke/scripts/meta_model.py"
+SAMPLE = ["llama", "qwen2-tied", "phi3", "gemma3", "qwen3_moe", "gpt_oss"]
+SERVERS = {
+    "default": ("", {}),
+    "everything": (
+        "--max-lora-rank 32 --enable-lora-embedding-modules --enable-tower-connector-lora "
+        "--enable-mixed-moe-lora-format",
+        {
+            "max_lora_rank": 32,
+            "enable_lora_embedding_modules": True,
+            "enable_tower_connector_lora": True,
+            "enable_mixed_moe_lora_format": True,
+        },
+    ),
+    "attention": ("--lora-target-modules q_proj o_proj", {"lora_target_modules": ["q_proj", "o_proj"]}),
+}
+
+
+@pytest.fixture(scope="module")
+def loaded(request, tmp_path_factory):
+    """What vLLM made of each specimen on each server, for the architectures that were selected, in one process."""
+    chosen = {item.callspec.params["architecture"] for item in request.session.items if item.module is request.module}
+    folder, jobs, made = tmp_path_factory.mktemp("loader"), {}, {}
+    for name in sorted(chosen):
+        base = zoo.save(name, folder / name / "base")
+        made[name] = list(specimens.make(base, folder / name, specimens.kinds_for(name, engine=False)))
+        for server, (_, options) in SERVERS.items():
+            mixed = options.get("enable_mixed_moe_lora_format", False)
+            adapters = [
+                {"path": str(each.adapter.path), "fused_experts": mixed and each.name.startswith("fused")}
+                for each in made[name]
+            ]
+            jobs[name, server] = {"model": str(base), "options": options, "adapters": adapters}
+    (folder / "request").write_text(json.dumps(list(jobs.values())))
+    python = os.environ.get("OFFICIAL_PYTHON") or systems.python_of("official")
+    process = systems.start([python, SCRIPT, folder / "request", folder / "reply"], folder / "log")
+    systems.finish(process, folder / "log")
+    reply = json.loads((folder / "reply").read_text())
+    return reply["version"], made, dict(zip(jobs, reply["jobs"], strict=True))
+
+
+def applies_all(specimen, seen):
+    if "error" in seen:
+        return False
+    idle = specimen.name == "idle tower"
+    lost = [key for key in seen["unused"] if not (idle and specimens.TOWER.search(key))]
+    return not lost and set(seen["scales"].values()) == specimen.scales
+
+
+@pytest.mark.parametrize("server", SERVERS)
+@pytest.mark.parametrize(
+    "architecture", [name if name in SAMPLE else pytest.param(name, marks=pytest.mark.sweep) for name in zoo.NAMES]
+)
+def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, architecture, server):
+    version, made, replies = loaded
+    reply = replies[architecture, server]
+    assert "error" not in reply, reply["error"]
+    ours, theirs = {}, {}
+    for specimen, seen in zip(made[architecture], reply["adapters"], strict=True):
+        report = specimen.adapter.report(vllm=version, vllm_args=f"--enable-lora {SERVERS[server][0]}")
+        ours[specimen.name] = report.verdict
+        theirs[specimen.name] = "servable" if applies_all(specimen, seen) else "unservable"
+    assert ours == theirs
+    assert theirs["compiled"] == "unservable"

@@ -1,0 +1,190 @@
+"""Reading a `Layout` (see `target/facts.py`) from a model that vLLM has built."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import meta_model
+import torch
+from safetensors.torch import save_file
+from vllm.lora import layers
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import parse_fine_tuned_lora_name
+
+from tools.facts import configs
+
+Rename = tuple[str, str, int]  # the pattern, replacement and count of one `re.sub`
+EVERYTHING = {"enable_lora_embedding_modules": True, "enable_tower_connector_lora": True}
+
+
+def of(candidates: Iterable[configs.Candidate], folder: Path) -> dict[str, Any]:
+    """From the first candidate that builds. Some models build only if they are tied."""
+    errors = []
+    for tied, (config, trained_class) in itertools.product((False, True), list(candidates)):
+        while config is not None:
+            try:
+                return _layout(configs.changed(config, {"tie_word_embeddings": tied}), trained_class, folder)
+            except Exception as error:
+                errors.append(error)
+                config = configs.mended(config, error)
+    raise ValueError(" | ".join(dict.fromkeys(str(error)[:90] for error in errors)) or "it has no config")
+
+
+def _layout(config: Any, trained_class: Any, folder: Path) -> dict[str, Any]:
+    model = Built(config, trained_class, folder / "default")
+    fates, experts, packed = model.fates(), model.experts(), model.packed()
+    for number, variant in enumerate(configs.variants(config)):
+        with contextlib.suppress(Exception):
+            other = Built(variant, trained_class, folder / str(number))
+            fates, experts, packed = other.fates() | fates, experts or other.experts(), other.packed() | packed
+    if "applied" not in fates.values():
+        raise ValueError("no layer takes LoRA")
+    facts = {"renames": model.renames, "modules": _by_fate(fates), "packed": packed}
+    if "embedding" in fates.values():
+        tied = {}
+        with contextlib.suppress(Exception):
+            tied = Built(configs.changed(config, {"tie_word_embeddings": True}), trained_class, folder / "tied").fates()
+        facts["when_tied"] = {n: tied.get(n) for n, fate in fates.items() if fate == "embedding" != tied.get(n)}
+    if getattr(model.manager, "supports_mm", False) and hasattr(model.manager, "_get_text_lora_name"):
+        facts["text_prefix"] = model.manager.mm_mapping.language_model[0].rstrip(".") + "."
+    if experts and experts.get("fused"):
+        with contextlib.suppress(Exception):
+            mixed = Built(config, trained_class, folder / "mixed", enable_mixed_moe_lora_format=True).experts()
+            experts |= {"parts": mixed["parts"]}
+    facts["experts"] = experts
+    return {key: value for key, value in facts.items() if value}
+
+
+def _by_fate(fates: dict[str, str | None]) -> dict[str, list[str]]:
+    modules = defaultdict(list)
+    for name, fate in sorted(fates.items()):
+        if fate:
+            modules[fate].append(name)
+    return dict(sorted(modules.items()))
+
+
+def _any_layer(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
+
+
+class Built:
+    """One config, as vLLM and transformers build it."""
+
+    def __init__(self, config: Any, trained_class: Any, folder: Path, **options: bool) -> None:
+        config.save_pretrained(folder)
+        self.folder, self.worker = folder, meta_model.build(str(folder), EVERYTHING | options)
+        self.manager = self.worker._adapter_manager
+        if self.manager.is_pooling_model:
+            raise ValueError("it is a pooling model")
+        self.trained = None
+        with torch.device("meta"), contextlib.suppress(Exception):
+            self.trained = trained_class(config)
+        mapper = getattr(self.manager.model, "hf_to_vllm_mapper", None)
+        narrow = getattr(mapper, "get_rename_mapper", None) or getattr(mapper, "get_unstacked_mapper", None)
+        self.mapper = narrow() if narrow else mapper  # vllm/lora/worker_manager.py
+        self.renames = [rule for rule in _as_renames(self.mapper) if not re.search(r"LayerNorm|weight_[gv]", rule[0])]
+
+    def fates(self) -> dict[str, str | None]:
+        """A layer that fares differently from one block to the next, or that the model can bypass, gets None."""
+        seen = defaultdict(set)
+        wrapped = dict(self._wrapped())
+        for name, fate in wrapped.items():
+            seen[_any_layer(name)].add(fate)
+        accepted: dict[str, bool] = {}
+        for name, module in self.trained.named_modules() if self.trained else ():
+            if getattr(module._parameters.get("weight"), "ndim", 0) == 2 and "experts" not in name.split("."):
+                served = self._served_name(name)
+                kind = _any_layer(served or name)
+                if kind not in accepted:
+                    accepted[kind] = self._accepts(name)
+                seen[kind] -= set() if accepted[kind] else {wrapped.get(served)}
+                seen[kind].add(wrapped.get(served, "ignored") if accepted[kind] else "rejected")
+        return {name: fates.pop() if len(fates) == 1 else None for name, fates in seen.items()}
+
+    def packed(self) -> dict[str, list[str]]:
+        used = {name.rpartition(".")[2] for name in self.manager.packed_modules}
+        return {
+            name: parts for name, parts in self.manager.packed_modules_mapping.items() if name in used - {"experts"}
+        }
+
+    def experts(self) -> dict[str, Any] | None:
+        found = {
+            name: layer for name, layer in self.manager.modules.items() if isinstance(layer, layers.FusedMoEWithLoRA)
+        }
+        if not found:
+            return None
+        facts = {"modules": sorted(set(map(_any_layer, found)))}
+        if all(type(layer).__name__ == "FusedMoE3DWithLoRA" for layer in found.values()):
+            return facts | {"fused": True}
+        names = self.manager.packed_modules_mapping.get("experts", [])
+        return facts | {"parts": [name.removeprefix("experts.0.") for name in names if name.startswith("experts.0.")]}
+
+    def _wrapped(self) -> Iterator[tuple[str, str | None]]:
+        manager, model = self.manager, self.manager.model
+        users = defaultdict(set)  # each plain layer's holders: its LoRA layers, and whatever calls it directly
+        for parent in model.modules():
+            for child in parent._modules.values():
+                users[id(child)].add(id(parent))
+        multimodal = getattr(manager, "supports_tower_connector_lora", False)
+        language = tuple(manager.mm_mapping.language_model) if multimodal else ("",)
+        # Llama 4 reorders the rows of these weights as it loads them, so reaching the layer is not enough.
+        reorders = any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules())
+        for name, layer in manager.modules.items():
+            if isinstance(layer, layers.FusedMoEWithLoRA):
+                continue
+            for part in manager.packed_modules.get(name, [name]):
+                if isinstance(layer, layers.VocabParallelEmbeddingWithLoRA | layers.LogitsProcessorWithLoRA):
+                    yield part, "embedding"
+                elif part.endswith("kv_b_proj") and not hasattr(layer, "apply_mla_absorbed_kv_b_lora"):
+                    yield part, "ignored"  # latent attention decodes with a copy of the base's weight
+                elif len(users[id(layer.base_layer)]) > 1 or (reorders and part.endswith(("q_proj", "k_proj"))):
+                    yield part, None
+                else:
+                    yield part, "applied" if part.startswith(language) else "tower"
+
+    def _served_name(self, name: str) -> str | None:
+        key = f"{name}.lora_A.weight"
+        try:
+            served = parse_fine_tuned_lora_name(key, self.mapper)[0]
+        except (ValueError, AttributeError):  # the mapper drops it
+            return None
+        for pattern, new, count in self.renames:
+            key = re.sub(pattern, new, key, count=count)
+        if key != f"{served}.lora_A.weight":
+            raise ValueError(f"the recorded renames turn {name} into {key}, and vLLM into {served}")
+        return served
+
+    def _accepts(self, name: str) -> bool:
+        """Whether vLLM's loader takes an adapter on this one layer."""
+        config = {"r": 1, "lora_alpha": 1, "target_modules": [name]}
+        (self.folder / "adapter_config.json").write_text(json.dumps(config))
+        tensors = {f"base_model.model.{name}.lora_{letter}.weight": torch.ones(1, 1) for letter in "AB"}
+        save_file(tensors, self.folder / "adapter_model.safetensors")
+        try:
+            self.worker._load_adapter(LoRARequest("probe", 1, str(self.folder)))
+        except (ValueError, AttributeError):
+            return False
+        return True
+
+
+def _as_renames(mapper: Any) -> list[Rename]:
+    """A `WeightsMapper` as regular expressions, in the order in which its rules fire."""
+    if mapper is None:
+        return []
+    renames = [
+        *((p, r.target_patterns[0], 1) for r in getattr(mapper, "orig_to_new_renaming", ()) for p in r.source_patterns),
+        *((pattern.pattern, new, 0) for pattern, new in getattr(mapper, "orig_to_new_regex", {}).items()),
+        *((re.escape(old), new, 1) for old, new in mapper.orig_to_new_substr.items()),
+        *((f"^{re.escape(old)}", new, 1) for old, new in mapper.orig_to_new_prefix.items()),
+        *((f"{re.escape(old)}$", new, 1) for old, new in mapper.orig_to_new_suffix.items() if _may_end_factor(old)),
+    ]
+    return [rename for rename in renames if rename[1] is not None]
+
+
+def _may_end_factor(suffix: str) -> bool:
+    return "lora_" in suffix or ".weight".endswith(suffix)
