@@ -25,7 +25,7 @@ test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
 	$(BIN)/pytest -m "not sweep"
 
 sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## Verdicts against vLLM, on every architecture
-	$(BIN)/pytest tests/differential
+	$(BIN)/pytest tests/differential tests/smoke/test_parity.py -rP --show-capture=stdout
 
 quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
 	$(BIN)/pytest -m "not slow"
@@ -38,9 +38,10 @@ lint: .venvs/train/.ready
 demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real model
 	$(BIN)/python -m examples.demo --vllm-python .venvs/vllm/bin/python
 
-bench: .venvs/train/.ready  ## The figures in docs/benchmarks.md
+bench: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	$(BIN)/python -m benchmarks.verify
+	$(BIN)/python -m benchmarks.smoke
 
 docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
 	$(BIN)/python tools/write_docs.py

@@ -50,15 +50,21 @@ def serving(python: Path, argv: Sequence[str], *, cwd: Path, log: Path) -> Itera
     _vllm, _serve, model, *flags = argv
     server = Server(free_port())
     # This build lacks the package metadata that the `vllm` command reads, so its server module is run directly.
-    command = [python.absolute(), "-m", "vllm.entrypoints.openai.api_server", "--model", model, *flags]
-    command += [*CPU_FLAGS.split(), "--host", "127.0.0.1", "--port", str(server.port)]
+    command = [python.absolute(), "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command += [*CPU_FLAGS.split(), *flags, "--host", "127.0.0.1", "--port", str(server.port)]
+    with running(command, server, cwd=cwd, log=log):
+        yield server
+
+
+@contextlib.contextmanager
+def running(command: Sequence[Any], server: Server, *, cwd: Path, log: Path) -> Iterator[None]:
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=cwd, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, start_new_session=True
         )
     try:
         _wait_until_healthy(server, process, log)
-        yield server
+        yield
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

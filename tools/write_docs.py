@@ -23,8 +23,7 @@ def rule_reference() -> str:
     for title, rules in FAMILIES.items():
         parts.append(f"## {title}\n")
         for rule in rules:
-            kind = f"{rule.kind}, stops preflight" if rule.irreparable else rule.kind
-            parts.append(f"### `{rule.name}`\n\n*{kind}.* {rule.explanation}\n")
+            parts.append(f"### `{rule.name}`\n\n*{rule.label}.* {rule.explanation}\n")
     return "\n".join(parts)
 
 

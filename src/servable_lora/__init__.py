@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from servable_lora.api import verify
 from servable_lora.errors import NotServableError, PreflightError, UsageError
-from servable_lora.pipeline import verify
 from servable_lora.report import AdapterReport, Report
 from servable_lora.rules import Finding
+from servable_lora.smoke.options import Smoke
 
 if TYPE_CHECKING:
     from servable_lora.training.callback import ServableLoRA
@@ -17,6 +18,7 @@ __all__ = [
     "PreflightError",
     "Report",
     "ServableLoRA",
+    "Smoke",
     "UsageError",
     "verify",
 ]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -42,6 +42,17 @@ def move(source: Path, destination: Path, *, replace: bool = True) -> None:
         if destination.exists():
             return
     source.replace(destination)
+
+
+@contextlib.contextmanager
+def keeping_times(folders: Iterable[Path]) -> Iterator[None]:
+    """Rotation deletes the checkpoint whose folder was modified longest ago, so writing in an old one must not show."""
+    before = {folder: folder.stat() for folder in folders if folder.is_dir()}
+    try:
+        yield
+    finally:
+        for folder, status in before.items():
+            os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @contextlib.contextmanager

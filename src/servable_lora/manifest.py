@@ -10,11 +10,12 @@ from servable_lora import atomic
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
+from servable_lora.model.evidence import Evidence, Probe, SmokeResult
 from servable_lora.model.files import read_small
 from servable_lora.model.prompt import Prompt
 from servable_lora.model.training import Training
 from servable_lora.model.weights import Digest
-from servable_lora.report import Evidence, Serve
+from servable_lora.report import Serve
 from servable_lora.rules import Finding, Verdict
 from servable_lora.target.server import Source, parse_version
 
@@ -45,6 +46,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     training: Training
     lora: LoraConfig | None
     prompt: Prompt | None
+    smoke: SmokeResult | None = None
+    probe: Probe | None = None
     libraries: dict[str, str]
     base: BaseModel | None
 
@@ -73,7 +76,9 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode()
-    text = re.sub(r"\[\n([\d,\s]+)\]", lambda numbers: f"[{' '.join(numbers[1].split())}]", text)  # a list to a line
+    text = re.sub(
+        r"\[\n([-+.e\d,\s]+)\]", lambda numbers: f"[{' '.join(numbers[1].split())}]", text
+    )  # a list to a line
     atomic.write(folder / MANIFEST_FILE, f"{text}\n".encode())
 
 

@@ -1,54 +1,59 @@
 """From paths to reports: read, then judge."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from servable_lora.base_weights import examine
 from servable_lora.discovery import Location, locate
 from servable_lora.errors import ReadError, UsageError
+from servable_lora.manifest import Manifest
 from servable_lora.model.adapter import Adapter, read_adapter
 from servable_lora.model.base import BaseModel
 from servable_lora.model.sources import AdapterAsBaseError, find_base
-from servable_lora.report import AdapterReport, Report, Serve
-from servable_lora.rules import Case, judge, verdict_of
-from servable_lora.target.command import serve_command
-from servable_lora.target.flags import parse_flags
-from servable_lora.target.server import choose_target, parse_version
+from servable_lora.report import AdapterReport, Serve
+from servable_lora.rules import Case, evidence_of, judge, verdict_of
+from servable_lora.target.command import Module, module_name, serve_command
+from servable_lora.target.server import Wish, parse_version
 
 StrPath = str | os.PathLike[str]
 
 
-def verify(
+class Subject(NamedTuple):
+    """An adapter that has been read."""
+
+    case: Case
+    folder: Path
+    step: int | None = None
+
+    def having(self, **changes: Any) -> "Subject":
+        return self._replace(case=dataclasses.replace(self.case, **changes))
+
+    def module(self, path: str | None = None) -> Module:
+        """Its entry in a serve command, which reaches it as `path`."""
+        assert self.case.base is not None
+        folder = self.folder.resolve()
+        in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+        name = folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name
+        return Module(
+            module_name(name, self.case.base), path or str(self.folder.absolute()), self.case.needs.fused_experts
+        )
+
+
+def read(
     path: StrPath | Iterable[StrPath],
-    *,
-    base: StrPath | None = None,
-    vllm: str | None = None,
-    vllm_args: str | None = None,
+    base: StrPath | None,
+    wish: Wish,
     progress: Callable[[str, int, int], None] | None = None,
-) -> Report:
-    """Judge whether vLLM serves an adapter, or each adapter of a training run, as it was trained.
-
-    Args:
-        path: An adapter's folder, a training run's output folder, an adapter's Hub id, or several of them.
-        base: The base model's folder or Hub id. By default, the one that the adapter records.
-        vllm: The vLLM version. By default the manifest's, else the installed one, else the newest known.
-        vllm_args: The flags of a server that already exists. Without them, the report's command has what is needed.
-        progress: Called with an adapter's path, the bytes of its weights read so far, and their total.
-
-    Raises:
-        UsageError: A path does not exist, or an argument is malformed. A bad adapter raises nothing.
-    """
-    version = None if vllm is None else parse_version(vllm)
-    flags = None if vllm_args is None else parse_flags(vllm_args)
+) -> Iterator[Subject]:
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not paths or "" in paths:
         raise UsageError("The path is empty. Give an adapter's folder or a training run's output folder.")
     locations = [location for each in paths for location in locate(each)]
     bases = _Bases(None if base is None else os.path.expanduser(base))  # noqa: PTH111 - it may be a Hub id
-
-    reports = []
     for location in locations:
         manifest = location.manifest
         told = partial(progress, str(location.folder)) if progress else None
@@ -56,38 +61,51 @@ def verify(
         found = bases.find(adapter, location)
         case = Case(
             adapter=adapter,
-            target=choose_target(version, flags, parse_version(manifest.target.vllm) if manifest else None),
+            target=wish.target(parse_version(manifest.target.vllm) if manifest else None),
             base=found if isinstance(found, BaseModel) else None,
             base_error=str(found) if isinstance(found, ReadError) else None,
             base_is_adapter=isinstance(found, AdapterAsBaseError),
-            training=manifest.training if manifest else None,
-            prompt=manifest.prompt if manifest else None,
-            recorded_files=manifest.files if manifest else None,
             manifest_error=location.manifest_error,
         )
-        reports.append(assess(case, location.folder, location.step))
-    return Report(tuple(reports))
+        case = _with_record(case, manifest) if manifest else case
+        yield Subject(examine(case, location.folder), location.folder, location.step)
 
 
-def assess(case: Case, folder: Path, step: int | None) -> AdapterReport:
-    """Judge the adapter that was read from `folder`."""
-    case = examine(case, folder)
-    findings = judge(case)
+def _with_record(case: Case, manifest: Manifest) -> Case:
+    """A recorded smoke test counts for as long as the question is the one that it answered."""
+    flags, smoke = case.target.flags, manifest.smoke
+    same = (
+        case.adapter.files == manifest.files
+        and (str(case.target.version), flags and flags.argv) == (manifest.target.vllm, manifest.target.args)
+        and (case.base and case.base.id) == (manifest.base and manifest.base.id)
+    )
+    return dataclasses.replace(
+        case,
+        training=manifest.training,
+        prompt=manifest.prompt,
+        probe=manifest.probe,
+        smoke=smoke if same and smoke and smoke.outcome != "not-run" else None,
+        recorded_files=manifest.files,
+    )
+
+
+def assess(subject: Subject) -> AdapterReport:
+    case = subject.case
+    findings = tuple(judge(case))
     verdict = verdict_of(findings)
-    serve = command(case, folder, str(folder.absolute())) if verdict == "servable" else None
-    return AdapterReport(str(folder), verdict, str(case.target.version), "static", tuple(findings), serve, step)
+    serve = command(subject) if verdict == "servable" else None
+    version = str(case.target.version)
+    return AdapterReport(
+        str(subject.folder), verdict, version, evidence_of(case), findings, serve, subject.step, case.smoke
+    )
 
 
-def command(case: Case, folder: Path, path: str) -> Serve:
+def command(subject: Subject, path: str | None = None) -> Serve:
     """The command for a servable adapter, which it reaches as `path`."""
+    case, module = subject.case, subject.module(path)
     assert case.base is not None
-    return Serve(tuple(serve_command(case.base, case.target, case.needs, _name(folder), path)))
-
-
-def _name(folder: Path) -> str:
-    folder = folder.resolve()
-    in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name
+    flags = case.target.flags.argv if case.target.flags else case.needs.flags(module.path)
+    return Serve(tuple(serve_command(case.base, flags, [module])))
 
 
 class _Bases:

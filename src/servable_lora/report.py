@@ -1,12 +1,11 @@
 """The result of a verification."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
+from servable_lora.model.evidence import Evidence, SmokeResult
 from servable_lora.rules import Finding, Verdict
-
-Evidence = Literal["static"]
 
 VERDICT_WORDS = {"servable": "servable", "unservable": "not servable", "inconclusive": "inconclusive"}
 
@@ -27,6 +26,7 @@ class AdapterReport(msgspec.Struct, frozen=True):
     serve: Serve | None
     """None unless the adapter is servable."""
     step: int | None = None
+    smoke: SmokeResult | None = None
 
 
 class Report(msgspec.Struct, frozen=True):

@@ -14,10 +14,13 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def did_you_mean(word: str, choices: Sequence[str]) -> str:
+    return "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(word, choices, n=1))
+
+
 def nearest(word: str, choices: Sequence[str]) -> str:
     """A sentence or two that lead from a mistyped word to the right one."""
-    guess = "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(word, choices, n=1))
-    return f"{guess}The choices are {', '.join(choices)}."
+    return f"{did_you_mean(word, choices)}The choices are {', '.join(choices)}."
 
 
 def printable(text: str) -> str:

@@ -1,8 +1,10 @@
 """The real systems that tests start: other environments, and ranks."""
 
+import contextlib
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from examples.cpu_vllm import free_port
@@ -59,3 +61,19 @@ def stop(process):
 def torchrun(environment, ranks, port=None):
     options = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port or free_port()]
     return [python_of(environment), "-m", "torch.distributed.run", *options]
+
+
+def processes_with(variable):
+    """The ids of the running processes whose environment has this `NAME=value`."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            found += [int(path.parent.name)] * (variable.encode() in path.read_bytes().split(b"\0"))
+    return found
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

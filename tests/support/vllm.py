@@ -14,7 +14,7 @@ VERSION = "0.32.0"
 
 class Engine:
     def __init__(self, server, base):
-        self.server, self.base = server, base
+        self.server, self.base, self.url = server, base, f"http://127.0.0.1:{server.port}"
 
     def load(self, folder):
         name = uuid.uuid4().hex
@@ -25,6 +25,9 @@ class Engine:
         reply = self.server.request("/v1/completions", model=model, prompt=tiny.PROBE, max_tokens=1, prompt_logprobs=0)
         positions = json.loads(reply)["choices"][0]["prompt_logprobs"][1:]
         return torch.tensor([at[str(token)]["logprob"] for at, token in zip(positions, tiny.PROBE[1:], strict=True)])
+
+    def adapters(self):
+        return {model["id"] for model in json.loads(self.server.request("/v1/models"))["data"] if model["parent"]}
 
     def prompt(self, model, messages):
         return json.loads(self.server.request("/tokenize", model=model, messages=messages))["tokens"]

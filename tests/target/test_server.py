@@ -6,22 +6,23 @@ from packaging.version import Version
 from servable_lora import UsageError
 from servable_lora.model.base import BaseModel
 from servable_lora.target import facts, server
-from servable_lora.target.command import Needs, serve_command
+from servable_lora.target.command import Module, module_name, serve_command
 from servable_lora.target.flags import parse_flags
 
 
-def command(name="run", path="/out/run", flags=None, **base):
-    target = server.choose_target(Version("0.35.0"), None if flags is None else parse_flags(flags))
-    return serve_command(BaseModel(id="tiny", **base), target, Needs(8), name, path)[3:]
+def command(name="run", path="/out/run", flags="--enable-lora", **fields):
+    base = BaseModel(id="tiny", **fields)
+    return serve_command(base, parse_flags(flags).argv, [Module(module_name(name, base), path)])[3:]
 
 
-def test_the_target_is_the_given_then_the_manifest_s_then_the_installed_then_the_newest(monkeypatch):
-    given, recorded = Version("0.31.0"), Version("0.32.0")
-    assert server.choose_target(None, None).version == facts.KNOWN_VERSIONS[-1]
+def test_the_target_is_the_given_the_smoke_test_s_the_manifest_s_the_installed_or_the_newest(monkeypatch):
+    given, smoked, recorded = Version("0.30.0"), Version("0.31.0"), Version("0.32.0")
+    assert server.Wish().target().version == facts.KNOWN_VERSIONS[-1]
     monkeypatch.setattr(server.metadata, "version", lambda name: "0.33.1+cu130")
-    assert str(server.choose_target(None, None).version) == "0.33.1+cu130"
-    assert server.choose_target(None, None, recorded).version == recorded
-    assert server.choose_target(given, None, recorded).version == given
+    assert str(server.Wish().target().version) == "0.33.1+cu130"
+    assert server.Wish().target(recorded).version == recorded
+    assert server.Wish(smoked=smoked).target(recorded).version == smoked
+    assert server.Wish(given, smoked=smoked).target(recorded).version == given
 
 
 @pytest.mark.parametrize("text", ["latest", "", "35", 0.3])

@@ -1,14 +1,15 @@
 """The scenarios of `test_modes.py`, which run on two real ranks."""
 
 import errno
+import os
 from unittest import mock
 
 import safetensors
 import torch
 
-from servable_lora import NotServableError, ServableLoRA
+from servable_lora import NotServableError, ServableLoRA, Smoke
 from servable_lora.training import run
-from tests.support import cpu_ranks, faults, modes, scenarios, tiny, trainers
+from tests.support import cpu_ranks, faults, modes, scenarios, systems, tiny, trainers
 
 
 def build(base, output, mode, callbacks, kind="trainer", lora=None, **overrides):
@@ -36,7 +37,7 @@ def stock(base, output, mode):
 
 
 def every_save(base, output, mode):
-    trainer = build(base, output, mode, [ServableLoRA(export_dir=output / "export")])
+    trainer = build(base, output, mode, [ServableLoRA(export_dir=output / "export", smoke=os.environ["SMOKE_URL"])])
     checkpoints = witnessed(trainer)
     sharded = modes.is_sharded(trainer.model)
     trainer.model.save_pretrained(output / "all-ranks")
@@ -51,6 +52,13 @@ def every_save(base, output, mode):
     if scenarios.rank() == 0:
         trainer.model.save_pretrained(output / "after-change")
     return seen
+
+
+def with_engine(base, output, mode):
+    trainer = build(base, output, mode, [ServableLoRA(smoke=Smoke("engine", python=systems.python_of("vllm")))])
+    trainer.train()
+    trainer.save_model()
+    return outcome(trainer)
 
 
 def resumed(base, output, mode, run="every_save"):

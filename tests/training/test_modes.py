@@ -41,9 +41,11 @@ def stack(request):
 
 
 @pytest.fixture(scope="module")
-def runs(stack, base, tmp_path_factory):
+def runs(stack, base, engine, tmp_path_factory):
     chosen = [scenario for scenario in SCENARIOS if runs_on(stack, scenario)]
-    return scenarios.launch("tests.training.modes_ranks", stack, 2, base, tmp_path_factory.mktemp("modes"), chosen)
+    return scenarios.launch(
+        "tests.training.modes_ranks", stack, 2, base, tmp_path_factory.mktemp("modes"), chosen, SMOKE_URL=engine.url
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -59,6 +61,14 @@ def test_every_save_equals_the_live_weights(runs, mode):
     saved.assert_holds(folder, saved.as_saved(seen["weights"]))
     assert saved.manifest(folder)["training"]["sharding"] == mode.split("-")[0]
     assert (folder / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
+    for name in ("checkpoint-2", "checkpoint-4", "export/latest", "rank-0", "."):
+        manifest = saved.manifest(runs.folder / f"every_save@{mode}" / name)
+        assert (manifest["verdict"], manifest["evidence"], manifest["findings"]) == ("servable", "parity", [])
+        assert manifest["probe"]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from servable_lora.cli import verify
+from servable_lora.cli import doctor, explain, serve, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(verify.verify)
+for command in (verify.verify, serve.serve, doctor.doctor, explain.explain):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,11 +1,14 @@
 """Reports, for people."""
 
+import functools
 import io
+import json
 import shlex
 import sys
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
@@ -14,15 +17,26 @@ from rich.text import Text
 from servable_lora.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.text import printable
 
+if TYPE_CHECKING:
+    from servable_lora.smoke.doctor import Check
+    from servable_lora.smoke.signatures import Signature
+
 _MARKS = {"servable": ("✓", "green"), "unservable": ("✗", "red"), "inconclusive": ("?", "yellow")}
 _LABELS = {"error": "", "warning": "Warning: ", "note": "Note: "}
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
 
 
-def render(report: Report) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal without UTF-8 still gets its verdict
-    console = Console(markup=False, highlight=False, emoji=False)
+def _console(*, stderr: bool = False) -> Console:
+    if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
+        stream.reconfigure(errors="replace")  # a terminal without UTF-8 still gets its verdict
+    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+
+def render(report: Report, *, as_json: bool = False) -> None:
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+        return
+    console = _console()
     adapters = report.adapters
     if len(adapters) == 1:
         _details(console, adapters[0])
@@ -68,15 +82,40 @@ def _details(console: Console, adapter: AdapterReport) -> None:
     mark, colour = _MARKS[adapter.verdict]
     verdict = f"{VERDICT_WORDS[adapter.verdict]} on vLLM {adapter.target} ({adapter.evidence} check)"
     console.print(Text.assemble((mark, colour), " ", (printable(adapter.path), "bold"), "  ", verdict), soft_wrap=True)
-    indent = max((len(finding.rule) for finding in adapter.findings), default=0) + 4
+    rows = []
     for finding in adapter.findings:
         label = "Unchecked: " if finding.unchecked else _LABELS[finding.severity]
-        first, *rest = (
-            line
-            for paragraph in (label + finding.message, finding.remedy)
-            for line in textwrap.wrap(
-                printable(paragraph), max(console.width - indent, 30), break_long_words=False, break_on_hyphens=False
-            )
+        rows.append((Text(f"  {finding.rule}", _COLOURS[finding.severity]), label + finding.message, finding.remedy))
+    if (smoke := adapter.smoke) and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
+        rows.append((Text("  parity", "green"), smoke.parity.in_words(), ""))
+    _hanging(console, rows)
+
+
+def render_findings(report: Report) -> None:
+    """On standard error, beside a command that may be piped."""
+    for adapter in report.adapters:
+        _details(_console(stderr=True), adapter)
+
+
+def render_checks(checks: Sequence["Check"]) -> None:
+    marks = {"ok": _MARKS["servable"], "warning": ("!", "yellow"), "problem": _MARKS["unservable"]}
+    _hanging(_console(), [(Text.assemble(marks[c.status], f" {c.name}"), c.detail, c.remedy) for c in checks])
+
+
+def render_causes(causes: Sequence["Signature"]) -> None:
+    console = _console()
+    for number, found in enumerate(causes):
+        console.print(f"{'Also in the log' if number else 'Root cause'}, in the {found.fault}:", style="bold")
+        _hanging(console, [(Text(f"  {found.name}", "red"), found.cause, found.remedy)])
+
+
+def _hanging(console: Console, rows: Sequence[tuple[Text, str, str]]) -> None:
+    """Each row is a label and two paragraphs. No word is broken, so that a path or a flag can be copied."""
+    indent = max((len(label) for label, *_ in rows), default=0) + 2
+    for label, *paragraphs in rows:
+        width = max(console.width - indent, 30)
+        wrap = functools.partial(textwrap.wrap, width=width, break_long_words=False, break_on_hyphens=False)
+        lines = [line for paragraph in paragraphs for line in wrap(printable(paragraph))]
+        console.print(
+            Text.assemble(label, " " * (indent - len(label)), f"\n{' ' * indent}".join(lines)), soft_wrap=True
         )
-        rule = Text(f"  {finding.rule}".ljust(indent), _COLOURS[finding.severity])
-        console.print(Text.assemble(rule, first, *(f"\n{' ' * indent}{line}" for line in rest)), soft_wrap=True)

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 QUIET_SECONDS = 0.5
 
 
+def say(text: str, *, always: bool = False) -> None:
+    """By default, only to a person who is watching."""
+    if always or sys.stderr.isatty():
+        typer.echo(text, err=True)
+
+
 @contextlib.contextmanager
 def usage_errors() -> Iterator[None]:
     try:

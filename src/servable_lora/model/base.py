@@ -1,5 +1,6 @@
 """The base model, from its config and the headers of its weights files."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,12 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     experts: dict[str, Experts] = {}
     modules: dict[str, Size] = {}
     """Each linear or embedding layer's weight shape. Where quantization hides it, the number of values, or null."""
+
+    @property
+    def parameters(self) -> int:
+        """Roughly: norms and biases are left out, and a tied embedding counts twice."""
+        experts = (3 * each.count * math.prod(each.shape or (0,)) for each in self.experts.values())
+        return sum(experts) + sum(math.prod(s) if isinstance(s, tuple) else s or 0 for s in self.modules.values())
 
     @property
     def has_all_shapes(self) -> bool:

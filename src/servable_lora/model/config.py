@@ -58,6 +58,11 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
         return Patterns(self.alpha_pattern)
 
 
+def changes_base(init: object) -> bool:
+    """Whether this `init_lora_weights` moves a part of the base's weights into the adapter."""
+    return isinstance(init, str) and init.lower().startswith(("pissa", "olora", "corda", "astra", "lora_ga"))
+
+
 def _pattern_name(module: str) -> str:
     return ".".join(keys.fused_experts(module) or [module])
 

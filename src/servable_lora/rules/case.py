@@ -9,6 +9,7 @@ from servable_lora.model import keys
 from servable_lora.model.adapter import Adapter, Pair
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
+from servable_lora.model.evidence import Probe, SmokeResult
 from servable_lora.model.layers import Experts, Size
 from servable_lora.model.prompt import Prompt, PromptNeed, prompt_needs
 from servable_lora.model.training import Training
@@ -51,6 +52,8 @@ class Case:
     """The stop token, if the base's embedding of it is zero."""
     training: Training | None = None
     prompt: Prompt | None = None
+    probe: Probe | None = None
+    smoke: SmokeResult | None = None
     recorded_files: Mapping[str, Digest] | None = None
     manifest_error: str | None = None
 

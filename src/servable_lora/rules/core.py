@@ -47,6 +47,10 @@ class Rule:
     def explanation(self) -> str:
         return inspect.getdoc(self.check) or ""
 
+    @property
+    def label(self) -> str:
+        return f"{self.kind}, stops preflight" if self.irreparable else self.kind
+
     def findings(self, case: Case) -> list[Finding]:
         severity: Severity = "warning" if self.kind == "unchecked" else self.kind
         return [

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from servable_lora.model import keys
+from servable_lora.model.config import changes_base
 from servable_lora.rules.case import Case, keys_of
 from servable_lora.rules.core import Family, Problem
 from servable_lora.text import some
@@ -27,16 +28,13 @@ _HAS_PLAIN_FORM = {
     "enable_lora": "the merged linear layers of PEFT 0.2",
 }
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica")
-_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
 _HEADS = ("score", "classifier")
 
 
 def _init(case: Case) -> str | None:
     """How the adapter was initialised. Training's record wins, since editing the config does not restore the base."""
     trained = case.training.init_lora_weights if case.training else None
-    init = (
-        trained if trained and trained.startswith((*_BASE_CHANGING_INITS, "loftq")) else case.config.init_lora_weights
-    )
+    init = trained if changes_base(trained) or trained == "loftq" else case.config.init_lora_weights
     return init.lower() if isinstance(init, str) else None
 
 
@@ -64,7 +62,7 @@ def needs_conversion(case: Case) -> Iterator[Problem]:
     also ignores `rank_pattern` and `alpha_pattern`.
     """
     config, init = case.config, _init(case)
-    if init and init.startswith(_BASE_CHANGING_INITS):
+    if changes_base(init):
         yield Problem(
             f"init_lora_weights={init!r} changed the base's weights, and the adapter only fits the changed base.",
             "Save the initial adapter, and convert with save_pretrained(path_initial_model_for_weight_conversion=...).",

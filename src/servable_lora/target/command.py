@@ -2,12 +2,13 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from servable_lora.model.base import BaseModel
 from servable_lora.model.prompt import PromptNeed
 from servable_lora.target.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS
-from servable_lora.target.server import Target
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Needs:
     def flags(self, adapter_path: str) -> list[str]:
         flags = ["--enable-lora"]
         if self.rank > DEFAULT_RANK_LIMIT:
-            flags += ["--max-lora-rank", str(self.rank_limit)]
+            flags += ["--max-lora-rank", str(self.rank_limit or RANK_LIMITS[-1])]
         if self.embedding_flag:
             flags += ["--enable-lora-embedding-modules"]
         if self.tower_flag:
@@ -45,22 +46,40 @@ class Needs:
         return flags
 
 
-def serve_command(base: BaseModel, target: Target, needs: Needs, name: str, path: str) -> list[str]:
-    """`name` is what requests call the adapter. Characters that would need quoting are replaced."""
-    flags = list(target.flags.argv) if target.flags else needs.flags(path)
-    if base.revision and "--revision" not in flags:
-        flags = ["--revision", base.revision, *flags]
+def combined(needs: Sequence[Needs]) -> Needs:
+    """What one server for all of these adapters needs. Their prompts are left to the caller: those cannot be mixed."""
+    names = [field.name for field in fields(Needs) if field.name != "prompt"]
+    return Needs(**{name: max(getattr(each, name) for each in needs) for name in names})
+
+
+class Module(NamedTuple):
+    """One entry of `--lora-modules`."""
+
+    name: str
+    path: str
+    fused_experts: bool = False
+
+
+def module_name(name: str, base: BaseModel) -> str:
+    """What requests will call the adapter. Characters that would need quoting are replaced."""
     name = re.sub(r"[^\w.-]+", "-", name).strip("-.") or "adapter"
-    if name == base.id:
-        name += "-lora"
-    # vLLM takes a value with a comma for JSON and splits any other at each `=`. It keeps the last `--lora-modules`.
-    mixed = target.flags.mixed_experts if target.flags else needs.mixed_experts
-    layout = {"is_3d_lora_weight": True} if mixed and needs.fused_experts else {}
-    module = (
-        json.dumps({"name": name, "path": path, **layout}) if layout or {",", "="} & set(path) else f"{name}={path}"
-    )
-    if "--lora-modules" in flags:
-        flags.insert(len(flags) - flags[::-1].index("--lora-modules"), module)
+    return f"{name}-lora" if name == base.id else name
+
+
+def serve_command(base: BaseModel, flags: Sequence[str], modules: Sequence[Module]) -> list[str]:
+    argv = [*(["--revision", base.revision] if base.revision and "--revision" not in flags else []), *flags]
+    entries = [_entry(module, "--enable-mixed-moe-lora-format" in flags) for module in modules]
+    if "--lora-modules" in argv:  # vLLM keeps only the last such flag
+        after = len(argv) - argv[::-1].index("--lora-modules")
+        argv[after:after] = entries
     else:
-        flags += ["--lora-modules", module]
-    return ["vllm", "serve", base.id, *flags]
+        argv += ["--lora-modules", *entries]
+    return ["vllm", "serve", base.id, *argv]
+
+
+def _entry(module: Module, mixed: bool) -> str:
+    """vLLM takes a value with a comma for JSON, and splits any other at each `=` (`LoRAParserAction`)."""
+    layout = {"is_3d_lora_weight": True} if mixed and module.fused_experts else {}
+    if layout or {",", "="} & set(module.name + module.path):
+        return json.dumps({"name": module.name, "path": module.path, **layout})
+    return f"{module.name}={module.path}"

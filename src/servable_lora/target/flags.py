@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -48,6 +49,7 @@ class ServerFlags:
     max_expert_rank: int | None
     target_modules: list[str] | None
     tensor_parallel: int
+    pipeline_parallel: int
     model_impl: str
     dtype: str
     lora_dtype: str
@@ -70,13 +72,23 @@ def parse_flags(text: str) -> ServerFlags:
     parser.add_argument("--max-expert-lora-rank", dest="max_expert_rank", type=int)
     parser.add_argument("--lora-target-modules", dest="target_modules", nargs="+")
     parser.add_argument("--tensor-parallel-size", "-tp", dest="tensor_parallel", type=int, default=1)
+    parser.add_argument("--pipeline-parallel-size", "-pp", dest="pipeline_parallel", type=int, default=1)
     for flag in ("--model-impl", "--dtype", "--lora-dtype"):
         parser.add_argument(flag, default="auto")
     parsed, _ = parser.parse_known_args(argv)
-    if parsed.tensor_parallel < 1:
-        parser.error("--tensor-parallel-size must be at least 1")
+    if min(parsed.tensor_parallel, parsed.pipeline_parallel) < 1:
+        parser.error("a parallel size must be at least 1")
     unmodelled = (name for name, *values in options if name.split(".")[0] in _UNMODELLED and values != ["auto"])
     return ServerFlags(tuple(argv), tuple(unmodelled), **vars(parsed))
+
+
+def secrets_in(argv: Sequence[str]) -> list[str]:
+    return [word for option in _options(shlex.join(argv)) if _is_secret(option[0]) for word in option]
+
+
+def without(argv: Sequence[str], starts: tuple[str, ...]) -> list[str]:
+    """`argv` without the flags whose names start in one of these ways, and without their values."""
+    return [word for option in _options(shlex.join(argv)) if not option[0].startswith(starts) for word in option]
 
 
 def _options(text: str) -> list[list[str]]:

@@ -9,9 +9,9 @@ from packaging.version import InvalidVersion, Version
 
 from servable_lora.errors import UsageError
 from servable_lora.target import facts
-from servable_lora.target.flags import ServerFlags
+from servable_lora.target.flags import ServerFlags, parse_flags
 
-Source = Literal["given", "manifest", "installed", "newest"]
+Source = Literal["given", "smoke", "manifest", "installed", "newest"]
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,25 @@ def parse_version(text: str) -> Version:
     return Version(f"{version}.0") if str(version) == f"{version.major}.{version.minor}" else version
 
 
-def choose_target(given: Version | None, flags: ServerFlags | None, recorded: Version | None = None) -> Target:
-    if given:
-        return Target(given, "given", flags)
-    if recorded:
-        return Target(recorded, "manifest", flags)
-    try:
-        return Target(parse_version(metadata.version("vllm")), "installed", flags)
-    except (metadata.PackageNotFoundError, UsageError):
-        return Target(facts.KNOWN_VERSIONS[-1], "newest", flags)
+@dataclass(frozen=True)
+class Wish:
+    """What the user has said about the server."""
+
+    version: Version | None = None
+    flags: ServerFlags | None = None
+    smoked: Version | None = None
+    """The version that a smoke test will run."""
+
+    @classmethod
+    def of(cls, vllm: str | None, vllm_args: str | None) -> "Wish":
+        return cls(None if vllm is None else parse_version(vllm), None if vllm_args is None else parse_flags(vllm_args))
+
+    def target(self, recorded: Version | None = None) -> Target:
+        choices: dict[Source, Version | None] = {"given": self.version, "smoke": self.smoked, "manifest": recorded}
+        for source, version in choices.items():
+            if version:
+                return Target(version, source, self.flags)
+        try:
+            return Target(parse_version(metadata.version("vllm")), "installed", self.flags)
+        except (metadata.PackageNotFoundError, UsageError):
+            return Target(facts.KNOWN_VERSIONS[-1], "newest", self.flags)

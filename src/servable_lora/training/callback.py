@@ -7,8 +7,9 @@ from typing import Any, Literal, get_args
 from transformers import TrainerCallback
 
 from servable_lora.errors import PreflightError, UsageError
-from servable_lora.target.flags import parse_flags
-from servable_lora.target.server import choose_target, parse_version
+from servable_lora.smoke.options import Smoke, as_smoke
+from servable_lora.smoke.tester import Tester
+from servable_lora.target.server import Wish
 from servable_lora.text import nearest
 from servable_lora.training import preflight
 from servable_lora.training.job import Job
@@ -35,6 +36,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         vllm_args: The flags of a server that already exists, as one string.
         preflight: What to do, before the first step, about a set-up that can never be served.
         on_failure: What to do about a checkpoint that is not servable.
+        smoke: Also try the adapters in a real vLLM: `"loader"`, `"engine"`, a running server's URL, or a `Smoke`.
         export_dir: A folder for serve-ready copies that checkpoint rotation never deletes.
     """
 
@@ -45,6 +47,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         vllm_args: str | None = None,
         preflight: Preflight = "raise",
         on_failure: OnFailure = "warn",
+        smoke: Smoke | str | None = None,
         export_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         for name, value, choices in [("preflight", preflight, Preflight), ("on_failure", on_failure, OnFailure)]:
@@ -54,9 +57,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             raise UsageError(f"export_dir is {export_dir!r}. It must be the path of a folder.")
         self._preflight, self._on_failure = preflight, on_failure
         self._export_dir = Path(export_dir).expanduser().absolute() if export_dir else None
-        self._target = choose_target(
-            None if vllm is None else parse_version(vllm), None if vllm_args is None else parse_flags(vllm_args)
-        )
+        self._wish, self._smoke = Wish.of(vllm, vllm_args), as_smoke(smoke)
         self._saves: Saves | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -79,6 +80,8 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         if objection and saves and args.should_save:
             logger.warning("%s", objection.message)
             saves.outcomes.told.update(objection.findings)
+        if saves and saves.trials:
+            saves.trials.begin()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saves:
@@ -89,10 +92,16 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             self._saves.outcomes.act(calling_trainer(), control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._saves:
-            with contained("gather the final adapter"):
-                self._saves.gather()  # the last point that every rank is sure to pass
-            self._saves.outcomes.finish()
+        if (saves := self._saves) is None:
+            return
+        # The last point that every rank is sure to pass.
+        if saves.trials:
+            saves.trials.record()
+        with contained("gather the final adapter"):
+            saves.gather()
+        if saves.trials:
+            saves.trials.end(lambda: saves.run)
+        saves.outcomes.finish()
 
     def _attach(self) -> None:
         if self._saves:
@@ -101,4 +110,6 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         with contained("take hold of the trainer's saves, so none will be verified"):
             trainer = calling_trainer()
             job = Job.of(trainer)
-            self._saves = Saves(trainer, job, self._target, Outcomes(job, self._on_failure, self._export_dir))
+            wish = Tester(self._smoke).aim(self._wish) if self._smoke and job.writes else self._wish
+            outcomes = Outcomes(job, self._on_failure, self._export_dir)
+            self._saves = Saves(trainer, job, wish.target(), outcomes, self._smoke)

@@ -32,6 +32,17 @@ def export(folder: Path, manifest: Manifest, export_dir: Path) -> Path:
     return destination
 
 
+def withdraw(export: Path, others: list[Path]) -> None:
+    """If `latest` is this export, which a smoke test has failed, make it the last of the others."""
+    latest = export.with_name("latest")
+    if latest.resolve() != export.resolve():
+        return
+    if others:
+        atomic.link(latest, others[-1].name)
+    else:
+        latest.unlink()
+
+
 def copy_served_files(folder: Path, manifest: Manifest, destination: Path) -> None:
     for name in manifest.files:
         atomic.copy(folder / name, destination / name)

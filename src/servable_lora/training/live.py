@@ -36,10 +36,13 @@ def adapter_folders(model: Any) -> dict[str, str]:
     return dict.fromkeys(model.active_adapters(), ".")
 
 
+def active_adapters(model: Any) -> list[str]:
+    return list(model.active_adapters() if callable(model.active_adapters) else model.active_adapters)
+
+
 def frozen_adapters(model: Any) -> set[str]:
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     trained = {match["adapter"] for name in _trainable(model) if (match := _ADAPTER_PART.search(name))}
-    return set(model.peft_config) - trained - set(active)
+    return set(model.peft_config) - trained - set(active_adapters(model))
 
 
 def unsaved_parameters(model: Any) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from servable_lora.errors import NotServableError, PreflightError, UsageError
+from servable_lora.smoke.options import Smoke
 from servable_lora.text import nearest
 from servable_lora.training.callback import ServableLoRA
 
@@ -31,10 +32,9 @@ def callback_from(entry: object) -> ServableLoRA | None:
         return ServableLoRA() if entry else None
     if not isinstance(entry, Mapping):
         raise UsageError(f"The entry is {entry!r}. It must be true, false, or a mapping of the callback's arguments.")
-    options, known = dict(entry), list(inspect.signature(ServableLoRA).parameters)
-    for name in options:
-        if name not in known:
-            raise UsageError(f"There is no option {name!r}. {nearest(str(name), known)}")
+    options = _checked(entry, ServableLoRA)
+    if isinstance(smoke := options.get("smoke"), Mapping):
+        options["smoke"] = Smoke(**{"level": "engine", **_checked(smoke, Smoke)})
     if options.get("preflight") is False:  # YAML reads a bare `off` as false
         options["preflight"] = "off"
     if isinstance(version := options.get("vllm"), float):
@@ -42,3 +42,11 @@ def callback_from(entry: object) -> ServableLoRA | None:
             raise UsageError(f'YAML read vllm as the number {version}. Put it in quotes, as in "{version}0".')
         options["vllm"] = str(version)
     return ServableLoRA(**options)
+
+
+def _checked(options: Mapping[str, Any], owner: type) -> dict[str, Any]:
+    known = list(inspect.signature(owner).parameters)
+    for name in options:
+        if name not in known:
+            raise UsageError(f"There is no option {name!r}. {nearest(str(name), known)}")
+    return dict(options)

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 from transformers import Trainer
 
 from servable_lora.errors import NotServableError
+from servable_lora.manifest import write_manifest
+from servable_lora.pipeline import Subject, assess
 from servable_lora.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.rules import Finding, Verdict
 from servable_lora.text import count
@@ -30,6 +32,18 @@ class _Checkpoint(NamedTuple):
     """Why it is not servable, unless that is to be expected."""
 
 
+class Kept(NamedTuple):
+    """An adapter of a checkpoint, and its export."""
+
+    certified: Certified
+    export: Path | None
+
+    @property
+    def place(self) -> Path | None:
+        """Where its files still are."""
+        return next((path for path in (self.export, self.certified.subject.folder) if path and path.is_dir()), None)
+
+
 class Outcomes:
     """The verdicts of one training run."""
 
@@ -38,9 +52,10 @@ class Outcomes:
         self.halted = False
         """Whether a bad checkpoint has ended the run. The same on every rank."""
         self.told: set[Finding] = set()
-        self._history: list[_Checkpoint] = []
+        self.kept: list[Kept] = []
+        self._history: dict[int | None, _Checkpoint] = {}
+        self._late_failures: list[str] = []
         self._unshared: _Checkpoint | None = None
-        self._good: list[Path] = []
         self._held = contextlib.ExitStack()
 
     def record(self, saved: list[Certified], *, checkpoint: bool) -> None:
@@ -57,14 +72,42 @@ class Outcomes:
             for report in reports
             if report.verdict == "unservable" and not self._is_warming_up(report)
         ]
+        while self._late_failures:
+            failures.append(self._late_failures.pop())
         self._unshared = _Checkpoint(verdict, sum(len(_errors(r)) for r in reports), "\n".join(failures) or None)
-        self._history.append(self._unshared)
-        if verdict == "servable":
-            self._good += filter(None, [exports[0], Path(reports[0].path)])
+        self._history[reports[0].step] = self._unshared
+        self.kept = [each for each in [*self.kept, *map(Kept, saved, exports)] if each.place]
         if failures and self._on_failure != "warn":
             # The checkpoint completes, so that it resumes, but it must not displace a good one here or on the Hub.
             self._held.enter_context(replaced(self._job.args, "save_total_limit", None))
             self._held.enter_context(replaced(self._job.args, "push_to_hub", False))
+
+    def hear(self, subject: Subject) -> None:
+        """Called in the background, with the smoke test of an earlier checkpoint. A failure counts for the next."""
+        if subject.case.smoke:
+            self._announce(report := assess(subject))
+            if report.verdict == "unservable":
+                self._late_failures.append(f"{_headline(report)}:{spelled_out(_errors(report))}")
+                self._mark_down(report)
+
+    def revise(self, revised: list[Kept]) -> None:
+        """Once training has ended, with `kept` as the smoke tests have left it."""
+        self.kept = revised
+        for certified, export in revised:
+            if certified.subject.case.smoke:
+                self._announce(certified.report)
+                self._mark_down(certified.report)
+                if export and export.is_dir():
+                    write_manifest(export, certified.manifest)
+        for failed in (
+            each.export for each in revised if each.export and each.certified.report.verdict == "unservable"
+        ):
+            good = [each.export for each in revised if each.export and each.certified.report.verdict == "servable"]
+            copies.withdraw(failed, [export for export in good if export.parent == failed.parent])
+
+    def _mark_down(self, report: AdapterReport) -> None:
+        if report.verdict != "servable" and self._history[report.step].verdict != "unservable":
+            self._history[report.step] = _Checkpoint(report.verdict, len(_errors(report)), _headline(report))
 
     def act(self, trainer: Any, control: Any) -> None:
         """Called on every rank once a checkpoint is complete, so that they log it and end together."""
@@ -93,10 +136,13 @@ class Outcomes:
         self._held.close()
         if not self._history:
             return
-        good = sum(each.verdict == "servable" for each in self._history)
-        newest = next((path for path in reversed(self._good) if path.is_dir()), None)
+        history = self._history
+        good = sum(each.verdict == "servable" for each in history.values())
+        sound = [each for each in self.kept if each.place and history[each.certified.report.step].verdict == "servable"]
+        last = max(sound, key=lambda each: each.certified.report.step or 0, default=None)
+        newest = last and (folder if (folder := last.certified.subject.folder).is_dir() else last.export)
         ending = f" The newest is {newest}." if newest else " Rotation has deleted them." if good else ""
-        level = logging.WARNING if any(each.failure for each in self._history) or not newest else logging.INFO
+        level = logging.WARNING if any(each.failure for each in history.values()) or not newest else logging.INFO
         logger.log(level, "Servable: %d of %s.%s", good, count(len(self._history), "checkpoint"), ending)
 
     def _announce(self, report: AdapterReport) -> None:
@@ -105,9 +151,11 @@ class Outcomes:
             logger.info("%s has a zero update, as is usual during warm-up", report.path)
             return
         rules = ", ".join(dict.fromkeys(finding.rule for finding in report.findings))
+        parity = report.smoke and report.smoke.parity
+        evidence = f"{report.evidence} check{f': {parity.in_words()}' if parity else ''}"
         news = [finding for finding in report.findings if finding not in self.told]
         self.told.update(news)
-        logger.log(_LEVELS[report.verdict], "%s (%s)%s", _headline(report), rules or "static check", spelled_out(news))
+        logger.log(_LEVELS[report.verdict], "%s (%s)%s", _headline(report), rules or evidence, spelled_out(news))
 
     def _is_warming_up(self, report: AdapterReport) -> bool:
         """The learning rate starts at zero, and in 16 bits the first small updates can round to nothing."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servable_lora import atomic, pipeline
+from servable_lora.base_weights import examine
 from servable_lora.errors import ReadError
 from servable_lora.manifest import Manifest, TargetRecord, write_manifest
 from servable_lora.model.adapter import Adapter, read_adapter
@@ -11,6 +12,7 @@ from servable_lora.model.base import BaseModel
 from servable_lora.model.prompt import Prompt
 from servable_lora.model.sources import local_folder
 from servable_lora.model.training import Training
+from servable_lora.pipeline import Subject
 from servable_lora.report import AdapterReport
 from servable_lora.rules import Case
 from servable_lora.target.server import Target
@@ -22,8 +24,11 @@ from servable_lora.training.log import contained
 
 class Certified(NamedTuple):
     name: str
+    subject: Subject
     report: AdapterReport
     manifest: Manifest
+    root: Path | None
+    """The folder above the adapter's own, if that has a manifest for it too."""
 
 
 class Run:
@@ -67,27 +72,39 @@ class Run:
         )
         return Case(adapter, self.target, self.base, self.base_error, training=training, prompt=self._prompt)
 
-    def certify(self, folder: Path, names: list[str] | None = None, *, converted: bool = False) -> list[Certified]:
-        """Verify the adapters that were just saved under `folder`, and write their manifests."""
+    def read(self, folder: Path, names: list[str] | None = None, *, converted: bool = False) -> dict[str, Subject]:
+        """The adapters that were just saved under `folder`, by name."""
         folders = live.adapter_folders(self.job.model)
-        names = [name for name in names or folders if name not in self.frozen]
-        certified = []
-        for name in names:
+        subjects = {}
+        for name in (name for name in names or folders if name not in self.frozen):
             path = folder / folders[name]
             for file, content in self._prompt_files.items():
                 atomic.write(path / file, content)
             case = self.case(read_adapter(path, also=self._prompt_files), name, converted=converted)
-            report = pipeline.assess(case, path, self.job.state.global_step)
-            certified.append(Certified(name, report, self._manifest(case, report, ".")))
-            with contained(f"write the manifest in {path}"):
-                write_manifest(path, certified[-1].manifest)
-                if name == names[0] and all(folders[other] != "." for other in names):
-                    write_manifest(folder, self._manifest(case, report, folders[name]))
+            subjects[name] = Subject(examine(case, path), path, self.job.state.global_step)
+        return subjects
+
+    def certify(self, folder: Path, subjects: dict[str, Subject]) -> list[Certified]:
+        """Judge them, and write their manifests."""
+        has_own = any(subject.folder == folder for subject in subjects.values())
+        return [
+            self.write(name, subject, None if has_own or number else folder)
+            for number, (name, subject) in enumerate(subjects.items())
+        ]
+
+    def write(self, name: str, subject: Subject, root: Path | None) -> Certified:
+        report = pipeline.assess(subject)
+        certified = Certified(name, subject, report, self._manifest(subject, report, "."), root)
+        with contained(f"write the manifest in {subject.folder}"):
+            if subject.folder.is_dir():  # unless rotation has taken it since it was read
+                write_manifest(subject.folder, certified.manifest)
+                if root:
+                    write_manifest(root, self._manifest(subject, report, subject.folder.relative_to(root).as_posix()))
         return certified
 
-    def _manifest(self, case: Case, report: AdapterReport, adapter_path: str) -> Manifest:
+    def _manifest(self, subject: Subject, report: AdapterReport, adapter_path: str) -> Manifest:
+        case, flags = subject.case, self.target.flags
         assert case.training is not None
-        flags = self.target.flags
         return Manifest(
             schema_version=1,
             verdict=report.verdict,
@@ -96,10 +113,12 @@ class Run:
             adapter_path=adapter_path,
             files=case.adapter.files,
             target=TargetRecord(report.target, self.target.source, flags.argv if flags else None),
-            serve=report.serve and pipeline.command(case, Path(report.path), adapter_path),
+            serve=report.serve and pipeline.command(subject, adapter_path),
             training=case.training,
             lora=case.adapter.config,
             prompt=self._prompt,
+            smoke=case.smoke,
+            probe=case.probe,
             libraries=self._libraries,
             base=self.base,
         )

@@ -14,6 +14,7 @@ import torch
 from peft import PeftModel
 
 from servable_lora.model.adapter import holds_adapter
+from servable_lora.smoke.options import Smoke
 from servable_lora.target.server import Target
 from servable_lora.training import hub, live, repeats
 from servable_lora.training.buckets import NoRoomError
@@ -24,6 +25,7 @@ from servable_lora.training.patching import Call, argument, invoke, replaced, wr
 from servable_lora.training.run import Run
 from servable_lora.training.shards import Shards, StateDict
 from servable_lora.training.staging import EmptyWeightsError, save_staged
+from servable_lora.training.trials import Trials
 
 _NO_COPY = (
     "the model is sharded, and this rank holds no current copy of the adapter. "
@@ -34,12 +36,15 @@ _NO_COPY = (
 class Saves:
     """Makes each save of one training run whole, and hands its verdict to `outcomes`."""
 
-    def __init__(self, trainer: Any, job: Job, target: Target, outcomes: Outcomes) -> None:
+    def __init__(self, trainer: Any, job: Job, target: Target, outcomes: Outcomes, smoke: Smoke | None) -> None:
         self.job, self._target, self.outcomes = job, target, outcomes
         self.base_vocab_size: int | None = None
         """Agreed between the ranks, since it decides whether the embeddings are gathered."""
         self._shards = _shards_of(trainer, job)
         self._repeats = repeats.Repeats(job.model)
+        self.trials = None
+        if smoke and job.model is not None:
+            self.trials = Trials(job, trainer.model_wrapped, smoke, outcomes, self._weights, sharded=bool(self._shards))
         self._fell_back = False
         self._pending: dict[Path, bool] = {}  # the folders that `save_model` is writing, and whether it was refused
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
@@ -62,6 +67,13 @@ class Saves:
     def _names(self) -> live.SavedNames:
         return live.SavedNames(self.job.model, self.base_vocab_size)
 
+    def _weights(self) -> StateDict | None:
+        """The adapter as it is now, if this rank knows it."""
+        names = self._names()
+        if self._shards:
+            return self._shards.whole(names)
+        return {name: tensor for name, tensor in self.job.model.named_parameters() if name in names}
+
     def _save_model(self, trainer: Any, original: Callable[..., Any], call: Call) -> Any:
         model = self.job.model
         if model is None or live.lora_model(trainer.model) is not model:  # merged and unloaded, say
@@ -70,6 +82,9 @@ class Saves:
         by_trainer = argument(call, "_internal_call", False)
         checkpoint = by_trainer and trainer.is_in_train and folder.name == f"checkpoint-{trainer.state.global_step}"
         gathers = self._shards.stock_gathers(trainer) if self._shards else []
+
+        if checkpoint and self.trials:
+            self.trials.record()
 
         # With push_to_hub, this call makes a second one and then uploads. That one takes the folder and certifies it.
         self._pending[folder] = False
@@ -177,7 +192,12 @@ class Saves:
     ) -> None:
         if self.job.writes:
             with contained(f"verify {folder}"):
-                self.outcomes.record(self.run.certify(folder, names, converted=converted), checkpoint=checkpoint)
+                subjects = self.run.read(folder, names, converted=converted)
+                if self.trials:
+                    subjects = self.trials.saved(subjects, checkpoint=checkpoint)
+                self.outcomes.record(self.run.certify(folder, subjects), checkpoint=checkpoint)
+                if self.trials and checkpoint:
+                    self.trials.submit(subjects)
 
 
 def _shards_of(trainer: Any, job: Job) -> Shards | None:

@@ -1,0 +1,65 @@
+"""`servable-lora serve`."""
+
+import json
+import os
+import shlex
+import shutil
+from typing import Annotated
+
+import typer
+
+from servable_lora.cli import options
+from servable_lora.cli.render import render_findings
+from servable_lora.cli.terminal import progress_bar, say, usage_errors
+from servable_lora.errors import UsageError
+from servable_lora.serving import Plan, plan
+from servable_lora.smoke.options import find_python
+from servable_lora.text import printable
+
+
+def serve(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[NAME=]PATH... [-- FLAGS]", help="Adapters on one base, then any more flags for vLLM."),
+    ],
+    base: options.Base = None,
+    vllm: options.Vllm = None,
+    vllm_python: options.VllmPython = None,
+    only_print: Annotated[
+        bool, typer.Option("--print", help="Print the command and a request, and run nothing.")
+    ] = False,
+) -> None:
+    """Verify adapters, work out vLLM's flags, and serve them. A training run's folder stands for its last adapter."""
+    from servable_lora.smoke.children import Installation, NotRunError, find_vllm
+
+    split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
+    with usage_errors(), progress_bar() as progress:
+        installed: Installation | None = None
+        try:
+            installed = find_vllm(find_python(vllm_python))
+        except NotRunError as error:
+            if vllm_python or not (only_print or shutil.which("vllm")):
+                raise UsageError(f"{error.detail} Name one that has with --vllm-python, or add --print.") from None
+        found = plan(words[:split], words[split:], base, vllm or (installed and installed.version), progress)
+    render_findings(found.report)
+    if found.report.verdict != "servable":
+        if found.shown:
+            say(f"To serve it all the same:\n  {printable(shlex.join(found.shown))}", always=True)
+        raise typer.Exit(found.report.exit_code())
+    if only_print:
+        typer.echo(printable(shlex.join(found.shown)))
+        say(
+            f"A request selects an adapter by its name. With the base's name, the base answers:\n  {_request(found)}",
+            always=True,
+        )
+        return
+    say(printable(shlex.join(found.shown)), always=True)
+    command = installed.command(found.argv[2], found.argv[3:]) if installed else list(found.argv)
+    os.execvp(command[0], command)
+
+
+def _request(found: Plan) -> str:
+    port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else "8000"
+    body = json.dumps({"model": found.names[0], "messages": [{"role": "user", "content": "Hello"}]})
+    url = f"http://127.0.0.1:{port}/v1/chat/completions"
+    return printable(shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body]))

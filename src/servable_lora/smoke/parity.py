@@ -1,0 +1,42 @@
+"""Comparing vLLM's log-probabilities with the trained model's. docs/smoke.md shows how well these limits do."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from servable_lora.model.evidence import Parity
+
+PROBE_TEXT = (
+    "The river runs past the old mill, and in spring the water rises to the second step. A baker opens her shop at "
+    "six, when the street is still quiet. If a train travels 120 km in two hours, its mean speed is 60 km/h.\n"
+    "def area(width, height):\n    return width * height\n"
+    "Question: which is heavier, a litre of water or a litre of oil?\nAnswer: the water, by about a tenth. "
+    "Merci beaucoup, et bonne journée. Please list three fruits: apple, pear, plum."
+)
+PROBE_TOKENS = 128
+
+SLOPE_TOLERANCE = 0.1
+CLEAR_SIGNAL = 10  # times the floor
+FLOAT32_FLOOR, HALF_FLOOR = 0.01, 0.25  # two sides that differ by more do not share a base
+
+
+def distance(a: Sequence[float], b: Sequence[float]) -> float:
+    return float(np.sqrt(np.mean(np.square(np.subtract(a, b)))))
+
+
+def measure(
+    reference: tuple[Sequence[float], Sequence[float]], served: tuple[Sequence[float], Sequence[float]], gain: float
+) -> Parity:
+    """Each side is its base model's log-probabilities, and then those with the adapter."""
+    want, got = (np.subtract(adapted, base) for base, adapted in (reference, served))
+    slope = float(got @ want / (want @ want)) if want.any() else 0.0
+    return Parity(slope, distance(list(got), list(want)), distance(reference[0], served[0]), distance(*reference), gain)
+
+
+def is_clear(parity: Parity) -> bool:
+    """Whether the effect stands far enough above rounding to be judged."""
+    return parity.signal > CLEAR_SIGNAL * parity.floor
+
+
+def agrees(parity: Parity) -> bool:
+    return abs(parity.slope - 1) <= SLOPE_TOLERANCE and parity.residual <= 2 * parity.floor + 0.02 * parity.signal

@@ -1,0 +1,1 @@
+"""Programs for other interpreters, which need not have this package. None of them imports from it."""

@@ -1,0 +1,92 @@
+import json
+import shlex
+import sys
+
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from examples import cpu_vllm
+from servable_lora.cli import app
+from tests.support import systems, tiny, vllm
+from tests.support.adapters import Q_B, Folder, as_if_trained, save_adapter
+
+
+def printed(*words):
+    result = CliRunner().invoke(app, ["serve", "--print", *map(str, words)], catch_exceptions=False)
+    return result.exit_code, shlex.split(result.stdout), " ".join(result.stderr.split())
+
+
+def test_one_command_has_what_each_adapter_needs(base, adapter, tmp_path):
+    wide = save_adapter(base, tmp_path / "wide", r=128, target_modules=["q_proj", "lm_head"])
+    code, argv, said = printed(adapter.path, f"big={wide.path}", "--", "--port", "9000", "--api-key", "hush")
+    assert code == 0
+    assert argv == [
+        *("vllm", "serve", str(base), "--enable-lora", "--max-lora-rank", "128", "--enable-lora-embedding-modules"),
+        *("--port", "9000", "--lora-modules", f"adapter={adapter.path}", f"big={wide.path}"),
+    ]
+    assert ":9000/v1/chat/completions" in said
+    assert '"model": "adapter"' in said
+
+
+def test_nothing_is_served_if_one_is_broken_or_the_flags_spoil_it(adapter, tmp_path):
+    broken = adapter.copy(tmp_path / "broken").put({Q_B: torch.empty(0)})
+    assert printed(adapter.path, broken.path)[:2] == (1, [])
+    code, argv, said = printed(adapter.path, "--", "--max-lora-rank", "1")
+    assert (code, argv, "missing-flag" in said) == (1, [], True)
+
+
+def test_what_is_not_checked_is_shown_and_not_run(adapter):
+    code, argv, said = printed(adapter.configure(use_something_new=True).path)
+    assert (code, argv, "vllm serve" in said) == (3, [], True)
+
+
+def test_adapters_that_cannot_share_a_server(base, adapter, tmp_path):
+    other = save_adapter(tiny.save_base(tmp_path / "base"), tmp_path / "other")
+    templated = adapter.copy(tmp_path / "templated")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = "{{ messages[0]['content'] }}"
+    tokenizer.save_pretrained(templated.path)
+    for second, reason in [(other, "one base"), (adapter, "Name them"), (templated, "values of --chat-template")]:
+        code, _, said = printed(adapter.path, second.path)
+        assert (code, reason in said) == (2, True)
+    assert str(templated.path / "chat_template.jinja") in printed(f"a={templated.path}", f"b={templated.path}")[1]
+
+
+@pytest.mark.slow
+def test_three_adapters_of_different_ranks_answer_through_one_server(base, tmp_path):
+    models = {f"rank{rank}": as_if_trained(tiny.lora_model(base, r=rank)) for rank in (4, 16, 48)}
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    server = cpu_vllm.Server(cpu_vllm.free_port())
+    command = [
+        sys.executable,
+        "-m",
+        "servable_lora",
+        "serve",
+        *models,
+        "--vllm-python",
+        systems.python_of("vllm"),
+        "--",
+    ]
+    command += [*cpu_vllm.CPU_FLAGS.split(), "--host", "127.0.0.1", "--port", str(server.port)]
+    with cpu_vllm.running(command, server, cwd=tmp_path, log=tmp_path / "log"):
+        engine = vllm.Engine(server, str(base))
+        assert max(engine.error(name, tiny.log_probabilities(model)) for name, model in models.items()) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interface", ["llm", pytest.param("async", marks=pytest.mark.sweep)])
+def test_the_offline_example_answers_as_the_trained_model(base, tmp_path, interface):
+    model = as_if_trained(tiny.lora_model(base, r=32)).eval()
+    model.save_pretrained(adapter := Folder(tmp_path / "adapter").path)
+    options = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256, "max_num_batched_tokens": 256}
+    options |= {"max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.1}
+    command = [systems.python_of("vllm"), "examples/offline.py", interface, base, adapter, json.dumps(options)]
+    systems.finish(systems.start(command, tmp_path / "log", **cpu_vllm.ENVIRONMENT), tmp_path / "log")
+    ids = transformers.AutoTokenizer.from_pretrained(base)(
+        "What is the capital of France?", return_tensors="pt"
+    ).input_ids
+    want = model.generate(input_ids=ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :].tolist()
+    assert f"tokens: {want}" in (tmp_path / "log").read_text()

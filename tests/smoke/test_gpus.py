@@ -1,0 +1,67 @@
+"""The table is written by hand in `nvidia-smi`'s format. Only the tests marked `gpu` see a real card."""
+
+import os
+
+import pytest
+
+from servable_lora import Smoke, verify
+from servable_lora.smoke import doctor, gpus
+from servable_lora.smoke.gpus import GIB, NoRoomError, choose
+from servable_lora.smoke.options import find_python
+
+TABLE = """\
+0, GPU-aaaa, NVIDIA H100 80GB HBM3, 81559, 9000, 9.0, 580.65.06
+1, GPU-bbbb, NVIDIA H100 80GB HBM3, 81559, 45000, 9.0, 580.65.06
+2, GPU-cccc, NVIDIA H100 80GB HBM3, 81559, 81000, 9.0, 580.65.06
+3, GPU-dddd, NVIDIA H100 80GB HBM3, 81559, 50000, 9.0, 580.65.06
+4, GPU-eeee, NVIDIA A100-SXM4-40GB, [N/A], [N/A], 8.0, 580.65.06
+"""
+CARDS = gpus.parse(TABLE)
+
+
+@pytest.fixture(autouse=True)
+def _all_visible(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+def test_the_freest_gpu_and_no_more_of_it_than_is_needed():
+    assert choose(CARDS, 16 * GIB) == ((2,), pytest.approx(20.6 / 79.6, abs=0.002))
+
+
+def test_a_large_model_is_spread():
+    assert choose(CARDS, 75 * GIB).numbers == (2, 3)
+    with pytest.raises(NoRoomError, match="needs about 157 GiB"):
+        choose(CARDS, 140 * GIB)
+
+
+def test_the_user_s_choices_hold():
+    assert choose(CARDS, GIB, count=4).numbers == (0, 1, 2, 3)
+    assert choose(CARDS, GIB, named=[1], share=0.5) == ((1,), 0.5)
+    with pytest.raises(NoRoomError):
+        choose(CARDS, GIB, named=[0], share=0.5)
+
+
+@pytest.mark.parametrize("setting", ["0,1", "GPU-aa,GPU-bbbb"])
+def test_hidden_gpus_are_left_alone_and_so_are_busy_ones_during_training(monkeypatch, setting):
+    assert choose(CARDS, GIB, only_idle=True).numbers == (2,)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert choose(CARDS, GIB).numbers == (1,)
+    with pytest.raises(NoRoomError, match="no GPU is free"):
+        choose(CARDS, GIB, only_idle=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(not gpus.find(), reason="there is no NVIDIA GPU")
+class TestOnARealGpu:
+    """`GPU_VLLM_PYTHON` names an interpreter with a GPU build of vLLM."""
+
+    def test_a_card_is_found_and_chosen(self):
+        (number,), share = choose(gpus.find(), GIB)
+        assert share * gpus.find()[number].total == pytest.approx(1.1 * GIB + gpus.OVERHEAD, rel=0.05)
+
+    def test_the_host_is_sound_and_the_engine_shows_parity(self, adapter):
+        python = find_python(os.environ["GPU_VLLM_PYTHON"])
+        assert not [check for check in doctor.examine(python) if check.status == "problem"]
+        (report,) = verify(adapter.path, smoke=Smoke("engine", python=python)).adapters
+        assert (report.verdict, report.evidence) == ("servable", "parity")
