@@ -54,9 +54,9 @@ lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 	$(LOCK) requirements/official.in --output-file requirements/official.txt \
 		--overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
 
-facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0
+facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0 [WITH=transformers==5.6.0]
 	uv venv --quiet --clear --python 3.11 .venvs/facts
-	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) \
+	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) $(WITH) \
 		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
 	.venvs/facts/bin/python -m tools.facts src/servable_lora/target/facts
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from servable_lora.api import verify
+from servable_lora.api import fix, verify
 from servable_lora.errors import NotServableError, PreflightError, UsageError
 from servable_lora.report import AdapterReport, Report
 from servable_lora.rules import Finding
@@ -20,6 +20,7 @@ __all__ = [
     "ServableLoRA",
     "Smoke",
     "UsageError",
+    "fix",
     "verify",
 ]
 

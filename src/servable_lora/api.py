@@ -1,9 +1,12 @@
 """The functions that programs call."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from servable_lora import pipeline
+from servable_lora.errors import UsageError
 from servable_lora.pipeline import StrPath
 from servable_lora.report import Report
 from servable_lora.smoke.options import Smoke, as_smoke
@@ -43,3 +46,42 @@ def verify(
     with contextlib.closing(Tester(options, trust_remote_code=trust_remote_code)) as tester:
         subjects = [each.having(smoke=None) for each in pipeline.read(path, base, tester.aim(wish), progress)]
         return Report(tuple(map(pipeline.assess, tester.test(subjects))))
+
+
+def fix(
+    path: StrPath,
+    *,
+    out: StrPath,
+    base: StrPath | None = None,
+    vllm: str | None = None,
+    vllm_args: str | None = None,
+    merge: bool = False,
+    shards: StrPath | None = None,
+    config: StrPath | None = None,
+    initial_adapter: StrPath | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Repair an adapter exactly, into a new folder, and judge the result. The input is never changed.
+
+    Args:
+        path: An adapter's folder or Hub id, or a checkpoint.
+        out: A new or empty folder. It is not written if the result would not be servable, unless shards were rebuilt.
+        base: As for `verify`.
+        vllm: As for `verify`. It decides which conversions are needed.
+        vllm_args: As for `verify`.
+        merge: Write a whole model in place of an adapter.
+        shards: A DeepSpeed or FSDP checkpoint of the same step, if `path` has no shards of its own.
+        config: The `adapter_config.json` that training used, if the one in `path` is missing or wrong.
+        initial_adapter: For PiSSA and its kin, the adapter as it was before the first step.
+        trust_remote_code: Has no effect, since no repair runs any of the base's code.
+
+    Raises:
+        UsageError: A path is wrong, or `out` holds something. A refused repair raises nothing.
+    """
+    from servable_lora.repair.fix import Request
+    from servable_lora.repair.fix import fix as run
+
+    if not (os.fspath(path) and os.fspath(out)):
+        raise UsageError("A path is empty. Give an adapter's folder, and a new folder for the result.")
+    others = (None if each is None else Path(each).expanduser() for each in (shards, config, initial_adapter))
+    return Report((run(Request(path, Path(out).expanduser(), base, Wish.of(vllm, vllm_args), merge, *others)),))

@@ -14,20 +14,20 @@ def temporary_name() -> str:
 
 
 def write(path: Path, content: bytes) -> None:
-    with _beside(path) as temporary:
+    with beside(path) as temporary:
         temporary.write_bytes(content)
         move(temporary, path)
 
 
 def copy(source: Path, destination: Path) -> None:
-    with _beside(destination) as temporary:
+    with beside(destination) as temporary:
         shutil.copyfile(source, temporary)
         move(temporary, destination)
 
 
 def link(path: Path, target: str) -> None:
     """Make `path` a symbolic link to `target`, with no moment in which it is missing."""
-    with _beside(path) as temporary:
+    with beside(path) as temporary:
         temporary.symlink_to(target)
         temporary.replace(path)
 
@@ -56,7 +56,8 @@ def keeping_times(folders: Iterable[Path]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _beside(path: Path) -> Iterator[Path]:
+def beside(path: Path) -> Iterator[Path]:
+    """A temporary name from which to rename a file to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(temporary_name())
     try:

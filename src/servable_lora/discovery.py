@@ -72,14 +72,15 @@ def _walk(folder: Path, depth: int, step: int | None) -> Iterator[Location]:
     except ReadError as caught:
         manifest, error = None, str(caught)
 
-    frozen = manifest.training.frozen_adapters if manifest else ()
+    training = manifest.training if manifest else None
+    frozen = training.frozen_adapters if training else ()
     children = [child for child in folder.iterdir() if _may_hold_adapter(child, frozen)] if depth else []
     children.sort(key=lambda child: (child.is_symlink(), _step(child) is None, _step(child), child.name))
     found = [location for child in children for location in _walk(child, depth - 1, step)]
     yield from found
 
     if manifest:
-        yield Location(folder / manifest.adapter_path, manifest.training.step, manifest)
+        yield Location(folder / manifest.adapter_path, training.step if training else step, manifest)
     elif error or holds_adapter(folder) or (_step(folder) is not None and not found):
         yield Location(folder, step, manifest_error=error)
 

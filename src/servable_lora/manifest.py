@@ -10,7 +10,7 @@ from servable_lora import atomic
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
-from servable_lora.model.evidence import Evidence, Probe, SmokeResult
+from servable_lora.model.evidence import Evidence, Probe, Repair, SmokeResult
 from servable_lora.model.files import read_small
 from servable_lora.model.prompt import Prompt
 from servable_lora.model.training import Training
@@ -43,7 +43,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     target: TargetRecord
     serve: Serve | None
     """To be run in the manifest's folder."""
-    training: Training
+    repairs: tuple[Repair, ...] = ()
+    training: Training | None
+    """Null if `fix` wrote it for an adapter that had no manifest."""
     lora: LoraConfig | None
     prompt: Prompt | None
     smoke: SmokeResult | None = None

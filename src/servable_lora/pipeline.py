@@ -4,16 +4,19 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from servable_lora.base_weights import examine
 from servable_lora.discovery import Location, locate
 from servable_lora.errors import ReadError, UsageError
-from servable_lora.manifest import Manifest
-from servable_lora.model.adapter import Adapter, read_adapter
+from servable_lora.manifest import Manifest, TargetRecord
+from servable_lora.model.adapter import read_adapter
 from servable_lora.model.base import BaseModel
+from servable_lora.model.config import LoraConfig
 from servable_lora.model.sources import AdapterAsBaseError, find_base
+from servable_lora.model.weights import Progress
 from servable_lora.report import AdapterReport, Serve
 from servable_lora.rules import Case, evidence_of, judge, verdict_of
 from servable_lora.target.command import Module, module_name, serve_command
@@ -53,22 +56,22 @@ def read(
     if not paths or "" in paths:
         raise UsageError("The path is empty. Give an adapter's folder or a training run's output folder.")
     locations = [location for each in paths for location in locate(each)]
-    bases = _Bases(None if base is None else os.path.expanduser(base))  # noqa: PTH111 - it may be a Hub id
+    bases = Bases(base)
     for location in locations:
-        manifest = location.manifest
-        told = partial(progress, str(location.folder)) if progress else None
-        adapter = read_adapter(location.folder, manifest.files if manifest else (), told)
-        found = bases.find(adapter, location)
-        case = Case(
-            adapter=adapter,
-            target=wish.target(parse_version(manifest.target.vllm) if manifest else None),
-            base=found if isinstance(found, BaseModel) else None,
-            base_error=str(found) if isinstance(found, ReadError) else None,
-            base_is_adapter=isinstance(found, AdapterAsBaseError),
-            manifest_error=location.manifest_error,
-        )
-        case = _with_record(case, manifest) if manifest else case
-        yield Subject(examine(case, location.folder), location.folder, location.step)
+        yield read_one(location, bases, wish, partial(progress, str(location.folder)) if progress else None)
+
+
+def read_one(location: Location, bases: "Bases", wish: Wish, progress: Progress | None = None) -> Subject:
+    manifest = location.manifest
+    adapter = read_adapter(location.folder, manifest.files if manifest else (), progress)
+    case = Case(
+        adapter=adapter,
+        target=wish.target(parse_version(manifest.target.vllm) if manifest else None),
+        manifest_error=location.manifest_error,
+        **(bases.fields(adapter.config, location) if adapter.config and adapter.tensors else {}),  # or no rule asks
+    )
+    case = _with_record(case, manifest) if manifest else case
+    return Subject(examine(case, location.folder), location.folder, location.step)
 
 
 def _with_record(case: Case, manifest: Manifest) -> Case:
@@ -84,6 +87,7 @@ def _with_record(case: Case, manifest: Manifest) -> Case:
         training=manifest.training,
         prompt=manifest.prompt,
         probe=manifest.probe,
+        repairs=manifest.repairs,
         smoke=smoke if same and smoke and smoke.outcome != "not-run" else None,
         recorded_files=manifest.files,
     )
@@ -96,7 +100,15 @@ def assess(subject: Subject) -> AdapterReport:
     serve = command(subject) if verdict == "servable" else None
     version = str(case.target.version)
     return AdapterReport(
-        str(subject.folder), verdict, version, evidence_of(case), findings, serve, subject.step, case.smoke
+        str(subject.folder),
+        verdict,
+        version,
+        evidence_of(case),
+        findings,
+        serve,
+        subject.step,
+        case.smoke,
+        case.repairs,
     )
 
 
@@ -108,19 +120,46 @@ def command(subject: Subject, path: str | None = None) -> Serve:
     return Serve(tuple(serve_command(case.base, flags, [module])))
 
 
-class _Bases:
+def manifest_of(
+    subject: Subject, report: AdapterReport, adapter_path: str = ".", libraries: dict[str, str] | None = None
+) -> Manifest:
+    case = subject.case
+    return Manifest(
+        schema_version=1,
+        verdict=report.verdict,
+        evidence=report.evidence,
+        findings=report.findings,
+        adapter_path=adapter_path,
+        files=case.adapter.files,
+        target=TargetRecord(report.target, case.target.source, case.target.flags.argv if case.target.flags else None),
+        serve=report.serve and command(subject, adapter_path),
+        repairs=case.repairs,
+        training=case.training,
+        lora=case.adapter.config,
+        prompt=case.prompt,
+        smoke=case.smoke,
+        probe=case.probe,
+        libraries=libraries or {"servable-lora": metadata.version("servable-lora")},
+        base=case.base,
+    )
+
+
+class Bases:
     """Looks each base model up once, however many checkpoints share it."""
 
-    def __init__(self, given: str | None) -> None:
-        self.given = given
+    def __init__(self, given: StrPath | None) -> None:
+        self.given = None if given is None else os.path.expanduser(given)  # noqa: PTH111 - it may be a Hub id
         self.seen: dict[tuple[str, str | None, bool], BaseModel | ReadError] = {}
 
-    def find(self, adapter: Adapter, location: Location) -> BaseModel | ReadError | None:
-        """The base, or why there is none."""
-        if adapter.config is None or not adapter.tensors:
-            return None  # no rule will ask
+    def fields(self, config: LoraConfig, location: Location) -> dict[str, Any]:
+        """A case's base, or why it has none."""
+        if isinstance(found := self._find(config, location), BaseModel):
+            return {"base": found, "base_error": None}
+        return {"base_error": str(found), "base_is_adapter": isinstance(found, AdapterAsBaseError)}
+
+    def _find(self, config: LoraConfig, location: Location) -> BaseModel | ReadError:
         recorded = location.manifest.base if location.manifest else None
-        name, revision = adapter.config.base_model_name_or_path, adapter.config.revision
+        name, revision = config.base_model_name_or_path, config.revision
         if recorded:
             name, revision = recorded.id, recorded.revision
         if self.given and self.given != name:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from servable_lora.model.evidence import Evidence, SmokeResult
+from servable_lora.model.evidence import Evidence, Repair, SmokeResult
 from servable_lora.rules import Finding, Verdict
 
 VERDICT_WORDS = {"servable": "servable", "unservable": "not servable", "inconclusive": "inconclusive"}
@@ -27,6 +27,7 @@ class AdapterReport(msgspec.Struct, frozen=True):
     """None unless the adapter is servable."""
     step: int | None = None
     smoke: SmokeResult | None = None
+    repairs: tuple[Repair, ...] = ()
 
 
 class Report(msgspec.Struct, frozen=True):

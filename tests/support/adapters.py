@@ -22,6 +22,14 @@ def as_if_trained(model):
     return model
 
 
+def nudged(model):
+    """Trained a little from where it started, which for PiSSA is not zero."""
+    torch.manual_seed(1)
+    for parameter in (parameter for name, parameter in model.named_parameters() if ".lora_" in name):
+        parameter.data += 0.03 * torch.randn_like(parameter)
+    return model
+
+
 def save_adapter(base, folder, **lora):
     as_if_trained(tiny.lora_model(base, **lora)).save_pretrained(folder)
     return Folder(folder)

@@ -61,6 +61,13 @@ def with_engine(base, output, mode):
     return outcome(trainer)
 
 
+def pissa(base, output, mode):
+    settings, lora = modes.settings(mode, output, max_steps=2), {"init_lora_weights": "pissa_niter_4"}
+    model = tiny.lora_model(base, dtype=modes.dtype(mode), **lora)
+    trainers.build("trainer", lambda: model, base, settings, [ServableLoRA(smoke=os.environ["SMOKE_URL"])]).train()
+    return {}
+
+
 def resumed(base, output, mode, run="every_save"):
     trainer = build(base, output, mode, [] if run == "stock" else [ServableLoRA()])
     trainer.train(resume_from_checkpoint=str(output.with_name(f"{run}@{mode}") / "checkpoint-2"))

@@ -51,5 +51,5 @@ def test_a_base_that_is_stored_in_4_bits(tmp_path):
     tiny.trainer(model, tmp_path, [ServableLoRA()]).train()
     recorded = saved.manifest(tmp_path / "checkpoint-4")["base"]
     assert (recorded["quantization"], recorded["modules"]["model.layers.0.mlp.up_proj"]) == ("bitsandbytes", [128, 64])
-    assert Folder(tmp_path / "checkpoint-4").outcome() == ("inconclusive", "bitsandbytes-base")
+    assert Folder(tmp_path / "checkpoint-4").outcome() == ("inconclusive", "unknown-quantization")
     assert Folder(tmp_path / "checkpoint-4").outcome(base=base) == ("servable", "quantized-training")

@@ -160,7 +160,7 @@ def test_a_save_with_no_tensors_does_not_replace_a_good_one(base, tmp_path, capl
     saved.assert_servable(tmp_path, want)
 
 
-def test_pissa_is_servable_only_once_converted(base, tmp_path):
+def test_pissa_is_converted_once_whatever_its_config_says(base, tmp_path):
     model = tiny.lora_model(base, init_lora_weights="pissa")
     config = model.peft_config["default"]
     config.init_lora_weights = True
@@ -171,7 +171,7 @@ def test_pissa_is_servable_only_once_converted(base, tmp_path):
     config.init_lora_weights = True
     model.save_pretrained(tmp_path / "disguised")
     reports = verify([tmp_path / name for name in ("checkpoint-4", "disguised", "converted")]).adapters
-    assert [report.verdict for report in reports] == ["unservable", "unservable", "servable"]
+    assert [(report.verdict, len(report.repairs)) for report in reports] == [("servable", n) for n in (1, 1, 0)]
 
 
 def test_a_wrong_argument_fails_at_once():

@@ -142,7 +142,7 @@ def test_without_the_entry_only_an_explicit_callback_acts(bases, tmp_path, hook,
 def test_values_as_yaml_gives_them():
     assert callback_from(False) is callback_from(None) is None
     callback = callback_from({"preflight": False, "vllm": 0.32})
-    assert (callback._preflight, str(callback._target.version)) == ("off", "0.32.0")
+    assert (callback._preflight, str(callback._wish.version)) == ("off", "0.32.0")
 
 
 @pytest.mark.parametrize(

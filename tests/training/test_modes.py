@@ -1,10 +1,13 @@
 """Each way of sharding, and each trainer, on two real ranks. `modes_ranks.py` holds what they run."""
 
+import shutil
+
 import pytest
 import torch
 
 from tests.support import saved, scenarios
-from tests.support.adapters import Folder
+from tests.support.adapters import WEIGHTS, Folder
+from tests.support.repairs import fixed
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +23,9 @@ VARIANTS = [
 ]
 FAILURES = [f"{mode}@{action}" for mode in ("ddp", "zero3", "fsdp2-sharded") for action in ("stop", "raise")]
 FAULTS = ["zero3@disk", "zero3@bug", "fsdp2-sharded@bug"]
+PISSA = ["zero3", "fsdp1-full", "fsdp2-sharded"]
 SCENARIOS = [
+    *(f"pissa@{mode}" for mode in PISSA),
     *(f"{scenario}@{mode}" for mode in MODES for scenario in ("stock", "every_save", "resumed")),
     *(f"resumed@{mode}@stock" for mode in INEXACT),
     *(f"variant@{variant}" for variant in VARIANTS),
@@ -91,6 +96,22 @@ def test_training_is_bit_identical_and_resumes(runs, mode):
 @pytest.mark.parametrize("mode", ["fsdp1-sharded", "fsdp2-sharded"])
 def test_without_the_callback_a_sharded_checkpoint_has_no_adapter(runs, mode):
     assert Folder(runs.folder / f"stock@{mode}/checkpoint-4").outcome() == ("unservable", "no-adapter")
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode.startswith("zero") or "sharded" in mode])
+def test_fix_rebuilds_a_stock_checkpoint_from_its_shards(runs, mode, tmp_path):
+    checkpoint = shutil.copytree(runs.folder / f"stock@{mode}/checkpoint-4", tmp_path / "checkpoint")
+    (checkpoint / WEIGHTS).unlink(missing_ok=True)
+    assert "servable-lora fix" in Folder(checkpoint).report().findings[0].remedy
+    result, _ = fixed(checkpoint, tmp_path / "out", config=runs.folder / f"every_save@{mode}")
+    saved.assert_holds(result.path, saved.as_saved(runs.seen(f"stock@{mode}")["weights"]))
+
+
+@pytest.mark.parametrize("mode", PISSA)
+def test_pissa_is_converted_from_a_sharded_model(runs, mode):
+    manifest = saved.manifest(runs.folder / f"pissa@{mode}/checkpoint-2")
+    assert (manifest["verdict"], manifest["adapter_path"]) == ("servable", "servable/default")
+    assert manifest["evidence"] == "parity"
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -55,11 +55,11 @@ def test_off_says_nothing_until_the_first_save(base, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("lora", "options", "warning"),
     [
-        ({"init_lora_weights": "pissa"}, {}, "needs-conversion"),
+        ({"init_lora_weights": "pissa", "r": 16}, {"vllm_args": "--enable-lora"}, "--max-lora-rank 32"),
         ({"r": 64}, {"vllm_args": "--enable-lora"}, "--max-lora-rank 64"),
     ],
 )
-def test_what_a_repair_or_a_flag_can_mend_only_warns(base, tmp_path, caplog, lora, options, warning):
+def test_what_a_flag_can_mend_only_warns(base, tmp_path, caplog, lora, options, warning):
     tiny.trainer(tiny.lora_model(base, **lora), tmp_path, [ServableLoRA(**options)], save_strategy="no").train()
     assert warning in caplog.text
 

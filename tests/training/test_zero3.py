@@ -1,5 +1,6 @@
 """Real DeepSpeed ranks. `zero3_ranks.py` holds what they run."""
 
+import shutil
 import urllib.error
 
 import pytest
@@ -8,12 +9,13 @@ from safetensors.torch import load_file
 from servable_lora import verify
 from tests.support import saved, scenarios, tiny
 from tests.support.adapters import WEIGHTS, Folder
+from tests.support.repairs import fixed, refusal
 
 pytestmark = pytest.mark.slow
 
 SCENARIOS = (
     "stock undisturbed every_save resumed resumed_stock traffic gather_off offload public_route failed_gather "
-    "modules_to_save embedding_lora resized mixed_dtypes refused"
+    "modules_to_save embedding_lora resized mixed_dtypes refused stock_float16"
 )
 
 
@@ -32,9 +34,24 @@ def test_without_the_callback_save_pretrained_writes_empty_tensors(runs, engine)
     empty = {name for name, tensor in load_file(folder / WEIGHTS).items() if tensor.shape == (0,)}
     assert empty == {name for name, tensor in final(runs, "stock").items() if tensor.numel() > 1000} != set()
     assert Folder(folder).outcome() == ("unservable", "empty-tensor")
-    with pytest.raises(urllib.error.HTTPError) as refusal:
+    with pytest.raises(urllib.error.HTTPError) as rejection:
         engine.load(folder)
-    assert b"tuple index out of range" in refusal.value.read()
+    assert b"tuple index out of range" in rejection.value.read()
+
+
+@pytest.mark.parametrize("scenario", ["stock", "stock_float16"])
+def test_fix_rebuilds_them_from_the_shards_and_vllm_serves_the_result(runs, base, engine, tmp_path, scenario):
+    folder = runs.folder / scenario
+    result, _ = fixed(folder / "by-hand", tmp_path / "out", shards=folder / "checkpoint-4")
+    saved.assert_holds(result.path, final(runs, scenario))
+    trained = tiny.lora_model(base)
+    trained.load_state_dict(runs.seen(scenario)["weights"])
+    assert engine.error(engine.load(result.path), tiny.log_probabilities(trained)) < 1e-3
+    assert "from another step" in refusal(folder / "by-hand", tmp_path / "stale", shards=folder / "checkpoint-2")
+
+    partial = shutil.copytree(folder / "checkpoint-4", tmp_path / "partial")
+    (lost := next(partial.glob("*/*rank_1_*optim_states.pt"))).unlink()
+    assert f"{lost.name} is missing" in refusal(folder / "by-hand", tmp_path / "incomplete", shards=partial)
 
 
 def test_the_shards_are_uneven(runs):

@@ -58,12 +58,17 @@ def train_and_save(base, output, **options):
     return outcome(trainer)
 
 
-def stock(base, output):
-    trainer = build(base, output, [])
+def stock(base, output, **overrides):
+    trainer = build(base, output, [], **overrides)
     trainer.train()
     if scenarios.rank() == 0:
         trainer.model.save_pretrained(output / "by-hand")
     return outcome(trainer)
+
+
+def stock_float16(base, output):
+    with mock.patch.object(deepspeed.get_accelerator(), "is_fp16_supported", return_value=True):
+        return stock(base, output, bf16=False, fp16=True)
 
 
 def undisturbed(base, output):

@@ -76,6 +76,7 @@ class Built:
     """One config, as vLLM and transformers build it."""
 
     def __init__(self, config: Any, trained_class: Any, folder: Path, **options: bool) -> None:
+        config.dtype = "bfloat16"  # or an older vLLM asks the Hub for it, and waits
         config.save_pretrained(folder)
         self.folder, self.worker = folder, meta_model.build(str(folder), EVERYTHING | options)
         self.manager = self.worker._adapter_manager

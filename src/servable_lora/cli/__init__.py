@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from servable_lora.cli import doctor, explain, serve, verify
+from servable_lora.cli import doctor, explain, fix, serve, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (verify.verify, serve.serve, doctor.doctor, explain.explain):
+for command in (verify.verify, fix.fix, serve.serve, doctor.doctor, explain.explain):
     app.command()(command)
 
 

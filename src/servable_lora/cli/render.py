@@ -82,7 +82,7 @@ def _details(console: Console, adapter: AdapterReport) -> None:
     mark, colour = _MARKS[adapter.verdict]
     verdict = f"{VERDICT_WORDS[adapter.verdict]} on vLLM {adapter.target} ({adapter.evidence} check)"
     console.print(Text.assemble((mark, colour), " ", (printable(adapter.path), "bold"), "  ", verdict), soft_wrap=True)
-    rows = []
+    rows = [(Text(f"  {repair.name}", "green"), repair.detail, "") for repair in adapter.repairs]
     for finding in adapter.findings:
         label = "Unchecked: " if finding.unchecked else _LABELS[finding.severity]
         rows.append((Text(f"  {finding.rule}", _COLOURS[finding.severity]), label + finding.message, finding.remedy))

@@ -1,4 +1,4 @@
-"""What a smoke test compares with, and what it finds."""
+"""What a smoke test compares with, what it finds, and what was repaired."""
 
 import math
 from typing import Literal
@@ -58,3 +58,10 @@ class SmokeResult(msgspec.Struct, frozen=True):
     level: Literal["loader", "engine", "server"] = "loader"
     vllm: str | None = None
     """The version that ran."""
+
+
+class Repair(msgspec.Struct, frozen=True):
+    """One change that `fix` or the callback made."""
+
+    name: str
+    detail: str

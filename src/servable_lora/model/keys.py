@@ -10,6 +10,7 @@ _FACTOR = re.compile(r"(?P<path>.+)\.(?:lora_(?P<linear>[AB])\.weight|lora_embed
 _COPIES = (".embed_tokens.base_layer.weight", ".lm_head.base_layer.weight")
 _EXPERT = re.compile(r"(.+\.experts)\.([0-9]{1,9})\.([^.]+)")
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_TOWER = re.compile(r"vis(ion|ual)|audio|image|video|speech|tower|connector|projector|merger|encoder|resampler")
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
@@ -17,6 +18,11 @@ def split_factor(key: str) -> tuple[str, str, bool] | None:
     """A LoRA factor's path, its letter, and whether it is an embedding's. None for any other tensor."""
     match = _FACTOR.fullmatch(key)
     return match and (match["path"], match["linear"] or match["embedding"], bool(match["embedding"]))
+
+
+def factor_keys(module: str, embedding: bool) -> tuple[str, str]:
+    a, b = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A.weight", "lora_B.weight")
+    return f"{PREFIX}{module}.{a}", f"{PREFIX}{module}.{b}"
 
 
 def without_prefix(key: str) -> str:
@@ -31,6 +37,11 @@ def without_wrappers(key: str) -> str:
 def copied_module(key: str) -> str | None:
     """The module, if this is the copy of a base embedding that PEFT saves beside embedding LoRA."""
     return without_prefix(key).removesuffix(".base_layer.weight") if key.endswith(_COPIES) else None
+
+
+def is_tower(module: str) -> bool:
+    """Whether the name suggests a part outside the language model. For layers that no record covers."""
+    return bool(_TOWER.search(module))
 
 
 def is_expert(module: str) -> bool:

@@ -7,7 +7,7 @@ import struct
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from servable_lora.errors import ReadError, UncheckedError
 from servable_lora.model import files
@@ -48,9 +48,11 @@ def read_state_dict(path: Path) -> dict[str, Entry]:
     return content
 
 
-def read_archive(path: Path) -> object:
-    """The saved object, with an `Entry` in place of each tensor."""
-    with path.open("rb") as file:
+def read_archive(path: Path, reader: "type[Unpickler] | None" = None, start: int = 0, length: int | None = None) -> Any:
+    """The saved object, with an `Entry` in place of each tensor. With a `length`, the archive is a part of the file."""
+    with path.open("rb") as whole:
+        whole.seek(start)
+        file = whole if length is None else io.BytesIO(whole.read(min(length, path.stat().st_size)))
         if file.read(1) == pickle.PROTO:
             raise UncheckedError(f"{path.name} is in the format that PyTorch wrote before 1.6")
         try:
@@ -62,22 +64,30 @@ def read_archive(path: Path) -> object:
                     raise UncheckedError(f"{path.name} has an index above {files.MAX_HEADER_BYTES // 10**6} MB")
                 if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
                     raise UncheckedError(f"{path.name} was written on a big-endian machine")
-                return _Unpickler(archive.read(members["data.pkl"]), path, file, members).load()
+                return (reader or Unpickler)(archive.read(members["data.pkl"]), path, file, members, start).load()
         except ReadError:
             raise
         except Exception as error:  # a damaged pickle can raise anything
             raise ReadError(f"{path.name} is cut short or was not written by torch.save ({error})") from error
 
 
-class _Unpickler(pickle._Unpickler):
+def instructions(*names: str) -> dict[int, Callable[[Any], None]]:
+    return {code: pickle._Unpickler.dispatch[code] for code in (getattr(pickle, name)[0] for name in names)}
+
+
+class Unpickler(pickle._Unpickler):
     """Python's own, not the C one, in which a few bytes can ask for gigabytes and no instruction can be replaced."""
 
+    key_types: ClassVar[tuple[type, ...]] = (str, int, type(None))
     stack: list[Any]
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, index: bytes, path: Path, file: io.BufferedReader, members: dict[str, zipfile.ZipInfo]) -> None:
+    def __init__(
+        self, index: bytes, path: Path, file: BinaryIO, members: dict[str, zipfile.ZipInfo], start: int
+    ) -> None:
         super().__init__(io.BytesIO(index))
-        self._path, self._file, self._members, self._size = path, file, members, path.stat().st_size
+        self._path, self._file, self._members = path, file, members
+        self._start, self._size = start, path.stat().st_size
 
     def find_class(self, module: str, name: str) -> object:
         allowed: dict[str, object] = {
@@ -100,7 +110,7 @@ class _Unpickler(pickle._Unpickler):
         member = self._members[f"data/{key}"]
         self._file.seek(member.header_offset)
         mark, *lengths = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
-        start = self._file.tell() + sum(lengths)
+        start = self._start + self._file.tell() + sum(lengths)
         if mark != b"PK\3\4" or start + member.file_size > self._size:
             raise ValueError("a storage lies outside the file")
         return _Storage(kind, start, member.file_size)
@@ -119,21 +129,16 @@ class _Unpickler(pickle._Unpickler):
         return Entry(self._path, storage.type.name, tuple(shape), start, start + span * width, view)
 
     def _set_items(self, items: list[Any]) -> None:
-        if not all(isinstance(key, str | int | None) for key in items[::2]):  # hashing nested tuples can take for ever
+        if not all(isinstance(key, self.key_types) for key in items[::2]):  # hashing nested tuples can take for ever
             raise ValueError("a key is not a name or a number")
         self.stack[-1].update(zip(items[::2], items[1::2], strict=True))
 
     # What protocol 2 needs for plain data: `torch.save` writes it, and `weights_only` reads no other.
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
-        **{
-            getattr(pickle, name)[0]: pickle._Unpickler.dispatch[getattr(pickle, name)[0]]
-            for name in (
-                *("PROTO", "STOP", "MARK", "GLOBAL", "REDUCE", "BINPERSID", "NONE", "NEWTRUE", "NEWFALSE"),
-                *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "EMPTY_DICT", "EMPTY_LIST"),
-                *("APPEND", "APPENDS", "EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
-                *("BINPUT", "LONG_BINPUT", "BINGET", "LONG_BINGET"),
-            )
-        },
+        **instructions("PROTO", "STOP", "MARK", "GLOBAL", "REDUCE", "BINPERSID", "NONE", "NEWTRUE", "NEWFALSE"),
+        **instructions("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "EMPTY_DICT", "EMPTY_LIST"),
+        **instructions("APPEND", "APPENDS", "EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
+        **instructions("BINPUT", "LONG_BINPUT", "BINGET", "LONG_BINGET"),
         pickle.SETITEM[0]: lambda self: self._set_items([self.stack.pop(-2), self.stack.pop()]),
         pickle.SETITEMS[0]: lambda self: self._set_items(self.pop_mark()),
         pickle.BUILD[0]: lambda self: self.stack.pop(),  # the attributes of a state dict are of no use

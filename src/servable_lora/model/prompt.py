@@ -8,7 +8,9 @@ from servable_lora.model.base import BaseModel
 from servable_lora.model.tokenizer import TEMPLATE_FILE, Tokenizer
 
 SERVING_FOLDER = "servable"
-"""In an adapter's folder, the files that the serve command's prompt flags point to."""
+"""In an adapter's folder, the files that the serve command's prompt flags point to, and converted adapters."""
+INITIAL_FOLDER = f"{SERVING_FOLDER}/.initial"
+"""In a run's output folder, the adapters that PiSSA and its kin started from, by name."""
 
 PromptFlag = Literal["--tokenizer", "--chat-template", "--generation-config"]
 FLAG_PATHS: dict[PromptFlag, str] = {

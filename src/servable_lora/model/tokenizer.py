@@ -13,6 +13,7 @@ from servable_lora.model.files import read_small
 TEMPLATE_FILE = "chat_template.jinja"
 SMALL_FILES = ("tokenizer_config.json", TEMPLATE_FILE, "chat_template.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+FILES = (*SMALL_FILES, *_VOCABULARIES, "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,18 @@
 """Pure functions from an adapter, its base and a target to findings."""
 
-from servable_lora.rules import base, experts, features, files, modules, old_versions, prompt, server, smoke, tensors
+from servable_lora.rules import (
+    base,
+    experts,
+    features,
+    files,
+    modules,
+    old_versions,
+    prompt,
+    repairs,
+    server,
+    smoke,
+    tensors,
+)
 from servable_lora.rules.case import Case
 from servable_lora.rules.core import Finding, Rule, Verdict, verdict_of
 from servable_lora.rules.smoke import evidence_of
@@ -18,6 +30,7 @@ FAMILIES = {
     "Early versions": old_versions.rules,
     "The prompt": prompt.rules,
     "Smoke tests": smoke.rules,
+    "Repairs": repairs.rules,
 }
 RULES = {rule.name: rule for family in FAMILIES.values() for rule in family}
 
@@ -25,7 +38,9 @@ RULES = {rule.name: rule for family in FAMILIES.values() for rule in family}
 def judge(case: Case) -> list[Finding]:
     """Every finding, the gravest first."""
     readable = case.adapter.config is not None
-    found = {rule.name: rule.findings(case) for rule in (RULES.values() if readable else files.rules)}
+    found = {
+        rule.name: rule.findings(case) for rule in (RULES.values() if readable else [*files.rules, *repairs.rules])
+    }
     found |= {name: [] for name in smoke.settled(case)}
     findings = [each for name in found if not any(map(found.get, RULES[name].unless)) for each in found[name]]
     return sorted(findings, key=lambda f: (f.severity != "error", not f.unchecked, f.severity != "warning"))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from servable_lora.model import keys
 from servable_lora.model.adapter import Adapter, Pair
 from servable_lora.model.base import BaseModel
-from servable_lora.model.config import LoraConfig
-from servable_lora.model.evidence import Probe, SmokeResult
+from servable_lora.model.config import LoraConfig, changes_base
+from servable_lora.model.evidence import Probe, Repair, SmokeResult
 from servable_lora.model.layers import Experts, Size
 from servable_lora.model.prompt import Prompt, PromptNeed, prompt_needs
 from servable_lora.model.training import Training
@@ -54,6 +54,9 @@ class Case:
     prompt: Prompt | None = None
     probe: Probe | None = None
     smoke: SmokeResult | None = None
+    repairs: tuple[Repair, ...] = ()
+    refusal: tuple[str, str] | None = None
+    """Why a repair was not made, and what to do in its place."""
     recorded_files: Mapping[str, Digest] | None = None
     manifest_error: str | None = None
 
@@ -70,6 +73,13 @@ class Case:
     def pairs(self) -> list[Pair]:
         """The pairs that are two matrices. Other rules account for the rest."""
         return [pair for pair in self.adapter.pairs if pair.is_matrices]
+
+    @property
+    def init(self) -> str | None:
+        """How the adapter was initialised. Training's record wins: editing the config does not restore the base."""
+        trained = self.training.init_lora_weights if self.training else None
+        init = trained if changes_base(trained) or trained == "loftq" else self.config.init_lora_weights
+        return init.lower() if isinstance(init, str) else None
 
     def is_zero(self, pair: Pair) -> bool:
         return pair.a.peak == 0 or pair.b.peak == 0 or self.config.scale(pair.module) == 0
@@ -100,9 +110,9 @@ class Case:
 
     @cached_property
     def placements(self) -> list[Placement]:
-        return [self._place(pair) for pair in self.pairs]
+        return [self.place(pair) for pair in self.pairs]
 
-    def _place(self, pair: Pair) -> Placement:
+    def place(self, pair: Pair) -> Placement:
         name, base = self.served_name(pair.module), self.base
         fate = self.layout.fate(name, tied=base.tied_embeddings) if self.layout and base else None
         size: Size
@@ -112,6 +122,16 @@ class Case:
             in_base = name in self.base_modules
             size = base.modules[self.base_modules[name]] if base and in_base else None
         return Placement(pair, name, fate, in_base, size, experts, self.is_zero(pair))
+
+    def rows_of_a(self, placed: Placement) -> int:
+        """What the config says: its rank, and for a fused pair that many for each expert."""
+        rank = self.config.rank(placed.pair.module)
+        if not placed.fused:
+            return rank
+        return rank * (placed.experts.count if placed.experts else max(1, placed.pair.a.shape[0] // rank))
+
+    def has_its_rank(self, placed: Placement) -> bool:
+        return placed.pair.a.shape[0] == placed.pair.b.shape[1] == self.rows_of_a(placed)
 
     def placed(self, fate: Fate) -> list[Placement]:
         """The pairs with this fate that change the model."""

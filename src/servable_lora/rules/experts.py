@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from servable_lora.model import keys
 from servable_lora.rules.case import Case, Placement, keys_of
 from servable_lora.rules.core import Family, Problem
-from servable_lora.rules.features import MERGE
+from servable_lora.rules.features import FIX, MERGE
 from servable_lora.text import some
 
 rules = Family()
@@ -40,14 +40,14 @@ def expert_layout(case: Case) -> Iterator[Problem]:
     needs, target, layout = case.needs, case.target, case.expert_layout
     if layout is None:
         return
-    remedy = f"Serve it with vLLM 0.26 or later, or {MERGE}."
+    remedy = f"Convert it with {FIX}, serve it with vLLM 0.26 or later, or {MERGE}."
     if needs.fused_experts and not target.splits_fused_experts:
         yield Problem(f"{target} rejects fused expert LoRA, or gives each expert a wrong part.", remedy, _keys(case))
     elif needs.mixed_experts and not (target.mixes_expert_layouts and layout.parts):
         ours, theirs = ("fused", "per expert") if needs.fused_experts else ("per expert", "fused")
         yield Problem(
             f"The experts' LoRA is {ours}, and {target} rejects it unless it is {theirs}.",
-            remedy if layout.parts or not target.mixes_expert_layouts else f"Train with target_parameters, or {MERGE}.",
+            f"{FIX} converts it.",
             _keys(case),
         )
 
@@ -69,7 +69,7 @@ def partial_experts(case: Case) -> Iterator[Problem]:
     if missing:
         yield Problem(
             f"vLLM needs LoRA on every projection of a layer's experts, and there is none on {some(missing)}.",
-            f"Adapt the gate, up and down projections of every expert, or none of them, or {MERGE}.",
+            f"{FIX} fills the gaps with zeros.",
         )
 
 
@@ -86,11 +86,11 @@ def expert_scale(case: Case) -> Iterator[Problem]:
         layer, part = keys.expert_layer(placed.served_name), placed.served_name.rpartition(".")[2]
         settings[f"{layer}.*.{part}"].add((config.rank(placed.pair.module), config.scale(placed.pair.module)))
     if single and config.use_rslora and config.r > 1 and not case.target.scales_experts_for_rslora:
-        yield Problem(f"{case.target} ignores use_rslora on experts.", "Serve it with vLLM 0.30 or later.", _keys(case))
+        yield Problem(f"{case.target} ignores use_rslora on experts.", f"{FIX} folds it in.", _keys(case))
     elif uneven := [name for name, values in settings.items() if len(values) > 1]:
         yield Problem(
             f"The rank or alpha differs from expert to expert in {some(uneven)}, and vLLM has one for all.",
-            f"Leave single experts out of rank_pattern and alpha_pattern, or {MERGE}.",
+            f"{FIX} evens them out.",
             _keys(case),
         )
 

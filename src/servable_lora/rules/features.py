@@ -10,7 +10,9 @@ from servable_lora.text import some
 
 rules = Family()
 
-MERGE = "merge the adapter into the base (PEFT's merge_and_unload) and serve the merged model"
+FIX = "`servable-lora fix`"
+MERGE = "serve the model that `servable-lora fix --merge` writes"
+_PEFT_MERGE = "merge it with PEFT's merge_and_unload()"
 
 # What vLLM makes of each: vllm/lora/peft_helper.py (0.30 to 0.35)
 _NO_PLAIN_FORM = {
@@ -28,14 +30,12 @@ _HAS_PLAIN_FORM = {
     "enable_lora": "the merged linear layers of PEFT 0.2",
 }
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica")
+MERGEABLE = ("use_dora", "lora_bias", "trainable_token_indices")
 _HEADS = ("score", "classifier")
 
 
-def _init(case: Case) -> str | None:
-    """How the adapter was initialised. Training's record wins, since editing the config does not restore the base."""
-    trained = case.training.init_lora_weights if case.training else None
-    init = trained if changes_base(trained) or trained == "loftq" else case.config.init_lora_weights
-    return init.lower() if isinstance(init, str) else None
+def _merge(setting: str) -> str:
+    return MERGE if setting.startswith((*MERGEABLE, "bias")) else _PEFT_MERGE
 
 
 @rules.rule("error", irreparable=True)
@@ -48,10 +48,10 @@ def unsupported_feature(case: Case) -> Iterator[Problem]:
     used = {name: _NO_PLAIN_FORM[name] for name in case.config.variants if name in _NO_PLAIN_FORM}
     if case.config.bias != "none":
         used[f"bias={case.config.bias!r}"] = "trained biases"
-    if _init(case) == "loftq":
+    if case.init == "loftq":
         used["init_lora_weights='loftq'"] = "LoftQ, which replaces the base's weights"
     for setting, feature in used.items():
-        yield Problem(f"vLLM does not serve {feature} ({setting}).", f"Train without {setting}, or {MERGE}.")
+        yield Problem(f"vLLM does not serve {feature} ({setting}).", f"Train without {setting}, or {_merge(setting)}.")
 
 
 @rules.rule("error", unless=["unsupported-feature"])
@@ -61,11 +61,11 @@ def needs_conversion(case: Case) -> Iterator[Problem]:
     PiSSA and its kin train against a changed base, so on the original base the adapter is wrong. Before 0.32, vLLM
     also ignores `rank_pattern` and `alpha_pattern`.
     """
-    config, init = case.config, _init(case)
+    config, init = case.config, case.init
     if changes_base(init):
         yield Problem(
             f"init_lora_weights={init!r} changed the base's weights, and the adapter only fits the changed base.",
-            "Save the initial adapter, and convert with save_pretrained(path_initial_model_for_weight_conversion=...).",
+            f"{FIX} converts it to plain LoRA. All but pissa and olora need the initial adapter for that.",
         )
     elif init and init not in _HARMLESS_INITS and case.target.checks_init:
         yield Problem(
@@ -74,13 +74,15 @@ def needs_conversion(case: Case) -> Iterator[Problem]:
         )
     for name in config.variants:
         if name in _HAS_PLAIN_FORM:
-            yield Problem(f"vLLM does not serve {_HAS_PLAIN_FORM[name]} ({name}).", f"Train without it, or {MERGE}.")
+            yield Problem(
+                f"vLLM does not serve {_HAS_PLAIN_FORM[name]} ({name}).", f"Train without it, or {_merge(name)}."
+            )
     rescaled = [pair for pair in case.adapter.pairs if config.scale(pair.module) != config.scale()]
     if rescaled and not case.target.reads_patterns:
         yield Problem(
             f"{case.target} ignores rank_pattern and alpha_pattern, and so gives a wrong scale to "
             f"{some([pair.module for pair in rescaled])}.",
-            "Serve it with vLLM 0.32 or later.",
+            f"Serve it with vLLM 0.32 or later, or fold them into the weights with {FIX}.",
             keys_of(rescaled),
         )
 
@@ -104,7 +106,7 @@ def saved_module(case: Case) -> Iterator[Problem]:
         yield Problem(
             f"{some(modules)} {'is' if len(modules) == 1 else 'are'} saved whole (modules_to_save), "
             f"and {case.target} rejects that.",
-            f"Train without modules_to_save, or {MERGE}.",
+            f"If they equal the base's, {FIX} drops them. Otherwise train without modules_to_save, or {MERGE}.",
             [key for key in case.tensors if any(f".{module}." in key for module in modules)],
         )
 
@@ -116,7 +118,9 @@ def classification_head(case: Case) -> Iterator[Problem]:
     flags, architecture = case.target.flags, (case.base and case.base.architecture) or ""
     generates = flags and not {"--convert", "--runner", "--config", "--hf-overrides"} & set(flags.unmodelled)
     if len({name.rpartition(".")[0] for name in names}) > 1:
-        yield Problem("The adapter holds several heads, and vLLM takes one.", f"Train one head, or {MERGE}.", names)
+        yield Problem(
+            "The adapter holds several heads, and vLLM takes one.", f"Train one head, or {_PEFT_MERGE}.", names
+        )
     elif names and generates and architecture.endswith("ForCausalLM"):
         yield Problem(
             "The adapter holds a classification head, and the server generates text.",
@@ -142,6 +146,6 @@ def unsaved_weights(case: Case) -> Iterator[Problem]:
     if case.training and (names := case.training.unsaved_parameters):
         yield Problem(
             f"Training changes weights that are not part of the adapter ({some([keys.short(n) for n in names])}).",
-            f"Freeze them, or, before the process ends, {MERGE}.",
+            f"Freeze them, or, before the process ends, {_PEFT_MERGE}.",
             names,
         )

@@ -13,9 +13,11 @@ rules = Family()
 
 def recover_weights(case: Case) -> str:
     """The remedy for weights that a sharded save lost."""
-    shards = [name for name in case.adapter.neighbours if name.startswith(("global_step", "pytorch_model_fsdp"))]
-    where = f"The weights are still in {shards[-1]}/: resume from this folder" if shards else "Resume from a checkpoint"
-    return f"{where} with callbacks=[ServableLoRA()] and call trainer.save_model()."
+    shards = [name for name in case.adapter.neighbours if name.startswith(("global_step", "pytorch_model_fsdp_"))]
+    if not shards:
+        return "`servable-lora fix --shards` rebuilds them from a DeepSpeed or FSDP checkpoint of this step."
+    config = "" if CONFIG_FILE in case.adapter.neighbours else f" --config {CONFIG_FILE}"
+    return f"The weights are still in {shards[-1]}/: `servable-lora fix FOLDER --out fixed{config}` rebuilds them."
 
 
 @rules.rule("error", irreparable=True)
@@ -43,7 +45,7 @@ def misnamed_weights(case: Case) -> Iterator[Problem]:
         yield Problem(
             f"The LoRA tensors are in {stray.file}. vLLM looks for them only in one file, named adapter_model, and "
             "fails with a KeyError if it takes the folder for a model.",
-            f"Put them all in {SAFETENSORS_FILE}, beside {CONFIG_FILE}.",
+            "`servable-lora fix` writes them as an adapter.",
         )
 
 
@@ -72,7 +74,7 @@ def missing_file(case: Case) -> Iterator[Problem]:
     if CONFIG_FILE not in case.adapter.neighbours:
         yield Problem(f"{CONFIG_FILE} is missing.", "Copy it from another checkpoint of the same run.")
     if case.adapter.weights_file is None:
-        yield Problem(f"{SAFETENSORS_FILE} is missing.", "Copy the folder again, or use another checkpoint.")
+        yield Problem(f"{SAFETENSORS_FILE} is missing.", f"Copy the folder again. {recover_weights(case)}")
 
 
 @rules.rule("error")

@@ -11,7 +11,7 @@ from servable_lora.model import keys
 from servable_lora.model.adapter import Pair
 from servable_lora.rules.case import Case, Placement, keys_of
 from servable_lora.rules.core import Family, Problem
-from servable_lora.rules.features import MERGE
+from servable_lora.rules.features import FIX, MERGE
 from servable_lora.text import some
 
 rules = Family()
@@ -61,9 +61,9 @@ def unmatched_module(case: Case) -> Iterator[Problem]:
 
 def _remedy_for_unmatched(case: Case, pair: Pair) -> str:
     if _select(case, _is_wrapped):
-        return "Save from the model itself, not from its DDP, FSDP or torch.compile wrapper."
+        return f"It was saved from a DDP, FSDP or torch.compile wrapper. {FIX} renames the keys."
     if keys.is_expert(pair.module) and case.base_experts:
-        return f"vLLM calls the experts {keys.any_layer(next(iter(case.base_experts)))}. Rename the keys, or {MERGE}."
+        return f"vLLM calls the experts {keys.any_layer(next(iter(case.base_experts)))}. {FIX} renames the keys."
     multimodal = any("language_model" in name or "text_model" in name for name in case.base_modules)
     if multimodal != ("language_model" in pair.module or "text_model" in pair.module):
         trained, served = ("text-only", "multimodal") if multimodal else ("multimodal", "text-only")
@@ -72,8 +72,10 @@ def _remedy_for_unmatched(case: Case, pair: Pair) -> str:
             if multimodal and case.layout and not case.layout.text_prefix
             else ""
         )
-        return f"It was trained on the model's {trained} class, and the base is {served}. Rename the keys.{later}"
-    return _CHECK_BASE
+        return (
+            f"It was trained on the model's {trained} class, and the base is {served}. {FIX} renames the keys.{later}"
+        )
+    return f"{_CHECK_BASE} If only the start of the names is wrong, {FIX} renames them."
 
 
 @rules.rule("error", unless=_MOOT)
@@ -106,9 +108,7 @@ def shape_mismatch(case: Case) -> Iterator[Problem]:
         yield Problem(
             f"{_among(case, pairs)} do not fit the base. The first is for a weight of shape "
             f"{first.pair.weight_shape}, and the base's has {first.size}{' values' * isinstance(first.size, int)}.",
-            f"PEFT took these experts' inputs for their outputs. Train with a later PEFT, or {MERGE}."
-            if swapped
-            else _CHECK_BASE,
+            f"PEFT took these experts' inputs for their outputs. {FIX} swaps them back." if swapped else _CHECK_BASE,
             keys_of(pairs),
         )
 

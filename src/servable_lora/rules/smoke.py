@@ -1,17 +1,16 @@
 """What did a real vLLM make of the adapter?"""
 
-import re
 from collections.abc import Iterator
 
 from packaging.version import InvalidVersion, Version
 
+from servable_lora.model import keys
 from servable_lora.model.evidence import Evidence, Outcome
 from servable_lora.rules.case import Case
 from servable_lora.rules.core import Family, Problem
 
 rules = Family()
 
-_BEYOND_TEXT = re.compile(r"vis(ion|ual)|audio|image|video|speech|tower|connector|projector|merger|encoder|resampler")
 _SETTLED_BY_PARITY = (
     "unknown-architecture",
     "unknown-feature",
@@ -29,7 +28,7 @@ def evidence_of(case: Case) -> Evidence:
 def settled(case: Case) -> tuple[str, ...]:
     """The open questions that parity answers. Its probe is text, so it says nothing about a tower."""
     passed = case.smoke and case.smoke.outcome == "passed" and evidence_of(case) == "parity"
-    if not passed or any(_BEYOND_TEXT.search(pair.module) and not case.is_zero(pair) for pair in case.adapter.pairs):
+    if not passed or any(keys.is_tower(pair.module) and not case.is_zero(pair) for pair in case.adapter.pairs):
         return ()
     return _SETTLED_BY_PARITY
 

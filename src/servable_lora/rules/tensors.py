@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from servable_lora.model import keys
 from servable_lora.model.entries import FLOAT_BYTES
-from servable_lora.rules.case import Case, Placement, keys_of
+from servable_lora.rules.case import Case, keys_of
 from servable_lora.rules.core import Family, Problem
-from servable_lora.rules.features import MERGE
+from servable_lora.rules.features import FIX, MERGE
 from servable_lora.rules.files import recover_weights
 from servable_lora.text import count, some
 
@@ -82,9 +82,9 @@ def extra_tensor(case: Case) -> Iterator[Problem]:
         misnamed = any(".lora_" in name for name in names)
         yield Problem(
             f"{_among(case, names, 'are not named as LoRA factors')} vLLM rejects the adapter.",
-            "Save it with save_pretrained(), which takes the adapter's name out of the keys."
+            f"{FIX} takes the adapter's name out of the keys."
             if misnamed
-            else f"If they equal the base's weights, save with save_embedding_layers=False. Otherwise {MERGE}.",
+            else f"If they equal the base's weights, {FIX} drops them. Otherwise {MERGE}.",
             names,
         )
 
@@ -126,20 +126,13 @@ def non_finite(case: Case) -> Iterator[Problem]:
 @rules.rule("error", unless=["needs-conversion"])
 def rank_mismatch(case: Case) -> Iterator[Problem]:
     """A factor's rank is not the one in the config. vLLM takes the scale from the config, so the update is wrong."""
-
-    def wanted(placed: Placement) -> int:
-        rank = case.config.rank(placed.pair.module)
-        if not placed.fused:
-            return rank
-        return rank * (placed.experts.count if placed.experts else max(1, placed.pair.a.shape[0] // rank))
-
-    if found := [each for each in case.placements if {each.pair.a.shape[0], each.pair.b.shape[1]} != {wanted(each)}]:
+    if found := [each for each in case.placements if not case.has_its_rank(each)]:
         first, wrong = found[0].pair, [placed.pair for placed in found]
         yield Problem(
             f"The ranks of {count(len(wrong), 'module')} disagree with the config. {first.module} has "
             f"{first.a.shape[0]} in A and {first.b.shape[1]} in B, and the config says "
-            f"{wanted(found[0])}{' for all experts together' * found[0].fused}. vLLM applies a wrong update.",
-            "Use the adapter_config.json that was saved with these weights.",
+            f"{case.rows_of_a(found[0])}{' for all experts together' * found[0].fused}. vLLM applies a wrong update.",
+            f"The scale cannot be told from the tensors. Give {FIX} the config that training used, with --config.",
             keys_of(wrong),
         )
 

@@ -80,8 +80,10 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         if objection and saves and args.should_save:
             logger.warning("%s", objection.message)
             saves.outcomes.told.update(objection.findings)
-        if saves and saves.trials:
-            saves.trials.begin()
+        if saves:
+            saves.keep_initial_adapters()
+            if saves.trials:
+                saves.trials.begin()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saves:

@@ -53,13 +53,14 @@ def prepare_upload(checkpoint: Path, root: Path) -> None:
     """Trainer uploads `root` after copying a fixed list of the checkpoint's files there. Add the ones that it omits."""
     (root / MANIFEST_FILE).unlink(missing_ok=True)
     manifest = read_manifest(checkpoint)
-    if manifest and manifest.adapter_path == ".":
-        copy_served_files(checkpoint, manifest, root)
+    if manifest and (inner := read_manifest(checkpoint / manifest.adapter_path)):
+        copy_served_files(checkpoint / manifest.adapter_path, inner, root / manifest.adapter_path)
+        write_manifest(root, manifest)
 
 
 def _free_or_identical(export_dir: Path, manifest: Manifest) -> Path:
     """A step can be saved with other weights again: after resuming, or once the best checkpoint is loaded."""
-    name, attempt = f"step-{manifest.training.step}", 1
+    name, attempt = f"step-{manifest.training.step if manifest.training else 0}", 1
     path = export_dir / name
     while path.exists() and not _holds(path, manifest):
         attempt += 1

@@ -3,7 +3,13 @@
 import dataclasses
 from typing import NamedTuple
 
+import msgspec
+
 from servable_lora.base_weights import examine
+from servable_lora.model import keys
+from servable_lora.model.config import changes_base
+from servable_lora.repair import experts, names
+from servable_lora.repair.convert import CONVERTIBLE
 from servable_lora.rules import RULES, Case, Finding, judge
 from servable_lora.target.facts import KNOWN_VERSIONS
 from servable_lora.training import live
@@ -26,11 +32,11 @@ NO_LORA = Objection(
 
 def objection(run: Run) -> Objection | None:
     """What stands between this set-up and a servable adapter, if anything does."""
-    names = [name for name in run.job.model.peft_config if name not in run.frozen]
-    cases = [examine(run.case(live.planned_adapter(run.job.model, name), name), None) for name in names]
+    trained = [name for name in run.job.model.peft_config if name not in run.frozen]
+    cases = [examine(run.case(live.planned_adapter(run.job.model, name), name), None) for name in trained]
     if not all(case.tensors for case in cases):
         return NO_LORA
-    findings = list(dict.fromkeys(finding for case in cases for finding in judge(case)))
+    findings = list(dict.fromkeys(finding for case in cases for finding in _once_converted(case)))
     if not findings:
         return None
     if fatal := any(_never_servable(case) for case in cases):
@@ -40,6 +46,30 @@ def objection(run: Run) -> Objection | None:
     else:
         headline = f"About serving this run's checkpoints on {run.target}:"
     return Objection(headline + spelled_out(findings), fatal, tuple(findings))
+
+
+def _once_converted(case: Case) -> list[Finding]:
+    """The findings that will be left after the callback's conversions."""
+    if case.config.variants:
+        return judge(case)
+    moved = names.moves(case)
+    tensors = dict(case.tensors)
+    for pair in (pair for pair in case.pairs if pair.module in moved):
+        tensors |= zip(keys.factor_keys(moved[pair.module], pair.embedding), map(tensors.pop, pair.keys), strict=True)
+    config, target = case.config, case.target
+    answered = set(CONVERTIBLE)
+    if changes_base(case.init):  # the rank doubles
+        ranks = {key: 2 * rank for key, rank in (config.rank_pattern or {}).items()}
+        config = msgspec.structs.replace(config, r=2 * config.r, rank_pattern=ranks)
+        answered.add("rank-mismatch")
+    if target.flags:  # the experts get the layout that the server takes
+        target = dataclasses.replace(target, flags=dataclasses.replace(target.flags, mixed_experts=True))
+    case = dataclasses.replace(
+        case, target=target, adapter=dataclasses.replace(case.adapter, config=config, tensors=tensors)
+    )
+    if experts.is_swapped(case):
+        answered.add("shape-mismatch")
+    return [finding for finding in judge(case) if finding.rule not in answered]
 
 
 def _never_servable(case: Case) -> bool:

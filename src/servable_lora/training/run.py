@@ -1,20 +1,28 @@
 """One training run, as the rules and the manifest see it."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from servable_lora import atomic, pipeline
 from servable_lora.base_weights import examine
 from servable_lora.errors import ReadError
-from servable_lora.manifest import Manifest, TargetRecord, write_manifest
+from servable_lora.manifest import Manifest, write_manifest
 from servable_lora.model.adapter import Adapter, read_adapter
 from servable_lora.model.base import BaseModel
-from servable_lora.model.prompt import Prompt
+from servable_lora.model.evidence import Repair
+from servable_lora.model.prompt import SERVING_FOLDER, Prompt
 from servable_lora.model.sources import local_folder
 from servable_lora.model.training import Training
 from servable_lora.pipeline import Subject
+from servable_lora.repair import salvage
+from servable_lora.repair.arrays import Array
+from servable_lora.repair.convert import MAY_BE_CONVERTIBLE, convert
+from servable_lora.repair.draft import Draft, RefusalError
 from servable_lora.report import AdapterReport
-from servable_lora.rules import Case
+from servable_lora.rules import Case, judge
 from servable_lora.target.server import Target
 from servable_lora.training import live, prompt
 from servable_lora.training.job import Job
@@ -27,8 +35,8 @@ class Certified(NamedTuple):
     subject: Subject
     report: AdapterReport
     manifest: Manifest
-    root: Path | None
-    """The folder above the adapter's own, if that has a manifest for it too."""
+    above: list[Path]
+    """The folders above the adapter's own that have a manifest for it too."""
 
 
 class Run:
@@ -47,6 +55,8 @@ class Run:
         self._unsaved = live.unsaved_parameters(job.outer_model)
         self._inits = {name: config.init_lora_weights for name, config in job.model.peft_config.items()}
         self._libraries = library_versions()
+        self.initial: dict[str, dict[str, Array]] = {}
+        """What PiSSA and its kin started from, by adapter."""
 
         self._token_count = len(job.renderer.tokenizer) if job.renderer else None
         self._prompt: Prompt | None = None
@@ -73,52 +83,66 @@ class Run:
         return Case(adapter, self.target, self.base, self.base_error, training=training, prompt=self._prompt)
 
     def read(self, folder: Path, names: list[str] | None = None, *, converted: bool = False) -> dict[str, Subject]:
-        """The adapters that were just saved under `folder`, by name."""
+        """The adapters that were just saved under `folder`, by name, each in the form that is to be served."""
         folders = live.adapter_folders(self.job.model)
         subjects = {}
         for name in (name for name in names or folders if name not in self.frozen):
-            path = folder / folders[name]
-            for file, content in self._prompt_files.items():
-                atomic.write(path / file, content)
-            case = self.case(read_adapter(path, also=self._prompt_files), name, converted=converted)
-            subjects[name] = Subject(examine(case, path), path, self.job.state.global_step)
+            subjects[name] = saved = self._read_one(
+                folder / folders[name], functools.partial(self.case, name=name, converted=converted)
+            )
+            with contained(f"convert {saved.folder}"):
+                subjects[name] = self._served_form(saved, name)
         return subjects
 
+    def _read_one(self, path: Path, make_case: Callable[[Adapter], Case]) -> Subject:
+        for file, content in self._prompt_files.items():
+            atomic.write(path / file, content)
+        case = make_case(read_adapter(path, also=self._prompt_files))
+        return Subject(examine(case, path), path, self.job.state.global_step)
+
+    def _served_form(self, saved: Subject, name: str) -> Subject:
+        """The trainer's files stay, for resuming. A conversion goes two levels down, where Trainer does not load it."""
+        case = saved.case
+        if not (case.adapter.config and case.adapter.tensors and case.base):
+            return saved
+        if not (case.needs.mixed_experts or {finding.rule for finding in judge(case)} & MAY_BE_CONVERTIBLE):
+            return saved
+        repairs: list[Repair] = []
+        draft = Draft(
+            case,
+            salvage.read_fields(saved.folder, None, repairs),
+            salvage.read_tensors(saved.folder, case.adapter, None, repairs),
+            repairs,
+        )
+        try:
+            convert(draft, self.initial.get(name))
+        except RefusalError as error:
+            return saved.having(refusal=(error.reason, error.alternative))
+        if not repairs or draft.faults() - {"missing-flag"}:
+            return saved
+        draft.save(path := saved.folder / SERVING_FOLDER / name)
+        return self._read_one(
+            path, lambda adapter: dataclasses.replace(draft.source, adapter=adapter, repairs=tuple(repairs))
+        )
+
     def certify(self, folder: Path, subjects: dict[str, Subject]) -> list[Certified]:
-        """Judge them, and write their manifests."""
-        has_own = any(subject.folder == folder for subject in subjects.values())
+        """Judge them, and write their manifests: beside each, and in each folder that a user might give for it."""
+        folders = {name: folder / inner for name, inner in live.adapter_folders(self.job.model).items()}
+        first = None if any(folders[name] == folder for name in subjects) else next(iter(subjects), None)
         return [
-            self.write(name, subject, None if has_own or number else folder)
-            for number, (name, subject) in enumerate(subjects.items())
+            self.write(
+                name, subject, [path for path in (folders[name], *[folder] * (name == first)) if path != subject.folder]
+            )
+            for name, subject in subjects.items()
         ]
 
-    def write(self, name: str, subject: Subject, root: Path | None) -> Certified:
+    def write(self, name: str, subject: Subject, above: list[Path]) -> Certified:
         report = pipeline.assess(subject)
-        certified = Certified(name, subject, report, self._manifest(subject, report, "."), root)
+        manifest = pipeline.manifest_of(subject, report, ".", self._libraries)
         with contained(f"write the manifest in {subject.folder}"):
             if subject.folder.is_dir():  # unless rotation has taken it since it was read
-                write_manifest(subject.folder, certified.manifest)
-                if root:
-                    write_manifest(root, self._manifest(subject, report, subject.folder.relative_to(root).as_posix()))
-        return certified
-
-    def _manifest(self, subject: Subject, report: AdapterReport, adapter_path: str) -> Manifest:
-        case, flags = subject.case, self.target.flags
-        assert case.training is not None
-        return Manifest(
-            schema_version=1,
-            verdict=report.verdict,
-            evidence=report.evidence,
-            findings=report.findings,
-            adapter_path=adapter_path,
-            files=case.adapter.files,
-            target=TargetRecord(report.target, self.target.source, flags.argv if flags else None),
-            serve=report.serve and pipeline.command(subject, adapter_path),
-            training=case.training,
-            lora=case.adapter.config,
-            prompt=self._prompt,
-            smoke=case.smoke,
-            probe=case.probe,
-            libraries=self._libraries,
-            base=self.base,
-        )
+                write_manifest(subject.folder, manifest)
+                for folder in above:
+                    inner = subject.folder.relative_to(folder).as_posix()
+                    write_manifest(folder, pipeline.manifest_of(subject, report, inner, self._libraries))
+        return Certified(name, subject, report, manifest, above)

@@ -6,7 +6,7 @@ save. So the trainer's `save_model` and the model's `save_pretrained` are wrappe
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from peft import PeftModel
 from servable_lora.model.adapter import holds_adapter
 from servable_lora.smoke.options import Smoke
 from servable_lora.target.server import Target
-from servable_lora.training import hub, live, repeats
+from servable_lora.training import hub, initial, live, repeats
 from servable_lora.training.buckets import NoRoomError
 from servable_lora.training.job import Job
 from servable_lora.training.log import contained, logger
@@ -67,11 +67,18 @@ class Saves:
     def _names(self) -> live.SavedNames:
         return live.SavedNames(self.job.model, self.base_vocab_size)
 
+    def keep_initial_adapters(self) -> None:
+        """Every rank must call it."""
+        shards = self._shards
+        gather = functools.partial(shards.gather, keep=self.job.writes) if shards else self._parameters
+        if self.job.model is not None:
+            initial.keep(self.job, gather, lambda: self.run)
+
     def _weights(self) -> StateDict | None:
         """The adapter as it is now, if this rank knows it."""
-        names = self._names()
-        if self._shards:
-            return self._shards.whole(names)
+        return self._shards.whole(self._names()) if self._shards else self._parameters(self._names())
+
+    def _parameters(self, names: Container[str]) -> StateDict:
         return {name: tensor for name, tensor in self.job.model.named_parameters() if name in names}
 
     def _save_model(self, trainer: Any, original: Callable[..., Any], call: Call) -> Any:

@@ -83,8 +83,10 @@ class Trials:
         tested = self._runs.test([each.certified.subject._replace(folder=place) for each, place in kept])
         revised = []
         for ((old, export), _), result in zip(kept, tested, strict=True):
-            with atomic.keeping_times([old.subject.folder, old.root or old.subject.folder]):
-                revised.append(Kept(run.write(old.name, old.subject.having(smoke=result.case.smoke), old.root), export))
+            with atomic.keeping_times([old.subject.folder, *old.above]):
+                revised.append(
+                    Kept(run.write(old.name, old.subject.having(smoke=result.case.smoke), old.above), export)
+                )
         self._outcomes.revise(revised)
 
     def _fingerprint(self) -> object:

@@ -58,7 +58,8 @@ def _wrap_experts_without_kernels() -> None:
     construct = FusedMoEWithLoRA.__init__
 
     def without_kernel(self: Any, base_layer: Any) -> None:
-        with contextlib.suppress(Exception):
+        method = getattr(getattr(base_layer, "routed_experts", base_layer), "quant_method", self)
+        with contextlib.suppress(Exception), mock.patch.object(type(method), "is_monolithic", False, create=True):
             construct(self, base_layer)
 
     FusedMoEWithLoRA.__init__ = without_kernel

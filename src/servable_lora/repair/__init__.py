@@ -1,0 +1,1 @@
+"""Exact repairs. Each keeps the adapter's update up to float rounding, or is refused."""

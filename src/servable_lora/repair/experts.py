@@ -1,0 +1,105 @@
+"""Between the two layouts of LoRA on experts, which `rules/experts.py` describes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from servable_lora.model import keys
+from servable_lora.model.layers import Experts
+from servable_lora.repair import updates
+from servable_lora.repair.arrays import precise
+from servable_lora.repair.draft import Draft, RefusalError
+from servable_lora.repair.updates import Update
+from servable_lora.rules import Case
+
+PARTS = ("gate_proj", "down_proj", "up_proj")  # in vLLM's order
+_ROLES = {"gate_proj": 0, "w1": 0, "down_proj": 1, "w2": 1, "up_proj": 2, "w3": 2}
+
+
+def is_swapped(case: Case) -> bool:
+    """Some versions of PEFT take a fused weight's inputs for its outputs. A layer's two are never both square."""
+    fused = [(each.size, each.pair.weight_shape) for each in case.placements if each.fused]
+    return any(size != shape for size, shape in fused) and all(size == shape[::-1] for size, shape in fused)
+
+
+def convert(draft: Draft) -> None:
+    """To the layout that the target takes without a flag, with zeros for what was not adapted."""
+    case, layout = draft.case(), draft.case().expert_layout
+    placed = [each for each in case.placements if each.fate == "experts"]
+    if layout is None or not placed or not all(each.in_base and each.size for each in placed):
+        return
+    server_mixes = case.target.flags is not None and case.target.flags.mixed_experts
+    faults = draft.faults()
+    other_layout = case.needs.mixed_experts and not server_mixes
+    if not (other_layout or is_swapped(case) or "partial-experts" in faults):
+        return
+    if "shape-mismatch" in faults and not is_swapped(case):
+        return
+    updates.pack(draft, relaid(case, updates.unpack(draft), None if layout.fused else layout.parts))
+    draft.did("expert-layout", f"Wrote the experts' LoRA whole, {'fused' if layout.fused else 'per expert'}.")
+
+
+def relaid(case: Case, found: dict[str, Update], parts: Sequence[str] | None) -> dict[str, Update]:
+    """The updates with the experts' as a pair for each of these `parts`, or else fused."""
+    layers: dict[str, dict[str, Update]] = defaultdict(dict)
+    sizes, result, swapped = {}, dict(found), is_swapped(case)
+    for placed in (each for each in case.placements if each.experts):
+        update, layer = result.pop(placed.pair.module), keys.expert_layer(placed.pair.module) or ""
+        if swapped:
+            update = Update(update.b.transpose(0, 2, 1), update.a.transpose(0, 2, 1), update.scale)
+        layers[layer][placed.pair.module], sizes[layer] = update, placed.experts
+    interleaved = case.base is not None and case.base.architecture == "GptOssForCausalLM"
+    for layer, group in layers.items():
+        experts = sizes[layer]
+        if experts is None or experts.shape is None or (parts is not None and len(parts) != 3):
+            raise RefusalError("These experts do not have the usual gate, up and down.", "Merge it with PEFT.")
+        gate, down, up = _projections(group, experts, interleaved)
+        if parts is None:
+            result |= {f"{layer}.base_layer": _joined(gate, up, interleaved), layer: down}
+            continue
+        for part, update in zip(parts, (gate, down, up), strict=True):
+            result |= {
+                f"{layer}.{n}.{part}": update._replace(a=update.a[n : n + 1], b=update.b[n : n + 1])
+                for n in range(experts.count)
+            }
+    return result
+
+
+def _projections(group: dict[str, Update], experts: Experts, interleaved: bool) -> list[Update]:
+    """A layer's gate, down and up, each for all of its experts."""
+    assert experts.shape is not None
+    (hidden, inner), scale = experts.shape, next((update.scale for update in group.values() if update.scale), 1.0)
+    rank = max(update.rank for update in group.values())
+    dtype = next(iter(group.values())).a.dtype
+    if any(update.scale != scale or update.a.dtype != dtype or update.b.dtype != dtype for update in group.values()):
+        dtype = np.dtype(np.float32)
+    whole = [
+        Update(np.zeros((experts.count, rank, inputs), dtype), np.zeros((experts.count, outputs, rank), dtype), scale)
+        for outputs, inputs in [(inner, hidden), (hidden, inner), (inner, hidden)]
+    ]
+    halves = (np.s_[::2], np.s_[1::2]) if interleaved else (np.s_[:inner], np.s_[inner:])
+    which: slice
+    targets: list[tuple[int, slice]]
+    for module, update in group.items():
+        if single := keys.split_expert(module):
+            if single[2] not in _ROLES:
+                raise RefusalError(f"{module} is no gate, up or down projection.", "Merge it with PEFT.")
+            which, targets = np.s_[single[1] : single[1] + 1], [(_ROLES[single[2]], np.s_[:])]
+        else:
+            is_down = not module.endswith("base_layer")
+            which, targets = np.s_[:], [(1, np.s_[:])] if is_down else [(0, halves[0]), (2, halves[1])]
+        for role, rows in targets:
+            whole[role].a[which, : update.rank] = update.a
+            whole[role].b[which, :, : update.rank] = update.scaled_b(scale)[:, rows]
+    return whole
+
+
+def _joined(gate: Update, up: Update, interleaved: bool) -> Update:
+    """Where gate and up do not share their A, this takes twice the rank."""
+    a, gate_b, up_b = gate.a, gate.b, up.b
+    if not np.array_equal(precise(gate.a), precise(up.a)):
+        a, zeros = np.concatenate([gate.a, up.a], 1), np.zeros_like(gate.b)
+        gate_b, up_b = np.concatenate([gate.b, zeros], 2), np.concatenate([zeros, up.b], 2)
+    b = np.stack([gate_b, up_b], 2 if interleaved else 1)
+    return Update(a, b.reshape(len(b), -1, b.shape[3]), gate.scale)

@@ -1,0 +1,181 @@
+"""From a broken adapter to a new folder that serves."""
+
+import dataclasses
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from servable_lora import atomic, pipeline
+from servable_lora.base_weights import examine
+from servable_lora.discovery import Location, locate
+from servable_lora.errors import ReadError, UsageError
+from servable_lora.manifest import write_manifest
+from servable_lora.model import tokenizer
+from servable_lora.model.adapter import read_adapter
+from servable_lora.model.config import CONFIG_FILE, changes_base, parse_config
+from servable_lora.model.evidence import Repair
+from servable_lora.model.prompt import INITIAL_FOLDER, SERVING_FOLDER
+from servable_lora.model.weights import Digest
+from servable_lora.pipeline import StrPath, Subject
+from servable_lora.repair import inits, salvage
+from servable_lora.repair.arrays import Array
+from servable_lora.repair.convert import convert
+from servable_lora.repair.draft import Draft, RefusalError
+from servable_lora.repair.merge import merge
+from servable_lora.report import AdapterReport, Serve
+from servable_lora.rules import judge
+from servable_lora.rules.core import verdict_of
+from servable_lora.rules.repairs import judge_merged
+from servable_lora.target.flags import without
+from servable_lora.target.server import Wish
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    path: StrPath
+    out: Path
+    base: StrPath | None
+    wish: Wish
+    merge: bool
+    shards: Path | None
+    config: Path | None
+    initial_adapter: Path | None
+
+
+def fix(request: Request) -> AdapterReport:
+    location = _one_adapter(request.path)
+    _check_paths(request, location.folder)
+    bases = pipeline.Bases(request.base)
+    found = pipeline.read_one(location, bases, request.wish).having(repairs=())
+    out = request.out.absolute()
+    stage = out.with_name(atomic.temporary_name())
+    try:
+        stage.mkdir(parents=True)
+        report = _write(request, found, location, bases, stage)
+        if any(stage.iterdir()):
+            stage.replace(out)  # which fails if another run has filled it since
+        return report
+    except OSError as error:
+        taken = out.is_dir() and any(out.iterdir())
+        reason = "it is no longer empty" if taken else error.strerror
+        raise UsageError(f"{request.out} cannot be written ({reason}). Nothing was changed.") from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _one_adapter(path: StrPath) -> Location:
+    locations = locate(path)
+    last = locations[-1]
+    if len(locations) > 1 and not (last.manifest or last.folder.resolve() == Path(path).expanduser().resolve()):
+        raise UsageError(f"{path} holds {len(locations)} adapters. Name one, such as {last.folder}.")
+    return last
+
+
+def _check_paths(request: Request, folder: Path) -> None:
+    out = request.out
+    try:
+        if os.path.lexists(out) and (out.is_symlink() or not out.is_dir() or any(out.iterdir())):
+            raise UsageError(f"{out} already holds something. Give --out a new or empty folder.")
+        if out.resolve().is_relative_to(folder.resolve()) or not out.absolute().name:
+            raise UsageError(f"{out} is inside the adapter's folder, which fix never changes. Choose another --out.")
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"{out} cannot be opened ({error}).") from error
+    for given in filter(None, [request.shards, request.config, request.initial_adapter]):
+        if not os.path.exists(given):  # noqa: PTH110
+            raise UsageError(f"{given} does not exist.")
+
+
+def _write(request: Request, found: Subject, location: Location, bases: pipeline.Bases, stage: Path) -> AdapterReport:
+    """Fill `stage`, or leave it empty if nothing could be mended."""
+    draft, refusal = None, None
+    try:
+        draft = _salvage(request, found, location, bases)
+        initial = _initial_adapter(request, found.folder) if changes_base(draft.case().init) else None
+        if request.merge:
+            return _merged(draft, found, stage, request.out, merge(draft, found.folder, initial, stage))
+        convert(draft, initial)
+    except RefusalError as error:
+        refusal = (error.reason, error.alternative)
+    except ReadError as error:
+        refusal = (f"{error}.", "Mend that file, or copy it again from where it was saved.")
+    if draft is None or request.merge or not _is_worth_writing(draft, found, refusal):
+        for path in stage.iterdir():
+            path.unlink()
+        unchanged = found if draft is None or not draft.repairs else found._replace(case=draft.case())
+        return pipeline.assess(unchanged.having(refusal=refusal))
+
+    _name_the_base(draft)
+    draft.save(stage)
+    carried = _carry_over(found.folder, stage)
+    case = dataclasses.replace(
+        draft.case(), adapter=read_adapter(stage, carried), refusal=refusal, repairs=tuple(draft.repairs)
+    )
+    subject = Subject(examine(case, stage), request.out, found.step)
+    report = pipeline.assess(subject)
+    write_manifest(stage, pipeline.manifest_of(subject, report))
+    return report
+
+
+def _salvage(request: Request, found: Subject, location: Location, bases: pipeline.Bases) -> Draft:
+    repairs: list[Repair] = []
+    config_file = request.config / CONFIG_FILE if request.config and request.config.is_dir() else request.config
+    fields = salvage.read_fields(found.folder, config_file, repairs)
+    config = parse_config(fields)
+    tensors = salvage.read_tensors(found.folder, found.case.adapter, request.shards, repairs)
+    rules = {finding.rule for finding in judge(found.case)}
+    if "manifest-mismatch" in rules and not {repair.name for repair in repairs} & {"rebuild", "given-config"}:
+        raise RefusalError("The files are not those that were saved.", "If you changed them, delete the manifest.")
+    return Draft(dataclasses.replace(found.case, **bases.fields(config, location)), fields, tensors, repairs)
+
+
+def _initial_adapter(request: Request, folder: Path) -> dict[str, Array] | None:
+    """The one given, or the one that the callback or LLaMA-Factory kept in the run's output folder."""
+    kept = (
+        run / name for run in (folder, folder.absolute().parent) for name in (f"{INITIAL_FOLDER}/default", "pissa_init")
+    )
+    initial = request.initial_adapter or next(filter(Path.is_dir, kept), None)
+    return inits.read_initial(initial) if initial else None
+
+
+def _is_worth_writing(draft: Draft, found: Subject, refusal: object) -> bool:
+    """A rebuild is, whatever else is wrong. Otherwise a folder that does not serve would only mislead."""
+    if any(repair.name == "rebuild" for repair in draft.repairs):
+        return True
+    case = draft.case() if draft.repairs else found.case
+    return refusal is None and verdict_of(judge(case)) != "unservable"
+
+
+def _name_the_base(draft: Draft) -> None:
+    base, config = draft.source.base, draft.config
+    if base and base.id != config.base_model_name_or_path:
+        draft.fields |= {"base_model_name_or_path": base.id, "revision": base.revision}
+        draft.did("base-name", f"Named {base.id} as the base.")
+
+
+def _carry_over(folder: Path, stage: Path) -> list[str]:
+    """Copy the tokenizer's files, and give those among them that the serve command may point to."""
+    serving = [f"{SERVING_FOLDER}/{name}" for name in (*tokenizer.FILES, "generation_config.json")]
+    present = [name for name in (*tokenizer.FILES, *serving) if (folder / name).is_file()]
+    for name in present:
+        atomic.copy(folder / name, stage / name)
+    return [name for name in present if name in serving]
+
+
+def _merged(draft: Draft, found: Subject, stage: Path, out: Path, files: dict[str, Digest]) -> AdapterReport:
+    case = dataclasses.replace(draft.case(), repairs=tuple(draft.repairs))
+    findings = tuple(judge_merged(case))
+    verdict = verdict_of(findings)
+
+    def command(path: str) -> Serve | None:
+        flags = without(case.target.flags.argv, ("--lora-modules", "--revision")) if case.target.flags else ()
+        return Serve(("vllm", "serve", path, *flags)) if verdict == "servable" else None
+
+    version = str(case.target.version)
+    report = AdapterReport(
+        str(out), verdict, version, "static", findings, command(str(out.absolute())), found.step, repairs=case.repairs
+    )
+    manifest = pipeline.manifest_of(Subject(case, out), msgspec.structs.replace(report, serve=None))
+    write_manifest(stage, msgspec.structs.replace(manifest, files=files, serve=command("."), probe=None))
+    return report

@@ -1,0 +1,71 @@
+import errno
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from typer.testing import CliRunner
+
+from servable_lora import UsageError, fix
+from servable_lora.cli import app
+from servable_lora.repair import arrays
+from tests.support import saved
+from tests.support.adapters import Q_B, Folder
+from tests.support.repairs import fixed, refusal
+
+
+def run(*words):
+    result = CliRunner().invoke(app, ["fix", *map(str, words)], catch_exceptions=False, env={"COLUMNS": "200"})
+    return result.exit_code, result.stdout, result.stderr
+
+
+def contents(folder):
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_repairs_are_listed_and_the_input_is_left_alone(adapter, tmp_path):
+    before = contents(adapter.rename("model.layers", "_orig_mod.model.layers").path)
+    code, out, _ = run(adapter.path, "--out", tmp_path / "deep/out")
+    assert (code, "clean-names" in out, out.endswith(f"out={tmp_path / 'deep/out'}\n")) == (0, True, True)
+    assert contents(adapter.path) == before
+    assert [repair["name"] for repair in saved.manifest(tmp_path / "deep/out")["repairs"]] == ["clean-names"]
+    assert Folder(tmp_path / "deep/out").outcome() == ("servable",)
+
+
+def test_a_rank_that_disagrees_asks_for_the_config(adapter, tmp_path):
+    (tmp_path / "true.json").write_text(json.dumps(adapter.config))
+    code, out, error = run(adapter.configure(r=14).path, "--out", tmp_path / "out", "--json")
+    assert (code, "--config" in out, error) == (1, True, "Nothing was written.\n")
+    assert fixed(adapter.path, tmp_path / "out", config=tmp_path / "true.json")[0].config["r"] == 7
+
+
+def test_no_folder_that_holds_anything_is_written_to(adapter, base, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "empty").mkdir()
+    outs = [base, adapter.path, adapter.path / "fixed", tmp_path / "file", tmp_path / "file/below", tmp_path / "empty"]
+    assert [run(adapter.path, "--out", out)[0] for out in outs] == [2, 2, 2, 2, 2, 0]
+
+
+def test_files_that_differ_from_their_manifest_do_not_get_a_new_one(adapter, tmp_path):
+    result, _ = fixed(adapter.path, tmp_path / "first")
+    result.put({Q_B: 2 * result.tensors[Q_B]}).rename(".mlp.", "._orig_mod.mlp.")
+    assert "differ from the manifest" in refusal(result.path, tmp_path / "second")
+
+
+def test_a_full_disk_leaves_nothing(adapter, tmp_path, monkeypatch):
+    def full(path, tensors):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(arrays, "write", full)
+    code, _, error = run(adapter.path, "--out", tmp_path / "out")
+    assert (code, "No space left" in error, list(tmp_path.iterdir())) == (2, True, [adapter.path])
+
+
+def test_of_two_runs_at_one_destination_one_wins_whole(adapter, tmp_path, monkeypatch):
+    other, both, write = adapter.copy(tmp_path / "other").configure(lora_alpha=3), threading.Barrier(2), arrays.write
+    monkeypatch.setattr(arrays, "write", lambda *args: (both.wait(60), write(*args))[1])
+    with ThreadPoolExecutor(2) as pool:
+        errors = [pool.submit(fix, each.path, out=tmp_path / "out") for each in (adapter, other)]
+    assert sorted(type(each.exception()) is UsageError for each in errors) == [False, True]
+    assert Folder(tmp_path / "out").outcome() == ("servable",)
+    assert len(list(tmp_path.iterdir())) == 3
