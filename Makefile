@@ -22,10 +22,10 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .PHONY: test sweep quick lint demo bench docs lock facts
 
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
-	$(BIN)/pytest -m "not sweep"
+	$(BIN)/pytest -m "not sweep" --numprocesses 2 --dist loadfile
 
 sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## Verdicts against vLLM, on every architecture
-	$(BIN)/pytest tests/differential tests/smoke/test_parity.py -rP --show-capture=stdout
+	$(BIN)/pytest tests/differential tests/smoke/test_parity.py tests/cli/test_serve.py -rP --show-capture=stdout
 
 quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
 	$(BIN)/pytest -m "not slow"
@@ -65,6 +65,6 @@ facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.3
 	.venvs/uv/bin/pip install --quiet uv==$(UV_VERSION)
 	@touch $@
 
-.venvs/%/.ready: requirements/%.txt pyproject.toml .venvs/uv/.ready
+.venvs/%/.ready: requirements/%.txt pyproject.toml tools/make_env.sh .venvs/uv/.ready
 	@tools/make_env.sh $*
 	@touch $@

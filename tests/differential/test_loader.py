@@ -14,7 +14,6 @@ from tests.support import systems, zoo
 pytestmark = pytest.mark.slow
 
 SCRIPT = systems.ROOT / "src/servable_lora/smoke/scripts/meta_model.py"
-SAMPLE = ["llama", "qwen2-tied", "phi3", "gemma3", "qwen3_moe", "gpt_oss"]
 SERVERS = {
     "default": ("", {}),
     "everything": (
@@ -32,11 +31,10 @@ SERVERS = {
 
 
 @pytest.fixture(scope="module")
-def loaded(request, tmp_path_factory):
-    """What vLLM made of each specimen on each server, for the architectures that were selected, in one process."""
-    chosen = {item.callspec.params["architecture"] for item in request.session.items if item.module is request.module}
+def loaded(tmp_path_factory):
+    """What vLLM made of each specimen on each server, in one process."""
     folder, jobs, made = tmp_path_factory.mktemp("loader"), {}, {}
-    for name in sorted(chosen):
+    for name in zoo.NAMES:
         base = zoo.save(name, folder / name / "base")
         made[name] = list(specimens.make(base, folder / name, specimens.kinds_for(name, engine=False)))
         for server, (_, options) in SERVERS.items():
@@ -63,9 +61,7 @@ def applies_all(specimen, seen):
 
 
 @pytest.mark.parametrize("server", SERVERS)
-@pytest.mark.parametrize(
-    "architecture", [name if name in SAMPLE else pytest.param(name, marks=pytest.mark.sweep) for name in zoo.NAMES]
-)
+@pytest.mark.parametrize("architecture", zoo.NAMES)
 def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, architecture, server):
     version, made, replies = loaded
     reply = replies[architecture, server]

@@ -61,7 +61,7 @@ def test_parity_with_peft_where_prompt_log_probabilities_are_refused(adapter, en
     relay.alter = lambda route, body: "prompt_logprobs" in body and (400, "prompt_logprobs ... are unsupported")
     before = engine.adapters()
     sound, unapplied = verify([adapter.path, unprefixed.path], smoke=relay.url).adapters
-    assert (sound.verdict, sound.evidence, sound.target, sound.findings) == ("servable", "parity", "0.32.0+cpu", ())
+    assert (sound.verdict, sound.evidence, sound.target, sound.findings) == ("servable", "parity", "0.32.0", ())
     assert sound.smoke.parity.slope == pytest.approx(1, abs=1e-3)
     assert (unapplied.verdict, unapplied.evidence) == ("servable", "effect")
     assert "PEFT did not apply 28 of the 28 tensors" in unapplied.findings[0].message

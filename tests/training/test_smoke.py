@@ -78,7 +78,7 @@ def test_in_the_background_training_goes_on_and_rotation_takes_nothing(base, eng
 
     callback = callback_from({"smoke": {"level": engine.url, "at": "save"}})
     tiny.trainer(tiny.lora_model(base), tmp_path, [Releases(), callback], save_total_limit=1).train()
-    assert "checkpoint-2 is servable on vLLM 0.32.0+cpu (parity check: slope 1.000" in caplog.text
+    assert "checkpoint-2 is servable on vLLM 0.32.0 (parity check: slope 1.000" in caplog.text
     assert outcomes(tmp_path, "checkpoint-4") == [("servable", "parity")]
     assert not list(tmp_path.glob("_*"))
 

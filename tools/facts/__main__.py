@@ -39,7 +39,6 @@ def describe(architecture: str, folder: Path) -> dict[str, Any]:
         if served_class.__name__.startswith("Transformers"):
             facts["transformers_backend"] = True
         if facts["lora"] and any(architecture in getattr(registry, group) for group in GENERATIVE):
-            registry.ModelRegistry.register_model(architecture, served_class)  # or vLLM inspects it in a new process
             facts["layout"] = layouts.of(configs.candidates(architecture, served_class), folder)
     except Exception as error:  # what cannot be imported or built stays unknown
         print(f"{architecture}: {type(error).__name__}: {str(error)[:400]!r}", file=sys.stderr)

@@ -118,7 +118,8 @@ def mended(config: Any, error: Exception) -> Any:
     missed = re.search(r"Config' object has no attribute '(\w+)'", str(error))
     if missed is None or missed[1] not in ON_DEMAND or hasattr(config.get_text_config(), missed[1]):
         return None
-    return changed(config, {missed[1]: ON_DEMAND[missed[1]]})
+    own = {"hidden_act": getattr(config, "hidden_activation", None)}  # Gemma's name for it
+    return changed(config, {missed[1]: own.get(missed[1]) or ON_DEMAND[missed[1]]})
 
 
 def changed(config: Any, changes: dict[str, Any]) -> Any:

@@ -45,6 +45,8 @@ def prepare() -> None:
     for kernel in _ACTIVATIONS:
         if not hasattr(torch.ops._C, kernel):  # layers look these up as they are built
             setattr(torch.ops._C, kernel, None)
+    registry: Any = importlib.import_module("vllm.model_executor.models.registry")
+    registry._run_in_subprocess = lambda inspect_class: inspect_class()  # a second start of Python, to spare a GPU
     _wrap_experts_without_kernels()
 
 
