@@ -24,8 +24,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
 	$(BIN)/pytest -m "not sweep" --numprocesses 2 --dist loadfile
 
-sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## Verdicts against vLLM, on every architecture
-	$(BIN)/pytest tests/differential tests/smoke/test_parity.py tests/cli/test_serve.py -rP --show-capture=stdout
+sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
+	$(BIN)/pytest -m sweep -rP --show-capture=stdout
 
 quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
 	$(BIN)/pytest -m "not slow"
@@ -51,6 +51,7 @@ lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 		$(LOCK) requirements/$$name.in pyproject.toml --output-file requirements/$$name.txt || exit; \
 	done
 	$(LOCK) requirements/vllm.in --output-file requirements/vllm.txt
+	$(LOCK) requirements/fastchat.in --output-file requirements/fastchat.txt
 	$(LOCK) requirements/official.in --output-file requirements/official.txt \
 		--overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
 

@@ -29,6 +29,7 @@ START_SECONDS = 600
 @dataclass
 class Server:
     port: int
+    health_route: str = "/health"
 
     def request(self, route: str, **body: Any) -> str:
         data = json.dumps(body).encode() if body else None
@@ -78,7 +79,7 @@ def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes], log: P
     deadline = time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
-            server.request("/health")
+            server.request(server.health_route)
             return
         time.sleep(0.5)
-    raise RuntimeError(f"vLLM did not start. The end of {log}:\n{log.read_text()[-3000:]}")
+    raise RuntimeError(f"The server did not start. The end of {log}:\n{log.read_text()[-3000:]}")

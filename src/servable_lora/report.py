@@ -1,5 +1,6 @@
 """The result of a verification."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -49,4 +50,4 @@ class Report(msgspec.Struct, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"schema_version": 1, "adapters": msgspec.json.decode(msgspec.json.encode(self.adapters))}
+        return {"schema_version": 1, "adapters": json.loads(json.dumps(msgspec.to_builtins(self.adapters)))}

@@ -3,18 +3,19 @@ import json
 import pytest
 import torch
 import transformers
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 
+from examples import cpu_vllm
 from servable_lora import fix
 from tests.differential import specimens
-from tests.support import tiny, vllm, zoo
+from tests.support import systems, tiny, vllm, zoo
 from tests.support.repairs import refusal
 
 
 def in_float32(base, **options):
     """So that the merged weights are not rounded."""
     zoo.load(base).save_pretrained(base.with_name("float32"), **options)
-    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(base.with_name("float32"))
+    tiny.save_tokenizer(base.with_name("float32"))
     return base.with_name("float32")
 
 
@@ -107,3 +108,24 @@ def test_vllm_serves_it_with_the_trained_tokenizer_template_and_stop_token(tmp_p
         assert torch.allclose(engine.log_probabilities(str(out)), want, atol=1e-3)
         assert engine.prompt(str(out), [{"role": "user", "content": "a"}]) == tokenizer("a<end>").input_ids
         assert engine.stops_at(str(out), 259)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_a_fastchat_worker_answers_as_the_trained_model(tmp_path):
+    base = in_float32(zoo.save("llama", tmp_path / "base"))
+    trained(base, tmp_path / "adapter", use_dora=True)
+    server = cpu_vllm.Server(cpu_vllm.free_port(), health_route="/openapi.json")
+    command = [systems.python_of("fastchat"), "-m", "fastchat.serve.model_worker", "--no-register", "--device", "cpu"]
+    command += ["--model-path", merged(tmp_path / "adapter", tmp_path / "out"), "--dtype", "float32"]
+    with cpu_vllm.running(
+        [*command, "--host", "127.0.0.1", "--port", str(server.port)], server, cwd=tmp_path, log=tmp_path / "log"
+    ):
+        reply = server.request("/worker_generate", prompt="Ahoy", temperature=0, max_new_tokens=12, echo=False)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    ids = tokenizer("Ahoy", return_tensors="pt").input_ids
+    models = zoo.load(base), PeftModel.from_pretrained(zoo.load(base), tmp_path / "adapter")
+    answers = (model.generate(input_ids=ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :] for model in models)
+    untrained, want = (tokenizer.decode(answer, skip_special_tokens=True) for answer in answers)
+    assert json.loads(reply)["text"] == want != untrained

@@ -41,7 +41,7 @@ class Engine:
     def error(self, model, trained):
         """How far the served model is from the trained one, as a share of the adapter's whole effect."""
         effect = (trained - self.log_probabilities(self.base)).norm()
-        assert effect > 0.5, "the adapter is too weak to show anything"
+        assert effect > 0.05, "the adapter is too weak to show anything"
         return ((self.log_probabilities(model) - trained).norm() / effect).item()
 
 

@@ -54,6 +54,8 @@ def decode_object(raw: bytes, name: str) -> dict[str, Any]:
         raise ReadError(f"{name} starts with a byte-order mark (save it as plain UTF-8)")
     try:
         content = json.loads(raw.decode())
+        if b"\\ud" in raw.lower():  # half of a surrogate pair is not text, and could not be written again
+            json.dumps(content, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise ReadError(f"{name} is not valid JSON ({error})") from error
     if not isinstance(content, dict):

@@ -115,6 +115,8 @@ class Case:
     def place(self, pair: Pair) -> Placement:
         name, base = self.served_name(pair.module), self.base
         fate = self.layout.fate(name, tied=base.tied_embeddings) if self.layout and base else None
+        if pair.embedding and fate == "embedding" and self.architecture and self.architecture.transformers_backend:
+            fate = fate if self.target.scales_embedding_updates else None  # the record does not say if it has a scale
         size: Size
         if experts := self.base_experts.get(keys.expert_layer(name) or ""):
             in_base, size = experts.holds(name), experts.weight_shape(name)

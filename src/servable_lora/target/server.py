@@ -69,6 +69,11 @@ class Target:
         return self._since(0, 32)
 
     @property
+    def scales_embedding_updates(self) -> bool:
+        """Whether a layer's own `embed_scale` reaches its LoRA (vllm/lora/layers/vocab_parallel_embedding.py)."""
+        return self._since(0, 34)
+
+    @property
     def embeddings_need_flag(self) -> bool:
         """Whether embedding LoRA is off by default (vllm/config/lora.py)."""
         return self._since(0, 35)
