@@ -12,6 +12,13 @@ from tests.support import adapters, tiny, vllm  # noqa: E402
 torch.set_num_threads(1)  # the models are too small to gain from more
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "training" or item.path.name in ("test_merge.py", "test_fuzz.py"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     return tiny.save_base(tmp_path_factory.mktemp("base"))

@@ -55,6 +55,7 @@ ANY_MODEL = {
     "dora": ({"use_dora": True}, None),
     "saved norm": ({"modules_to_save": ["input_layernorm"]}, None),
     "pickled": ({}, Folder.pickle),
+    "loose config": ({}, lambda a: a.configure(r=7.0, lora_alpha=14.0, peft_type="lora")),
     "no prefix": ({}, lambda a: a.rename("base_model.model.", "")),
     "no model level": ({}, lambda a: a.rename("base_model.model.model.", "base_model.model.")),
     "compiled": ({}, lambda a: a.rename(".layers.", "._orig_mod.layers.")),

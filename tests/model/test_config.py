@@ -30,7 +30,9 @@ def test_ranks_and_scales_are_peft_s(base, tmp_path, use_rslora):
 
 
 def test_what_vllm_accepts_is_read():
-    config = decode_config(encoded(lora_alpha=16.0, rank_pattern=None, enable_lora=None).replace(b"\n", b"\r\n"))
+    config = decode_config(
+        encoded(r=8.0, lora_alpha=16.0, peft_type="lora", rank_pattern=None, enable_lora=None).replace(b"\n", b"\r\n")
+    )
     assert config.scale("q_proj") == 2
 
 

@@ -84,6 +84,8 @@ def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
     if other := _other_kind(fields):
         raise NotLoraError(other)
     variants = {name for name, value in fields.items() if value and _SWITCHES.fullmatch(name)}
+    if isinstance(rank := fields.get("r"), float) and rank.is_integer():  # vLLM only divides by it
+        fields = {**fields, "r": int(rank)}
     try:
         config = msgspec.convert({**fields, "variants": sorted(variants - _HARMLESS - _INIT_SETTINGS)}, LoraConfig)
         if not all(map(math.isfinite, [config.lora_alpha, *(config.alpha_pattern or {}).values()])):
@@ -95,7 +97,7 @@ def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
 
 
 def _other_kind(fields: Mapping[str, Any]) -> str | None:
-    if (method := fields.get("peft_type") or "LORA") != "LORA":
+    if str(method := fields.get("peft_type") or "LORA").strip().upper() != "LORA":
         return f"This is a PEFT adapter of type {method}"
     if fields.keys() & {"peft_type", "r", "lora_alpha", "target_modules"}:
         return None

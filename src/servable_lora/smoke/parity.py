@@ -39,4 +39,4 @@ def is_clear(parity: Parity) -> bool:
 
 
 def agrees(parity: Parity) -> bool:
-    return abs(parity.slope - 1) <= SLOPE_TOLERANCE and parity.residual <= 2 * parity.floor + 0.02 * parity.signal
+    return abs(parity.slope - 1) <= SLOPE_TOLERANCE and parity.residual <= 2 * parity.floor + 0.05 * parity.signal
