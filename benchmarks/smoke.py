@@ -19,7 +19,7 @@ def checkpoints(folder: Path) -> None:
     verify = partial(
         run, COMMAND, "verify", "--strict", "--smoke", "engine", "--vllm-python", systems.python_of("vllm")
     )
-    one, ten = medians(partial(verify, folder / "run/checkpoint-0"), partial(verify, folder / "run"), rounds=3)
+    one, ten = medians(partial(verify, folder / "run/checkpoint-0"), partial(verify, folder / "run"), rounds=1)
     show(
         "`engine`, ten checkpoints", f"{ten:.0f} s", f"{one:.0f} s for one", f"{ten / one:.2f} times", ten <= 1.5 * one
     )

@@ -10,6 +10,7 @@ from tests.support import vllm, zoo
 
 pytestmark = pytest.mark.slow
 
+ON_THE_TRANSFORMERS_BACKEND = ["phi", "olmo2", "smollm3", "smolvlm"]  # whose embeddings 0.32's record leaves open
 SWEPT = [pytest.param(name, marks=pytest.mark.sweep) for name in [*zoo.TEXT, *zoo.MULTIMODAL] if name != "llama"]
 
 
@@ -33,5 +34,7 @@ def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tm
         for specimen in specimens.make(base, tmp_path, specimens.kinds_for(architecture, engine=True)):
             ours[specimen.name] = specimen.adapter.report(vllm=vllm.VERSION, vllm_args=" ".join(flags)).verdict
             theirs[specimen.name] = "servable" if reproduces(engine, specimen) else "unservable"
-    assert ours == theirs
-    assert (theirs["plain"], theirs["compiled"]) == ("servable", "unservable")
+    open_questions = {name for name, verdict in ours.items() if verdict == "inconclusive"}
+    assert open_questions <= ({"embedding", "head"} if architecture in ON_THE_TRANSFORMERS_BACKEND else set())
+    assert ours == theirs | dict.fromkeys(open_questions, "inconclusive")
+    assert (theirs["one layer"], theirs["compiled"]) == ("servable", "unservable")

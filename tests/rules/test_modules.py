@@ -75,6 +75,7 @@ def test_a_tower_needs_a_flag_unless_its_update_is_zero(tmp_path):
     assert multimodal.outcome(vllm_args="--enable-lora") == ("unservable", "missing-flag")
     multimodal.put({name: tensor * 0 for name, tensor in multimodal.tensors.items() if specimens.TOWER.search(name)})
     assert multimodal.outcome(vllm_args="--enable-lora") == ("servable", "zero-tensor")
+    assert multimodal.outcome(vllm_args="--enable-lora --language-model-only")[:2] == ("unservable", "missing-flag")
 
 
 def test_text_names_on_a_multimodal_base_need_0_33(multimodal):

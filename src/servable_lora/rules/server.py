@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from servable_lora.model import keys
+from servable_lora.model.adapter import Pair
 from servable_lora.rules.case import Case, keys_of
 from servable_lora.rules.core import Family, Problem
 from servable_lora.rules.features import MERGE
@@ -50,6 +51,12 @@ def missing_flag(case: Case) -> Iterator[Problem]:
             "The adapter has LoRA on the embeddings or lm_head, which the server ignores.",
             "Start it with --enable-lora-embedding-modules.",
         )
+    if flags.language_model_only and not needs.tower_flag and (unknown := _only_in_towers(case)):
+        yield Problem(
+            "The server builds no tower, and so rejects the adapter's LoRA on one, although that is all zero.",
+            "Start it without --language-model-only, or drop those tensors with `servable-lora fix`.",
+            keys_of(unknown),
+        )
     if needs.tower_flag and (not flags.towers or flags.language_model_only):
         yield Problem(
             "The adapter has LoRA on a vision or audio tower, which the server ignores.",
@@ -68,6 +75,13 @@ def missing_flag(case: Case) -> Iterator[Problem]:
             "Start the server with --dtype bfloat16.",
             case.beyond_float16,
         )
+
+
+def _only_in_towers(case: Case) -> list[Pair]:
+    """The pairs whose last name part no layer of the language model has."""
+    known = {name.rpartition(".")[2] for name in (case.layout.modules.get("applied", ()) if case.layout else ())}
+    towers = (each for each in case.placements if each.fate in ("tower", "ignored") and keys.is_tower(each.served_name))
+    return [each.pair for each in towers if each.served_name.rpartition(".")[2] not in known]
 
 
 def _expert_ranks(case: Case) -> set[int]:

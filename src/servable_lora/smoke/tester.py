@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from servable_lora.errors import UsageError
+from servable_lora.model import keys
 from servable_lora.model.evidence import Probe, SmokeResult
 from servable_lora.pipeline import Subject
 from servable_lora.rules import judge, verdict_of
@@ -123,7 +124,8 @@ class Tester:
         argv = list(case.target.flags.argv) if case.target.flags else needs.flags("")
         if case.base and case.base.revision and "--revision" not in argv:
             argv += ["--revision", case.base.revision]
-        if case.layout and case.layout.text_prefix and not needs.tower_flag and not case.target.flags:
+        on_towers = any(keys.is_tower(pair.module) for each in subjects for pair in each.case.adapter.pairs)
+        if case.layout and case.layout.text_prefix and not (on_towers or needs.tower_flag or case.target.flags):
             argv += ["--language-model-only"]
         return parse_flags(shlex.join([*argv, *["--trust-remote-code"] * self._trusts]))
 
