@@ -49,7 +49,9 @@ def mixture(folder: Path, tensors: int) -> Path:
         for expert in range(100)
         for part, shape in parts.items()
     }
-    base = shapes.save_base(folder / "base", {"architectures": ["Qwen3MoeForCausalLM"]}, layers)
+    base = shapes.save_base(
+        folder / "base", {"architectures": ["Qwen3MoeForCausalLM"]}, layers | {"model.embed_tokens": (8, 64)}
+    )
     return shapes.save_adapter(folder / "adapter", base, layers, 4)
 
 

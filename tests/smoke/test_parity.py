@@ -60,11 +60,6 @@ def with_other_weights(network):
     return network
 
 
-def in_short(result):
-    found = result.parity
-    return f"{found.slope:.2f}, {found.residual / found.signal:.0%}" if found else result.outcome
-
-
 def download(name):
     code = f"import huggingface_hub as h; print(h.snapshot_download({name!r}, allow_patterns=['*.json', 'model.s*']))"
     return subprocess.check_output(
@@ -112,7 +107,7 @@ def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, 
                 key: value[1] for key, value in FAULTS.items()
             }
             want |= {(strength, case): (result, "parity") for case, result in expected.items()}
-            slopes = " | ".join(map(in_short, results.values()))
+            slopes = " | ".join(f"{r.parity.slope:.2f}" if r.parity else r.outcome for r in results.values())
             first = results["sound"].parity
             print(f"| {name} | {dtype} | {strength} | {first.floor:.2g} | {first.gain:.0f} | {slopes} |")
     assert got == want
