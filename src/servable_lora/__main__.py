@@ -1,3 +1,16 @@
-from servable_lora.cli import app
+import gc
 
-app(prog_name="servable-lora")
+
+def main() -> None:
+    """The `servable-lora` command. Most of a short run is imports, in which the collector finds nothing to free."""
+    gc.set_threshold(200_000)
+    from servable_lora.cli import app
+
+    try:
+        app(prog_name="servable-lora")
+    finally:
+        gc.freeze()  # nor does it on the way out
+
+
+if __name__ == "__main__":
+    main()

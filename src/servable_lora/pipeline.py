@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from servable_lora.model.weights import Progress
 from servable_lora.report import AdapterReport, Serve
 from servable_lora.rules import Case, evidence_of, judge, verdict_of
 from servable_lora.target.command import Module, module_name, serve_command
-from servable_lora.target.server import Wish, parse_version
+from servable_lora.target.server import Wish, parse_version, version_of
 
 StrPath = str | os.PathLike[str]
 
@@ -139,7 +138,7 @@ def manifest_of(
         prompt=case.prompt,
         smoke=case.smoke,
         probe=case.probe,
-        libraries=libraries or {"servable-lora": metadata.version("servable-lora")},
+        libraries=libraries or {"servable-lora": version_of("servable-lora")},
         base=case.base,
     )
 

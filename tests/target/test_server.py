@@ -15,10 +15,13 @@ def command(name="run", path="/out/run", flags="--enable-lora", **fields):
     return serve_command(base, parse_flags(flags).argv, [Module(module_name(name, base), path)])[3:]
 
 
-def test_the_target_is_the_given_the_smoke_test_s_the_manifest_s_the_installed_or_the_newest(monkeypatch):
+def test_the_target_is_the_given_the_smoke_test_s_the_manifest_s_the_installed_or_the_newest(monkeypatch, tmp_path):
     given, smoked, recorded = Version("0.30.0"), Version("0.31.0"), Version("0.32.0")
     assert server.Wish().target().version == facts.KNOWN_VERSIONS[-1]
-    monkeypatch.setattr(server.metadata, "version", lambda name: "0.33.1+cu130")
+    for name, content in [("vllm/__init__.py", ""), ("vllm-0.dist-info/METADATA", "Version: 0.33.1+cu130")]:
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(content)
+    monkeypatch.syspath_prepend(tmp_path)
     assert str(server.Wish().target().version) == "0.33.1+cu130"
     assert server.Wish().target(recorded).version == recorded
     assert server.Wish(smoked=smoked).target(recorded).version == smoked

@@ -1,11 +1,11 @@
 """The `servable-lora` command."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from servable_lora.cli import doctor, explain, fix, serve, verify
+from servable_lora.target.server import version_of
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (verify.verify, fix.fix, serve.serve, doctor.doctor, explain.explain):
@@ -14,7 +14,7 @@ for command in (verify.verify, fix.fix, serve.serve, doctor.doctor, explain.expl
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"servable-lora {metadata.version('servable-lora')}")
+        typer.echo(f"servable-lora {version_of('servable-lora')}")
         raise typer.Exit
 
 

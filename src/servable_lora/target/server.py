@@ -1,8 +1,9 @@
 """The server that a verdict is about."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import metadata
+from importlib.util import find_spec
 from typing import Literal
 
 from packaging.version import InvalidVersion, Version
@@ -84,6 +85,12 @@ class Target:
         return 258_048 if self._since(0, 19) else 257_024
 
 
+def version_of(distribution: str) -> str:
+    from importlib import metadata  # a tenth of a short run, if it is imported unasked
+
+    return metadata.version(distribution)
+
+
 def parse_version(text: str) -> Version:
     try:
         version = Version(text) if isinstance(text, str) else None
@@ -112,7 +119,7 @@ class Wish:
         for source, version in choices.items():
             if version:
                 return Target(version, source, self.flags)
-        try:
-            return Target(parse_version(metadata.version("vllm")), "installed", self.flags)
-        except (metadata.PackageNotFoundError, UsageError):
-            return Target(facts.KNOWN_VERSIONS[-1], "newest", self.flags)
+        with contextlib.suppress(ModuleNotFoundError, ValueError):
+            if find_spec("vllm"):
+                return Target(parse_version(version_of("vllm")), "installed", self.flags)
+        return Target(facts.KNOWN_VERSIONS[-1], "newest", self.flags)
