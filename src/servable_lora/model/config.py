@@ -97,7 +97,8 @@ def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
 
 
 def _other_kind(fields: Mapping[str, Any]) -> str | None:
-    if str(method := fields.get("peft_type") or "LORA").strip().upper() != "LORA":
+    method = fields.get("peft_type") or "LORA"  # which vLLM does not read, so its spelling does not matter
+    if not isinstance(method, str) or method.strip().upper() != "LORA":
         return f"This is a PEFT adapter of type {method}"
     if fields.keys() & {"peft_type", "r", "lora_alpha", "target_modules"}:
         return None
