@@ -42,6 +42,7 @@ bench: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## The fig
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.smoke
+	$(BIN)/python -m benchmarks.repairs
 
 docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
 	$(BIN)/python tools/write_docs.py

@@ -23,6 +23,13 @@ def show(what: str, ours: str, baseline: str, result: str, met: bool) -> None:
     print(f"| {what} | {ours} | {baseline} | {result} | {'met' if met else 'MISSED'} |", flush=True)
 
 
+def timed(*command: object) -> tuple[float, int]:
+    """One run's seconds and peak memory."""
+    start = time.perf_counter()
+    peak = run(*command)
+    return time.perf_counter() - start, peak
+
+
 def run(*command: object) -> int:
     """Run a command that must succeed, and give its peak memory in bytes."""
     process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)

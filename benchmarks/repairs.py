@@ -1,0 +1,51 @@
+"""What a rebuild and a merge cost, as whole processes: python -m benchmarks.repairs"""
+
+import itertools
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import run, show, timed
+from tests.support import systems
+
+COMMAND = Path(sys.executable).with_name("servable-lora")
+_numbers = itertools.count()
+
+
+def fix(folder: Path, *words: object) -> tuple[float, int]:
+    return timed(COMMAND, "fix", *words, "--out", folder / f"out-{next(_numbers)}")
+
+
+def main(folder: Path) -> None:
+    command = [*systems.torchrun("train", 2), "-m", "benchmarks.zero3_checkpoint", folder]
+    systems.finish(systems.start(command, folder / "log", HF_HUB_OFFLINE="0"), folder / "log")
+    checkpoint = folder / "checkpoint"
+    shutil.copytree(checkpoint, folder / "adapter", ignore=shutil.ignore_patterns("global_step*", "latest"))
+    (checkpoint / "adapter_model.safetensors").unlink()
+
+    script = checkpoint / "zero_to_fp32.py"  # which DeepSpeed puts there
+    (ours, memory), (theirs, their_memory) = (
+        fix(folder, checkpoint),
+        timed(sys.executable, script, checkpoint, folder / "fp32"),
+    )
+    show("A rebuild", f"{ours:.1f} s", f"{theirs:.1f} s", f"{theirs / ours:.1f} times faster", 2 * ours <= theirs)
+    share = memory / their_memory
+    show("Its memory", f"{memory / 1e6:.0f} MB", f"{their_memory / 1e6:.0f} MB", f"{share:.2f} times", share <= 0.25)
+
+    base = Path(json.loads((checkpoint / "adapter_config.json").read_text())["base_model_name_or_path"])
+    shard = max(path.stat().st_size for path in base.glob("*.safetensors"))
+    extra = fix(folder, folder / "adapter", "--merge")[1] - run(COMMAND, "--version")
+    show(
+        "A merge's memory",
+        f"{extra / 1e6:.0f} MB",
+        f"{shard / 1e6:.0f} MB shard",
+        f"{extra / shard:.2f} times",
+        extra <= 2 * shard,
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
