@@ -81,7 +81,8 @@ def test_the_time_limit(adapter, mark):
 
 @pytest.mark.slow
 def test_ctrl_c_leaves_no_process(adapter, tmp_path, mark):
-    command = [sys.executable, "-m", "servable_lora", "verify", adapter.path, "--smoke", "engine"]
+    command = ["env", "--default-signal=INT"]  # a shell's background job inherits it ignored
+    command += [sys.executable, "-m", "servable_lora", "verify", adapter.path, "--smoke", "engine"]
     process = systems.start([*command, "--vllm-python", systems.python_of("vllm")], tmp_path / "log")
     eventually(lambda: set(processes_with("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")) & set(processes_with(mark)))
     os.kill(process.pid, signal.SIGINT)

@@ -69,7 +69,8 @@ def test_an_inferred_version_warns_where_a_given_one_stops(tmp_path, caplog, mon
     with pytest.raises(PreflightError, match="qkv_proj"):
         tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(vllm="0.35")]).train()
     with monkeypatch.context() as patch:
-        patch.setattr(server.metadata, "version", lambda name: "0.35.0")
+        patch.setattr(server, "find_spec", lambda name: True)
+        patch.setattr(server, "version_of", lambda name: "0.35.0")
         callback = ServableLoRA()
     tiny.trainer(tiny.lora_model(base), tmp_path, [callback], save_strategy="no").train()
     assert "qkv_proj" in caplog.text
