@@ -25,7 +25,8 @@ def is_swapped(case: Case) -> bool:
 
 def convert(draft: Draft) -> None:
     """To the layout that the target takes without a flag, with zeros for what was not adapted."""
-    case, layout = draft.case(), draft.case().expert_layout
+    case = draft.case()
+    layout = case.expert_layout
     placed = [each for each in case.placements if each.fate == "experts"]
     if layout is None or not placed or not all(each.in_base and each.size for each in placed):
         return

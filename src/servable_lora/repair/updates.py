@@ -27,9 +27,6 @@ class Update(NamedTuple):
         """The B that makes the same update at another scale."""
         return self.b if scale == self.scale else precise(self.b) * (self.scale / scale)
 
-    def dense(self) -> Array:
-        return np.asarray(precise(self.b) * self.scale @ precise(self.a))
-
 
 def unpack(draft: Draft) -> dict[str, Update]:
     """By module. In a fused pair, each expert has a block of A's rows, and every so-manyth column of B."""
