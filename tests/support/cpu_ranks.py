@@ -1,8 +1,10 @@
 """Patches that let the real DeepSpeed and FSDP run on CPU ranks. They belong to the tests alone."""
 
+import atexit
 import contextlib
+import importlib
 import os
-import sys
+import time
 
 import torch
 import transformers.training_args
@@ -10,13 +12,27 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+# gloo's threads take the GIL to let go of a finished collective's tensors. If Python is already shutting down by
+# then, the rank aborts with "terminate called without an active exception".
+atexit.register(time.sleep, 1)
+
 
 def allow_deepspeed():
-    import deepspeed.comm.torch  # noqa: F401
-
+    backend = importlib.import_module("deepspeed.comm.torch")  # as an attribute, that name is torch itself
     PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # saves a long compile
+    backend.build_shm_op = lambda: None  # saves a long compile
+
+    # DeepSpeed 0.18 starts several all-gathers and waits for the last. NCCL finishes them in order, but gloo does
+    # not, so that a parameter can be read while it is still uninitialised memory.
+    all_gather = backend.TorchBackend.all_gather_into_tensor
+
+    def in_order(*args, **kwargs):
+        if handle := all_gather(*args, **kwargs):
+            handle.wait()
+        return handle
+
+    backend.TorchBackend.all_gather_into_tensor = in_order
 
     # Older DeepSpeed drops an empty parameter group after the scheduler has counted it, which newer torch refuses.
     create_optimizer = transformers.Trainer.create_optimizer
