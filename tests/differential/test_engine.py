@@ -1,10 +1,11 @@
-"""The verdicts, held against the log-probabilities of a real vLLM engine. `make sweep` covers every architecture."""
+"""Verdicts and repairs, held against a real vLLM engine's log-probabilities. `make sweep` covers every architecture."""
 
 import contextlib
 import urllib.error
 
 import pytest
 
+from servable_lora import fix
 from tests.differential import specimens
 from tests.support import vllm, zoo
 
@@ -14,9 +15,9 @@ ON_THE_TRANSFORMERS_BACKEND = ["phi", "olmo2", "smollm3", "smolvlm"]  # whose em
 SWEPT = [pytest.param(name, marks=pytest.mark.sweep) for name in [*zoo.TEXT, *zoo.MULTIMODAL] if name != "llama"]
 
 
-def reproduces(engine, specimen):
+def reproduces(engine, folder, specimen):
     try:
-        return engine.error(engine.load(specimen.adapter.path), specimen.log_probabilities) < 5e-3
+        return engine.error(engine.load(folder), specimen.log_probabilities) < 5e-3
     except urllib.error.HTTPError:
         return False
 
@@ -30,11 +31,20 @@ def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tm
         else:
             base = zoo.save(architecture, tmp_path / "base")
             engine = stack.enter_context(vllm.engine(["vllm", "serve", str(base), *flags], tmp_path))
-        ours, theirs = {}, {}
+        server = {"vllm": vllm.VERSION, "vllm_args": " ".join(flags)}
+        ours, theirs, repairs = {}, {}, {}
         for specimen in specimens.make(base, tmp_path, specimens.kinds_for(architecture, engine=True)):
-            ours[specimen.name] = specimen.adapter.report(vllm=vllm.VERSION, vllm_args=" ".join(flags)).verdict
-            theirs[specimen.name] = "servable" if reproduces(engine, specimen) else "unservable"
+            ours[specimen.name] = specimen.adapter.report(**server).verdict
+            theirs[specimen.name] = "servable" if reproduces(engine, specimen.adapter.path, specimen) else "unservable"
+            (result,) = fix(specimen.adapter.path, out=tmp_path / "fixed" / specimen.name, **server).adapters
+            if result.verdict == "servable":
+                assert reproduces(engine, result.path, specimen), (specimen.name, result.repairs)
+                repairs[specimen.name] = {repair.name for repair in result.repairs}
     open_questions = {name for name, verdict in ours.items() if verdict == "inconclusive"}
     assert open_questions <= ({"embedding", "head"} if architecture in ON_THE_TRANSFORMERS_BACKEND else set())
     assert ours == theirs | dict.fromkeys(open_questions, "inconclusive")
     assert (theirs["one layer"], theirs["compiled"]) == ("servable", "unservable")
+    assert "clean-names" in repairs["compiled"]
+    if architecture == "gemma3":
+        assert "drop-zero" in repairs["idle tower"]
+        assert "move-modules" in repairs["text names"]
