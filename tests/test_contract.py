@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 import pytest
-import typer
 
 import servable_lora
 from servable_lora.cli import app
@@ -30,7 +29,7 @@ def contract():
         **{name: list(inspect.signature(getattr(servable_lora, name)).parameters) for name in callables},
         **{
             f"servable-lora {name}": [flag for option in command.params for flag in option.opts if flag.startswith("-")]
-            for name, command in typer.main.get_command(app).commands.items()
+            for name, command in app.commands.items()
         },
     }
 

@@ -1,5 +1,5 @@
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from servable_lora.cli import app
 from servable_lora.rules import RULES

@@ -3,7 +3,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from servable_lora import UsageError, fix
 from servable_lora.cli import app

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import transformers
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from examples import cpu_vllm
 from servable_lora.cli import app

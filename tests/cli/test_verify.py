@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from servable_lora import verify
 from servable_lora.cli import app

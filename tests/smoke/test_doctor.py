@@ -3,7 +3,7 @@ import sysconfig
 
 import msgspec
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from servable_lora.cli import app
 from servable_lora.smoke import doctor, gpus

@@ -1,27 +1,51 @@
 """The `servable-lora` command."""
 
-from typing import Annotated
+import os
+import signal
+import sys
+from typing import Any
 
-import typer
+import click
 
 from servable_lora.cli import doctor, explain, fix, serve, verify
-from servable_lora.target.server import version_of
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (verify.verify, fix.fix, serve.serve, doctor.doctor, explain.explain):
-    app.command()(command)
+from servable_lora.errors import UsageError
+from servable_lora.text import printable
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        typer.echo(f"servable-lora {version_of('servable-lora')}")
-        raise typer.Exit
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Status 1 is a verdict, so an interruption and a closed pipe get the shell's usual ones."""
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            click.echo(f"servable-lora: {printable(str(error))}", err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+            ctx.exit(141)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
 
-@app.callback()
-def main(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Check that vLLM serves a LoRA adapter as it was trained."""
+@click.group(
+    cls=_Commands,
+    commands=[verify.verify, fix.fix, serve.serve, explain.explain, doctor.doctor],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="servable-lora", message="%(prog)s %(version)s")
+def app() -> None:
+    """Check that vLLM serves a LoRA adapter as it was trained.
+
+    \b
+    Examples:
+      servable-lora verify runs/pirate
+      servable-lora fix broken --out fixed
+      servable-lora explain vllm.log
+
+    \b
+    Completion, in bash (or with zsh_source, in zsh):
+      eval "$(_SERVABLE_LORA_COMPLETE=bash_source servable-lora)"
+    """

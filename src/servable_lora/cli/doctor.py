@@ -1,18 +1,27 @@
 """`servable-lora doctor`."""
 
-import typer
+import sys
+
+import click
 
 from servable_lora.cli import options
 from servable_lora.cli.render import render_checks
-from servable_lora.cli.terminal import usage_errors
 from servable_lora.smoke.options import find_python
 
 
-def doctor(vllm_python: options.VllmPython = None) -> None:
-    """Find why LoRA alone would fail on this host. Exits 1 on a problem."""
+@click.command()
+@options.vllm_python
+def doctor(vllm_python: str | None) -> None:
+    """Find why LoRA alone would fail on this host.
+
+    Exits 1 on a problem.
+
+    \b
+    Examples:
+      servable-lora doctor --vllm-python /opt/vllm/bin/python
+    """
     from servable_lora.smoke.doctor import examine
 
-    with usage_errors():
-        checks = examine(find_python(vllm_python))
+    checks = examine(find_python(vllm_python))
     render_checks(checks)
-    raise typer.Exit(1 if any(check.status == "problem" for check in checks) else 0)
+    sys.exit(1 if any(check.status == "problem" for check in checks) else 0)

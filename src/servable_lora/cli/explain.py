@@ -2,41 +2,46 @@
 
 import sys
 from functools import partial
-from typing import Annotated, BinaryIO
+from typing import Any
 
-import typer
+import click
 
-from servable_lora.cli.render import render_causes
-from servable_lora.cli.terminal import usage_errors
+from servable_lora.cli.render import render_causes, render_rule
 from servable_lora.errors import UsageError
 from servable_lora.rules import RULES
 from servable_lora.text import did_you_mean
 
 
-def explain(
-    what: Annotated[str, typer.Argument(metavar="RULE|LOGFILE|-", help="A rule's name, a vLLM log, or - to read one.")],
-) -> None:
-    """Explain a rule, or name the root cause in a vLLM log. Exits 3 if it knows none."""
+def _rules_and_files(_context: click.Context, _argument: click.Parameter, typed: str) -> list[str] | list[Any]:
+    from click.shell_completion import CompletionItem
+
+    return [name for name in RULES if name.startswith(typed) and typed] or [CompletionItem(typed, type="file")]
+
+
+@click.command()
+@click.argument("what", metavar="RULE|LOGFILE|-", shell_complete=_rules_and_files)
+def explain(what: str) -> None:
+    """Explain a rule, or name the root cause in a vLLM log.
+
+    With `-`, the log comes from standard input. Exits 3 if no known cause shows in it.
+
+    \b
+    Examples:
+      servable-lora explain empty-tensor
+      servable-lora explain vllm.log
+    """
     if rule := RULES.get(what):
-        typer.echo(f"{rule.name} ({rule.label})\n\n{rule.explanation}")
-    elif what == "-":
-        _explain_log(sys.stdin.buffer)
-    else:
-        with usage_errors():
-            try:
-                with open(what, "rb") as log:  # noqa: PTH123
-                    _explain_log(log)
-            except OSError as error:
-                guess = did_you_mean(what, list(RULES))
-                raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
+        render_rule(rule)
+        return
+    try:
+        log = click.open_file(what, "rb")
+    except OSError as error:
+        guess = did_you_mean(what, list(RULES))
+        raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
 
-
-def _explain_log(log: BinaryIO) -> None:
     from servable_lora.smoke.signatures import diagnose
 
-    if not (causes := diagnose(iter(partial(log.read, 1 << 20), b""))):
-        typer.echo(
-            "No known cause shows in this log. `servable-lora verify` checks the adapter, and `doctor` the host."
-        )
-        raise typer.Exit(3)
+    with log:
+        causes = diagnose(iter(partial(log.read, 1 << 20), b""))
     render_causes(causes)
+    sys.exit(0 if causes else 3)

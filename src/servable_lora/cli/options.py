@@ -1,21 +1,23 @@
 """The options that several commands have."""
 
-from typing import Annotated
+import click
 
-import typer
+from servable_lora.target.facts import KNOWN_VERSIONS
 
-Base = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="The base model's folder or Hub id, if not the recorded one.")
-]
-Vllm = Annotated[
-    str | None,
-    typer.Option(
-        metavar="VERSION", help="The vLLM version. Default: the manifest's, the installed one, or the newest known."
-    ),
-]
-VllmArgs = Annotated[
-    str | None, typer.Option(metavar="FLAGS", help="Judge for an existing server with exactly these flags.")
-]
-VllmPython = Annotated[str | None, typer.Option(metavar="PYTHON", help="The Python that has vLLM, if not this one.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the base.")]
+PATH = click.Path(readable=False)
+"""Completed as a path, and checked by the commands themselves: many may also be Hub ids."""
+
+base = click.option(
+    "--base", type=PATH, metavar="MODEL", help="The base model's folder or Hub id, if not the recorded one."
+)
+vllm = click.option(
+    "--vllm",
+    metavar="VERSION",
+    help="The vLLM version. Default: the manifest's, the installed one, or the newest known.",
+    shell_complete=lambda _context, _option, typed: [v for v in map(str, KNOWN_VERSIONS) if v.startswith(typed)],
+)
+vllm_args = click.option("--vllm-args", metavar="FLAGS", help="Judge for an existing server with exactly these flags.")
+vllm_python = click.option(
+    "--vllm-python", type=PATH, metavar="PYTHON", help="The Python that has vLLM, if not this one."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from servable_lora.report import VERDICT_WORDS, AdapterReport, Report
+from servable_lora.rules import Rule
 from servable_lora.text import printable
 
 if TYPE_CHECKING:
@@ -26,15 +27,20 @@ _LABELS = {"error": "", "warning": "Warning: ", "note": "Note: "}
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which is a verdict
+
+
 def _console(*, stderr: bool = False) -> Console:
     if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
         stream.reconfigure(errors="replace")  # a terminal without UTF-8 still gets its verdict
-    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+    return _Console(markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
 def render(report: Report, *, as_json: bool = False) -> None:
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print(json.dumps(report.to_dict(), indent=2), flush=True)
         return
     console = _console()
     adapters = report.adapters
@@ -102,8 +108,17 @@ def render_checks(checks: Sequence["Check"]) -> None:
     _hanging(_console(), [(Text.assemble(marks[c.status], f" {c.name}"), c.detail, c.remedy) for c in checks])
 
 
+def render_rule(rule: Rule) -> None:
+    paragraphs = (" ".join(paragraph.split()) for paragraph in rule.explanation.split("\n\n"))
+    _console().print(Text.assemble((rule.name, "bold"), f" ({rule.label})"), *paragraphs, sep="\n\n")
+
+
 def render_causes(causes: Sequence["Signature"]) -> None:
     console = _console()
+    if not causes:
+        console.print(
+            "No known cause shows in this log. `servable-lora verify` checks the adapter, and `doctor` the host."
+        )
     for number, found in enumerate(causes):
         console.print(f"{'Also in the log' if number else 'Root cause'}, in the {found.fault}:", style="bold")
         _hanging(console, [(Text(f"  {found.name}", "red"), found.cause, found.remedy)])

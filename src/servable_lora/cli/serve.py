@@ -4,36 +4,41 @@ import json
 import os
 import shlex
 import shutil
-from typing import Annotated
+import sys
 
-import typer
+import click
 
 from servable_lora.cli import options
 from servable_lora.cli.render import render_findings
-from servable_lora.cli.terminal import progress_bar, say, usage_errors
+from servable_lora.cli.terminal import progress_bar, say
 from servable_lora.errors import UsageError
 from servable_lora.serving import Plan, plan
 from servable_lora.smoke.options import find_python
 from servable_lora.text import printable
 
 
+@click.command()
+@click.argument("words", metavar="[NAME=]PATH... [-- FLAGS]", type=options.PATH, nargs=-1, required=True)
+@options.base
+@options.vllm
+@options.vllm_python
+@click.option("--print", "only_print", is_flag=True, help="Print the command and a request, and run nothing.")
 def serve(
-    words: Annotated[
-        list[str],
-        typer.Argument(metavar="[NAME=]PATH... [-- FLAGS]", help="Adapters on one base, then any more flags for vLLM."),
-    ],
-    base: options.Base = None,
-    vllm: options.Vllm = None,
-    vllm_python: options.VllmPython = None,
-    only_print: Annotated[
-        bool, typer.Option("--print", help="Print the command and a request, and run nothing.")
-    ] = False,
+    words: tuple[str, ...], base: str | None, vllm: str | None, vllm_python: str | None, only_print: bool
 ) -> None:
-    """Verify adapters, work out vLLM's flags, and serve them. A training run's folder stands for its last adapter."""
+    """Verify adapters, work out vLLM's flags, and serve them.
+
+    The adapters share one base. A training run's folder stands for its last adapter. FLAGS go to vLLM.
+
+    \b
+    Examples:
+      servable-lora serve runs/pirate --print
+      servable-lora serve pirate=runs/pirate poet=runs/poet --print -- --port 9000
+    """
     from servable_lora.smoke.children import Installation, NotRunError, find_vllm
 
     split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
-    with usage_errors(), progress_bar() as progress:
+    with progress_bar() as progress:
         installed: Installation | None = None
         try:
             installed = find_vllm(find_python(vllm_python))
@@ -45,9 +50,9 @@ def serve(
     if found.report.verdict != "servable":
         if found.shown:
             say(f"To serve it all the same:\n  {printable(shlex.join(found.shown))}", always=True)
-        raise typer.Exit(found.report.exit_code())
+        sys.exit(found.report.exit_code())
     if only_print:
-        typer.echo(printable(shlex.join(found.shown)))
+        click.echo(printable(shlex.join(found.shown)))
         say(
             f"A request selects an adapter by its name. With the base's name, the base answers:\n  {_request(found)}",
             always=True,

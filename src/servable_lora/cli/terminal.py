@@ -1,4 +1,4 @@
-"""What the commands share on standard error: progress, and the message for a wrong call."""
+"""What the commands share on standard error: remarks and progress."""
 
 import contextlib
 import sys
@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from servable_lora.errors import UsageError
 from servable_lora.text import printable
 
 if TYPE_CHECKING:
@@ -20,16 +19,7 @@ QUIET_SECONDS = 0.5
 def say(text: str, *, always: bool = False) -> None:
     """By default, only to a person who is watching."""
     if always or sys.stderr.isatty():
-        typer.echo(text, err=True)
-
-
-@contextlib.contextmanager
-def usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        typer.echo(f"servable-lora: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
+        click.echo(text, err=True)
 
 
 @contextlib.contextmanager
