@@ -4,6 +4,8 @@ UV_VERSION := 0.13.15
 BIN := .venvs/train/bin
 ENVS := train oldest llamafactory vllm official
 LOCK := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt
+VLLM_LOCK := --overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
+SUITE := pytest -m "not sweep" --numprocesses 2 --dist loadfile
 
 # uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
 empty :=
@@ -19,13 +21,23 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test sweep quick lint demo bench docs lock facts
+.PHONY: test sweep newest quick lint demo bench docs picture lock facts
 
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
-	$(BIN)/pytest -m "not sweep" --numprocesses 2 --dist loadfile
+	$(BIN)/$(SUITE)
 
 sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
 	$(BIN)/pytest -m sweep -rP --show-capture=stdout
+
+newest: $(ENVS:%=.venvs/%/.ready)  ## The tests on today's releases of the training stack, LLaMA-Factory and vLLM
+	rm -rf .venvs/newest && mkdir .venvs/newest
+	for name in train llamafactory official; do \
+		case $$name in official) more="$(VLLM_LOCK)";; *) more="pyproject.toml requirements/common.in";; esac; \
+		sed '/^-r/d; s/==.*//' requirements/$$name.in | $(LOCK) - $$more > .venvs/newest/$$name.txt && \
+		tools/make_env.sh .venvs/newest/$$name .venvs/newest/$$name.txt || exit; \
+		diff requirements/$$name.txt .venvs/newest/$$name.txt | grep '^>'; true; \
+	done
+	VENVS=.venvs/newest .venvs/newest/train/bin/$(SUITE)
 
 quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
 	$(BIN)/pytest -m "not slow"
@@ -41,11 +53,15 @@ demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real 
 bench: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	$(BIN)/python -m benchmarks.verify
+	$(BIN)/python -m benchmarks.catches
 	$(BIN)/python -m benchmarks.smoke
 	$(BIN)/python -m benchmarks.repairs
 
 docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
 	$(BIN)/python tools/write_docs.py
+
+picture: .venvs/train/.ready  ## Draw the README's picture from a real run
+	$(BIN)/python -m tools.picture docs/rescue.svg
 
 lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 	for name in train oldest llamafactory; do \
@@ -53,8 +69,7 @@ lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 	done
 	$(LOCK) requirements/vllm.in --output-file requirements/vllm.txt
 	$(LOCK) requirements/fastchat.in --output-file requirements/fastchat.txt
-	$(LOCK) requirements/official.in --output-file requirements/official.txt \
-		--overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
+	$(LOCK) requirements/official.in --output-file requirements/official.txt $(VLLM_LOCK)
 
 facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0 [WITH=transformers==5.6.0]
 	uv venv --quiet --clear --python 3.11 .venvs/facts
@@ -68,5 +83,5 @@ facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.3
 	@touch $@
 
 .venvs/%/.ready: requirements/%.txt pyproject.toml tools/make_env.sh .venvs/uv/.ready
-	@tools/make_env.sh $*
+	@tools/make_env.sh .venvs/$* $<
 	@touch $@

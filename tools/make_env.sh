@@ -1,9 +1,9 @@
 #!/bin/sh
-# Build .venvs/NAME from requirements/NAME.txt.
+# Build an environment from a list of pins: make_env.sh FOLDER LIST
 set -eu
-name=$1
-venv=.venvs/$name
-lock=requirements/$name.txt
+venv=$1
+lock=$2
+name=$(basename "$venv")
 
 echo "==> Setting up the $name environment"
 uv venv --quiet --clear --python 3.11 "$venv"

@@ -12,6 +12,8 @@ from tests.support import tiny, zoo
 from tests.support.adapters import Folder, as_if_trained
 
 TOWER = re.compile(r"vis(ion|ual)|connector|projector")
+TOLERANCE = 5e-3
+"""The largest `Engine.error` at which a served model counts as the trained one."""
 
 
 def _first(adapter, ending):
@@ -94,6 +96,10 @@ class Specimen:
     log_probabilities: torch.Tensor
     scales: set[float]
     """Those that the trained model's layers had."""
+
+
+def flags_for(architecture):
+    return ["--enable-lora", *(["--language-model-only"] if architecture in zoo.MULTIMODAL else [])]
 
 
 def kinds_for(architecture, *, engine):

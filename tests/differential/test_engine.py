@@ -17,14 +17,14 @@ SWEPT = [pytest.param(name, marks=pytest.mark.sweep) for name in [*zoo.TEXT, *zo
 
 def reproduces(engine, folder, specimen):
     try:
-        return engine.error(engine.load(folder), specimen.log_probabilities) < 5e-3
+        return engine.error(engine.load(folder), specimen.log_probabilities) < specimens.TOLERANCE
     except urllib.error.HTTPError:
         return False
 
 
 @pytest.mark.parametrize("architecture", ["llama", *SWEPT])
 def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tmp_path):
-    flags = ["--enable-lora", *(["--language-model-only"] if architecture in zoo.MULTIMODAL else [])]
+    flags = specimens.flags_for(architecture)
     with contextlib.ExitStack() as stack:
         if architecture == "llama":
             base, engine = request.getfixturevalue("base"), request.getfixturevalue("engine")

@@ -23,7 +23,9 @@ RANK_ENVIRONMENT = {
 
 
 def python_of(environment):
-    python = ROOT / ".venvs" / environment / "bin" / "python"
+    """`make newest` sets VENVS to a folder of environments that stand in for some of the pinned ones."""
+    python = ROOT / os.environ.get("VENVS", ".venvs") / environment / "bin" / "python"
+    python = python if python.exists() else ROOT / ".venvs" / environment / "bin" / "python"
     assert python.exists(), f"The {environment} environment is missing. `make test` builds it."
     return python
 
