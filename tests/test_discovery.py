@@ -1,6 +1,14 @@
+import itertools
+import json
+import os
+import shutil
+import threading
+import time
+from pathlib import Path
+
 import pytest
 
-from servable_lora import UsageError, verify
+from servable_lora import UsageError, fix, pipeline, verify
 from tests.support.adapters import WEIGHTS
 
 
@@ -10,11 +18,12 @@ def rows(path):
 
 def test_a_run_gives_its_checkpoints_in_step_order_and_then_the_final_adapter(adapter, tmp_path):
     run = adapter.copy(tmp_path / "run").path
-    for name in ("checkpoint-1000", "checkpoint-90", "checkpoint-200/named", ".hidden"):
+    for name in ("checkpoint-1000", "checkpoint-90", "checkpoint-200/named", ".hidden", "old/lora/sft/checkpoint-7"):
         adapter.copy(run / name)
     for name in ("checkpoint-500", "logs"):
         (run / name).mkdir()
     assert rows(run) == [
+        ("/old/lora/sft/checkpoint-7", 7, "servable"),
         ("/checkpoint-90", 90, "servable"),
         ("/checkpoint-200/named", 200, "servable"),
         ("/checkpoint-500", 500, "unservable"),
@@ -40,3 +49,69 @@ def test_verify_writes_nothing(adapter):
     before = state()
     verify(adapter.path)
     assert state() == before
+
+
+def test_links_add_no_rows_and_a_dangling_checkpoint_is_no_pass(adapter, tmp_path):
+    run = adapter.copy(tmp_path / "run/checkpoint-1").path.parent
+    links = {"latest": "checkpoint-1", "self": ".", "up": "..", "loop": "loop", "checkpoint-2": "gone"}
+    for name, target in (links | {"checkpoint-3": "checkpoint-3", "checkpoint-4": adapter.path}).items():
+        (run / name).symlink_to(target)
+    verdicts = ["servable", "inconclusive", "inconclusive", "servable"]
+    assert rows(run) == [(f"/checkpoint-{step}", step, verdict) for step, verdict in enumerate(verdicts, start=1)]
+
+
+@pytest.mark.parametrize("inner", ["..", "/", "loop", "missing", "adapter_config.json"])
+def test_a_manifest_that_points_astray_is_no_pass(adapter, tmp_path, inner):
+    fix(adapter.path, out=(out := tmp_path / "out"))
+    (out / "loop").symlink_to("loop")
+    manifest = out / "servable_manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"adapter_path": inner}))
+    assert verify(out).verdict != "servable"
+
+
+def test_a_folder_that_may_not_be_opened_spoils_only_its_own_row(adapter, tmp_path, monkeypatch):
+    shut, _ = (adapter.copy(tmp_path / f"run/checkpoint-{step}").path for step in (1, 2))
+    listing = Path.iterdir
+
+    def guarded(path):  # no mode keeps root out
+        if path == shut:
+            raise PermissionError(13, "Permission denied")
+        return listing(path)
+
+    monkeypatch.setattr(Path, "iterdir", guarded)
+    assert rows(shut.parent) == [("/checkpoint-1", 1, "inconclusive"), ("/checkpoint-2", 2, "servable")]
+
+
+def test_a_file_that_goes_between_the_listing_and_the_read_is_no_pass(adapter, monkeypatch):
+    listing = Path.iterdir
+    (adapter.path / WEIGHTS).unlink()
+    monkeypatch.setattr(Path, "iterdir", lambda path: [*listing(path), *[path / WEIGHTS] * (path == adapter.path)])
+    assert adapter.outcome() == ("unservable", "unreadable-file")
+
+
+def test_a_folder_that_never_settles_is_inconclusive(adapter):
+    times = itertools.count(1)
+    report = adapter.report(progress=lambda *_: os.utime(adapter.path / WEIGHTS, (0, next(times))))
+    assert (report.verdict, report.findings[0].rule) == ("inconclusive", "unread-folder")
+
+
+@pytest.mark.slow
+def test_writing_and_rotating_raise_no_alarm(adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "_SETTLING_SECONDS", 2)  # a busy machine may hold the writer up
+    run, done = adapter.copy(tmp_path / "run/checkpoint-0").path.parent, threading.Event()
+
+    def train():
+        for step in itertools.takewhile(lambda _: not done.is_set(), itertools.count(1)):
+            (run / f"checkpoint-{step}").mkdir()
+            for name in (WEIGHTS, "adapter_config.json"):
+                time.sleep(0.005)
+                shutil.copy(adapter.path / name, run / f"checkpoint-{step}")
+            if step > 3:
+                shutil.rmtree(run / f"checkpoint-{step - 3}")
+
+    (trainer := threading.Thread(target=train)).start()
+    try:
+        assert {verify(run).verdict for _ in range(5)} == {"servable"}
+    finally:
+        done.set()
+        trainer.join()

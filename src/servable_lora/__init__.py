@@ -1,14 +1,14 @@
 """Make LoRA training produce adapters that vLLM really serves."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from servable_lora.api import fix, verify
-from servable_lora.errors import NotServableError, PreflightError, UsageError
-from servable_lora.report import AdapterReport, Report
-from servable_lora.rules import Finding
-from servable_lora.smoke.options import Smoke
-
 if TYPE_CHECKING:
+    from servable_lora.api import fix, verify
+    from servable_lora.errors import NotServableError, PreflightError, UsageError
+    from servable_lora.report import AdapterReport, Report
+    from servable_lora.rules import Finding
+    from servable_lora.smoke.options import Smoke
     from servable_lora.training.callback import ServableLoRA
 
 __all__ = [
@@ -23,17 +23,30 @@ __all__ = [
     "fix",
     "verify",
 ]
+_HOMES = {
+    "api": ("fix", "verify"),
+    "errors": ("NotServableError", "PreflightError", "UsageError"),
+    "report": ("AdapterReport", "Report"),
+    "rules": ("Finding",),
+    "smoke.options": ("Smoke",),
+    "training.callback": ("ServableLoRA",),
+}
 
 
 def __getattr__(name: str) -> object:
-    """Import the callback on first use: it needs torch and transformers, and `verify` must not."""
-    if name != "ServableLoRA":
+    """Import on first use: the callback needs torch, and the command line must be ready for Ctrl-C at once."""
+    if (home := next((home for home, names in _HOMES.items() if name in names), None)) is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        from servable_lora.training.callback import ServableLoRA
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     except ModuleNotFoundError as error:
+        if name != "ServableLoRA":
+            raise
         raise ImportError(
             f"ServableLoRA needs the training libraries, and {error.name} is not installed. "
             "Install servable-lora with its `train` or `trl` extra."
         ) from error
-    return ServableLoRA
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,10 +7,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+TEMPORARY = ".servable-"
+
 
 def temporary_name() -> str:
     """Hidden from `verify`, and new each time, without drawing on the random state that training has seeded."""
-    return f".servable-{uuid.uuid4().hex[:12]}"
+    return f"{TEMPORARY}{uuid.uuid4().hex[:12]}"
 
 
 def write(path: Path, content: bytes) -> None:

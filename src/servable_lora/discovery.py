@@ -1,6 +1,7 @@
 """Finding the adapters under a path."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,11 @@ from servable_lora.model import hub, tokenizer
 from servable_lora.model.adapter import WEIGHTS_FILES, holds_adapter
 from servable_lora.model.config import CONFIG_FILE
 
-_DEPTH = 2  # an output folder, its checkpoints, and their named adapters
+_DEPTH = 16
+_DEPTH_PAST_LINK = 2  # an output folder's checkpoints and their named adapters, and not a whole other disk
+
+State = frozenset[tuple[str, int, int, int]]
+"""The name, inode, size and time of a folder's manifest, config and weights."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,16 @@ class Location:
     """A folder that holds an adapter, or should."""
 
     folder: Path
+    home: Path
+    """Where it was found: the same folder, or the one whose manifest points to it."""
+    place: tuple[str, ...] = ()
+    """The way to `home` from the path that was given."""
     step: int | None = None
+    state: State = frozenset()
+    """Of `home`, from before its manifest was read."""
     manifest: Manifest | None = None
     manifest_error: str | None = None
+    error: str | None = None
 
 
 def locate(name: str | os.PathLike[str]) -> list[Location]:
@@ -35,6 +47,14 @@ def locate(name: str | os.PathLike[str]) -> list[Location]:
         return find_adapters(_download(str(name)))
     except ReadError as error:
         raise UsageError(f"{name} does not exist as a folder, and as a Hub id it cannot be read: {error}.") from error
+
+
+def locate_last(name: str | os.PathLike[str], *, or_checkpoint: bool) -> Location:
+    """The one adapter that a path stands for: its own, its only one, or if allowed its last checkpoint's."""
+    *others, last = locate(name)
+    if others and last.place and not (or_checkpoint and _step(Path(last.place[0])) is not None):
+        raise UsageError(f"{name} holds {len(others) + 1} adapters. Name one, such as {last.home}.")
+    return last
 
 
 def _download(name: str) -> Path:
@@ -52,41 +72,85 @@ def _download(name: str) -> Path:
 
 
 def find_adapters(path: Path) -> list[Location]:
-    """Checkpoints in step order, then the rest. A folder with no adapter gives itself, to be judged as such."""
+    """Other folders, then checkpoints in step order, then the path's own adapter. With none, the path itself."""
     try:
         if path.is_file() and (path.name == CONFIG_FILE or path.suffix in (".safetensors", ".bin", ".pt")):
             path = path.parent
         if not path.is_dir():
             problem = "is not a folder" if path.exists() else "does not exist"
             raise UsageError(f"{path} {problem}. Give an adapter's folder or a training run's output folder.")
-        found = {location.folder.resolve(): location for location in _walk(path, _DEPTH, None)}
+        os.listdir(path)  # noqa: PTH208
     except OSError as error:
-        raise UsageError(f"{error.filename} cannot be opened ({error.strerror}).") from error
-    return list(found.values()) or [Location(path)]
+        raise UsageError(f"{path} cannot be opened ({error.strerror}).") from error
+    found: dict[str, Location] = {}
+    for location in _walk(path, (), _DEPTH, None):
+        found.pop(real := os.path.realpath(location.folder), None)  # a manifest above it may point to it again
+        found[real] = location
+    return list(found.values()) or [Location(path, path)]
 
 
-def _walk(folder: Path, depth: int, step: int | None) -> Iterator[Location]:
-    step = _step(folder) if _step(folder) is not None else step
+def look(folder: Path, place: tuple[str, ...], step: int | None) -> Location:
+    """What one folder says of itself."""
+    state = state_of(folder)
     try:
-        manifest, error = read_manifest(folder), None
-    except ReadError as caught:
-        manifest, error = None, str(caught)
+        if (manifest := read_manifest(folder)) is None:
+            return Location(folder, folder, place, step, state)
+    except ReadError as error:
+        return Location(folder, folder, place, step, state, manifest_error=str(error))
+    except OSError as error:
+        return Location(folder, folder, place, step, state, error=f"The folder cannot be opened ({error.strerror})")
+    step = manifest.training.step if manifest.training else step
+    return Location(folder / manifest.adapter_path, folder, place, step, state, manifest)
 
-    training = manifest.training if manifest else None
-    frozen = training.frozen_adapters if training else ()
-    children = [child for child in folder.iterdir() if _may_hold_adapter(child, frozen)] if depth else []
-    children.sort(key=lambda child: (child.is_symlink(), _step(child) is None, _step(child), child.name))
-    found = [location for child in children for location in _walk(child, depth - 1, step)]
+
+def state_of(folder: Path) -> State:
+    try:
+        with os.scandir(folder) as entries:
+            listed = ((entry, entry.stat(follow_symlinks=False)) for entry in entries if _is_ours(entry.name))
+            return frozenset((e.name, s.st_ino, s.st_size, s.st_mtime_ns) for e, s in listed)
+    except OSError:
+        return frozenset()
+
+
+def _is_ours(name: str) -> bool:
+    """Logs go on changing beside a finished adapter."""
+    return name in (CONFIG_FILE, MANIFEST_FILE, *WEIGHTS_FILES)
+
+
+def _walk(folder: Path, place: tuple[str, ...], depth: int, step: int | None) -> Iterator[Location]:
+    is_checkpoint = _step(folder) is not None
+    here = look(folder, place, _step(folder) if is_checkpoint else step)
+    training = here.manifest.training if here.manifest else None
+    try:
+        children = _children(folder, training.frozen_adapters if training else ()) if depth else []
+        holds = holds_adapter(folder)
+    except OSError as error:
+        if os.path.lexists(folder):  # or rotation has taken it
+            yield dataclasses.replace(here, error=f"The folder cannot be opened ({error.strerror})")
+        return
+    found: list[Location] = []
+    for child in children:
+        further = min(depth - 1, _DEPTH_PAST_LINK) if os.path.islink(child) else depth - 1  # noqa: PTH114
+        found += _walk(child, (*place, child.name), further, here.step)
     yield from found
-
-    if manifest:
-        yield Location(folder / manifest.adapter_path, training.step if training else step, manifest)
-    elif error or holds_adapter(folder) or (_step(folder) is not None and not found):
-        yield Location(folder, step, manifest_error=error)
+    if here.manifest or here.manifest_error or holds or (is_checkpoint and not found):
+        yield here
 
 
-def _may_hold_adapter(path: Path, frozen: tuple[str, ...]) -> bool:
-    return not path.name.startswith(".") and path.name not in (*frozen, "lost+found") and path.is_dir()
+def _children(folder: Path, frozen: tuple[str, ...]) -> list[Path]:
+    """The folders to search. A link that only leads back up, or to a sibling, as `latest` does, is left out."""
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {*frozen, "lost+found"}
+    real = Path(os.path.realpath(folder))
+
+    def is_wanted(child: Path) -> bool:
+        if not child.is_symlink():
+            return child.is_dir()
+        if not os.path.isdir(target := Path(os.path.realpath(child))):  # noqa: PTH112
+            return _step(child) is not None
+        return not (real.is_relative_to(target) or (target.parent == real and target.name in names))
+
+    children = filter(is_wanted, (folder / name for name in names))
+    return sorted(children, key=lambda child: (_step(child) is not None, _step(child), child.name))
 
 
 def _step(folder: Path) -> int | None:

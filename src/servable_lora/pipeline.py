@@ -1,17 +1,19 @@
 """From paths to reports: read, then judge."""
 
+import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from servable_lora.base_weights import examine
-from servable_lora.discovery import Location, locate
+from servable_lora.discovery import Location, locate, look, state_of
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.manifest import Manifest, TargetRecord
-from servable_lora.model.adapter import read_adapter
+from servable_lora.model.adapter import Adapter, read_adapter
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
 from servable_lora.model.sources import AdapterAsBaseError, find_base
@@ -19,9 +21,15 @@ from servable_lora.model.weights import Progress
 from servable_lora.report import AdapterReport, Serve
 from servable_lora.rules import Case, evidence_of, judge, verdict_of
 from servable_lora.target.command import Module, module_name, serve_command
+from servable_lora.target.flags import without
 from servable_lora.target.server import Wish, parse_version, version_of
 
 StrPath = str | os.PathLike[str]
+NamedProgress = Callable[[str, int, int], None]
+"""Told an adapter's path, the bytes of its weights read so far, and their total."""
+
+_SETTLING_SECONDS = 0.5
+_READS = 4
 
 
 class Subject(NamedTuple):
@@ -49,18 +57,52 @@ def read(
     path: StrPath | Iterable[StrPath],
     base: StrPath | None,
     wish: Wish,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: NamedProgress | None = None,
 ) -> Iterator[Subject]:
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not paths or "" in paths:
         raise UsageError("The path is empty. Give an adapter's folder or a training run's output folder.")
-    locations = [location for each in paths for location in locate(each)]
-    bases = Bases(base)
-    for location in locations:
-        yield read_one(location, bases, wish, partial(progress, str(location.folder)) if progress else None)
+    found, bases = [(each, locate(each)) for each in paths], Bases(base)
+    for name, locations in found:
+        yield from read_found(name, locations, bases, wish, progress)
+
+
+def read_found(
+    name: StrPath, locations: list[Location], bases: "Bases", wish: Wish, progress: NamedProgress | None
+) -> Iterator[Subject]:
+    subject = None
+    for subject in filter(None, (_read_settled(location, bases, wish, progress) for location in locations)):
+        yield subject
+    if subject is None:
+        raise UsageError(f"The adapters in {name} were deleted while they were being read.")
+
+
+def _read_settled(location: Location, bases: "Bases", wish: Wish, progress: NamedProgress | None) -> Subject | None:
+    """A trainer may be writing a checkpoint, or rotating it out. None if it has gone."""
+    for _ in range(_READS):
+        subject = read_one(location, bases, wish, partial(progress, str(location.folder)) if progress else None)
+        if location.place and _may_be_half_done(subject.case.adapter, location):
+            time.sleep(_SETTLING_SECONDS)
+        if not os.path.lexists(location.home):
+            return None
+        if state_of(location.home) == location.state:
+            return subject
+        location = look(location.home, location.place, location.step)
+    return read_one(dataclasses.replace(location, error="The folder keeps changing"), bases, wish)
+
+
+def _may_be_half_done(adapter: Adapter, location: Location) -> bool:
+    if adapter.config and adapter.tensors:
+        return False
+    with contextlib.suppress(OSError):
+        last = max([location.home.stat().st_mtime_ns, *(written for *_, written in location.state)])
+        return abs(time.time() - last / 1e9) < _SETTLING_SECONDS
+    return False
 
 
 def read_one(location: Location, bases: "Bases", wish: Wish, progress: Progress | None = None) -> Subject:
+    if location.error:
+        return Subject(Case(Adapter(folder_error=location.error), wish.target()), location.folder, location.step)
     manifest = location.manifest
     adapter = read_adapter(location.folder, manifest.files if manifest else (), progress)
     case = Case(
@@ -76,6 +118,8 @@ def read_one(location: Location, bases: "Bases", wish: Wish, progress: Progress 
 def _with_record(case: Case, manifest: Manifest) -> Case:
     """A recorded smoke test counts for as long as the question is the one that it answered."""
     flags, smoke = case.target.flags, manifest.smoke
+    if any(repair.name == "merge" for repair in manifest.repairs):
+        return dataclasses.replace(case, base=manifest.base, repairs=manifest.repairs, recorded_files=manifest.files)
     same = (
         case.adapter.files == manifest.files
         and (str(case.target.version), flags and flags.argv) == (manifest.target.vllm, manifest.target.args)
@@ -113,7 +157,11 @@ def assess(subject: Subject) -> AdapterReport:
 
 def command(subject: Subject, path: str | None = None) -> Serve:
     """The command for a servable adapter, which it reaches as `path`."""
-    case, module = subject.case, subject.module(path)
+    case = subject.case
+    if case.is_merged:
+        own = without(case.target.flags.argv, ("--lora-modules", "--revision")) if case.target.flags else ()
+        return Serve(("vllm", "serve", path or str(subject.folder.absolute()), *own))
+    module = subject.module(path)
     assert case.base is not None
     flags = case.target.flags.argv if case.target.flags else case.needs.flags(module.path)
     return Serve(tuple(serve_command(case.base, flags, [module])))

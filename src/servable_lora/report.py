@@ -50,4 +50,5 @@ class Report(msgspec.Struct, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"schema_version": 1, "adapters": json.loads(json.dumps(msgspec.to_builtins(self.adapters)))}
+        adapters = json.loads(json.dumps(msgspec.to_builtins(self.adapters)))
+        return {"schema_version": 1, "verdict": self.verdict, "adapters": adapters}

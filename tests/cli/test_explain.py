@@ -64,3 +64,8 @@ def test_a_rule():
     assert " ".join(RULES["empty-tensor"].explanation.split()) in explain("empty-tensor")[1]
     code, out = explain("empty-tensors")
     assert (code, "Did you mean 'empty-tensor'?" in out) == (2, True)
+
+
+def test_a_common_error_is_not_laid_at_an_adapter_s_door_unless_the_log_speaks_of_one():
+    assert explain("-", '  File "my_script.py", line 3\n' * 20 + "IndexError: tuple index out of range")[0] == 3
+    assert "empty-tensor" in explain("IndexError: tuple index out of range")[1]

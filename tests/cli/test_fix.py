@@ -69,3 +69,18 @@ def test_of_two_runs_at_one_destination_one_wins_whole(adapter, tmp_path, monkey
     assert sorted(type(each.exception()) is UsageError for each in errors) == [False, True]
     assert Folder(tmp_path / "out").outcome() == ("servable",)
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_merged_model_verifies_until_a_file_changes(adapter, tmp_path):
+    out = tmp_path / "merged"
+    assert run(adapter.path, "--merge", "--out", out)[0] == 0
+    assert Folder(out).report().serve.argv == ("vllm", "serve", str(out))
+    assert Folder(out).outcome(smoke="loader") == ("inconclusive", "smoke-not-run")
+    (out / "config.json").write_text("{}")
+    assert Folder(out).outcome() == ("unservable", "manifest-mismatch")
+
+
+def test_a_refusal_comes_first_and_does_not_advise_the_same_command(adapter, tmp_path):
+    (report,) = fix(adapter.configure(init_lora_weights="pissa_niter_4").path, out=tmp_path / "out").adapters
+    assert [finding.rule for finding in report.findings] == ["repair-refused", "needs-conversion"]
+    assert not any("`servable-lora fix`" in finding.remedy for finding in report.findings)

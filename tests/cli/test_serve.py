@@ -90,3 +90,11 @@ def test_the_offline_example_answers_as_the_trained_model(base, tmp_path, interf
     ).input_ids
     want = model.generate(input_ids=ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :].tolist()
     assert f"tokens: {want}" in (tmp_path / "log").read_text()
+
+
+def test_a_run_stands_for_its_last_checkpoint_and_other_folders_for_none(adapter, tmp_path):
+    for name in ("checkpoint-9", "checkpoint-10", "old-backup"):
+        adapter.copy(tmp_path / "run" / name)
+    assert printed(tmp_path / "run")[1][-1] == f"checkpoint-10={tmp_path}/run/checkpoint-10"
+    code, _, said = printed(tmp_path)
+    assert (code, "Name one" in said) == (2, True)

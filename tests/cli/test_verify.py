@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from servable_lora import verify
 from servable_lora.cli import app
-from tests.support.adapters import Q_B
+from tests.support.adapters import Q_B, WEIGHTS
 
 
 def run(*words):
@@ -85,3 +85,29 @@ def test_it_imports_no_training_library(adapter):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
     assert not imported & {"torch", "transformers", "peft", "vllm"}
+
+
+def test_a_long_run_names_each_failure_once_and_keeps_a_row_to_a_line(adapter, tmp_path):
+    folders = [adapter.copy(tmp_path / f"{'long-' * 45}/checkpoint-{step}") for step in range(1, 6)]
+    for folder in folders[1:3]:
+        (folder.path / "adapter_config.json").unlink()
+    (folders[3].path / WEIGHTS).unlink()
+    code, out, _ = run(folders[0].path.parent, "--quiet")
+    assert [line.split()[1] for line in out.splitlines()[1:4]] == [str(folder.path) for folder in folders[1:4]]
+    assert (code, out.count("is missing"), out.count("likewise"), "✓" in out) == (1, 2, 1, False)
+    assert out.endswith("2 servable, 3 not servable.\n")
+
+
+def test_strict_says_why_it_fails(adapter):
+    assert "--strict" in run(adapter.path, "--strict", "--vllm", "0.99")[1]
+
+
+@pytest.mark.parametrize("place", ["..", "."])
+def test_the_printed_repair_runs_as_it_stands(adapter, base, monkeypatch, place):
+    adapter.rename(".mlp.", "._orig_mod.mlp.").configure(base_model_name_or_path="/elsewhere")
+    monkeypatch.chdir(adapter.path / place)
+    (adapter.path.parent / "fixed").mkdir()
+    out = run(adapter.path, "--base", base, "--vllm-args", "--enable-lora --api-key hush")[1]
+    assert "hush" not in out
+    assert CliRunner().invoke(app, shlex.split(out.splitlines()[-1])[1:]).exit_code == 0
+    assert verify(adapter.path.parent / "fixed-2").verdict == "servable"

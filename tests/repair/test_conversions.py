@@ -125,6 +125,13 @@ def test_a_randomised_start_needs_the_true_initial_adapter(base, tmp_path):
     assert torch.allclose(tiny.log_probabilities(served), tiny.log_probabilities(model), atol=1e-3)
 
 
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_a_start_is_not_recomputed_from_an_unrelated_base(base, tmp_path, init):
+    nudged(tiny.lora_model(base, init_lora_weights=init)).save_pretrained(tmp_path / "trained")
+    other = tiny.save_base(tmp_path / "other", vocab_size=260)  # which shifts every later random draw
+    assert "nothing like the start" in refusal(tmp_path / "trained", tmp_path / "out", base=other)
+
+
 def test_a_trained_head_is_not_dropped(base, tmp_path):
     model = as_if_trained(tiny.lora_model(base, modules_to_save=["lm_head"]))
     model.lm_head.modules_to_save["default"].weight.data[0, 0] += 1e-4

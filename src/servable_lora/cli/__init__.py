@@ -12,6 +12,14 @@ from servable_lora.errors import UsageError
 from servable_lora.text import printable
 
 
+def _give_up_on_output() -> None:
+    """If standard output is what failed, Python's last flush would fail again, aloud."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Status 1 is a verdict, so an interruption and a closed pipe get the shell's usual ones."""
@@ -22,9 +30,12 @@ class _Commands(click.Group):
             ctx.exit(2)
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
-            ctx.exit(141)
+        except OSError as error:
+            _give_up_on_output()
+            if isinstance(error, BrokenPipeError):
+                ctx.exit(141)
+            click.echo(f"servable-lora: {printable(str(error))}", err=True)
+            ctx.exit(2)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

@@ -1,5 +1,6 @@
 """`servable-lora explain`."""
 
+import os
 import sys
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ def _rules_and_files(_context: click.Context, _argument: click.Parameter, typed:
 def explain(what: str) -> None:
     """Explain a rule, or name the root cause in a vLLM log.
 
-    With `-`, the log comes from standard input. Exits 3 if no known cause shows in it.
+    With `-`, the log comes from standard input. The error's text will do too. Exits 3 if no known cause shows in it.
 
     \b
     Examples:
@@ -33,15 +34,14 @@ def explain(what: str) -> None:
     if rule := RULES.get(what):
         render_rule(rule)
         return
-    try:
-        log = click.open_file(what, "rb")
-    except OSError as error:
-        guess = did_you_mean(what, list(RULES))
-        raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
-
     from servable_lora.smoke.signatures import diagnose
 
-    with log:
-        causes = diagnose(iter(partial(log.read, 1 << 20), b""))
+    try:
+        with click.open_file(what, "rb") as log:
+            causes = diagnose(iter(partial(log.read, 1 << 20), b""))
+    except OSError as error:
+        if not (causes := diagnose(os.fsencode(what)) if " " in what else []):
+            guess = did_you_mean(what, list(RULES))
+            raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
     render_causes(causes)
     sys.exit(0 if causes else 3)

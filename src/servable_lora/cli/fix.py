@@ -8,10 +8,13 @@ import click
 
 from servable_lora import api
 from servable_lora.cli import options
+from servable_lora.cli.advice import next_steps
 from servable_lora.cli.options import PATH
-from servable_lora.cli.render import render
+from servable_lora.cli.render import render, render_commands
 from servable_lora.cli.terminal import say
 from servable_lora.manifest import MANIFEST_FILE
+from servable_lora.report import VERDICT_WORDS
+from servable_lora.text import printable
 
 
 @click.command()
@@ -39,4 +42,8 @@ def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
     render(report, as_json=as_json)
     if not (Path(out).expanduser() / MANIFEST_FILE).exists():
         say("Nothing was written.", always=True)
+    elif report.verdict != "servable":
+        say(f"The result is in {printable(out)}, although it is {VERDICT_WORDS[report.verdict]}.", always=True)
+    if not as_json:
+        render_commands(next_steps(report, arguments))
     sys.exit(report.exit_code())

@@ -3,26 +3,27 @@
 import functools
 import io
 import json
+import re
 import shlex
 import sys
 import textwrap
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from servable_lora.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.rules import Rule
-from servable_lora.text import printable
+from servable_lora.text import printable, some
 
 if TYPE_CHECKING:
     from servable_lora.smoke.doctor import Check
     from servable_lora.smoke.signatures import Signature
 
 _MARKS = {"servable": ("✓", "green"), "unservable": ("✗", "red"), "inconclusive": ("?", "yellow")}
+_PLAIN_MARKS = {"✓": "+", "✗": "x"}
 _LABELS = {"error": "", "warning": "Warning: ", "note": "Note: "}
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
 
@@ -38,62 +39,81 @@ def _console(*, stderr: bool = False) -> Console:
     return _Console(markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
-def render(report: Report, *, as_json: bool = False) -> None:
+def render(report: Report, *, as_json: bool = False, quiet: bool = False, strict: bool = False) -> None:
+    """With `quiet`, only the adapters that have a warning or worse."""
     if as_json:
         print(json.dumps(report.to_dict(), indent=2), flush=True)
         return
     console = _console()
-    adapters = report.adapters
-    if len(adapters) == 1:
-        _details(console, adapters[0])
+    shown = [each for each in report.adapters if not quiet or any(f.severity != "note" for f in each.findings)]
+    if len(report.adapters) == 1:
+        for adapter in shown:
+            _details(console, adapter)
     else:
-        console.print(_table(adapters))
-        # Checkpoints of one run tend to share their findings. Spell each set out once, for the last that has it.
-        examples = {tuple(finding.rule for finding in adapter.findings): adapter for adapter in adapters}
-        for adapter in examples.values():
-            if adapter.findings:
-                console.print()
-                _details(console, adapter)
-        verdicts = Counter(VERDICT_WORDS[adapter.verdict] for adapter in adapters)
-        console.print("\n" + ", ".join(f"{number} {words}" for words, number in verdicts.items()) + ".")
-
-    servable = [adapter for adapter in adapters if adapter.serve]
-    if servable and (serve := servable[-1].serve):
-        what = "it" if len(adapters) == 1 else printable(servable[-1].path)
-        console.print(f"\nServe {what} with:", soft_wrap=True)
-        console.print(f"  {printable(shlex.join(serve.argv))}", style="bold", soft_wrap=True)
+        _table(console, shown)
+        for *others, last in _alike(shown):
+            console.print()
+            _details(console, last, others)
+        verdicts = Counter(VERDICT_WORDS[adapter.verdict] for adapter in report.adapters)
+        console.print("\n" * bool(shown) + ", ".join(f"{number} {words}" for words, number in verdicts.items()) + ".")
+    if report.exit_code(strict=strict) != report.exit_code():
+        console.print("With --strict, the warnings make this a failure.", style="red")
 
 
-def _table(adapters: Sequence[AdapterReport]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    table.add_column("")
-    table.add_column("adapter", overflow="fold")
-    table.add_column("step", justify="right")
-    for heading in ("verdict", "vLLM", "findings"):
-        table.add_column(heading, overflow="fold")
+def render_commands(commands: Iterable[tuple[str, Sequence[str]]]) -> None:
+    """Each under its heading, and on one line, so that it can be copied."""
+    console = _console()
+    for heading, argv in commands:
+        console.print(f"\n{printable(heading)}:", soft_wrap=True)
+        console.print(f"  {printable(shlex.join(argv))}", style="bold", soft_wrap=True)
+
+
+def _alike(adapters: Iterable[AdapterReport]) -> Iterable[list[AdapterReport]]:
+    """Checkpoints of one run tend to share their findings, but for the numbers in them."""
+    groups = defaultdict(list)
+    for adapter in (adapter for adapter in adapters if adapter.findings):
+        gist = ((f.rule, f.remedy if f.tensors else f.message) for f in adapter.findings)
+        groups[re.sub(r"\d+", "", repr(list(gist)))].append(adapter)
+    return groups.values()
+
+
+def _mark(console: Console, mark: str, colour: str) -> Text:
+    return Text(mark if console.encoding.startswith("utf") else _PLAIN_MARKS.get(mark, mark), colour)
+
+
+def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
+    """A row stays one line, for grep. A narrow terminal loses the columns that matter least."""
+    rows = [[Text(heading, "bold") for heading in ("", "adapter", "step", "verdict", "vLLM", "findings")]]
     for adapter in adapters:
         mark, colour = _MARKS[adapter.verdict]
-        table.add_row(
-            Text(mark, colour),
-            Text(printable(adapter.path)),
-            "" if adapter.step is None else str(adapter.step),
-            Text(VERDICT_WORDS[adapter.verdict], colour),
-            adapter.target,
-            ", ".join(dict.fromkeys(finding.rule for finding in adapter.findings)),
-        )
-    return table
+        step, rules = adapter.step, ", ".join(dict.fromkeys(finding.rule for finding in adapter.findings))
+        cells = [printable(adapter.path), "" if step is None else str(step), VERDICT_WORDS[adapter.verdict]]
+        rows.append([_mark(console, mark, colour), *map(Text, [*cells, adapter.target, rules])])
+        rows[-1][3].stylize(colour)
+    widths = {column: max(row[column].cell_len for row in rows) for column in range(6)}
+    for column in (4, 2, 5):
+        if console.is_terminal and sum(widths.values()) + 2 * len(widths) - 2 > console.width:
+            del widths[column]
+    for row in rows if adapters else ():
+        for column, width in widths.items():
+            row[column].align("right" if column == 2 else "left", width)
+        line = Text("  ").join(row[column] for column in widths)
+        line.rstrip()
+        console.print(line, soft_wrap=True)
 
 
-def _details(console: Console, adapter: AdapterReport) -> None:
-    mark, colour = _MARKS[adapter.verdict]
+def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterReport] = ()) -> None:
     verdict = f"{VERDICT_WORDS[adapter.verdict]} on vLLM {adapter.target} ({adapter.evidence} check)"
-    console.print(Text.assemble((mark, colour), " ", (printable(adapter.path), "bold"), "  ", verdict), soft_wrap=True)
-    rows = [(Text(f"  {repair.name}", "green"), repair.detail, "") for repair in adapter.repairs]
+    mark, path = _mark(console, *_MARKS[adapter.verdict]), (printable(adapter.path), "bold")
+    console.print(Text.assemble(mark, " ", path, "  ", verdict), soft_wrap=True)
+    rows = [(Text(f"  {repair.name}", "green"), f"Repair: {repair.detail}", "") for repair in adapter.repairs]
     for finding in adapter.findings:
         label = "Unchecked: " if finding.unchecked else _LABELS[finding.severity]
         rows.append((Text(f"  {finding.rule}", _COLOURS[finding.severity]), label + finding.message, finding.remedy))
     if (smoke := adapter.smoke) and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
         rows.append((Text("  parity", "green"), smoke.parity.in_words(), ""))
+    if alike:
+        rows.append((Text("  likewise", "dim"), some([each.path for each in alike]), ""))
     _hanging(console, rows)
 
 
@@ -105,7 +125,8 @@ def render_findings(report: Report) -> None:
 
 def render_checks(checks: Sequence["Check"]) -> None:
     marks = {"ok": _MARKS["servable"], "warning": ("!", "yellow"), "problem": _MARKS["unservable"]}
-    _hanging(_console(), [(Text.assemble(marks[c.status], f" {c.name}"), c.detail, c.remedy) for c in checks])
+    console = _console()
+    _hanging(console, [(_mark(console, *marks[c.status]) + f" {c.name}", c.detail, c.remedy) for c in checks])
 
 
 def render_rule(rule: Rule) -> None:
@@ -127,10 +148,11 @@ def render_causes(causes: Sequence["Signature"]) -> None:
 def _hanging(console: Console, rows: Sequence[tuple[Text, str, str]]) -> None:
     """Each row is a label and two paragraphs. No word is broken, so that a path or a flag can be copied."""
     indent = max((len(label) for label, *_ in rows), default=0) + 2
+    stacked = console.width - indent < 40
+    margin = "\n" + " " * (4 if stacked else indent)
+    width = max(console.width - len(margin), 20)
+    wrap = functools.partial(textwrap.wrap, width=width, break_long_words=False, break_on_hyphens=False)
     for label, *paragraphs in rows:
-        width = max(console.width - indent, 30)
-        wrap = functools.partial(textwrap.wrap, width=width, break_long_words=False, break_on_hyphens=False)
         lines = [line for paragraph in paragraphs for line in wrap(printable(paragraph))]
-        console.print(
-            Text.assemble(label, " " * (indent - len(label)), f"\n{' ' * indent}".join(lines)), soft_wrap=True
-        )
+        gap = margin if stacked else " " * (indent - len(label))
+        console.print(Text.assemble(label, gap, margin.join(lines)), soft_wrap=True)

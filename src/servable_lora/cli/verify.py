@@ -7,7 +7,8 @@ import click
 
 from servable_lora import api
 from servable_lora.cli import options
-from servable_lora.cli.render import render
+from servable_lora.cli.advice import next_steps
+from servable_lora.cli.render import render, render_commands
 from servable_lora.cli.terminal import progress_bar, say
 from servable_lora.errors import UsageError
 from servable_lora.smoke.options import Smoke
@@ -19,6 +20,7 @@ from servable_lora.smoke.options import Smoke
 @options.vllm
 @options.vllm_args
 @options.as_json
+@click.option("--quiet", "-q", is_flag=True, help="Show only the adapters that have a warning or an error.")
 @click.option("--strict", is_flag=True, help="Exit 1 on a warning.")
 @click.option("--smoke", metavar="loader|engine|URL", help="Also try it in a real vLLM. A key goes in VLLM_API_KEY.")
 @options.vllm_python
@@ -36,6 +38,7 @@ from servable_lora.smoke.options import Smoke
 def verify(
     paths: tuple[str, ...],
     as_json: bool,
+    quiet: bool,
     strict: bool,
     smoke: str | None,
     vllm_python: str | None,
@@ -53,7 +56,7 @@ def verify(
     \b
     Examples:
       servable-lora verify runs/pirate
-      servable-lora verify runs/pirate --vllm 0.32 --json --strict
+      servable-lora verify runs/pirate --vllm 0.32 --quiet --strict
       servable-lora verify runs/pirate --vllm-args "--enable-lora --max-lora-rank 32"
     """
     test = None
@@ -65,5 +68,7 @@ def verify(
         raise UsageError("--vllm-python, --devices and --gpu-memory are for a smoke test. Add --smoke engine.")
     with progress_bar() as progress:
         report = api.verify(paths, smoke=test, progress=progress, **arguments)
-    render(report, as_json=as_json)
+    render(report, as_json=as_json, quiet=quiet, strict=strict)
+    if not (as_json or quiet):
+        render_commands(next_steps(report, arguments))
     sys.exit(report.exit_code(strict=strict))

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from servable_lora import atomic
 from servable_lora.errors import ReadError
 from servable_lora.model import keys
 from servable_lora.model.config import CONFIG_FILE, LoraConfig, decode_config
@@ -66,6 +67,8 @@ class Adapter:
     stray: Stray | None = None
     tokenizer: Tokenizer | None = None
     """The one saved beside the adapter."""
+    folder_error: str | None = None
+    """Why nothing at all was read."""
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -84,12 +87,19 @@ def holds_adapter(folder: Path) -> bool:
 
 def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | None = None) -> Adapter:
     """Read what can be read. What cannot is in `errors`, or is None. `also` names further files to hash."""
-    neighbours = tuple(sorted(path.name for path in folder.iterdir())) if folder.is_dir() else ()
+    try:
+        neighbours = tuple(sorted(path.name for path in folder.iterdir()))
+    except (FileNotFoundError, NotADirectoryError):
+        neighbours = ()
+    except OSError as error:
+        return Adapter(folder_error=f"The folder cannot be opened ({error.strerror})")
+    if CONFIG_FILE not in neighbours and any(name.startswith(atomic.TEMPORARY) for name in neighbours):
+        return Adapter(folder_error="A save into the folder is under way, or was cut off")
     adapter = Adapter(neighbours=neighbours, tokenizer=read_tokenizer(folder))
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in neighbours), None)
     further = (name for name in also if name not in WEIGHTS_FILES)
     for name in dict.fromkeys((CONFIG_FILE, adapter.weights_file, *further)):
-        if name is None or not os.path.lexists(folder / name):
+        if name is None or not (name in neighbours or os.path.lexists(folder / name)):
             continue
         try:
             _read_file(adapter, folder / name, name, progress)
@@ -104,7 +114,7 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
 
 def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | None) -> None:
     if not path.is_file():  # opening a named pipe would wait for ever
-        raise ReadError(f"{name} is a broken link, or is not a regular file")
+        raise ReadError(f"{name} has gone, is a broken link, or is not a regular file")
     if name == CONFIG_FILE:
         raw = read_small(path)
         adapter.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())

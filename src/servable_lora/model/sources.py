@@ -52,6 +52,9 @@ def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> Ba
         raise ReadError("its folder does not hold a whole model: a weights file is missing")
     if not hub.is_id(name):
         raise ReadError("there is no such folder on this machine")
-    snapshot = hub.fetch(name, revision, "config.json")
+    try:
+        snapshot = hub.fetch(name, revision, "config.json")
+    except ReadError as error:
+        raise ReadError(f"there is no such folder, and {error}") from error
     hub.fetch_present(name, snapshot, [*tokenizer.SMALL_FILES, "generation_config.json"])
     return describe(snapshot, name, snapshot.name, hub.fetch_shapes(name, snapshot))

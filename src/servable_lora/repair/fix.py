@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -9,26 +10,24 @@ import msgspec
 
 from servable_lora import atomic, pipeline
 from servable_lora.base_weights import examine
-from servable_lora.discovery import Location, locate
+from servable_lora.discovery import Location, locate_last
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.manifest import write_manifest
 from servable_lora.model import tokenizer
-from servable_lora.model.adapter import read_adapter
+from servable_lora.model.adapter import Adapter, read_adapter
 from servable_lora.model.config import CONFIG_FILE, changes_base, parse_config
 from servable_lora.model.evidence import Repair
 from servable_lora.model.prompt import INITIAL_FOLDER, SERVING_FOLDER
-from servable_lora.model.weights import Digest
+from servable_lora.model.weights import Digest, digest
 from servable_lora.pipeline import StrPath, Subject
 from servable_lora.repair import inits, salvage
 from servable_lora.repair.arrays import Array
 from servable_lora.repair.convert import convert
 from servable_lora.repair.draft import Draft, RefusalError
 from servable_lora.repair.merge import merge
-from servable_lora.report import AdapterReport, Serve
-from servable_lora.rules import judge
+from servable_lora.report import AdapterReport
+from servable_lora.rules import Case, judge
 from servable_lora.rules.core import verdict_of
-from servable_lora.rules.repairs import judge_merged
-from servable_lora.target.flags import without
 from servable_lora.target.server import Wish
 
 
@@ -45,7 +44,7 @@ class Request:
 
 
 def fix(request: Request) -> AdapterReport:
-    location = _one_adapter(request.path)
+    location = locate_last(request.path, or_checkpoint=False)
     _check_paths(request, location.folder)
     bases = pipeline.Bases(request.base)
     found = pipeline.read_one(location, bases, request.wish).having(repairs=())
@@ -65,14 +64,6 @@ def fix(request: Request) -> AdapterReport:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _one_adapter(path: StrPath) -> Location:
-    locations = locate(path)
-    last = locations[-1]
-    if len(locations) > 1 and not (last.manifest or last.folder.resolve() == Path(path).expanduser().resolve()):
-        raise UsageError(f"{path} holds {len(locations)} adapters. Name one, such as {last.folder}.")
-    return last
-
-
 def _check_paths(request: Request, folder: Path) -> None:
     out = request.out
     try:
@@ -90,11 +81,14 @@ def _check_paths(request: Request, folder: Path) -> None:
 def _write(request: Request, found: Subject, location: Location, bases: pipeline.Bases, stage: Path) -> AdapterReport:
     """Fill `stage`, or leave it empty if nothing could be mended."""
     draft, refusal = None, None
+    tried = "`servable-lora fix --merge`" if request.merge else "`servable-lora fix`"
     try:
         draft = _salvage(request, found, location, bases)
         initial = _initial_adapter(request, found.folder) if changes_base(draft.case().init) else None
         if request.merge:
-            return _merged(draft, found, stage, request.out, merge(draft, found.folder, initial, stage))
+            _name_the_base(draft)
+            case = _merged(draft, stage, merge(draft, found.folder, initial, stage))
+            return _recorded(Subject(case, request.out, found.step), stage, tried)
         convert(draft, initial)
     except RefusalError as error:
         refusal = (error.reason, error.alternative)
@@ -104,7 +98,7 @@ def _write(request: Request, found: Subject, location: Location, bases: pipeline
         for path in stage.iterdir():
             path.unlink()
         unchanged = found if draft is None or not draft.repairs else found._replace(case=draft.case())
-        return pipeline.assess(unchanged.having(refusal=refusal))
+        return _without_advice(pipeline.assess(unchanged.having(refusal=refusal)), tried)
 
     _name_the_base(draft)
     draft.save(stage)
@@ -112,10 +106,7 @@ def _write(request: Request, found: Subject, location: Location, bases: pipeline
     case = dataclasses.replace(
         draft.case(), adapter=read_adapter(stage, carried), refusal=refusal, repairs=tuple(draft.repairs)
     )
-    subject = Subject(examine(case, stage), request.out, found.step)
-    report = pipeline.assess(subject)
-    write_manifest(stage, pipeline.manifest_of(subject, report))
-    return report
+    return _recorded(Subject(examine(case, stage), request.out, found.step), stage, tried)
 
 
 def _salvage(request: Request, found: Subject, location: Location, bases: pipeline.Bases) -> Draft:
@@ -151,7 +142,8 @@ def _name_the_base(draft: Draft) -> None:
     base, config = draft.source.base, draft.config
     if base and base.id != config.base_model_name_or_path:
         draft.fields |= {"base_model_name_or_path": base.id, "revision": base.revision}
-        draft.did("base-name", f"Named {base.id} as the base.")
+        former = f", in place of {config.base_model_name_or_path}" if config.base_model_name_or_path else ""
+        draft.did("base-name", f"Named {base.id} as the base{former}. It must have the weights that were trained on.")
 
 
 def _carry_over(folder: Path, stage: Path) -> list[str]:
@@ -163,19 +155,24 @@ def _carry_over(folder: Path, stage: Path) -> list[str]:
     return [name for name in present if name in serving]
 
 
-def _merged(draft: Draft, found: Subject, stage: Path, out: Path, files: dict[str, Digest]) -> AdapterReport:
-    case = dataclasses.replace(draft.case(), repairs=tuple(draft.repairs))
-    findings = tuple(judge_merged(case))
-    verdict = verdict_of(findings)
+def _merged(draft: Draft, stage: Path, weights: dict[str, Digest]) -> Case:
+    files = weights | {path.name: digest(path) for path in sorted(stage.iterdir()) if path.name not in weights}
+    adapter = Adapter(files=files, neighbours=tuple(files))
+    source = draft.source
+    return Case(adapter, source.target, source.base, training=source.training, repairs=tuple(draft.repairs))
 
-    def command(path: str) -> Serve | None:
-        flags = without(case.target.flags.argv, ("--lora-modules", "--revision")) if case.target.flags else ()
-        return Serve(("vllm", "serve", path, *flags)) if verdict == "servable" else None
 
-    version = str(case.target.version)
-    report = AdapterReport(
-        str(out), verdict, version, "static", findings, command(str(out.absolute())), found.step, repairs=case.repairs
-    )
-    manifest = pipeline.manifest_of(Subject(case, out), msgspec.structs.replace(report, serve=None))
-    write_manifest(stage, msgspec.structs.replace(manifest, files=files, serve=command("."), probe=None))
+def _recorded(subject: Subject, stage: Path, tried: str) -> AdapterReport:
+    report = _without_advice(pipeline.assess(subject), tried)
+    write_manifest(stage, pipeline.manifest_of(subject, report))
     return report
+
+
+def _without_advice(report: AdapterReport, tried: str) -> AdapterReport:
+    """Leave out of the remedies each sentence that recommends the command that has just been run."""
+
+    def rest(remedy: str) -> str:
+        return " ".join(sentence for sentence in re.split(r"(?<=\.) ", remedy) if tried not in sentence)
+
+    findings = tuple(msgspec.structs.replace(finding, remedy=rest(finding.remedy)) for finding in report.findings)
+    return msgspec.structs.replace(report, findings=findings)

@@ -22,6 +22,7 @@ from servable_lora.repair.originals import Originals
 from servable_lora.repair.updates import Update
 
 _ASK = "Give the adapter as it was before the first step with --initial-adapter."
+_LEAST_LIKENESS = 0.1  # training leaves an adapter close to its start, and an unrelated base's start is at right angles
 
 
 def read_initial(folder: Path) -> dict[str, Array]:
@@ -38,7 +39,7 @@ def convert(draft: Draft, originals: Originals, initial: Mapping[str, Array] | N
         draft.did("plain-init", "Set init_lora_weights, which vLLM rejects needlessly, to true.")
     if not (case.init and changes_base(case.init)):
         return
-    converted = {}
+    converted, likeness = {}, []
     for module, update in updates.unpack(draft).items():
         if update.embedding:  # PEFT starts these as it does plain LoRA
             converted[module] = update
@@ -61,8 +62,14 @@ def convert(draft: Draft, originals: Originals, initial: Mapping[str, Array] | N
             )
         else:
             a0, b0 = _olora(weight, update.rank) if case.init == "olora" else _pissa(weight, update, module)
+            likeness.append(_cosine(precise(update.a[0]), precise(update.b[0]), a0, b0))
         a, b = np.concatenate([precise(update.a[0]), a0]), np.concatenate([precise(update.b[0]), -b0], 1)
         converted[module] = Update(a[None], b[None], update.scale)
+    if likeness and np.median(likeness) < _LEAST_LIKENESS:
+        raise RefusalError(
+            f"The adapter is nothing like the start that {case.init} makes of this base.",
+            f"Give the base that was trained on. If this is it: {_ASK[0].lower()}{_ASK[1:]}",
+        )
     updates.pack(draft, converted)
     settings = ("corda_config", "astra_config", "lora_ga_config")
     draft.fields |= {"init_lora_weights": True, **dict.fromkeys(draft.fields.keys() & settings)}
@@ -72,6 +79,15 @@ def convert(draft: Draft, originals: Originals, initial: Mapping[str, Array] | N
         )
     start = "the saved initial adapter" if initial is not None else "the start recomputed from the base"
     draft.did("plain-init", f"Converted {case.init} to plain LoRA of rank {draft.fields['r']}, with {start}.")
+
+
+def _cosine(a: Array, b: Array, a0: Array, b0: Array) -> float:
+    """Between `b @ a` and `b0 @ a0`, without forming either."""
+
+    def inner(a: Array, b: Array, a0: Array, b0: Array) -> float:
+        return float(np.sum((b.T @ b0) * (a @ a0.T), dtype=np.float64))
+
+    return inner(a, b, a0, b0) / ((inner(a, b, a, b) * inner(a0, b0, a0, b0)) ** 0.5 or 1.0)
 
 
 def _saved(

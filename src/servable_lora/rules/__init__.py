@@ -37,10 +37,13 @@ RULES = {rule.name: rule for family in FAMILIES.values() for rule in family}
 
 def judge(case: Case) -> list[Finding]:
     """Every finding, the gravest first."""
-    readable = case.adapter.config is not None
-    found = {
-        rule.name: rule.findings(case) for rule in (RULES.values() if readable else [*files.rules, *repairs.rules])
-    }
+    rules = RULES.values() if case.adapter.config else [*files.rules, *smoke.rules, *repairs.rules]
+    found = {rule.name: rule.findings(case) for rule in rules}
     found |= {name: [] for name in smoke.settled(case)}
     findings = [each for name in found if not any(map(found.get, RULES[name].unless)) for each in found[name]]
-    return sorted(findings, key=lambda f: (f.severity != "error", not f.unchecked, f.severity != "warning"))
+    return sorted(findings, key=_order)
+
+
+def _order(finding: Finding) -> tuple[bool, ...]:
+    severity = finding.severity
+    return finding.rule != "repair-refused", severity != "error", not finding.unchecked, severity != "warning"

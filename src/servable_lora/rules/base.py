@@ -32,7 +32,7 @@ def adapter_as_base(case: Case) -> Iterator[Problem]:
 def unknown_base(case: Case) -> Iterator[Problem]:
     """The base model could not be found or read, so the adapter's names and shapes were not compared with it."""
     if case.base_error:
-        yield Problem(f"{case.base_error}.", "Run `servable-lora verify` with --base and the model's folder or Hub id.")
+        yield Problem(f"{case.base_error}.", "Give the model's folder or Hub id with --base.")
 
 
 @rules.rule("error", irreparable=True)

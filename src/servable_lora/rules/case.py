@@ -66,6 +66,11 @@ class Case:
         return self.adapter.config
 
     @property
+    def is_merged(self) -> bool:
+        """Whether this is the whole model that `fix --merge` wrote."""
+        return any(repair.name == "merge" for repair in self.repairs)
+
+    @property
     def tensors(self) -> Mapping[str, Tensor]:
         return self.adapter.tensors or {}
 

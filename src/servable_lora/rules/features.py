@@ -65,7 +65,9 @@ def needs_conversion(case: Case) -> Iterator[Problem]:
     if changes_base(init):
         yield Problem(
             f"init_lora_weights={init!r} changed the base's weights, and the adapter only fits the changed base.",
-            f"{FIX} converts it to plain LoRA. All but pissa and olora need the initial adapter for that.",
+            f"{FIX} converts it to plain LoRA."
+            if init in ("pissa", "olora")
+            else f"{FIX} converts it to plain LoRA. That takes the adapter from before step 1, as --initial-adapter.",
         )
     elif init and init not in _HARMLESS_INITS and case.target.checks_init:
         yield Problem(
@@ -106,7 +108,7 @@ def saved_module(case: Case) -> Iterator[Problem]:
         yield Problem(
             f"{some(modules)} {'is' if len(modules) == 1 else 'are'} saved whole (modules_to_save), "
             f"and {case.target} rejects that.",
-            f"If they equal the base's, {FIX} drops them. Otherwise train without modules_to_save, or {MERGE}.",
+            f"{FIX} drops those that equal the base's. For trained ones, do without modules_to_save, or {MERGE}.",
             [key for key in case.tensors if any(f".{module}." in key for module in modules)],
         )
 

@@ -15,9 +15,16 @@ def recover_weights(case: Case) -> str:
     """The remedy for weights that a sharded save lost."""
     shards = [name for name in case.adapter.neighbours if name.startswith(("global_step", "pytorch_model_fsdp_"))]
     if not shards:
-        return "`servable-lora fix --shards` rebuilds them from a DeepSpeed or FSDP checkpoint of this step."
-    config = "" if CONFIG_FILE in case.adapter.neighbours else f" --config {CONFIG_FILE}"
-    return f"The weights are still in {shards[-1]}/: `servable-lora fix FOLDER --out fixed{config}` rebuilds them."
+        return "`servable-lora fix --shards CHECKPOINT` rebuilds the weights from this step's DeepSpeed or FSDP files."
+    config = "" if CONFIG_FILE in case.adapter.neighbours else " --config FILE"
+    return f"The weights are still in {shards[-1]}/: `servable-lora fix{config}` rebuilds them."
+
+
+@rules.rule("unchecked")
+def unread_folder(case: Case) -> Iterator[Problem]:
+    """A folder of the run may not be opened, is a link to nothing, or is still being written."""
+    if reason := case.adapter.folder_error:
+        yield Problem(f"{reason}, so it was not checked.", "Verify it again when it can be read, or remove it.")
 
 
 @rules.rule("error", irreparable=True)
@@ -49,11 +56,11 @@ def misnamed_weights(case: Case) -> Iterator[Problem]:
         )
 
 
-@rules.rule("error", unless=["misnamed-weights"])
+@rules.rule("error", unless=["misnamed-weights", "unread-folder"])
 def no_adapter(case: Case) -> Iterator[Problem]:
     """The folder holds neither an adapter's config nor its weights."""
     names = case.adapter.neighbours
-    if CONFIG_FILE in names or case.adapter.weights_file:
+    if CONFIG_FILE in names or case.adapter.weights_file or case.is_merged:
         return
     if "config.json" in names:
         yield Problem(
@@ -68,9 +75,11 @@ def no_adapter(case: Case) -> Iterator[Problem]:
         )
 
 
-@rules.rule("error", unless=["no-adapter", "not-lora", "misnamed-weights"])
+@rules.rule("error", unless=["no-adapter", "not-lora", "misnamed-weights", "unread-folder"])
 def missing_file(case: Case) -> Iterator[Problem]:
     """vLLM needs both `adapter_config.json` and a weights file, and rejects a folder that lacks either."""
+    if case.is_merged:
+        return
     if CONFIG_FILE not in case.adapter.neighbours:
         yield Problem(f"{CONFIG_FILE} is missing.", "Copy it from another checkpoint of the same run.")
     if case.adapter.weights_file is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from servable_lora.rules.case import Case
-from servable_lora.rules.core import Family, Finding, Problem
+from servable_lora.rules.core import Family, Problem
 
 rules = Family()
 
@@ -18,10 +18,5 @@ def repair_refused(case: Case) -> Iterator[Problem]:
 @rules.rule("unchecked")
 def unknown_model(case: Case) -> Iterator[Problem]:
     """After `fix --merge`: there is no record that this version of vLLM runs the model's architecture."""
-    if case.base and case.architecture is None and any(repair.name == "merge" for repair in case.repairs):
+    if case.base and case.architecture is None and case.is_merged:
         yield Problem(f"There is no record that {case.target} runs {case.base.architecture}.", "Try it.")
-
-
-def judge_merged(case: Case) -> list[Finding]:
-    """A merged model has no adapter for the other rules to look at."""
-    return [finding for rule in rules for finding in rule.findings(case)]

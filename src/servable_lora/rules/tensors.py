@@ -84,7 +84,7 @@ def extra_tensor(case: Case) -> Iterator[Problem]:
             f"{_among(case, names, 'are not named as LoRA factors')} vLLM rejects the adapter.",
             f"{FIX} takes the adapter's name out of the keys."
             if misnamed
-            else f"If they equal the base's weights, {FIX} drops them. Otherwise {MERGE}.",
+            else f"{FIX} drops those that equal the base's weights. For trained ones, {MERGE}.",
             names,
         )
 
@@ -132,7 +132,7 @@ def rank_mismatch(case: Case) -> Iterator[Problem]:
             f"The ranks of {count(len(wrong), 'module')} disagree with the config. {first.module} has "
             f"{first.a.shape[0]} in A and {first.b.shape[1]} in B, and the config says "
             f"{case.rows_of_a(found[0])}{' for all experts together' * found[0].fused}. vLLM applies a wrong update.",
-            f"The scale cannot be told from the tensors. Give {FIX} the config that training used, with --config.",
+            "The scale cannot be told from the tensors. `servable-lora fix --config FILE` takes training's config.",
             keys_of(wrong),
         )
 

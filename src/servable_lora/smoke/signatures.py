@@ -19,8 +19,8 @@ class Signature(NamedTuple):
     """It follows from other causes, and is named only where none of them shows."""
 
 
-_VERIFY = "Run `servable-lora verify` on the adapter's folder"
-_FIX = "Run `servable-lora fix` on the adapter's folder"
+_VERIFY = "Run `servable-lora verify ADAPTER`"
+_FIX = "Run `servable-lora fix ADAPTER --out fixed`"
 _DOCTOR = "`servable-lora doctor` checks this"
 
 SIGNATURES = [
@@ -86,7 +86,7 @@ SIGNATURES = [
     Signature(
         "empty-tensor",
         "adapter",
-        ("too many indices for tensor of dimension 1", "IndexError: tuple index out of range"),
+        ("lora … too many indices for tensor of dimension 1", "lora … IndexError: tuple index out of range"),
         "The adapter has empty or flat tensors: it was saved under ZeRO-3 or FSDP without being gathered. A small "
         "rank can work where a larger fails.",
         f"{_FIX}: it rebuilds them from a checkpoint's shards. Train with ServableLoRA() to prevent it.",
@@ -171,7 +171,7 @@ SIGNATURES = [
         "command",
         ("contains fused 3D MoE weights",),
         "The adapter's experts are fused, and the server expects a pair for each expert.",
-        f"`servable-lora serve` sets the flag and the request's field for it. Or convert it: {_FIX.lower()}.",
+        f"`servable-lora serve` sets the flag and the request's field for it. Or convert it: r{_FIX[1:]}.",
     ),
     Signature(
         "wrong-base",

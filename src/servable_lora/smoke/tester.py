@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from servable_lora import atomic
 from servable_lora.errors import UsageError
 from servable_lora.model import keys
 from servable_lora.model.evidence import Probe, SmokeResult
@@ -68,7 +69,8 @@ class Tester:
         for number, subject in enumerate(subjects):
             if (base := subject.case.base) and self._is_fit(subject):
                 groups[base.id, base.revision, subject.case.needs.mixed_experts].append(number)
-        tested = list(subjects)
+        whole = SmokeResult("not-run", "It is for adapters, and this is a whole model.", "Serve the model to try it.")
+        tested = [each.having(smoke=whole) if each.case.is_merged else each for each in subjects]
         for numbers in groups.values():
             for number, result in zip(numbers, self._test_group([subjects[n] for n in numbers]), strict=True):
                 tested[number] = subjects[number].having(smoke=result)
@@ -153,7 +155,7 @@ class Tester:
         if self._scratch is None:
             if self._parent:
                 self._parent.mkdir(parents=True, exist_ok=True)
-            self._scratch = Path(tempfile.mkdtemp(prefix=".servable-", dir=self._parent))
+            self._scratch = Path(tempfile.mkdtemp(prefix=atomic.TEMPORARY, dir=self._parent))
             self._scratch.chmod(0o755)
         try:
             if self._remote:
