@@ -21,13 +21,16 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test sweep newest quick lint demo bench docs picture lock facts
+.PHONY: test sweep fuzz newest quick lint demo bench docs picture lock facts
 
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
 	$(BIN)/$(SUITE)
 
 sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
 	$(BIN)/pytest -m sweep -rP --show-capture=stdout
+
+fuzz: .venvs/train/.ready  ## Damage every parsed input many times, in 2 GB and 20 minutes
+	FUZZ_ROUNDS=1000 prlimit --data=2000000000 timeout 20m $(BIN)/pytest tests/test_fuzz.py
 
 newest: $(ENVS:%=.venvs/%/.ready)  ## The tests on today's releases of the training stack, LLaMA-Factory and vLLM
 	rm -rf .venvs/newest && mkdir .venvs/newest
@@ -53,6 +56,7 @@ demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real 
 bench: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	$(BIN)/python -m benchmarks.verify
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.catches
 	$(BIN)/python -m benchmarks.smoke
 	$(BIN)/python -m benchmarks.repairs

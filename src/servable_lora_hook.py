@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 TUNER = "llamafactory.train.tuner"
-ENTRY = "servable_lora"
+ENTRY = "servable"  # only the start of its name, so that a mistyped one gets advice
 
 
 class TunerFinder:
@@ -42,7 +42,7 @@ def wrap_run_exp(tuner: "Any") -> None:
 
     def run_exp(args: "Any" = None, callbacks: "Any" = None) -> "Any":
         config = tuner.read_args(args)
-        if not isinstance(config, dict) or ENTRY not in config:
+        if not isinstance(config, dict) or not any(str(key).lower().startswith(ENTRY) for key in config):
             return original(args, callbacks)
         from servable_lora.training.llamafactory import run_with_entry
 

@@ -115,3 +115,10 @@ def test_writing_and_rotating_raise_no_alarm(adapter, tmp_path, monkeypatch):
     finally:
         done.set()
         trainer.join()
+
+
+def test_an_export_folder_ends_with_its_latest_and_is_served_by_its_real_path(adapter, tmp_path):
+    _, newest = (adapter.copy(tmp_path / f"export/step-{step}").path for step in (5, 2))
+    (tmp_path / "export/latest").symlink_to(newest.name)
+    for path in ("export", "export/latest"):
+        assert verify(tmp_path / path).adapters[-1].serve.argv[-1] == f"step-2={newest}"

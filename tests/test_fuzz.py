@@ -1,4 +1,4 @@
-"""Seeded damage to every file that is parsed here. `FUZZ_ROUNDS` makes it longer."""
+"""Seeded damage to every file that is parsed here. `make fuzz` runs it for longer, with caps on memory and time."""
 
 import contextlib
 import json
@@ -7,12 +7,15 @@ import random
 import shutil
 
 import pytest
+import torch
+import torch.distributed.checkpoint
 
 from servable_lora import UsageError, fix, verify
-from servable_lora.smoke.signatures import diagnose
-from tests.support.adapters import WEIGHTS, save_adapter
+from servable_lora.smoke.signatures import SIGNATURES, diagnose
+from tests.support.adapters import WEIGHTS, Folder, save_adapter
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "25"))
+ZERO = "zero/zero_pp_rank_0_mp_rank_00_{}_states.pt"
 ODD = [None, True, 0, -1, 2**70, 1e308, "", "\0", "\ud800", "../x", "(", [], [None], [[]], {}, {"": None}, {"a": -1}]
 
 
@@ -23,12 +26,12 @@ def with_odd_value(draw, value):
     return draw.choice(ODD)
 
 
-def damaged(draw, name, content):
+def damaged(draw, name, content, reach=700):
     if name.endswith(".json") and draw.random() < 0.9:
         return json.dumps(with_odd_value(draw, json.loads(content))).encode()
     changed = bytearray(content)
     for _ in range(draw.randint(1, 3)):
-        changed[draw.randrange(min(len(changed), 700))] = draw.choice([*b'0129.-{["e', draw.randrange(256)])
+        changed[draw.randrange(min(len(changed), reach))] = draw.choice([*b'0129.-{["e', draw.randrange(256)])
     return bytes(changed)
 
 
@@ -61,6 +64,46 @@ def test_a_damaged_file_gives_a_verdict(base, tmp_path, name):
     assert verdicts != {"servable"} or "tokenizer" in name or name == "base/config.json"
 
 
+def test_any_names_give_a_verdict_and_a_repair_keeps_every_value(adapter, tmp_path):
+    draw, sound = random.Random(0), {name: tensor for name, tensor in adapter.tensors.items() if "q_proj" in name}
+    parts = ["", "0", "9" * 30, "model", "base_model", "experts", "base_layer", "lora_A", "weight", "module", "\n", "*"]
+    for _ in range(ROUNDS):
+        at, cut, added = draw.randrange(9), draw.randrange(3), draw.choices(parts, k=draw.randrange(3))
+        chosen = draw.sample(sorted(sound), draw.choice([1, len(sound)]))
+        names = {old: ".".join([*old.split(".")[:at], *added, *old.split(".")[at + cut :]]) for old in chosen}
+        stored = adapter.store({names.get(name, name): tensor for name, tensor in sound.items()}).tensors
+        assert adapter.outcome()[0] in ("servable", "unservable", "inconclusive")
+        if fix(adapter.path, out=tmp_path / "out").verdict == "servable":
+            sums = [
+                sorted(t.sum().item() for t in each.values()) for each in (Folder(tmp_path / "out").tensors, stored)
+            ]
+            assert sums[0] == sums[1]
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+
+
+def save_shards(folder, tensors):
+    """As FSDP, and as ZeRO-3 on one rank, would."""
+    state = {name.replace(".weight", ".default.weight"): tensor for name, tensor in tensors.items()}
+    torch.distributed.checkpoint.save({"model": state}, checkpoint_id=folder / "fsdp")
+    shapes, flat = {name: t.shape for name, t in state.items()}, torch.cat([t.flatten() for t in state.values()])
+    (folder / "zero").mkdir()
+    model = {"module": state, "param_shapes": [shapes], "dp_world_size": 1, "mp_world_size": 1}
+    torch.save(model, folder / ZERO.format("model"))
+    torch.save({"optimizer_state_dict": {"fp32_flat_groups": [flat]}}, folder / ZERO.format("optim"))
+
+
+@pytest.mark.parametrize("name", ["fsdp/.metadata", "fsdp/__0_0.distcp", ZERO.format("model"), ZERO.format("optim")])
+def test_a_damaged_shard_gives_a_verdict(adapter, tmp_path, name):
+    save_shards(tmp_path, {key: tensor for key, tensor in adapter.tensors.items() if "0.self_attn.q_proj" in key})
+    draw, path, verdicts = random.Random(name), tmp_path / name, []
+    content = path.read_bytes()
+    for number in range(ROUNDS):
+        path.write_bytes(damaged(draw, name, content, reach=2000) if number else content)
+        verdicts.append(fix(adapter.store({}).path, shards=path.parent, out=tmp_path / "out").verdict)
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+    assert (verdicts[0], "unservable" in verdicts) == ("servable", True)
+
+
 def test_any_flags_give_a_verdict_or_a_usage_error(adapter):
     draw = random.Random(0)
     words = [
@@ -75,6 +118,9 @@ def test_any_flags_give_a_verdict_or_a_usage_error(adapter):
         "8",
         "'",
         "--a.b=c",
+        "--disable-lora",
+        "--max",
+        "--revision",
     ]
     for _ in range(ROUNDS):
         with contextlib.suppress(UsageError):
@@ -84,3 +130,11 @@ def test_any_flags_give_a_verdict_or_a_usage_error(adapter):
 
 def test_noise_is_no_signature():
     assert not diagnose(random.Random(0).randbytes(10_000 * ROUNDS))
+
+
+def test_a_signature_is_found_in_any_noise_and_any_pieces():
+    draw = random.Random(0)
+    for signature in draw.choices([each for each in SIGNATURES if not each.symptom], k=ROUNDS):
+        log = draw.randbytes(draw.randrange(9000)) + b"\n " + signature.texts[0].encode() + draw.randbytes(300)
+        size = draw.randint(50, 5000)
+        assert signature in diagnose(log[start : start + size] for start in range(0, len(log), size))

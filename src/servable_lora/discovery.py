@@ -11,9 +11,10 @@ from pathlib import Path
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.manifest import MANIFEST_FILE, Manifest, read_manifest
 from servable_lora.model import hub, tokenizer
-from servable_lora.model.adapter import WEIGHTS_FILES, holds_adapter
+from servable_lora.model.adapter import PISSA_HELPERS, WEIGHTS_FILES, holds_adapter
 from servable_lora.model.config import CONFIG_FILE
 
+_SKIPPED = ("lost+found", *PISSA_HELPERS)
 _DEPTH = 16
 _DEPTH_PAST_LINK = 2  # an output folder's checkpoints and their named adapters, and not a whole other disk
 
@@ -139,7 +140,7 @@ def _walk(folder: Path, place: tuple[str, ...], depth: int, step: int | None) ->
 
 def _children(folder: Path, frozen: tuple[str, ...]) -> list[Path]:
     """The folders to search. A link that only leads back up, or to a sibling, as `latest` does, is left out."""
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {*frozen, "lost+found"}
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {*frozen, *_SKIPPED}
     real = Path(os.path.realpath(folder))
 
     def is_wanted(child: Path) -> bool:
@@ -149,8 +150,10 @@ def _children(folder: Path, frozen: tuple[str, ...]) -> list[Path]:
             return _step(child) is not None
         return not (real.is_relative_to(target) or (target.parent == real and target.name in names))
 
-    children = filter(is_wanted, (folder / name for name in names))
-    return sorted(children, key=lambda child: (_step(child) is not None, _step(child), child.name))
+    children = [folder / name for name in names if is_wanted(folder / name)]
+    children.sort(key=lambda child: (_step(child) is not None, _step(child), child.name))
+    latest = Path(os.path.realpath(folder / "latest")).name  # an export folder may hold later steps of an older run
+    return sorted(children, key=lambda child: child.name == latest and latest.startswith("step-"))
 
 
 def _step(folder: Path) -> int | None:

@@ -16,6 +16,7 @@ from servable_lora.manifest import Manifest, TargetRecord
 from servable_lora.model.adapter import Adapter, read_adapter
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import LoraConfig
+from servable_lora.model.prompt import SERVING_FOLDER
 from servable_lora.model.sources import AdapterAsBaseError, find_base
 from servable_lora.model.weights import Progress
 from servable_lora.report import AdapterReport, Serve
@@ -48,9 +49,10 @@ class Subject(NamedTuple):
         folder = self.folder.resolve()
         in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
         name = folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name
-        return Module(
-            module_name(name, self.case.base), path or str(self.folder.absolute()), self.case.needs.fused_experts
-        )
+        name = folder.parent.parent.name if folder.parts[-2:] == (SERVING_FOLDER, "default") else name
+        # vLLM reads the folder again after evicting the adapter, and by then a link such as `latest` may have moved.
+        whole = folder if self.folder.is_symlink() else self.folder.absolute()
+        return Module(module_name(name, self.case.base), path or str(whole), self.case.needs.fused_experts)
 
 
 def read(

@@ -18,7 +18,7 @@ COMMIT = "ab" * 20
 @pytest.fixture
 def hub(base, adapter, tmp_path):
     """Runs `verify` against it, and gives the exit status, what was printed, and the files that were sent whole."""
-    repositories, sent = {"acme/tiny": base, "acme/pirate": adapter.path}, set()
+    repositories, sent = {"acme/tiny": base, "acme/ailing": base, "acme/pirate": adapter.path}, set()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -26,6 +26,8 @@ def hub(base, adapter, tmp_path):
             path = repositories.get(name, tmp_path / "nothing") / rest.partition("/")[2]
             if name not in repositories:
                 return self.reply(*((403, "GatedRepo") if name == "acme/gated" else (404, "RepoNotFound")))
+            if name == "acme/ailing" and "token" in path.name:
+                return self.reply(409, "")
             if not path.is_file():
                 return self.reply(404, "EntryNotFound")
             first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
@@ -71,3 +73,8 @@ def test_a_repository_out_of_reach(hub, adapter, name, remedy):
     assert (code, remedy in out) == (3, True)
     code, out, _ = hub(name)
     assert (code, remedy in out) == (2, True)
+
+
+def test_a_failed_request_is_not_taken_for_a_file_that_does_not_exist(hub, adapter):
+    code, out, _ = hub(adapter.path, "--base", "acme/ailing")
+    assert (code, "out of reach" in out) == (3, True)

@@ -45,6 +45,21 @@ def test_keys_and_tokens_are_dropped():
     assert flags.argv == ("--enable-lora", "-tp", "2")
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--lora-target-module o_proj", "--lora-target-modules o_proj"),
+        ("--max_lora_r=8", "--max-lora-rank 8"),
+        ("--hf-override {}", "--hf-overrides {}"),
+        ("--enable-lora --disable-lora", "--enable-lora --no-enable-lora"),
+        ("--no-disable-lora --language-model --max-loras 2", "--enable-lora --language-model-only --max-loras 2"),
+    ],
+)
+def test_the_other_spellings_that_vllm_takes(typed, meant):
+    assert parse_flags(typed) == parse_flags(meant)
+    assert parse_flags(typed).argv == tuple(meant.split())
+
+
 def test_the_command_pins_the_revision():
     assert command(revision="abc") == ["--revision", "abc", "--enable-lora", "--lora-modules", "run=/out/run"]
 

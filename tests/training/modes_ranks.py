@@ -6,6 +6,7 @@ from unittest import mock
 
 import safetensors
 import torch
+from peft import get_peft_model
 
 from servable_lora import NotServableError, ServableLoRA, Smoke
 from servable_lora.training import run
@@ -131,6 +132,33 @@ def full_disk(base, output, mode):
     writes = [mock.DEFAULT, OSError(errno.ENOSPC, "No space left on device")]
     with mock.patch("safetensors.torch.serialize_file", wraps=safetensors.serialize_file, side_effect=writes):
         trainer.train()
+
+
+def between_evaluations(base, output, mode):
+    """A forward pass leaves some of FSDP2's units gathered. If rank 0 alone freed them, the next would hang."""
+    trainer = build(base, output, mode, [ServableLoRA()], max_steps=2)
+    trainer.train()
+    before = trainer.evaluate()["eval_loss"]
+    gathered = [any(type(p) is torch.nn.Parameter for p in trainer.model.parameters())]
+    trainer.model.save_pretrained(output / "by-hand")
+    gathered.append(any(type(p) is torch.nn.Parameter for p in trainer.model.parameters()))
+    return {"gathered": gathered, "losses": [before, trainer.evaluate()["eval_loss"]]}
+
+
+def tensor_parallel(base, output):
+    from transformers.distributed import DistributedConfig
+
+    settings = modes.settings("ddp", output, max_steps=2, save_only_model=True)
+    base = tiny.save_base(output / f"base-{scenarios.rank()}", num_key_value_heads=2, intermediate_size=224)
+
+    def make_model():
+        network = tiny.load(base, distributed_config=DistributedConfig(tp_size=2))
+        return get_peft_model(network, tiny.lora_config(r=8))
+
+    with mock.patch("accelerate.ParallelismConfig._validate_accelerator"):  # which wants GPUs
+        trainer = trainers.build("trainer", make_model, base, settings, [ServableLoRA(smoke="loader")])
+    trainer.train()
+    return outcome(trainer)
 
 
 def own_saving(base, output, mode):

@@ -45,7 +45,10 @@ def test_every_save_is_verified_with_one_line(base, tmp_path, caplog, attach):
     for folder in folders[1:]:
         saved.assert_servable(folder, live(trainer))
     lines = [(r.levelno, r.getMessage()) for r in caplog.records if r.name == "servable_lora"]
-    assert lines.pop(2) == (logging.INFO, f"Servable: 2 of 2 checkpoints. The newest is {folders[1]}.")
+    summary = (
+        f"Servable: 2 of 2 checkpoints. The newest is {folders[1]}. Serve it with: servable-lora serve {folders[1]}"
+    )
+    assert lines.pop(2) == (logging.INFO, summary)
     assert lines == [(logging.INFO, f"{folder} is servable on vLLM 0.35.0 (static check)") for folder in folders]
 
 
@@ -176,4 +179,9 @@ def test_pissa_is_converted_once_whatever_its_config_says(base, tmp_path):
 
 def test_a_wrong_argument_fails_at_once():
     with pytest.raises(UsageError, match="preflight"):
-        ServableLoRA(preflight=False)
+        ServableLoRA(preflight=True)
+
+
+def test_two_callbacks_must_agree(base, tmp_path):
+    with pytest.raises(UsageError, match="Keep one"):
+        tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(export_dir=tmp_path), ServableLoRA()])

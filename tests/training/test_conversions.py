@@ -1,5 +1,7 @@
 """The callback writes the servable form by itself, and leaves the trainer's files for resuming."""
 
+from unittest import mock
+
 import pytest
 import torch
 from peft import PeftModel, get_peft_model
@@ -33,7 +35,8 @@ def test_pissa_is_converted_at_each_save_and_resumes(base, tmp_path, caplog, nam
     assert Folder(tmp_path / "checkpoint-4" / inner).config["init_lora_weights"] == "pissa_niter_2"
     for folder in ("checkpoint-4", ".", "served/copies/latest"):
         assert_reproduces(tmp_path / folder, base, first)
-    assert [(each.step, each.verdict) for each in verify(tmp_path).adapters] == [(n, "servable") for n in (2, 4, 4)]
+    steps = (2, 4, 2, 4, 4)  # the exports, the checkpoints, and the final save
+    assert [(each.step, each.verdict) for each in verify(tmp_path).adapters] == [(n, "servable") for n in steps]
 
     resumed = train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert list(resumed.peft_config) == [name]
@@ -45,7 +48,32 @@ def test_an_adapter_that_was_already_trained_is_not_taken_for_the_initial_one(ba
     model = nudged(tiny.lora_model(base, init_lora_weights="pissa_niter_2"))
     tiny.trainer(model, tmp_path, [ServableLoRA()], max_steps=2).train()
     manifest = saved.manifest(tmp_path / "checkpoint-2")
-    assert [finding["rule"] for finding in manifest["findings"]] == ["needs-conversion", "repair-refused"]
+    assert [finding["rule"] for finding in manifest["findings"]] == ["repair-refused", "needs-conversion"]
+
+
+def test_peft_s_own_conversion_counts_only_against_the_true_start(base, tmp_path):
+    model = tiny.lora_model(base, init_lora_weights="pissa")
+
+    def snapshot(name):  # as LLaMA-Factory does
+        with mock.patch.object(model.peft_config["default"], "init_lora_weights", True):
+            model.save_pretrained(tmp_path / name)
+
+    snapshot("true/pissa_init")
+    tiny.trainer(model, tmp_path / "run", [ServableLoRA()], max_steps=2).train()
+    snapshot("run/pissa_init")
+    assert verify(tmp_path / "run").verdict == "servable"
+    assert Folder(tmp_path / "run/pissa_init").outcome() == ("unservable", "needs-conversion")
+    for start in ("true", "run"):
+        conversion = {"path_initial_model_for_weight_conversion": str(tmp_path / start / "pissa_init")}
+        model.save_pretrained(tmp_path / f"from-{start}", **conversion)
+    assert_reproduces(tmp_path / "from-true", base, model)
+    assert saved.manifest(tmp_path / "from-run")["verdict"] == verify(tmp_path / "from-run").verdict == "unservable"
+
+
+def test_pissa_that_has_not_moved_yet_is_warming_up(base, tmp_path):
+    model, callback = tiny.lora_model(base, init_lora_weights="pissa"), ServableLoRA(on_failure="raise")
+    tiny.trainer(model, tmp_path, [callback], max_steps=2, save_steps=1, warmup_steps=1).train()
+    assert [[each.rule for each in report.findings] for report in verify(tmp_path).adapters] == [["zero-update"], []]
 
 
 def test_fix_finds_the_initial_adapter_that_the_callback_kept(base, tmp_path):

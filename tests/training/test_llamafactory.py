@@ -7,8 +7,9 @@ import torch
 import transformers
 
 from examples.cpu_vllm import free_port
-from servable_lora import UsageError, verify
-from servable_lora.training.llamafactory import callback_from
+from servable_lora import PreflightError, UsageError, verify
+from servable_lora.training.llamafactory import callback_from, run_with_entry
+from servable_lora.training.preflight import NO_LORA
 from servable_lora.training.prompt import CONVERSATIONS
 from tests.support import saved, systems, tiny, vllm
 
@@ -137,6 +138,18 @@ def test_without_the_entry_only_an_explicit_callback_acts(bases, tmp_path, hook,
     assert f"imported: {hook == '0'}" in (tmp_path / "log").read_text()
     assert (tmp_path / "out/adapter_model.safetensors").exists()
     assert (tmp_path / "out/servable_manifest.json").exists() == (hook == "0")
+
+
+def test_the_command_line_gets_advice_in_the_config_s_words(capsys):
+    def refuse(config, callbacks):
+        raise PreflightError(f'modules_to_save. {NO_LORA.message} To train anyway, give the callback preflight="warn".')
+
+    for key, status in [("servable-lora", 2), ("servable_lora", 1)]:
+        with pytest.raises(SystemExit, match=str(status)):
+            run_with_entry(refuse, {key: True}, None, from_command_line=True)
+    advice = ["Did you mean 'servable_lora'?", "additional_target", "finetuning_type", "servable_lora.preflight=warn"]
+    said = capsys.readouterr().err
+    assert all(words in said for words in advice)
 
 
 def test_values_as_yaml_gives_them():

@@ -32,12 +32,14 @@ SCENARIOS = [
     *(f"diverges@{failure}" for failure in FAILURES),
     *(f"our_fault@{fault}" for fault in FAULTS),
     "own_saving@fsdp2-full",
+    "between_evaluations@fsdp2-full",
+    "tensor_parallel",
 ]
 
 
 def runs_on(stack, scenario):
-    """The TRL that LLaMA-Factory pins cannot run DPO or GRPO by itself, on the transformers that it pins."""
-    return stack == "train" or not scenario.endswith(("dpo", "grpo"))
+    """On LLaMA-Factory's stack, TRL cannot run DPO or GRPO by itself, and transformers has no `DistributedConfig`."""
+    return stack == "train" or not scenario.endswith(("dpo", "grpo", "tensor_parallel"))
 
 
 @pytest.fixture(scope="module", params=["train", "llamafactory"])
@@ -125,6 +127,7 @@ def test_trainers_and_options(runs, stack, variant):
     final = seen["checkpoints"][2 if variant.endswith("best") else 4]
     for place in ("by-hand", "."):
         saved.assert_servable(folder / place / inner, saved.as_saved(final, name))
+    assert saved.manifest(folder)["training"]["step"] == (2 if variant.endswith("best") else 4)
     assert not [line for line in seen["log"] if not line.startswith("INFO")]
 
 
@@ -152,3 +155,18 @@ def test_a_subclass_that_saves_for_itself_still_gets_the_whole_model(runs):
     seen, folder = runs.seen("own_saving@fsdp2-full"), runs.folder / "own_saving@fsdp2-full/checkpoint-2"
     saved.assert_bit_equal(torch.load(folder / "state.pt"), seen["weights"])
     saved.assert_servable(folder, saved.as_saved(seen["weights"]))
+
+
+def test_a_save_between_evaluations_leaves_the_ranks_in_step(runs, stack):
+    first, second = (runs.seen("between_evaluations@fsdp2-full", rank) for rank in (0, 1))
+    assert first["gathered"] == second["gathered"] == [stack == "train"] * 2
+    assert first["losses"][0] == first["losses"][1]
+    assert Folder(runs.folder / "between_evaluations@fsdp2-full/by-hand").outcome() == ("servable",)
+
+
+def test_a_model_that_one_rank_cannot_run_gets_no_probe(runs, stack):
+    if not runs_on(stack, "tensor_parallel"):
+        pytest.skip(runs_on.__doc__)
+    checkpoint = runs.folder / "tensor_parallel/checkpoint-2"
+    saved.assert_holds(checkpoint, saved.as_saved(runs.seen("tensor_parallel")["weights"]))
+    assert (saved.manifest(checkpoint)["probe"], Folder(checkpoint).outcome()) == (None, ("servable",))

@@ -22,13 +22,17 @@ def test_by_default_training_goes_on_and_the_summary_names_the_newest_good_check
     trainer = diverging(base, tmp_path)
     trainer.train()
     assert [saved.manifest(tmp_path / f"checkpoint-{step}")["verdict"][0] for step in (2, 4, 6)] == ["s", "u", "u"]
-    assert caplog.records[-1].getMessage() == f"Servable: 1 of 3 checkpoints. The newest is {tmp_path}/checkpoint-2."
+    good = tmp_path / "checkpoint-2"
+    assert (
+        caplog.records[-1].getMessage()
+        == f"Servable: 1 of 3 checkpoints. The newest is {good}. Serve it with: servable-lora serve {good}"
+    )
 
 
 @pytest.mark.parametrize("export", [False, True])
 def test_the_summary_never_names_what_rotation_has_deleted(base, tmp_path, caplog, export):
     diverging(base, tmp_path / "out", {"save_total_limit": 1}, export_dir=tmp_path if export else None).train()
-    ending = f"The newest is {tmp_path}/step-2." if export else "Rotation has deleted them."
+    ending = f"servable-lora serve {tmp_path}/step-2" if export else "Rotation has deleted them."
     assert caplog.records[-1].getMessage().endswith(ending)
 
 

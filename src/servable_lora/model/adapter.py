@@ -22,6 +22,9 @@ from servable_lora.model.weights import Digest, Progress, Tensor, digest, scan
 SAFETENSORS_FILE = "adapter_model.safetensors"
 WEIGHTS_FILES = (SAFETENSORS_FILE, "adapter_model.bin", "adapter_model.pt")  # vLLM loads the first that it finds
 
+PISSA_HELPERS = ("pissa_init", "pissa_backup")
+"""LLaMA-Factory's steps towards `pissa_converted`. Their configs pass for plain LoRA's (train/callbacks.py)."""
+
 _WEIGHTS_NAME = re.compile(r".+\.safetensors|(pytorch|adapter)_model.*\.bin")
 
 
@@ -67,6 +70,7 @@ class Adapter:
     stray: Stray | None = None
     tokenizer: Tokenizer | None = None
     """The one saved beside the adapter."""
+    is_pissa_helper: bool = False
     folder_error: str | None = None
     """Why nothing at all was read."""
 
@@ -96,6 +100,7 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
     if CONFIG_FILE not in neighbours and any(name.startswith(atomic.TEMPORARY) for name in neighbours):
         return Adapter(folder_error="A save into the folder is under way, or was cut off")
     adapter = Adapter(neighbours=neighbours, tokenizer=read_tokenizer(folder))
+    adapter.is_pissa_helper = Path(os.path.realpath(folder)).name in PISSA_HELPERS
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in neighbours), None)
     further = (name for name in also if name not in WEIGHTS_FILES)
     for name in dict.fromkeys((CONFIG_FILE, adapter.weights_file, *further)):

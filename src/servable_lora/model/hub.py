@@ -15,17 +15,24 @@ def is_id(name: str) -> bool:
     return bool(_ID.fullmatch(name))
 
 
-def cached(name: str, revision: str | None, file: str) -> Path | None:
+def cached(name: str, revision: str | None, file: str, cache: Path | None = None) -> Path | None:
     """The repository's snapshot in the cache, if that has `file`."""
     if not is_id(name):
         return None
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        path = try_to_load_from_cache(name, file, revision=revision)
+        path = try_to_load_from_cache(name, file, cache, revision)
     except (OSError, ValueError):
         return None
     return Path(path).parent if isinstance(path, str) else None
+
+
+def snapshots(name: str, cache: Path | None = None) -> list[Path]:
+    """Every commit of the repository that the cache holds any of."""
+    from huggingface_hub import constants
+
+    return sorted(Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots").glob("*"))
 
 
 def fetch(name: str, revision: str | None, file: str) -> Path:
@@ -38,11 +45,18 @@ def fetch(name: str, revision: str | None, file: str) -> Path:
 
 def fetch_present(name: str, snapshot: Path, files: Iterable[str]) -> None:
     """Add those of the files that the repository has. Offline, the cache is taken to hold them all."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     for file in files:
-        with _explained(), contextlib.suppress(errors.EntryNotFoundError):
-            hf_hub_download(name, file, revision=snapshot.name)
+        with _explained():
+            if constants.HF_HUB_OFFLINE or try_to_load_from_cache(name, file, revision=snapshot.name) is not None:
+                continue  # it is there, or known not to exist
+            try:
+                hf_hub_download(name, file, revision=snapshot.name)
+            except errors.EntryNotFoundError as error:
+                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                if isinstance(error, errors.LocalEntryNotFoundError) and status != 404:  # as a mirror may put it
+                    raise
 
 
 def fetch_shapes(name: str, snapshot: Path) -> dict[str, Tensor]:

@@ -9,7 +9,8 @@ import msgspec
 from servable_lora.errors import ReadError
 from servable_lora.model import hub, tokenizer
 from servable_lora.model.adapter import holds_adapter
-from servable_lora.model.base import BaseModel, describe, read_folder
+from servable_lora.model.base import BaseModel, describe, read_entries, read_folder
+from servable_lora.text import some
 
 _SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 
@@ -34,6 +35,32 @@ def read_local(name: str, revision: str | None) -> BaseModel | None:
     if folder == Path(name):
         return read_folder(folder, str(folder.absolute()))
     return read_folder(folder, name, revision=folder.name)
+
+
+def read_loaded(name: str, revision: str | None, cache: Path | None) -> BaseModel:
+    """The model that this process has loaded as `name`, from `cache` if that is not the usual one."""
+    if os.path.isdir(name) and (local := read_local(name, None)):  # noqa: PTH112
+        return local
+    snapshot = hub.cached(name, revision, "config.json", cache) if revision else _only_weights(name, cache)
+    if snapshot is None:
+        raise ReadError("it is not a folder, and is not in the Hub cache (if you use cache_dir, set HF_HUB_CACHE too)")
+    return read_folder(snapshot, str(snapshot.absolute())) if cache else read_folder(snapshot, name, snapshot.name)
+
+
+def _only_weights(name: str, cache: Path | None) -> Path | None:
+    """Recent transformers does not say which commit it loaded. That matters only if their weights differ."""
+    weights = {
+        snapshot: frozenset(map(os.path.realpath, {entry.path for entry in entries.values()}))
+        for snapshot in (hub.snapshots(name, cache) if hub.is_id(name) else ())
+        if (snapshot / "config.json").exists() and (entries := read_entries(snapshot))
+    }
+    if len(set(weights.values())) > 1:
+        raise ReadError(
+            f"the Hub cache has other weights for it at each of {some([path.name for path in weights])}, and which "
+            "were loaded is not known (name the commit as `revision` in the LoraConfig)"
+        )
+    main = hub.cached(name, None, "config.json", cache)
+    return main if main in weights or not weights else next(iter(weights))
 
 
 def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> BaseModel:

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -64,7 +65,8 @@ def convert(draft: Draft, originals: Originals, initial: Mapping[str, Array] | N
             a0, b0 = _olora(weight, update.rank) if case.init == "olora" else _pissa(weight, update, module)
             likeness.append(_cosine(precise(update.a[0]), precise(update.b[0]), a0, b0))
         a, b = np.concatenate([precise(update.a[0]), a0]), np.concatenate([precise(update.b[0]), -b0], 1)
-        converted[module] = Update(a[None], b[None], update.scale)
+        untrained = np.array_equal(a0, a[: update.rank]) and np.array_equal(b0, b[:, : update.rank])
+        converted[module] = Update(a[None], (0 * b if untrained else b)[None], update.scale)
     if likeness and np.median(likeness) < _LEAST_LIKENESS:
         raise RefusalError(
             f"The adapter is nothing like the start that {case.init} makes of this base.",
@@ -73,6 +75,8 @@ def convert(draft: Draft, originals: Originals, initial: Mapping[str, Array] | N
     updates.pack(draft, converted)
     settings = ("corda_config", "astra_config", "lora_ga_config")
     draft.fields |= {"init_lora_weights": True, **dict.fromkeys(draft.fields.keys() & settings)}
+    plain = dataclasses.replace(draft.source.adapter, is_pissa_helper=False)
+    draft.source = dataclasses.replace(draft.source, adapter=plain)
     if training := draft.source.training:
         draft.source = dataclasses.replace(
             draft.source, training=msgspec.structs.replace(training, init_lora_weights=None)
@@ -101,7 +105,9 @@ def _saved(
         # Both start from the weight's projection onto B's columns or A's rows. A trained or foreign adapter is none.
         scale = 1.0 if init == "olora" else update.scale
         sides = [(b0.T @ weight, scale * (b0.T @ b0) @ a0), (weight @ a0.T, scale * b0 @ (a0 @ a0.T))]
-        if not any(np.linalg.norm(seen - own) < 0.02 * np.linalg.norm(seen) for seen, own in sides):
+        in_16_bits = any(np.array_equal(a0, a0.astype(short)) for short in (ml_dtypes.bfloat16, np.float16))
+        limit = 0.02 if in_16_bits else 0.003
+        if not any(np.linalg.norm(seen - own) < limit * np.linalg.norm(seen) for seen, own in sides):
             raise RefusalError(f"The initial adapter is not what {init} makes of this base ({module}).", _ASK)
     return a0, b0
 

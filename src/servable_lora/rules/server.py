@@ -156,7 +156,11 @@ def unchecked_flag(case: Case) -> Iterator[Problem]:
     if (flags := case.target.flags) is None:
         return
     default = "transformers" if case.architecture and case.architecture.transformers_backend else "vllm"
-    if names := [name for name in flags.unmodelled if name != "--model-impl" or flags.model_impl != default]:
+    names = [name for name in flags.unmodelled if name != "--model-impl" or flags.model_impl != default]
+    trained = case.base.revision if case.base and case.training else None
+    if trained and flags.revision not in (None, "main") and not trained.startswith(str(flags.revision)):
+        names.append(f"--revision {flags.revision}")
+    if names:
         yield Problem(
             f"The effect of {some(names)} on the adapter was not checked.",
             "Compare the served model's output with the trained model's, or verify for a server without it.",

@@ -19,7 +19,8 @@ _REPLACED = (
     *("--lora-modules", "--served-model-name", "--data-parallel-", "-dp", "--nnodes", "--node-rank", "--master-"),
     *("--distributed-executor-backend", "--kv-transfer-config", "--kv-events-config", "--otlp-traces-endpoint"),
     *("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
-    *("--gpu-memory-utilization", "--kv-cache-memory-bytes"),
+    *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--device-ids", "--max-num-active-seqs"),
+    *("--grpc", "-n", "-r"),
 )
 _SMALL = ["--enforce-eager", "--max-model-len", "256", "--max-num-seqs", "4"]
 _ON_A_CPU = ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.1"]

@@ -4,7 +4,7 @@ import argparse
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from servable_lora.errors import UsageError
 
@@ -19,6 +19,7 @@ _UNMODELLED = (
     "--enable-moe-shared-loras",
     "--hf-config-path",
     "--hf-overrides",
+    "--model-class-overrides",
     "--model-impl",
     "--runner",
 )
@@ -31,6 +32,21 @@ _SWITCHES = {
     "fully_sharded": ["--fully-sharded-loras"],
     "expert_parallel": ["--enable-expert-parallel", "-ep"],
 }
+_WITH_VALUES: dict[tuple[str, ...], dict[str, Any]] = {
+    ("--max-lora-rank",): {"type": int, "choices": RANK_LIMITS, "default": DEFAULT_RANK_LIMIT},
+    ("--max-expert-lora-rank",): {"dest": "max_expert_rank", "type": int},
+    ("--lora-target-modules",): {"dest": "target_modules", "nargs": "+"},
+    ("--tensor-parallel-size", "-tp"): {"dest": "tensor_parallel", "type": int, "default": 1},
+    ("--pipeline-parallel-size", "-pp"): {"dest": "pipeline_parallel", "type": int, "default": 1},
+    **{(flag,): {"default": "auto"} for flag in ("--model-impl", "--dtype", "--lora-dtype")},
+    ("--revision",): {},
+}
+_ON = [flag for flag, *_ in _SWITCHES.values()]
+_OFF = [f"--no-{flag[2:]}" for flag in _ON]
+_KNOWN = [*_ON, *_OFF, *_UNMODELLED, *(flags[0] for flags in _WITH_VALUES), "--model"]
+# From 0.35 on, `--disable-x` is `--no-enable-x`, and the reverse (vllm/utils/argparse_utils.py).
+_TWINS = {flag.replace("-enable-", "-disable-"): twin for flag, twin in zip(_ON + _OFF, _OFF + _ON, strict=True)}
+_SPELLINGS = _TWINS | {flag: flag for flag in _KNOWN}
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,7 @@ class ServerFlags:
     model_impl: str
     dtype: str
     lora_dtype: str
+    revision: str | None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,13 +85,8 @@ def parse_flags(text: str) -> ServerFlags:
     parser = _Parser(add_help=False, allow_abbrev=False)
     for field, names in _SWITCHES.items():
         parser.add_argument(*names, dest=field, action=argparse.BooleanOptionalAction, default=False)
-    parser.add_argument("--max-lora-rank", type=int, choices=RANK_LIMITS, default=DEFAULT_RANK_LIMIT)
-    parser.add_argument("--max-expert-lora-rank", dest="max_expert_rank", type=int)
-    parser.add_argument("--lora-target-modules", dest="target_modules", nargs="+")
-    parser.add_argument("--tensor-parallel-size", "-tp", dest="tensor_parallel", type=int, default=1)
-    parser.add_argument("--pipeline-parallel-size", "-pp", dest="pipeline_parallel", type=int, default=1)
-    for flag in ("--model-impl", "--dtype", "--lora-dtype"):
-        parser.add_argument(flag, default="auto")
+    for flags, settings in _WITH_VALUES.items():
+        parser.add_argument(*flags, **settings)
     parsed, _ = parser.parse_known_args(argv)
     if min(parsed.tensor_parallel, parsed.pipeline_parallel) < 1:
         parser.error("a parallel size must be at least 1")
@@ -102,7 +114,7 @@ def _options(text: str) -> list[list[str]]:
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
             name, dot, field = flag.partition(".")
-            options.append([name.replace("_", "-") + dot + field, *([value] if equals else [])])
+            options.append([_in_full(name.replace("_", "-")) + dot + field, *([value] if equals else [])])
         elif word[:1] == "-" and word[1:2].isalpha():
             options.append(word.split("=", 1))
         elif options:
@@ -112,6 +124,12 @@ def _options(text: str) -> list[list[str]]:
     if any(option[0] == "--model" for option in options):
         raise UsageError("Leave `--model` out of the vLLM flags: the model is the adapter's base.")
     return options
+
+
+def _in_full(flag: str) -> str:
+    """vLLM takes any start of a flag that only one has."""
+    meant = {full for spelling, full in _SPELLINGS.items() if spelling.startswith(flag)}
+    return _SPELLINGS.get(flag) or (meant.pop() if len(meant) == 1 else flag)
 
 
 def _is_secret(flag: str) -> bool:

@@ -50,6 +50,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         smoke: Smoke | str | None = None,
         export_dir: str | os.PathLike[str] | None = None,
     ) -> None:
+        preflight = "off" if preflight is False else preflight  # type: ignore[comparison-overlap]  # YAML's bare `off`
         for name, value, choices in [("preflight", preflight, Preflight), ("on_failure", on_failure, OnFailure)]:
             if value not in get_args(choices):
                 raise UsageError(f"{name} cannot be {value!r}. {nearest(str(value), get_args(choices))}")
@@ -58,6 +59,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         self._preflight, self._on_failure = preflight, on_failure
         self._export_dir = Path(export_dir).expanduser().absolute() if export_dir else None
         self._wish, self._smoke = Wish.of(vllm, vllm_args), as_smoke(smoke)
+        self._loading: dict[str, Any] = {}
         self._saves: Saves | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -96,6 +98,9 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (saves := self._saves) is None:
             return
+        if args.load_best_model_at_end and state.best_model_checkpoint and args.should_save and saves.job.model:
+            with contained("note the best step"):
+                saves.run.best_step = state.best_global_step
         # The last point that every rank is sure to pass.
         if saves.trials:
             saves.trials.record()
@@ -108,10 +113,17 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
     def _attach(self) -> None:
         if self._saves:
             self._saves.release()
-        self._saves = None
+        self._saves, others = None, []
         with contained("take hold of the trainer's saves, so none will be verified"):
             trainer = calling_trainer()
-            job = Job.of(trainer)
+            others = [each for each in trainer.callback_handler.callbacks if isinstance(each, ServableLoRA)]
+            job = Job.of(trainer, self._loading)
             wish = Tester(self._smoke).aim(self._wish) if self._smoke and job.writes else self._wish
             outcomes = Outcomes(job, self._on_failure, self._export_dir)
             self._saves = Saves(trainer, job, wish.target(), outcomes, self._smoke)
+        if any(other._options != self._options for other in others):
+            raise UsageError("The trainer has two ServableLoRA callbacks with different arguments. Keep one.")
+
+    @property
+    def _options(self) -> tuple[object, ...]:
+        return self._wish, self._preflight, self._on_failure, self._smoke, self._export_dir

@@ -1,7 +1,7 @@
 """PyTorch's FSDP, versions 1 and 2."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -94,16 +94,22 @@ def _own_tensors(modules: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class Fsdp2(_Fsdp):
-    """Each parameter is a `DTensor`."""
+    """Each parameter is a `DTensor`, except in a unit that a forward pass has left gathered."""
+
+    _sharded: Mapping[str, Any] = {}
 
     def _wholes(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in self._entries(names):
+        self._sharded = _among(self._model.state_dict(keep_vars=True).items(), names)
+        for name, tensor in ((name, tensor.detach()) for name, tensor in self._sharded.items()):
             on_device = tensor.to(self._device)  # it may be offloaded
             yield name, on_device.full_tensor() if isinstance(on_device, DTensor) else tensor
 
     def _shards(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in self._entries(names):
-            yield name, tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        """Not from `state_dict`, which frees the gathered units: this rank alone would then gather them again."""
+        for name, tensor in {**self._sharded, **_among(self._model.named_parameters(), names)}.items():
+            sharded = tensor if isinstance(tensor, DTensor) else self._sharded.get(name, tensor)
+            yield name, sharded.to_local() if isinstance(sharded, DTensor) else sharded
 
-    def _entries(self, names: Container[str]) -> Iterator[tuple[str, Any]]:
-        return ((keys.without_wrappers(name), t) for name, t in self._model.state_dict().items() if name in names)
+
+def _among(entries: Iterable[tuple[str, Any]], names: Container[str]) -> dict[str, Any]:
+    return {keys.without_wrappers(name): tensor for name, tensor in entries if name in names}

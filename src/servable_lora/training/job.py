@@ -1,5 +1,6 @@
 """The parts of a trainer that saves need."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +25,26 @@ class Job:
     """Whether the trainer's own code does the saving, and saves nothing but the adapters."""
     renderer: Renderer | None
     sharding: str
+    is_split_otherwise: bool
+    """By tensor, context or expert parallelism, or by transformers' own sharding. One rank alone cannot run it."""
+    loading: Mapping[str, Any]
+    """What is known of the arguments with which the base was loaded."""
 
     @classmethod
-    def of(cls, trainer: Any) -> "Job":
+    def of(cls, trainer: Any, loading: Mapping[str, Any]) -> "Job":
         model = live.lora_model(trainer.model)
         plain = _is_only_wrapped(trainer.model, model) and not _overrides_saving(type(trainer))
-        return cls(trainer.args, trainer.state, model, trainer.model, plain, Renderer.of(trainer), _sharding(trainer))
+        return cls(
+            args=trainer.args,
+            state=trainer.state,
+            model=model,
+            outer_model=trainer.model,
+            saves_plainly=plain,
+            renderer=Renderer.of(trainer),
+            sharding=_sharding(trainer),
+            is_split_otherwise=_is_split_otherwise(trainer),
+            loading={**(getattr(trainer.args, "model_init_kwargs", None) or {}), **loading},  # TRL's
+        )
 
     @property
     def writes(self) -> bool:
@@ -44,6 +59,13 @@ def _is_only_wrapped(outer: Any, model: Any) -> bool:
 
 def _overrides_saving(trainer_class: type) -> bool:
     return any(getattr(trainer_class, name, 0) is not getattr(Trainer, name, 0) for name in ("save_model", "_save"))
+
+
+def _is_split_otherwise(trainer: Any) -> bool:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if trainer.get_tp_size() > 1 or getattr(parallelism, "non_data_parallel_size", 1) > 1:
+        return True
+    return not trainer.is_fsdp_enabled and any(hasattr(each, "device_mesh") for each in trainer.model.parameters())
 
 
 def _sharding(trainer: Any) -> str:

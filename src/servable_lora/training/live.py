@@ -1,6 +1,8 @@
 """Reading the model that is being trained. Nothing here communicates, or needs a parameter's values."""
 
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,7 +16,7 @@ from servable_lora.model.adapter import SAFETENSORS_FILE, Adapter
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import CONFIG_FILE, parse_config
 from servable_lora.model.layers import Shape
-from servable_lora.model.sources import read_local
+from servable_lora.model.sources import read_loaded
 from servable_lora.model.weights import Tensor
 
 _ADAPTER_PART = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+)\.(?P<adapter>[^.]+)")
@@ -88,17 +90,21 @@ def quantization(model: Any) -> str | None:
     return None if method is None else str(getattr(method, "value", method))
 
 
-def read_base(model: Any) -> BaseModel:
-    """The base as vLLM will load it: from its files, not as training has changed it. It uses no network."""
+def read_base(model: Any, loading: Mapping[str, Any]) -> BaseModel:
+    """The base as vLLM will load it: from its files, not as training has changed it. It uses no network.
+
+    `loading` is what is known of the arguments that `from_pretrained` got.
+    """
     name = model.config.name_or_path
     if not name:
         raise ReadError("The model was not loaded from a folder or the Hub, so there is no base to serve it on")
+    revisions = [getattr(model.config, "_commit_hash", None), loading.get("revision")]
+    revisions += [config.revision for config in model.peft_config.values() if config.revision != "unsloth"]
+    cache = Path(folder).expanduser() if (folder := loading.get("cache_dir")) else None
     try:
-        base = read_local(name, getattr(model.config, "_commit_hash", None))
+        base = read_loaded(name, next(filter(None, revisions), None), cache)
     except ReadError as error:
         raise ReadError(f"The base model {name} could not be read: {error}") from error
-    if base is None:
-        raise ReadError(f"The base model {name} is not a folder, and is not in the Hub cache")
     if base.has_all_shapes:
         return base
     # Its weights are quantized. The live layers know the shapes that the files do not show.

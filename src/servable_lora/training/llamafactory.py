@@ -9,6 +9,14 @@ from servable_lora.errors import NotServableError, PreflightError, UsageError
 from servable_lora.smoke.options import Smoke
 from servable_lora.text import nearest
 from servable_lora.training.callback import ServableLoRA
+from servable_lora.training.preflight import ADD_LORA
+
+ENTRY = "servable_lora"
+_IN_YAML = {
+    'give the callback preflight="warn"': "set servable_lora.preflight=warn",
+    ADD_LORA: "Set finetuning_type: lora, or remove the servable_lora entry.",
+    "modules_to_save": "additional_target",
+}
 
 
 def run_with_entry(
@@ -16,14 +24,20 @@ def run_with_entry(
 ) -> Any:
     config, callbacks = dict(config), list(callbacks or ())
     try:
-        callback = callback_from(config.pop("servable_lora"))
+        if typo := next((key for key in config if str(key).lower().startswith("servable") and key != ENTRY), None):
+            raise UsageError(f"There is no entry {typo!r}. Did you mean {ENTRY!r}?")
+        callback = callback_from(config.pop(ENTRY))
         if callback and not any(isinstance(other, ServableLoRA) for other in callbacks):
+            callback._loading = {"cache_dir": config.get("cache_dir"), "revision": config.get("model_revision")}
             callbacks.append(callback)
         return run_exp(config, callbacks)
     except (UsageError, PreflightError, NotServableError) as error:
         if not from_command_line:
             raise
-        print(f"servable_lora: {error}", file=sys.stderr)
+        message = str(error)
+        for python, yaml in _IN_YAML.items():
+            message = message.replace(python, yaml)
+        print(f"{ENTRY}: {message}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
 
 
@@ -35,8 +49,6 @@ def callback_from(entry: object) -> ServableLoRA | None:
     options = _checked(entry, ServableLoRA)
     if isinstance(smoke := options.get("smoke"), Mapping):
         options["smoke"] = Smoke(**{"level": "engine", **_checked(smoke, Smoke)})
-    if options.get("preflight") is False:  # YAML reads a bare `off` as false
-        options["preflight"] = "off"
     if isinstance(version := options.get("vllm"), float):
         if round(version, 1) == version:
             raise UsageError(f'YAML read vllm as the number {version}. Put it in quotes, as in "{version}0".')

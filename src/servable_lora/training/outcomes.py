@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -142,6 +143,10 @@ class Outcomes:
         last = max(sound, key=lambda each: each.certified.report.step or 0, default=None)
         newest = last and (folder if (folder := last.certified.subject.folder).is_dir() else last.export)
         ending = f" The newest is {newest}." if newest else " Rotation has deleted them." if good else ""
+        if unsure := sum(each.verdict == "inconclusive" for each in history.values()):
+            ending += f" No error was found in {unsure}, but something could not be checked."
+        if last:
+            ending += f" Serve it with: servable-lora serve {shlex.quote(str(last.place))}"
         level = logging.WARNING if any(each.failure for each in history.values()) or not newest else logging.INFO
         logger.log(level, "Servable: %d of %s.%s", good, count(len(self._history), "checkpoint"), ending)
 
@@ -155,7 +160,9 @@ class Outcomes:
         evidence = f"{report.evidence} check{f': {parity.in_words()}' if parity else ''}"
         news = [finding for finding in report.findings if finding not in self.told]
         self.told.update(news)
-        logger.log(_LEVELS[report.verdict], "%s (%s)%s", _headline(report), rules or evidence, spelled_out(news))
+        summary = "; ".join(filter(None, [evidence * (report.verdict == "servable"), rules]))
+        details = spelled_out(news).replace(" FOLDER ", f" {shlex.quote(report.path)} ")
+        logger.log(_LEVELS[report.verdict], "%s (%s)%s", _headline(report), summary, details)
 
     def _is_warming_up(self, report: AdapterReport) -> bool:
         """The learning rate starts at zero, and in 16 bits the first small updates can round to nothing."""

@@ -23,10 +23,11 @@ class Objection(NamedTuple):
     findings: tuple[Finding, ...] = ()
 
 
+ADD_LORA = (
+    "Pass peft_config=LoraConfig(...) to the trainer or wrap the model with get_peft_model(), or remove the callback."
+)
 NO_LORA = Objection(
-    "The model has no LoRA adapter, so this run will give nothing that vLLM can serve as one. "
-    "Pass peft_config=LoraConfig(...) to the trainer or wrap the model with get_peft_model(), or remove the callback.",
-    fatal=True,
+    f"The model has no LoRA adapter, so this run will give nothing that vLLM can serve as one. {ADD_LORA}", fatal=True
 )
 
 
@@ -41,6 +42,7 @@ def objection(run: Run) -> Objection | None:
         return None
     if fatal := any(_never_servable(case) for case in cases):
         headline = "vLLM cannot serve the adapter that this set-up trains."
+        findings = [finding for finding in findings if finding.severity == "error"]
     elif any(finding.severity == "error" for finding in findings):
         headline = f"As they will be saved, this run's checkpoints will not be servable on {run.target}."
     else:

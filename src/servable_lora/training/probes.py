@@ -20,7 +20,7 @@ class Probes:
     """For the one active adapter. A sharded model's forward pass needs every rank, so all must call `record`."""
 
     def __init__(self, job: Job, outermost: Any, *, sharded: bool) -> None:
-        self._job, self._takes_part = job, sharded or job.writes
+        self._job, self._takes_part = job, (sharded or job.writes) and not job.is_split_otherwise
         self._model = outermost if job.sharding == "fsdp1" else job.model
         active = live.active_adapters(job.model)
         self.adapter = active[0] if len(active) == 1 else None

@@ -12,12 +12,13 @@ from servable_lora.errors import ReadError
 from servable_lora.manifest import Manifest, write_manifest
 from servable_lora.model.adapter import Adapter, read_adapter
 from servable_lora.model.base import BaseModel
+from servable_lora.model.config import changes_base
 from servable_lora.model.evidence import Repair
 from servable_lora.model.prompt import SERVING_FOLDER, Prompt
 from servable_lora.model.sources import local_folder
 from servable_lora.model.training import Training
 from servable_lora.pipeline import Subject
-from servable_lora.repair import salvage
+from servable_lora.repair import arrays, inits, salvage
 from servable_lora.repair.arrays import Array
 from servable_lora.repair.convert import MAY_BE_CONVERTIBLE, convert
 from servable_lora.repair.draft import Draft, RefusalError
@@ -28,6 +29,11 @@ from servable_lora.training import live, prompt
 from servable_lora.training.job import Job
 from servable_lora.training.libraries import library_versions
 from servable_lora.training.log import contained
+
+_FALSE_START = (
+    "PEFT converted it against an adapter that is not known to be the one that this run started from.",
+    "Serve the run's output folder or a checkpoint, which the callback has converted.",
+)
 
 
 class Certified(NamedTuple):
@@ -47,7 +53,7 @@ class Run:
         self.base: BaseModel | None = None
         self.base_error: str | None = None
         try:
-            self.base = live.read_base(job.model)
+            self.base = live.read_base(job.model, job.loading)
         except ReadError as error:
             self.base_error = str(error)
         # Read now: loading the best checkpoint freezes every parameter, and users edit the config in order to save.
@@ -57,6 +63,9 @@ class Run:
         self._libraries = library_versions()
         self.initial: dict[str, dict[str, Array]] = {}
         """What PiSSA and its kin started from, by adapter."""
+        self.resumed = job.state.global_step > 0
+        self.best_step: int | None = None
+        """Set once training has ended with the best checkpoint loaded."""
 
         self._token_count = len(job.renderer.tokenizer) if job.renderer else None
         self._prompt: Prompt | None = None
@@ -66,11 +75,16 @@ class Run:
                 base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
                 self._prompt, self._prompt_files = prompt.record(job.renderer, base_folder)
 
+    @property
+    def step(self) -> int:
+        """The step whose weights the model has."""
+        return self.best_step or int(self.job.state.global_step)
+
     def case(self, adapter: Adapter, name: str, *, converted: bool = False) -> Case:
         """`converted` says that PEFT took the effect of the initialisation out of the adapter as it saved."""
         job, init = self.job, None if converted else self._inits.get(name)
         training = Training(
-            step=job.state.global_step,
+            step=self.step,
             sharding=job.sharding,
             world_size=job.args.world_size,
             quantization=live.quantization(job.model),
@@ -82,23 +96,37 @@ class Run:
         )
         return Case(adapter, self.target, self.base, self.base_error, training=training, prompt=self._prompt)
 
-    def read(self, folder: Path, names: list[str] | None = None, *, converted: bool = False) -> dict[str, Subject]:
-        """The adapters that were just saved under `folder`, by name, each in the form that is to be served."""
+    def read(self, folder: Path, names: list[str] | None = None, initial: Path | None = None) -> dict[str, Subject]:
+        """The adapters that were just saved under `folder`, by name, each in the form that is to be served.
+
+        `initial` is the adapter that PEFT was told to convert against as it saved.
+        """
         folders = live.adapter_folders(self.job.model)
         subjects = {}
         for name in (name for name in names or folders if name not in self.frozen):
+            converted = initial is not None and self._started_from(initial, name)
             subjects[name] = saved = self._read_one(
                 folder / folders[name], functools.partial(self.case, name=name, converted=converted)
             )
+            if initial is not None and not converted:
+                subjects[name] = saved.having(refusal=_FALSE_START)
+                continue
             with contained(f"convert {saved.folder}"):
                 subjects[name] = self._served_form(saved, name)
         return subjects
+
+    def _started_from(self, folder: Path, name: str) -> bool:
+        """On resuming, LLaMA-Factory saves the resumed adapter as the initial one, which loses all training before."""
+        if (true := self.initial.get(name)) is None:
+            return not (self.resumed and changes_base(self._inits.get(name)))
+        given = inits.read_initial(folder)
+        return all(key not in true or arrays.same(array, true[key]) for key, array in given.items())
 
     def _read_one(self, path: Path, make_case: Callable[[Adapter], Case]) -> Subject:
         for file, content in self._prompt_files.items():
             atomic.write(path / file, content)
         case = make_case(read_adapter(path, also=self._prompt_files))
-        return Subject(examine(case, path), path, self.job.state.global_step)
+        return Subject(examine(case, path), path, self.step)
 
     def _served_form(self, saved: Subject, name: str) -> Subject:
         """The trainer's files stay, for resuming. A conversion goes two levels down, where Trainer does not load it."""
@@ -118,7 +146,7 @@ class Run:
             convert(draft, self.initial.get(name))
         except RefusalError as error:
             return saved.having(refusal=(error.reason, error.alternative))
-        if not repairs or draft.faults() - {"missing-flag"}:
+        if not repairs or draft.faults() - {"missing-flag", "zero-update"}:
             return saved
         draft.save(path := saved.folder / SERVING_FOLDER / name)
         return self._read_one(

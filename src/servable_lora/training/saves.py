@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from servable_lora.model.adapter import holds_adapter
+from servable_lora.model.adapter import PISSA_HELPERS, holds_adapter
 from servable_lora.smoke.options import Smoke
 from servable_lora.target.server import Target
 from servable_lora.training import hub, initial, live, repeats
@@ -71,7 +71,7 @@ class Saves:
         """Every rank must call it."""
         shards = self._shards
         gather = functools.partial(shards.gather, keep=self.job.writes) if shards else self._parameters
-        if self.job.model is not None:
+        if self.job.model is not None and not self.job.is_split_otherwise:
             initial.keep(self.job, gather, lambda: self.run)
 
     def _weights(self) -> StateDict | None:
@@ -157,9 +157,9 @@ class Saves:
                 save_staged(folder, functools.partial(self._write, original, call, changes), replace=writes)
         except EmptyWeightsError:
             return self._refuse(folder, "the adapter's tensors were empty or missing")
-        if writes and folder not in self._pending:
-            converted = argument(call, "path_initial_model_for_weight_conversion") is not None
-            self._certify(folder, argument(call, "selected_adapters"), converted=converted)
+        if writes and folder not in self._pending and folder.name not in PISSA_HELPERS:
+            start = argument(call, "path_initial_model_for_weight_conversion")
+            self._certify(folder, argument(call, "selected_adapters"), start and Path(start))
         return None
 
     def _write(self, original: Callable[..., Any], call: Call, changes: dict[str, Any], folder: Path) -> None:
@@ -195,11 +195,11 @@ class Saves:
             self._pending[folder] = True
 
     def _certify(
-        self, folder: Path, names: list[str] | None = None, *, converted: bool = False, checkpoint: bool = False
+        self, folder: Path, names: list[str] | None = None, start: Path | None = None, *, checkpoint: bool = False
     ) -> None:
         if self.job.writes:
             with contained(f"verify {folder}"):
-                subjects = self.run.read(folder, names, converted=converted)
+                subjects = self.run.read(folder, names, start)
                 if self.trials:
                     subjects = self.trials.saved(subjects, checkpoint=checkpoint)
                 self.outcomes.record(self.run.certify(folder, subjects), checkpoint=checkpoint)

@@ -75,7 +75,7 @@ class Trials:
         self._ended = True
         if self._job.writes:
             with contained("run the smoke test"):
-                self._final = self._fingerprint()
+                self._final = self._probe and self._fingerprint()
                 self._test_checkpoints(run())
 
     def _test_checkpoints(self, run: Run) -> None:
