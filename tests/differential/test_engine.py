@@ -44,7 +44,7 @@ def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tm
     assert open_questions <= ({"embedding", "head"} if architecture in ON_THE_TRANSFORMERS_BACKEND else set())
     assert ours == theirs | dict.fromkeys(open_questions, "inconclusive")
     assert (theirs["one layer"], theirs["compiled"]) == ("servable", "unservable")
-    assert "clean-names" in repairs["compiled"]
+    assert ("compiled" in repairs) == (theirs["plain"] == "servable")
     if architecture == "gemma3":
         assert "drop-zero" in repairs["idle tower"]
         assert "move-modules" in repairs["text names"]
