@@ -2,6 +2,7 @@
 
 import tempfile
 import urllib.error
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # PEFT's, about the specimens that are odd on purpose
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

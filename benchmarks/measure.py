@@ -1,10 +1,17 @@
 """What the benchmarks share."""
 
-import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
+
+# A process starts with its parent's peak memory as its own, so the command gets a small parent.
+_PARENT = (
+    "import resource, subprocess, sys, time; start = time.perf_counter();"
+    "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
+    "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -24,16 +31,10 @@ def show(what: str, ours: str, baseline: str, result: str, met: bool) -> None:
 
 
 def timed(*command: object) -> tuple[float, int]:
-    """One run's seconds and peak memory."""
-    start = time.perf_counter()
-    peak = run(*command)
-    return time.perf_counter() - start, peak
+    """One run's seconds, and its peak memory in bytes."""
+    time, kibibytes = subprocess.check_output([sys.executable, "-S", "-c", _PARENT, *map(str, command)]).split()
+    return float(time), int(kibibytes) * 1024
 
 
-def run(*command: object) -> int:
-    """Run a command that must succeed, and give its peak memory in bytes."""
-    process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0, command
-    return usage.ru_maxrss * 1024
+def run(*command: object) -> None:
+    subprocess.run([str(word) for word in command], stdout=subprocess.DEVNULL, check=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import transformers
 
-from benchmarks.measure import medians, run, show
+from benchmarks.measure import medians, run, show, timed
 from benchmarks.verify import COMMAND, llama
 from tests.support import systems, tiny
 from tests.support.adapters import save_adapter
@@ -26,7 +26,7 @@ def checkpoints(folder: Path) -> None:
 
 
 def loader(folder: Path) -> None:
-    peak = run(
+    _, peak = timed(
         COMMAND, "verify", llama(folder, 16), "--smoke", "loader", "--vllm-python", systems.python_of("official")
     )
     show("`loader`, Llama 70B's shapes, rank 16", f"{peak / 1e9:.2f} GB", "", "of 2 GB allowed", peak < 2e9)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import shapes
-from benchmarks.measure import medians, run, show
+from benchmarks.measure import medians, run, show, timed
 
 COMMAND = Path(sys.executable).with_name("servable-lora")
 SHA256 = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
@@ -24,7 +24,7 @@ def large(folder: Path) -> None:
     ours, once = medians(verify, partial(run, sys.executable, "-c", SHA256, weights), rounds=7)
     what = f"Llama 70B's shapes, rank 64, {weights.stat().st_size / 1e9:.2f} GB"
     show(what, f"{ours:.2f} s", f"{once:.2f} s for SHA-256", f"{ours / once:.2f} times", ours <= 1.3 * once)
-    peak = verify() / 1e6
+    peak = timed(COMMAND, "verify", adapter)[1] / 1e6
     show("Its peak memory", f"{peak:.0f} MB", "", "of 200 MB allowed", peak < 200)
 
 

@@ -8,8 +8,9 @@ import sys
 import pytest
 import torch
 
+from tests.support import saved
 from tests.support.adapters import Q_B
-from tests.support.systems import ROOT
+from tests.support.systems import ROOT, python_of
 
 
 def sh(*command, cwd=None):
@@ -58,6 +59,29 @@ def test_verify_works_as_installed(adapter, tmp_path, source, python, resolution
     assert broken.returncode == 1
     assert json.loads(broken.stdout)["adapters"][0]["findings"][0]["rule"] == "empty-tensor"
     assert "`train` or `trl` extra" in sh(venv / "bin/python", "-c", "from servable_lora import ServableLoRA").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_the_yaml_entry_and_the_callback_work_as_installed(base, tmp_path, source):
+    venv = tmp_path / "venv"
+    succeed("uv", "venv", "--python", python_of("llamafactory"), venv)
+    succeed("uv", "pip", "install", "--python", venv, "--no-deps", source(tmp_path / "source"))
+    # Borrow the training stack. Python does not read the `.pth` files of a folder that it is given in this way.
+    (stack,), (own,) = (each.glob("lib/*/site-packages") for each in (python_of("llamafactory").parents[1], venv))
+    (own / "stack.pth").write_text(f"{stack}\n{ROOT}/tests/support/llamafactory_site\n")
+    python = venv / "bin/python"
+    assert succeed(python, "-c", "import servable_lora; print(servable_lora.__file__)", cwd=tmp_path).startswith(
+        str(own)
+    )
+
+    config = {"servable_lora": True, "model_name_or_path": str(base), "template": "default", "dataset": "pirate"}
+    config |= {"dataset_dir": f"{ROOT}/configs/llamafactory/data", "do_train": True, "use_cpu": True, "max_steps": 2}
+    (tmp_path / "run.yaml").write_text(json.dumps(config | {"output_dir": "out", "report_to": "none"}))
+    variables = [f"HF_DATASETS_CACHE={tmp_path}/datasets"]
+    succeed("env", *variables, python, "-m", "llamafactory.cli", "train", "run.yaml", cwd=tmp_path)
+    assert saved.manifest(tmp_path / "out")["verdict"] == "servable"
+    assert "2 servable" in succeed(venv / "bin/servable-lora", "verify", "out", cwd=tmp_path)
 
 
 @pytest.mark.slow

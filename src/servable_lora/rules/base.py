@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from servable_lora.model import keys
 from servable_lora.rules.case import Case
 from servable_lora.rules.core import Family, Problem
-from servable_lora.rules.features import MERGE
+from servable_lora.rules.features import MERGE, SMOKE
 from servable_lora.target.facts import KNOWN_VERSIONS, release
 from servable_lora.text import some
 
@@ -52,7 +52,7 @@ def unknown_architecture(case: Case) -> Iterator[Problem]:
     if case.target.known:
         yield Problem(
             f"There is no record of how {case.target} applies LoRA to {case.base.architecture or 'this model'}.",
-            "Compare the served model's output with the trained model's before you rely on it.",
+            SMOKE,
         )
     else:
         yield Problem(

@@ -12,6 +12,7 @@ rules = Family()
 
 FIX = "`servable-lora fix`"
 MERGE = "serve the model that `servable-lora fix --merge` writes"
+SMOKE = "`servable-lora verify --smoke engine` settles it, by comparing the served model with the trained one."
 _PEFT_MERGE = "merge it with PEFT's merge_and_unload()"
 
 # What vLLM makes of each: vllm/lora/peft_helper.py (0.30 to 0.35)
@@ -96,7 +97,7 @@ def unknown_feature(case: Case) -> Iterator[Problem]:
     if unknown := [name for name in case.config.variants if name not in known]:
         yield Problem(
             f"vLLM ignores {some(unknown)}, and what that does to this adapter is not known.",
-            "Compare the served model's output with the trained model's before you rely on it.",
+            SMOKE,
         )
 
 

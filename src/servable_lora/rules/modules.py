@@ -11,7 +11,7 @@ from servable_lora.model import keys
 from servable_lora.model.adapter import Pair
 from servable_lora.rules.case import Case, Placement, keys_of
 from servable_lora.rules.core import Family, Problem
-from servable_lora.rules.features import FIX, MERGE
+from servable_lora.rules.features import FIX, MERGE, SMOKE
 from servable_lora.text import some
 
 rules = Family()
@@ -170,7 +170,6 @@ def unchecked_module(case: Case) -> Iterator[Problem]:
     if case.layout and (pairs := _select(case, is_unchecked)):
         yield Problem(
             f"{_among(case, pairs)} could not be compared with the layers that {case.target} adapts.",
-            "If the base is quantized, verify with the unquantized model as --base. "
-            "Otherwise compare the served model's output with the trained model's.",
+            f"If the base is quantized, verify with the unquantized model as --base. Otherwise {SMOKE}",
             keys_of(pairs),
         )

@@ -7,7 +7,7 @@ from servable_lora.model import keys
 from servable_lora.model.adapter import Pair
 from servable_lora.rules.case import Case, keys_of
 from servable_lora.rules.core import Family, Problem
-from servable_lora.rules.features import MERGE
+from servable_lora.rules.features import MERGE, SMOKE
 from servable_lora.target.facts import KNOWN_VERSIONS
 from servable_lora.target.flags import RANK_LIMITS
 from servable_lora.text import some
@@ -163,7 +163,7 @@ def unchecked_flag(case: Case) -> Iterator[Problem]:
     if names:
         yield Problem(
             f"The effect of {some(names)} on the adapter was not checked.",
-            "Compare the served model's output with the trained model's, or verify for a server without it.",
+            SMOKE,
         )
 
 
