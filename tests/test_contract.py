@@ -16,8 +16,8 @@ from servable_lora.rules import RULES
 
 RELEASED = Path(__file__).parent / "released"
 LAYERS = [
-    *("cli", "training", "api", "serving", "smoke", "repair", "pipeline", "base_weights", "discovery", "manifest"),
-    *("report", "rules", "target", "model", "atomic", "text", "errors"),
+    *("cli", "training", "api", "serving", "smoke", "repair", "reading", "pipeline", "base_weights", "discovery"),
+    *("manifest", "report", "rules", "target", "model", "atomic", "text", "errors"),
 ]
 
 

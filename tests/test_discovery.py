@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from servable_lora import UsageError, fix, pipeline, verify
+from servable_lora import UsageError, fix, reading, verify
 from tests.support.adapters import WEIGHTS
 
 
@@ -20,8 +20,8 @@ def test_a_run_gives_its_checkpoints_in_step_order_and_then_the_final_adapter(ad
     run = adapter.copy(tmp_path / "run").path
     for name in ("checkpoint-1000", "checkpoint-90", "checkpoint-200/named", ".hidden", "old/lora/sft/checkpoint-7"):
         adapter.copy(run / name)
-    for name in ("checkpoint-500", "logs"):
-        (run / name).mkdir()
+    for name in ("checkpoint-500", "logs/step-3", "eval/checkpoint-90"):
+        (run / name).mkdir(parents=True)
     assert rows(run) == [
         ("/old/lora/sft/checkpoint-7", 7, "servable"),
         ("/checkpoint-90", 90, "servable"),
@@ -69,6 +69,16 @@ def test_a_manifest_that_points_astray_is_no_pass(adapter, tmp_path, inner):
     assert verify(out).verdict != "servable"
 
 
+def test_nothing_is_passed_over_in_silence(adapter, tmp_path):
+    run = adapter.copy(tmp_path / "run").path
+    adapter.copy(tmp_path / "disk/qwen/lora/sft/checkpoint-2")
+    adapter.copy(run / "pissa_init/checkpoint-1")
+    (run / "saves").symlink_to(tmp_path / "disk")
+    (tmp_path / "disk/back").symlink_to(run / "saves")
+    (run / ("deep/" * 17)).mkdir(parents=True)
+    assert [row[1:] for row in rows(run)] == [(None, "inconclusive"), *((step, "servable") for step in (1, 2, None))]
+
+
 def test_a_folder_that_may_not_be_opened_spoils_only_its_own_row(adapter, tmp_path, monkeypatch):
     shut, _ = (adapter.copy(tmp_path / f"run/checkpoint-{step}").path for step in (1, 2))
     listing = Path.iterdir
@@ -97,7 +107,7 @@ def test_a_folder_that_never_settles_is_inconclusive(adapter):
 
 @pytest.mark.slow
 def test_writing_and_rotating_raise_no_alarm(adapter, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "_SETTLING_SECONDS", 2)  # a busy machine may hold the writer up
+    monkeypatch.setattr(reading, "_SETTLING_SECONDS", 2)  # a busy machine may hold the writer up
     run, done = adapter.copy(tmp_path / "run/checkpoint-0").path.parent, threading.Event()
 
     def train():

@@ -3,11 +3,11 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
-from servable_lora import pipeline
+from servable_lora import pipeline, reading
 from servable_lora.errors import UsageError
-from servable_lora.pipeline import StrPath
+from servable_lora.model.files import expanded
+from servable_lora.reading import StrPath
 from servable_lora.report import Report
 from servable_lora.smoke.options import Smoke, as_smoke
 from servable_lora.target.server import Wish
@@ -39,12 +39,12 @@ def verify(
     """
     wish, options = Wish.of(vllm, vllm_args), as_smoke(smoke)
     if options is None:
-        return Report(tuple(map(pipeline.assess, pipeline.read(path, base, wish, progress))))
+        return Report(tuple(map(pipeline.assess, reading.read(path, base, wish, progress))))
 
     from servable_lora.smoke.tester import Tester  # a static check has no use for it, and should start quickly
 
     with contextlib.closing(Tester(options, trust_remote_code=trust_remote_code)) as tester:
-        subjects = [each.having(smoke=None) for each in pipeline.read(path, base, tester.aim(wish), progress)]
+        subjects = [each.having(smoke=None) for each in reading.read(path, base, tester.aim(wish), progress)]
         return Report(tuple(map(pipeline.assess, tester.test(subjects))))
 
 
@@ -83,5 +83,5 @@ def fix(
 
     if not (os.fspath(path) and os.fspath(out)):
         raise UsageError("A path is empty. Give an adapter's folder, and a new folder for the result.")
-    others = (None if each is None else Path(each).expanduser() for each in (shards, config, initial_adapter))
-    return Report((run(Request(path, Path(out).expanduser(), base, Wish.of(vllm, vllm_args), merge, *others)),))
+    others = (None if each is None else expanded(each) for each in (shards, config, initial_adapter))
+    return Report((run(Request(path, expanded(out), base, Wish.of(vllm, vllm_args), merge, *others)),))

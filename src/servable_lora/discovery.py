@@ -1,22 +1,21 @@
 """Finding the adapters under a path."""
 
-import contextlib
 import dataclasses
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.manifest import MANIFEST_FILE, Manifest, read_manifest
 from servable_lora.model import hub, tokenizer
-from servable_lora.model.adapter import PISSA_HELPERS, WEIGHTS_FILES, holds_adapter
+from servable_lora.model.adapter import PISSA_HELPERS, WEIGHTS_FILES, digests_in, holds_adapter
 from servable_lora.model.config import CONFIG_FILE
+from servable_lora.model.files import expanded
 
-_SKIPPED = ("lost+found", *PISSA_HELPERS)
 _DEPTH = 16
-_DEPTH_PAST_LINK = 2  # an output folder's checkpoints and their named adapters, and not a whole other disk
+_TRAINER_FILES = ("trainer_state.json", "global_step*", "pytorch_model_fsdp*")
 
 State = frozenset[tuple[str, int, int, int]]
 """The name, inode, size and time of a folder's manifest, config and weights."""
@@ -43,7 +42,7 @@ def locate(name: str | os.PathLike[str]) -> list[Location]:
     """The adapters under a path. Text like `owner/name` is a Hub id, unless there is a folder `owner`."""
     owner, slash, _ = name.partition("/") if isinstance(name, str) and hub.is_id(name) else ("", "", "")
     if not slash or os.path.lexists(owner):
-        return find_adapters(Path(os.path.expanduser(name)))  # noqa: PTH111 - `Path` raises on an unknown user
+        return find_adapters(expanded(name))
     try:
         return find_adapters(_download(str(name)))
     except ReadError as error:
@@ -53,7 +52,9 @@ def locate(name: str | os.PathLike[str]) -> list[Location]:
 def locate_last(name: str | os.PathLike[str], *, or_checkpoint: bool) -> Location:
     """The one adapter that a path stands for: its own, its only one, or if allowed its last checkpoint's."""
     *others, last = locate(name)
-    if others and last.place and not (or_checkpoint and _step(Path(last.place[0])) is not None):
+    first = last.place[:1]
+    alone_in_checkpoint = first and _step(Path(*first)) is not None and all(each.place[:1] != first for each in others)
+    if others and last.place and not (or_checkpoint and alone_in_checkpoint):
         raise UsageError(f"{name} holds {len(others) + 1} adapters. Name one, such as {last.home}.")
     return last
 
@@ -66,9 +67,12 @@ def _download(name: str) -> Path:
         hub.fetch_present(name, snapshot, [file])
         if (snapshot / file).exists():
             break
-    with contextlib.suppress(ReadError):  # which the rules will report
-        manifest = read_manifest(snapshot)
-        hub.fetch_present(name, snapshot, manifest.files if manifest else ())
+    else:
+        if hub.is_offline():
+            raise ReadError("its weights are not in the Hub cache, and HF_HUB_OFFLINE is set")
+    if manifest := look(snapshot, (), None).manifest:
+        served = (PurePosixPath(manifest.adapter_path, file).as_posix() for file in (MANIFEST_FILE, *manifest.files))
+        hub.fetch_present(name, snapshot, served)
     return snapshot
 
 
@@ -84,7 +88,7 @@ def find_adapters(path: Path) -> list[Location]:
     except OSError as error:
         raise UsageError(f"{path} cannot be opened ({error.strerror}).") from error
     found: dict[str, Location] = {}
-    for location in _walk(path, (), _DEPTH, None):
+    for location in _walk(path, (), None, set()):
         found.pop(real := os.path.realpath(location.folder), None)  # a manifest above it may point to it again
         found[real] = location
     return list(found.values()) or [Location(path, path)]
@@ -96,6 +100,8 @@ def look(folder: Path, place: tuple[str, ...], step: int | None) -> Location:
     try:
         if (manifest := read_manifest(folder)) is None:
             return Location(folder, folder, place, step, state)
+        if manifest.adapter_path != "." and not digests_in(folder).items() <= manifest.beside.items():
+            raise ReadError(f"{MANIFEST_FILE} is for an earlier save than the adapter beside it")
     except ReadError as error:
         return Location(folder, folder, place, step, state, manifest_error=str(error))
     except OSError as error:
@@ -118,32 +124,43 @@ def _is_ours(name: str) -> bool:
     return name in (CONFIG_FILE, MANIFEST_FILE, *WEIGHTS_FILES)
 
 
-def _walk(folder: Path, place: tuple[str, ...], depth: int, step: int | None) -> Iterator[Location]:
-    is_checkpoint = _step(folder) is not None
-    here = look(folder, place, _step(folder) if is_checkpoint else step)
+def _walk(folder: Path, place: tuple[str, ...], step: int | None, followed: set[str]) -> Iterator[Location]:
+    """`followed` has the targets of the links so far, so that none is searched twice."""
+    if os.path.islink(folder):  # noqa: PTH114
+        if (target := os.path.realpath(folder)) in followed:
+            return
+        followed.add(target)
+    here = look(folder, place, step if _step(folder) is None else _step(folder))
     training = here.manifest.training if here.manifest else None
     try:
-        children = _children(folder, training.frozen_adapters if training else ()) if depth else []
+        children = _children(folder, training.frozen_adapters if training else ())
         holds = holds_adapter(folder)
     except OSError as error:
         if os.path.lexists(folder):  # or rotation has taken it
             yield dataclasses.replace(here, error=f"The folder cannot be opened ({error.strerror})")
         return
-    found: list[Location] = []
-    for child in children:
-        further = min(depth - 1, _DEPTH_PAST_LINK) if os.path.islink(child) else depth - 1  # noqa: PTH114
-        found += _walk(child, (*place, child.name), further, here.step)
+    if children and len(place) == _DEPTH:
+        yield dataclasses.replace(here, error=f"The folder's own folders are more than {_DEPTH} deep")
+        return
+    found = [each for child in children for each in _walk(child, (*place, child.name), here.step, followed)]
     yield from found
-    if here.manifest or here.manifest_error or holds or (is_checkpoint and not found):
+    if here.manifest or here.manifest_error or holds or (not found and _is_checkpoint(folder, place)):
         yield here
+
+
+def _is_checkpoint(folder: Path, place: tuple[str, ...]) -> bool:
+    """Further down, logs and evaluations have folders of such names too."""
+    return _step(folder) is not None and (len(place) <= 1 or any(any(folder.glob(name)) for name in _TRAINER_FILES))
 
 
 def _children(folder: Path, frozen: tuple[str, ...]) -> list[Path]:
     """The folders to search. A link that only leads back up, or to a sibling, as `latest` does, is left out."""
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {*frozen, *_SKIPPED}
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {*frozen, "lost+found"}
     real = Path(os.path.realpath(folder))
 
     def is_wanted(child: Path) -> bool:
+        if child.name in PISSA_HELPERS and holds_adapter(child):
+            return False
         if not child.is_symlink():
             return child.is_dir()
         if not os.path.isdir(target := Path(os.path.realpath(child))):  # noqa: PTH112

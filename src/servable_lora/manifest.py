@@ -40,6 +40,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     adapter_path: str
     files: dict[str, Digest]
     """The files in `adapter_path` that vLLM reads."""
+    beside: dict[str, Digest] = {}
+    """If `adapter_path` is a subfolder, the trainer's adapter files in the manifest's own."""
     target: TargetRecord
     serve: Serve | None
     """To be run in the manifest's folder."""

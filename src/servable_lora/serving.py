@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from servable_lora import pipeline
+from servable_lora import pipeline, reading
 from servable_lora.discovery import locate_last
 from servable_lora.errors import UsageError
 from servable_lora.model.prompt import FLAG_PATHS
@@ -32,15 +32,15 @@ def plan(
     more: Sequence[str],
     base: str | None,
     vllm: str | None,
-    progress: pipeline.NamedProgress | None = None,
+    progress: reading.NamedProgress | None = None,
 ) -> Plan:
     """`adapters` are `[NAME=]PATH`, and `more` are the user's own flags, which come last and so win."""
     if not adapters:
         raise UsageError("Name an adapter before vLLM's flags.")
     own, wish = parse_flags(shlex.join(more)).argv, Wish.of(vllm, None)
     entries = [_split(word) for word in adapters]
-    found, bases = [(path, [locate_last(path, or_checkpoint=True)]) for _, path in entries], pipeline.Bases(base)
-    subjects = [subject for path, last in found for subject in pipeline.read_found(path, last, bases, wish, progress)]
+    found, bases = [(path, [locate_last(path, or_checkpoint=True)]) for _, path in entries], reading.Bases(base)
+    subjects = [subject for path, last in found for subject in reading.read_found(path, last, bases, wish, progress)]
     report = Report(tuple(map(pipeline.assess, subjects)))
     if merged := next((each for each in subjects if each.case.is_merged), None):
         command = shlex.join(pipeline.command(merged).argv)

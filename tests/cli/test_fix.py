@@ -84,3 +84,21 @@ def test_a_refusal_comes_first_and_does_not_advise_the_same_command(adapter, tmp
     (report,) = fix(adapter.configure(init_lora_weights="pissa_niter_4").path, out=tmp_path / "out").adapters
     assert [finding.rule for finding in report.findings] == ["repair-refused", "needs-conversion"]
     assert not any("`servable-lora fix`" in finding.remedy for finding in report.findings)
+
+
+def test_a_merged_model_s_command_has_no_lora_flags_and_other_flags_are_still_judged(adapter, tmp_path):
+    flags = "--enable-lora --max-lora-rank 64 --lora-modules a=/a -tp 2"
+    (report,) = fix(adapter.path, out=tmp_path / "out", merge=True, vllm_args=flags).adapters
+    assert report.serve.argv[3:] == ("-tp", "2")
+    assert Folder(tmp_path / "out").outcome(vllm_args="--runner pooling") == ("inconclusive", "unchecked-flag")
+
+
+def test_a_save_that_was_cut_off_before_its_config(adapter, tmp_path):
+    config = (adapter.path / "adapter_config.json").rename(tmp_path / "config.json")
+    (adapter.path / ".servable-0123").mkdir()
+    assert adapter.outcome() == ("inconclusive", "unread-folder")
+    assert fixed(adapter.path, tmp_path / "out", config=config)[1] == ["given-config"]
+
+
+def test_the_home_of_an_unknown_user(adapter, tmp_path):
+    assert run(adapter.path, "--out", tmp_path / "out", "--config", "~no-such-user/x")[0] == 2

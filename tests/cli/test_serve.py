@@ -96,5 +96,8 @@ def test_a_run_stands_for_its_last_checkpoint_and_other_folders_for_none(adapter
     for name in ("checkpoint-9", "checkpoint-10", "old-backup"):
         adapter.copy(tmp_path / "run" / name)
     assert printed(tmp_path / "run")[1][-1] == f"checkpoint-10={tmp_path}/run/checkpoint-10"
-    code, _, said = printed(tmp_path)
-    assert (code, "Name one" in said) == (2, True)
+    for name in ("a", "b"):
+        adapter.copy(tmp_path / "named/checkpoint-1" / name)
+    for folder in (tmp_path, tmp_path / "named"):
+        code, _, said = printed(folder)
+        assert (code, "Name one" in said) == (2, True)

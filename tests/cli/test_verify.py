@@ -100,14 +100,3 @@ def test_a_long_run_names_each_failure_once_and_keeps_a_row_to_a_line(adapter, t
 
 def test_strict_says_why_it_fails(adapter):
     assert "--strict" in run(adapter.path, "--strict", "--vllm", "0.99")[1]
-
-
-@pytest.mark.parametrize("place", ["..", "."])
-def test_the_printed_repair_runs_as_it_stands(adapter, base, monkeypatch, place):
-    adapter.rename(".mlp.", "._orig_mod.mlp.").configure(base_model_name_or_path="/elsewhere")
-    monkeypatch.chdir(adapter.path / place)
-    (adapter.path.parent / "fixed").mkdir()
-    out = run(adapter.path, "--base", base, "--vllm-args", "--enable-lora --api-key hush")[1]
-    assert "hush" not in out
-    assert CliRunner().invoke(app, shlex.split(out.splitlines()[-1])[1:]).exit_code == 0
-    assert verify(adapter.path.parent / "fixed-2").verdict == "servable"

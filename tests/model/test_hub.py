@@ -3,12 +3,15 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+from servable_lora import fix
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +22,7 @@ COMMIT = "ab" * 20
 def hub(base, adapter, tmp_path):
     """Runs `verify` against it, and gives the exit status, what was printed, and the files that were sent whole."""
     repositories, sent = {"acme/tiny": base, "acme/ailing": base, "acme/pirate": adapter.path}, set()
+    repositories["acme/converted"] = tmp_path / "repository"
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -73,6 +77,17 @@ def test_a_repository_out_of_reach(hub, adapter, name, remedy):
     assert (code, remedy in out) == (3, True)
     code, out, _ = hub(name)
     assert (code, remedy in out) == (2, True)
+
+
+def test_a_converted_adapter_is_fetched_from_where_its_manifest_points(hub, adapter, tmp_path):
+    fix(adapter.path, out=tmp_path / "converted")
+    manifest = json.loads((tmp_path / "converted/servable_manifest.json").read_text())
+    manifest |= {"adapter_path": "servable/default", "beside": manifest["files"]}
+    shutil.copytree(tmp_path / "converted", tmp_path / "repository")
+    shutil.copytree(tmp_path / "converted", tmp_path / "repository/servable/default")
+    (tmp_path / "repository/servable_manifest.json").write_text(json.dumps(manifest))
+    code, out, _ = hub("acme/converted")
+    assert (code, json.loads(out)["adapters"][0]["path"].endswith("servable/default")) == (0, True)
 
 
 def test_a_failed_request_is_not_taken_for_a_file_that_does_not_exist(hub, adapter):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from peft import get_peft_model
 
-from servable_lora import pipeline
+from servable_lora import reading
 from servable_lora.model.evidence import Probe
 from servable_lora.smoke.client import Server
 from servable_lora.smoke.scripts import probe
@@ -88,7 +88,7 @@ def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, 
 
         def outcome(adapter, model):
             recorded = model if isinstance(model, Probe) else record(model)
-            return trial.run(next(pipeline.read(adapter.path, None, Wish())), recorded)
+            return trial.run(next(reading.read(adapter.path, None, Wish())), recorded)
 
         def record(model):
             return msgspec.convert(probe.record(model, "default", ids, "cpu"), Probe)

@@ -9,7 +9,7 @@ import torch
 from peft import get_peft_model
 
 from servable_lora import NotServableError, ServableLoRA, Smoke
-from servable_lora.training import run
+from servable_lora.training import callback, run
 from tests.support import cpu_ranks, faults, modes, scenarios, systems, tiny, trainers
 
 
@@ -122,6 +122,15 @@ def our_fault(base, output, mode, fault):
     ]
     trainer = build(base, output, mode, [ServableLoRA(on_failure="raise")])
     with mock.patch.object(run, name, side_effect=error):
+        checkpoints = witnessed(trainer)
+    return outcome(trainer, checkpoints=checkpoints)
+
+
+def cannot_attach(base, output, mode):
+    """On the writing rank alone, as training begins."""
+    trainer = build(base, output, mode, [ServableLoRA()], max_steps=2)
+    error = OSError() if scenarios.rank() == 0 else None
+    with mock.patch.object(callback, "Outcomes", wraps=callback.Outcomes, side_effect=error):
         checkpoints = witnessed(trainer)
     return outcome(trainer, checkpoints=checkpoints)
 

@@ -8,7 +8,7 @@ from peft import PeftModel, get_peft_model
 
 from servable_lora import ServableLoRA, verify
 from tests.support import saved, tiny, zoo
-from tests.support.adapters import Folder, nudged
+from tests.support.adapters import Folder, nudged, save_adapter
 from tests.support.repairs import fixed
 
 
@@ -68,6 +68,26 @@ def test_peft_s_own_conversion_counts_only_against_the_true_start(base, tmp_path
         model.save_pretrained(tmp_path / f"from-{start}", **conversion)
     assert_reproduces(tmp_path / "from-true", base, model)
     assert saved.manifest(tmp_path / "from-run")["verdict"] == verify(tmp_path / "from-run").verdict == "unservable"
+
+
+def test_a_conversion_is_not_served_on_the_residual_base(base, tmp_path):
+    model = tiny.lora_model(base, init_lora_weights="pissa")
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(tmp_path / "start")
+    model.unload().save_pretrained(tmp_path / "residual")
+    model = PeftModel.from_pretrained(tiny.load(tmp_path / "residual"), tmp_path / "start", is_trainable=True)
+    tiny.trainer(model, tmp_path / "run", [ServableLoRA()], max_steps=2).train()
+    model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "start"))
+    assert saved.manifest(tmp_path / "plain")["verdict"] == verify(tmp_path / "plain").verdict == "inconclusive"
+    assert verify(tmp_path / "plain", base=base).verdict == "servable"
+
+
+def test_an_earlier_run_s_conversion_does_not_stand_for_a_later_adapter(base, tmp_path):
+    trainer = tiny.trainer(tiny.lora_model(base, init_lora_weights="pissa"), tmp_path, [ServableLoRA()], max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    save_adapter(base, tmp_path, use_dora=True)
+    assert (verify(tmp_path).adapters[-1].path, verify(tmp_path).verdict) == (str(tmp_path), "unservable")
 
 
 def test_pissa_that_has_not_moved_yet_is_warming_up(base, tmp_path):

@@ -34,6 +34,7 @@ SCENARIOS = [
     "own_saving@fsdp2-full",
     "between_evaluations@fsdp2-full",
     "tensor_parallel",
+    "cannot_attach@zero3",
 ]
 
 
@@ -149,6 +150,12 @@ def test_a_fault_of_ours_on_rank_0_costs_no_checkpoint(runs, fault):
         saved.assert_holds(folder / f"checkpoint-{step}", saved.as_saved(seen["checkpoints"][step]))
         assert (folder / f"checkpoint-{step}/trainer_state.json").exists()
     assert sum(line.startswith("ERROR Could not") for line in seen["log"]) == 2
+
+
+def test_if_one_rank_cannot_take_hold_of_the_saves_none_does(runs):
+    checkpoint = runs.folder / "cannot_attach@zero3/checkpoint-2"
+    saved.assert_holds(checkpoint, saved.as_saved(runs.seen("cannot_attach@zero3")["checkpoints"][2]))
+    assert not (checkpoint / "servable_manifest.json").exists()
 
 
 def test_a_subclass_that_saves_for_itself_still_gets_the_whole_model(runs):

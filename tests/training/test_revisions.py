@@ -34,8 +34,9 @@ def trained(tmp_path, loading=None, **lora):
 
 def test_the_only_commit_with_weights_is_the_one_and_a_server_on_another_is_no_pass(snapshots, tmp_path):
     assert trained(tmp_path)["serve"]["argv"][2:5] == ["acme/tiny", "--revision", OLD]
-    verdicts = [verify(tmp_path / "out", vllm_args=f"--enable-lora --revision {each}").verdict for each in (OLD, NEW)]
-    assert verdicts == ["servable", "inconclusive"]
+    named = (OLD, NEW, "main")
+    verdicts = [verify(tmp_path / "out", vllm_args=f"--enable-lora --revision {each}").verdict for each in named]
+    assert verdicts == ["servable", "inconclusive", "inconclusive"]
 
 
 def test_commits_that_share_their_weights_are_no_obstacle(snapshots, tmp_path):
@@ -49,6 +50,7 @@ def test_among_other_weights_none_is_guessed(snapshots, tmp_path):
     tiny.save_base(snapshots / NEW, initializer_range=0.2)
     manifest = trained(tmp_path)
     assert (manifest["verdict"], "`revision`" in manifest["findings"][0]["message"]) == ("inconclusive", True)
+    assert verify(tmp_path / "out").verdict == "inconclusive"
     assert trained(tmp_path, revision=OLD)["base"]["revision"] == OLD
     assert trained(tmp_path, {"revision": OLD})["base"]["revision"] == OLD
 

@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from servable_lora.errors import ReadError
+from servable_lora.model.files import read_object
 from servable_lora.report import AdapterReport, Report
 from servable_lora.target.flags import parse_flags
 
@@ -36,8 +38,8 @@ def _repair(adapter: AdapterReport, others: Sequence[AdapterReport], arguments: 
     if not named or not all(named):
         return []
     flags = list(dict.fromkeys(word for match in named if match for word in match[1].split()))
-    checkpoints = [other.path for other in others if other.step and Path(other.path).parent == Path(adapter.path)]
-    if "CHECKPOINT" in flags and checkpoints:
+    checkpoints = [other.path for other in others if Path(other.path).parent == Path(adapter.path)]
+    if "CHECKPOINT" in flags and checkpoints and _has_final_weights(Path(checkpoints[-1])):
         flags[flags.index("CHECKPOINT")] = checkpoints[-1]
     for name, value in arguments.items():
         if isinstance(value, str) and (flag := f"--{name.replace('_', '-')}") not in flags:
@@ -48,3 +50,13 @@ def _repair(adapter: AdapterReport, others: Sequence[AdapterReport], arguments: 
     above = os.path.relpath(Path(os.path.realpath(adapter.path)).parent) if inside else ""
     out = next(path for name in outs if not os.path.lexists(path := os.path.join(above, name)))  # noqa: PTH118
     return ["servable-lora", "fix", adapter.path, *flags, "--out", out]
+
+
+def _has_final_weights(checkpoint: Path) -> bool:
+    """It is from the last step, and no better one may have been loaded since."""
+    try:
+        state = read_object(checkpoint / "trainer_state.json")
+    except ReadError:
+        return False
+    best = state.get("best_model_checkpoint") or checkpoint
+    return bool(state.get("global_step", 0) == state.get("max_steps")) and Path(str(best)).name == checkpoint.name

@@ -1,7 +1,6 @@
 """`servable-lora fix`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +12,7 @@ from servable_lora.cli.options import PATH
 from servable_lora.cli.render import render, render_commands
 from servable_lora.cli.terminal import say
 from servable_lora.manifest import MANIFEST_FILE
+from servable_lora.model.files import expanded
 from servable_lora.report import VERDICT_WORDS
 from servable_lora.text import printable
 
@@ -40,7 +40,7 @@ def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
     """
     report = api.fix(path, out=out, **arguments)
     render(report, as_json=as_json)
-    if not (Path(out).expanduser() / MANIFEST_FILE).exists():
+    if not (expanded(out) / MANIFEST_FILE).exists():
         say("Nothing was written.", always=True)
     elif report.verdict != "servable":
         say(f"The result is in {printable(out)}, although it is {VERDICT_WORDS[report.verdict]}.", always=True)

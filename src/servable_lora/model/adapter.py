@@ -72,7 +72,7 @@ class Adapter:
     """The one saved beside the adapter."""
     is_pissa_helper: bool = False
     folder_error: str | None = None
-    """Why nothing at all was read."""
+    """Why the folder as a whole cannot be judged."""
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -89,6 +89,10 @@ def holds_adapter(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CONFIG_FILE, *WEIGHTS_FILES))
 
 
+def digests_in(folder: Path) -> dict[str, Digest]:
+    return {name: digest(folder / name) for name in (CONFIG_FILE, *WEIGHTS_FILES) if (folder / name).is_file()}
+
+
 def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | None = None) -> Adapter:
     """Read what can be read. What cannot is in `errors`, or is None. `also` names further files to hash."""
     try:
@@ -97,10 +101,10 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
         neighbours = ()
     except OSError as error:
         return Adapter(folder_error=f"The folder cannot be opened ({error.strerror})")
-    if CONFIG_FILE not in neighbours and any(name.startswith(atomic.TEMPORARY) for name in neighbours):
-        return Adapter(folder_error="A save into the folder is under way, or was cut off")
     adapter = Adapter(neighbours=neighbours, tokenizer=read_tokenizer(folder))
     adapter.is_pissa_helper = Path(os.path.realpath(folder)).name in PISSA_HELPERS
+    if CONFIG_FILE not in neighbours and any(name.startswith(atomic.TEMPORARY) for name in neighbours):
+        adapter.folder_error = "A save into the folder is under way, or was cut off"
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in neighbours), None)
     further = (name for name in also if name not in WEIGHTS_FILES)
     for name in dict.fromkeys((CONFIG_FILE, adapter.weights_file, *further)):

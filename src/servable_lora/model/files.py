@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,11 @@ MAX_TENSORS = 500_000
 MAX_NESTING = 64
 
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` spelled out. `Path.expanduser` raises on an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def unreadable(path: Path, error: OSError) -> ReadError:

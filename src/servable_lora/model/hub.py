@@ -15,6 +15,12 @@ def is_id(name: str) -> bool:
     return bool(_ID.fullmatch(name))
 
 
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
 def cached(name: str, revision: str | None, file: str, cache: Path | None = None) -> Path | None:
     """The repository's snapshot in the cache, if that has `file`."""
     if not is_id(name):
@@ -45,11 +51,11 @@ def fetch(name: str, revision: str | None, file: str) -> Path:
 
 def fetch_present(name: str, snapshot: Path, files: Iterable[str]) -> None:
     """Add those of the files that the repository has. Offline, the cache is taken to hold them all."""
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     for file in files:
         with _explained():
-            if constants.HF_HUB_OFFLINE or try_to_load_from_cache(name, file, revision=snapshot.name) is not None:
+            if is_offline() or try_to_load_from_cache(name, file, revision=snapshot.name) is not None:
                 continue  # it is there, or known not to exist
             try:
                 hf_hub_download(name, file, revision=snapshot.name)

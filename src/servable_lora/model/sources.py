@@ -19,6 +19,10 @@ class AdapterAsBaseError(ReadError):
     """What was named as the base model is an adapter."""
 
 
+def as_revision(named: str | None) -> str | None:
+    return None if named == "unsloth" else named  # Unsloth writes its name there, and there is no such branch
+
+
 def local_folder(name: str, revision: str | None) -> Path | None:
     """Where this machine keeps the model: the folder `name`, or its snapshot in the Hub cache."""
     if os.path.isdir(name):  # noqa: PTH112 - unlike `Path.is_dir`, it is False for a path that may not be entered
@@ -68,9 +72,7 @@ def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> Ba
     if (elsewhere := _SNAPSHOT.search(name.replace("\\", "/"))) and local_folder(name, None) is None:
         name, revision = elsewhere[1].replace("--", "/"), elsewhere[2]  # another machine's cache
         recorded = recorded and msgspec.structs.replace(recorded, id=name, revision=revision)
-    if revision == "unsloth":  # Unsloth writes its name there, and there is no such branch
-        revision = None
-    local = read_local(name, revision)
+    local = read_local(name, revision := as_revision(revision))
     if local and local.modules and (recorded is None or local.has_all_shapes):
         return local
     if recorded:

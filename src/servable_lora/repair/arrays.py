@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from servable_lora import atomic
 from servable_lora.errors import ReadError
 from servable_lora.model.entries import FLOAT_BYTES, Entry
 from servable_lora.model.weights import Digest, Tensor
@@ -70,6 +71,12 @@ class Planned(NamedTuple):
     @classmethod
     def of(cls, array: Array) -> "Planned":
         return cls(array.dtype, array.shape, lambda: array)
+
+
+def save(path: Path, tensors: Mapping[str, Array]) -> None:
+    with atomic.beside(path) as temporary:
+        write(temporary, {name: Planned.of(array) for name, array in tensors.items()})
+        temporary.replace(path)
 
 
 def write(path: Path, tensors: Mapping[str, Planned]) -> Digest:

@@ -13,7 +13,7 @@ from servable_lora.model.config import CONFIG_FILE, LoraConfig, parse_config
 from servable_lora.model.evidence import Repair
 from servable_lora.model.weights import Tensor
 from servable_lora.repair import arrays
-from servable_lora.repair.arrays import Array, Planned
+from servable_lora.repair.arrays import Array
 from servable_lora.rules import Case, judge
 
 
@@ -54,6 +54,7 @@ class Draft:
             neighbours=(*others, CONFIG_FILE, SAFETENSORS_FILE),
             errors={},
             stray=None,
+            folder_error=None,
         )
         return dataclasses.replace(self.source, adapter=adapter, recorded_files=None, smoke=None, true_copies={})
 
@@ -70,7 +71,5 @@ class Draft:
     def save(self, folder: Path) -> None:
         """An old config goes first and the new one comes last, so that no moment shows a mixture."""
         (folder / CONFIG_FILE).unlink(missing_ok=True)
-        with atomic.beside(folder / SAFETENSORS_FILE) as temporary:
-            arrays.write(temporary, {key: Planned.of(array) for key, array in self.tensors.items()})
-            temporary.replace(folder / SAFETENSORS_FILE)
+        arrays.save(folder / SAFETENSORS_FILE, self.tensors)
         atomic.write(folder / CONFIG_FILE, (json.dumps(self.fields, indent=2, sort_keys=True) + "\n").encode())

@@ -8,18 +8,19 @@ from pathlib import Path
 
 import msgspec
 
-from servable_lora import atomic, pipeline
+from servable_lora import atomic, pipeline, reading
 from servable_lora.base_weights import examine
 from servable_lora.discovery import Location, locate_last
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.manifest import write_manifest
 from servable_lora.model import tokenizer
-from servable_lora.model.adapter import Adapter, read_adapter
+from servable_lora.model.adapter import PISSA_HELPERS, Adapter, read_adapter
 from servable_lora.model.config import CONFIG_FILE, changes_base, parse_config
 from servable_lora.model.evidence import Repair
 from servable_lora.model.prompt import INITIAL_FOLDER, SERVING_FOLDER
 from servable_lora.model.weights import Digest, digest
-from servable_lora.pipeline import StrPath, Subject
+from servable_lora.pipeline import Subject
+from servable_lora.reading import StrPath
 from servable_lora.repair import inits, salvage
 from servable_lora.repair.arrays import Array
 from servable_lora.repair.convert import convert
@@ -46,8 +47,8 @@ class Request:
 def fix(request: Request) -> AdapterReport:
     location = locate_last(request.path, or_checkpoint=False)
     _check_paths(request, location.folder)
-    bases = pipeline.Bases(request.base)
-    found = pipeline.read_one(location, bases, request.wish).having(repairs=())
+    bases = reading.Bases(request.base)
+    found = reading.read_one(location, bases, request.wish).having(repairs=())
     out = request.out.absolute()
     stage = out.with_name(atomic.temporary_name())
     try:
@@ -78,7 +79,7 @@ def _check_paths(request: Request, folder: Path) -> None:
             raise UsageError(f"{given} does not exist.")
 
 
-def _write(request: Request, found: Subject, location: Location, bases: pipeline.Bases, stage: Path) -> AdapterReport:
+def _write(request: Request, found: Subject, location: Location, bases: reading.Bases, stage: Path) -> AdapterReport:
     """Fill `stage`, or leave it empty if nothing could be mended."""
     draft, refusal = None, None
     tried = "`servable-lora fix --merge`" if request.merge else "`servable-lora fix`"
@@ -109,7 +110,7 @@ def _write(request: Request, found: Subject, location: Location, bases: pipeline
     return _recorded(Subject(examine(case, stage), request.out, found.step), stage, tried)
 
 
-def _salvage(request: Request, found: Subject, location: Location, bases: pipeline.Bases) -> Draft:
+def _salvage(request: Request, found: Subject, location: Location, bases: reading.Bases) -> Draft:
     repairs: list[Repair] = []
     config_file = request.config / CONFIG_FILE if request.config and request.config.is_dir() else request.config
     fields = salvage.read_fields(found.folder, config_file, repairs)
@@ -123,9 +124,8 @@ def _salvage(request: Request, found: Subject, location: Location, bases: pipeli
 
 def _initial_adapter(request: Request, folder: Path) -> dict[str, Array] | None:
     """The one given, or the one that the callback or LLaMA-Factory kept in the run's output folder."""
-    kept = (
-        run / name for run in (folder, folder.absolute().parent) for name in (f"{INITIAL_FOLDER}/default", "pissa_init")
-    )
+    names = (f"{INITIAL_FOLDER}/default", PISSA_HELPERS[0])
+    kept = (run / name for run in (folder, folder.absolute().parent) for name in names)
     initial = request.initial_adapter or next(filter(Path.is_dir, kept), None)
     return inits.read_initial(initial) if initial else None
 

@@ -37,7 +37,8 @@ RULES = {rule.name: rule for family in FAMILIES.values() for rule in family}
 
 def judge(case: Case) -> list[Finding]:
     """Every finding, the gravest first."""
-    rules = RULES.values() if case.adapter.config else [*files.rules, *smoke.rules, *repairs.rules]
+    rules = [*RULES.values()] if case.adapter.config else [*files.rules, *smoke.rules, *repairs.rules]
+    rules = [*rules, RULES["unchecked-flag"]] if case.is_merged else rules
     found = {rule.name: rule.findings(case) for rule in rules}
     found |= {name: [] for name in smoke.settled(case)}
     findings = [each for name in found if not any(map(found.get, RULES[name].unless)) for each in found[name]]

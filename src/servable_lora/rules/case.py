@@ -83,7 +83,7 @@ class Case:
     def init(self) -> str | None:
         """How the adapter was initialised. Training's record wins: editing the config does not restore the base."""
         if self.adapter.is_pissa_helper and self.config.init_lora_weights is True:
-            return "pissa_niter_n"
+            return "pissa or pissa_niter"
         trained = self.training.init_lora_weights if self.training else None
         init = trained if changes_base(trained) or trained == "loftq" else self.config.init_lora_weights
         return init.lower() if isinstance(init, str) else None

@@ -65,10 +65,10 @@ def needs_conversion(case: Case) -> Iterator[Problem]:
     config, init = case.config, case.init
     if changes_base(init):
         yield Problem(
-            f"init_lora_weights={init!r} changed the base's weights, and the adapter only fits the changed base.",
+            f"Its initialisation ({init}) changed the base's weights, and the adapter only fits the changed base.",
             f"{FIX} converts it to plain LoRA."
             if init in ("pissa", "olora")
-            else f"{FIX} converts it to plain LoRA. That takes the adapter from before step 1, as --initial-adapter.",
+            else f"{FIX} converts it to plain LoRA, given the adapter from before step 1 as --initial-adapter.",
         )
     elif init and init not in _HARMLESS_INITS and case.target.checks_init:
         yield Problem(

@@ -96,7 +96,7 @@ def unreadable_file(case: Case) -> Iterator[Problem]:
 
 @rules.rule("unchecked")
 def unchecked_file(case: Case) -> Iterator[Problem]:
-    """A file is past one of the limits in docs/verify.md, or is a pickle with more in it than plain tensors."""
+    """A file is past one of the limits in docs/security.md, or is a pickle with more in it than plain tensors."""
     for error in case.adapter.errors.values():
         if isinstance(error, UncheckedError):
             yield Problem(f"{error}, so it was not checked.", "Save the adapter again with PEFT's save_pretrained().")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from servable_lora.model import keys
 from servable_lora.model.adapter import Pair
+from servable_lora.model.sources import as_revision
 from servable_lora.rules.case import Case, keys_of
 from servable_lora.rules.core import Family, Problem
 from servable_lora.rules.features import MERGE, SMOKE
@@ -157,8 +158,9 @@ def unchecked_flag(case: Case) -> Iterator[Problem]:
         return
     default = "transformers" if case.architecture and case.architecture.transformers_backend else "vllm"
     names = [name for name in flags.unmodelled if name != "--model-impl" or flags.model_impl != default]
-    trained = case.base.revision if case.base and case.training else None
-    if trained and flags.revision not in (None, "main") and not trained.startswith(str(flags.revision)):
+    named = case.adapter.config and as_revision(case.adapter.config.revision)
+    trained = case.base.revision if case.base and (case.training or named) and not case.is_merged else None
+    if trained and flags.revision and flags.revision != named and not trained.startswith(flags.revision):
         names.append(f"--revision {flags.revision}")
     if names:
         yield Problem(

@@ -45,7 +45,11 @@ _ON = [flag for flag, *_ in _SWITCHES.values()]
 _OFF = [f"--no-{flag[2:]}" for flag in _ON]
 _KNOWN = [*_ON, *_OFF, *_UNMODELLED, *(flags[0] for flags in _WITH_VALUES), "--model"]
 # From 0.35 on, `--disable-x` is `--no-enable-x`, and the reverse (vllm/utils/argparse_utils.py).
-_TWINS = {flag.replace("-enable-", "-disable-"): twin for flag, twin in zip(_ON + _OFF, _OFF + _ON, strict=True)}
+_TWINS = {
+    flag.replace("-enable-", "-disable-"): opposite
+    for flag, opposite in zip(_ON + _OFF, _OFF + _ON, strict=True)
+    if "-enable-" in flag
+}
 _SPELLINGS = _TWINS | {flag: flag for flag in _KNOWN}
 
 

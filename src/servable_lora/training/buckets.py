@@ -9,7 +9,7 @@ import torch.distributed as dist
 BUCKET_BYTES = 64 << 20
 
 
-class NoRoomError(Exception):
+class GatherMemoryError(Exception):
     """A rank lacks the memory for the gather. Every rank raises it."""
 
 
@@ -40,7 +40,7 @@ def all_gather(
         failures += 1  # raising alone would leave the other ranks waiting
     dist.all_reduce(failures)
     if failures.item():
-        raise NoRoomError("a rank is out of memory")
+        raise GatherMemoryError("a rank is out of memory")
 
     for pieces in _buckets([len(source) for source in sources], capacity):
         size = pieces[-1].in_bucket.stop

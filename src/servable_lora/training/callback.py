@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from transformers import TrainerCallback
 
 from servable_lora.errors import PreflightError, UsageError
+from servable_lora.model.files import expanded
 from servable_lora.smoke.options import Smoke, as_smoke
 from servable_lora.smoke.tester import Tester
 from servable_lora.target.server import Wish
@@ -57,7 +58,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         if not isinstance(export_dir, str | os.PathLike | None) or (export_dir and Path(export_dir).is_file()):
             raise UsageError(f"export_dir is {export_dir!r}. It must be the path of a folder.")
         self._preflight, self._on_failure = preflight, on_failure
-        self._export_dir = Path(export_dir).expanduser().absolute() if export_dir else None
+        self._export_dir = expanded(export_dir).absolute() if export_dir else None
         self._wish, self._smoke = Wish.of(vllm, vllm_args), as_smoke(smoke)
         self._loading: dict[str, Any] = {}
         self._saves: Saves | None = None
@@ -74,7 +75,11 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
                 vocab_size = saves.run.base.vocab_size if has_lora and saves.run.base else None
                 if self._preflight != "off":
                     objection = preflight.objection(saves.run) if has_lora else preflight.NO_LORA
-        vocab_size, objection = from_every_rank((vocab_size, objection))[0]
+        views = from_every_rank((saves is not None, vocab_size, objection))
+        _, vocab_size, objection = views[0]
+        if saves and not all(attached for attached, *_ in views):  # or its gathers would wait for that rank
+            saves.stand_down()
+            saves = self._saves = None
         if saves:
             saves.base_vocab_size = vocab_size
         if objection and objection.fatal and self._preflight == "raise":
@@ -111,16 +116,21 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         saves.outcomes.finish()
 
     def _attach(self) -> None:
-        if self._saves:
-            self._saves.release()
+        if earlier := self._saves:
+            earlier.release()
         self._saves, others = None, []
         with contained("take hold of the trainer's saves, so none will be verified"):
             trainer = calling_trainer()
             others = [each for each in trainer.callback_handler.callbacks if isinstance(each, ServableLoRA)]
             job = Job.of(trainer, self._loading)
-            wish = Tester(self._smoke).aim(self._wish) if self._smoke and job.writes else self._wish
+            wish = self._wish
+            if self._smoke and job.writes:
+                with contained("ask the smoke test's vLLM for its version"):
+                    wish = Tester(self._smoke).aim(wish)
             outcomes = Outcomes(job, self._on_failure, self._export_dir)
             self._saves = Saves(trainer, job, wish.target(), outcomes, self._smoke)
+        if earlier and self._saves is None:
+            earlier.stand_down()
         if any(other._options != self._options for other in others):
             raise UsageError("The trainer has two ServableLoRA callbacks with different arguments. Keep one.")
 

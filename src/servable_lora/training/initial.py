@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from peft.tuners.lora import LoraLayer
 
-from servable_lora import atomic
 from servable_lora.model import keys
 from servable_lora.model.adapter import SAFETENSORS_FILE
 from servable_lora.model.config import changes_base
 from servable_lora.model.prompt import INITIAL_FOLDER
 from servable_lora.repair import arrays, inits, names
-from servable_lora.repair.arrays import Array, Planned
+from servable_lora.repair.arrays import Array
 from servable_lora.repair.originals import Originals
 from servable_lora.training import live
 from servable_lora.training.job import Job
@@ -73,8 +72,6 @@ def _choose(job: Job, run: Run, adapter: str, wanted: _Wanted, state: StateDict)
         run.initial[adapter] = inits.read_initial(folder)
     elif not job.state.global_step and restores_the_base(now):
         run.initial[adapter] = now
-        with atomic.beside(folder / SAFETENSORS_FILE) as temporary:
-            arrays.write(temporary, {key: Planned.of(array) for key, array in now.items()})
-            temporary.replace(folder / SAFETENSORS_FILE)
+        arrays.save(folder / SAFETENSORS_FILE, now)
     else:
         logger.warning("The adapter that this run started from is not at hand. Its checkpoints may not convert.")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,8 +14,9 @@ from servable_lora.model import keys
 from servable_lora.model.adapter import SAFETENSORS_FILE, Adapter
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import CONFIG_FILE, parse_config
+from servable_lora.model.files import expanded
 from servable_lora.model.layers import Shape
-from servable_lora.model.sources import read_loaded
+from servable_lora.model.sources import as_revision, read_loaded
 from servable_lora.model.weights import Tensor
 
 _ADAPTER_PART = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+)\.(?P<adapter>[^.]+)")
@@ -99,8 +99,8 @@ def read_base(model: Any, loading: Mapping[str, Any]) -> BaseModel:
     if not name:
         raise ReadError("The model was not loaded from a folder or the Hub, so there is no base to serve it on")
     revisions = [getattr(model.config, "_commit_hash", None), loading.get("revision")]
-    revisions += [config.revision for config in model.peft_config.values() if config.revision != "unsloth"]
-    cache = Path(folder).expanduser() if (folder := loading.get("cache_dir")) else None
+    revisions += [as_revision(config.revision) for config in model.peft_config.values()]
+    cache = expanded(folder) if (folder := loading.get("cache_dir")) else None
     try:
         base = read_loaded(name, next(filter(None, revisions), None), cache)
     except ReadError as error:

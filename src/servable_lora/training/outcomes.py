@@ -160,7 +160,7 @@ class Outcomes:
         evidence = f"{report.evidence} check{f': {parity.in_words()}' if parity else ''}"
         news = [finding for finding in report.findings if finding not in self.told]
         self.told.update(news)
-        summary = "; ".join(filter(None, [evidence * (report.verdict == "servable"), rules]))
+        summary = "; ".join(filter(None, [evidence, rules])) if report.verdict == "servable" else rules
         details = spelled_out(news).replace(" FOLDER ", f" {shlex.quote(report.path)} ")
         logger.log(_LEVELS[report.verdict], "%s (%s)%s", _headline(report), summary, details)
 

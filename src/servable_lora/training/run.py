@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from servable_lora import atomic, pipeline
 from servable_lora.base_weights import examine
 from servable_lora.errors import ReadError
 from servable_lora.manifest import Manifest, write_manifest
-from servable_lora.model.adapter import Adapter, read_adapter
+from servable_lora.model.adapter import Adapter, digests_in, read_adapter
 from servable_lora.model.base import BaseModel
 from servable_lora.model.config import changes_base
 from servable_lora.model.evidence import Repair
@@ -30,6 +32,7 @@ from servable_lora.training.job import Job
 from servable_lora.training.libraries import library_versions
 from servable_lora.training.log import contained
 
+_ANOTHER_BASE = "PEFT converted it for the original model, and this run has only seen what PiSSA left of that"
 _FALSE_START = (
     "PEFT converted it against an adapter that is not known to be the one that this run started from.",
     "Serve the run's output folder or a checkpoint, which the callback has converted.",
@@ -63,7 +66,6 @@ class Run:
         self._libraries = library_versions()
         self.initial: dict[str, dict[str, Array]] = {}
         """What PiSSA and its kin started from, by adapter."""
-        self.resumed = job.state.global_step > 0
         self.best_step: int | None = None
         """Set once training has ended with the best checkpoint loaded."""
 
@@ -108,19 +110,20 @@ class Run:
             subjects[name] = saved = self._read_one(
                 folder / folders[name], functools.partial(self.case, name=name, converted=converted)
             )
-            if initial is not None and not converted:
+            if initial is None or converted:
+                with contained(f"convert {saved.folder}"):
+                    subjects[name] = self._served_form(saved, name)
+            elif changes_base(self._inits.get(name)):
                 subjects[name] = saved.having(refusal=_FALSE_START)
-                continue
-            with contained(f"convert {saved.folder}"):
-                subjects[name] = self._served_form(saved, name)
+            else:
+                subjects[name] = saved.having(base=None, base_error=_ANOTHER_BASE)
         return subjects
 
     def _started_from(self, folder: Path, name: str) -> bool:
         """On resuming, LLaMA-Factory saves the resumed adapter as the initial one, which loses all training before."""
         if (true := self.initial.get(name)) is None:
-            return not (self.resumed and changes_base(self._inits.get(name)))
-        given = inits.read_initial(folder)
-        return all(key not in true or arrays.same(array, true[key]) for key, array in given.items())
+            return False
+        return all(arrays.same(array, true.get(key, array)) for key, array in inits.read_initial(folder).items())
 
     def _read_one(self, path: Path, make_case: Callable[[Adapter], Case]) -> Subject:
         for file, content in self._prompt_files.items():
@@ -157,12 +160,11 @@ class Run:
         """Judge them, and write their manifests: beside each, and in each folder that a user might give for it."""
         folders = {name: folder / inner for name, inner in live.adapter_folders(self.job.model).items()}
         first = None if any(folders[name] == folder for name in subjects) else next(iter(subjects), None)
-        return [
-            self.write(
-                name, subject, [path for path in (folders[name], *[folder] * (name == first)) if path != subject.folder]
-            )
-            for name, subject in subjects.items()
-        ]
+        certified = []
+        for name, subject in subjects.items():
+            places = [folders[name], folder] if name == first else [folders[name]]
+            certified.append(self.write(name, subject, [path for path in places if path != subject.folder]))
+        return certified
 
     def write(self, name: str, subject: Subject, above: list[Path]) -> Certified:
         report = pipeline.assess(subject)
@@ -172,5 +174,6 @@ class Run:
                 write_manifest(subject.folder, manifest)
                 for folder in above:
                     inner = subject.folder.relative_to(folder).as_posix()
-                    write_manifest(folder, pipeline.manifest_of(subject, report, inner, self._libraries))
+                    pointer = pipeline.manifest_of(subject, report, inner, self._libraries)
+                    write_manifest(folder, msgspec.structs.replace(pointer, beside=digests_in(folder)))
         return Certified(name, subject, report, manifest, above)

@@ -17,7 +17,7 @@ from servable_lora.model.adapter import PISSA_HELPERS, holds_adapter
 from servable_lora.smoke.options import Smoke
 from servable_lora.target.server import Target
 from servable_lora.training import hub, initial, live, repeats
-from servable_lora.training.buckets import NoRoomError
+from servable_lora.training.buckets import GatherMemoryError
 from servable_lora.training.job import Job
 from servable_lora.training.log import contained, logger
 from servable_lora.training.outcomes import Outcomes
@@ -45,7 +45,7 @@ class Saves:
         self.trials = None
         if smoke and job.model is not None:
             self.trials = Trials(job, trainer.model_wrapped, smoke, outcomes, self._weights, sharded=bool(self._shards))
-        self._fell_back = False
+        self._fell_back = self._is_off = False
         self._pending: dict[Path, bool] = {}  # the folders that `save_model` is writing, and whether it was refused
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
         if job.model is not None:
@@ -63,6 +63,10 @@ class Saves:
     def release(self) -> None:
         if self._shards:
             self._shards.release()
+
+    def stand_down(self) -> None:
+        """Leave every later save to the stock code."""
+        self._is_off = True
 
     def _names(self) -> live.SavedNames:
         return live.SavedNames(self.job.model, self.base_vocab_size)
@@ -83,7 +87,7 @@ class Saves:
 
     def _save_model(self, trainer: Any, original: Callable[..., Any], call: Call) -> Any:
         model = self.job.model
-        if model is None or live.lora_model(trainer.model) is not model:  # merged and unloaded, say
+        if self._is_off or model is None or live.lora_model(trainer.model) is not model:  # merged and unloaded, say
             return invoke(original, call)
         folder = Path(argument(call, "output_dir") or trainer.args.output_dir)
         by_trainer = argument(call, "_internal_call", False)
@@ -115,7 +119,7 @@ class Saves:
     def _stand_in(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             adapter = self.gather()
-        except (NoRoomError, AttributeError, TypeError) as error:  # these strike every rank alike
+        except (GatherMemoryError, AttributeError, TypeError) as error:  # these strike every rank alike
             if self.job.writes and not self._fell_back:
                 logger.warning("Could not gather the adapter alone (%s). The trainer's own gather is used.", error)
             self._fell_back = True
@@ -135,7 +139,7 @@ class Saves:
 
     def _save_pretrained(self, original: Callable[..., Any], call: Call) -> Any:
         """Adds no communication, because users call it on one rank as often as on all."""
-        if argument(call, "push_to_hub"):  # transformers' own option, which uploads the folder that it is given
+        if self._is_off or argument(call, "push_to_hub"):  # with which transformers uploads the folder that it gets
             return invoke(original, call)
         folder, names = Path(argument(call, "save_directory")), self._names()
         is_main = argument(call, "is_main_process", True)

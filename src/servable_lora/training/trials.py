@@ -45,10 +45,11 @@ class Trials:
     def begin(self) -> None:
         self._probes.begin()
         if self._job.writes:
-            try:
-                Tester(self._smoke).version()
-            except NotRunError as error:
-                logger.warning("As things stand, the smoke test will not run. %s %s", error.detail, error.remedy)
+            with contained("check that the smoke test can run"):
+                try:
+                    Tester(self._smoke).version()
+                except NotRunError as error:
+                    logger.warning("As things stand, the smoke test will not run. %s %s", error.detail, error.remedy)
 
     def record(self) -> None:
         self._probe = self._probes.record()
