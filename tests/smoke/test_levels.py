@@ -97,4 +97,4 @@ def test_without_room_the_callback_falls_back_to_the_loader(base, tmp_path, capl
     tiny.trainer(tiny.lora_model(base), tmp_path, [callback], max_steps=2).train()
     manifest = json.loads((tmp_path / "checkpoint-2/servable_manifest.json").read_text())
     assert (manifest["verdict"], manifest["evidence"], bool(manifest["probe"])) == ("servable", "loader", True)
-    assert "servable-lora verify FOLDER --smoke engine" in caplog.text
+    assert f"servable-lora verify {tmp_path}/checkpoint-2 --smoke engine" in caplog.text

@@ -158,7 +158,7 @@ def tensor_parallel(base, output):
     from transformers.distributed import DistributedConfig
 
     settings = modes.settings("ddp", output, max_steps=2, save_only_model=True)
-    base = tiny.save_base(output / f"base-{scenarios.rank()}", num_key_value_heads=2, intermediate_size=224)
+    base = output.with_name("even-base")
 
     def make_model():
         network = tiny.load(base, distributed_config=DistributedConfig(tp_size=2))

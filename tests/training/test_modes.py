@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support import saved, scenarios
+from tests.support import saved, scenarios, tiny
 from tests.support.adapters import WEIGHTS, Folder
 from tests.support.repairs import fixed
 
@@ -51,9 +51,9 @@ def stack(request):
 @pytest.fixture(scope="module")
 def runs(stack, base, engine, tmp_path_factory):
     chosen = [scenario for scenario in SCENARIOS if runs_on(stack, scenario)]
-    return scenarios.launch(
-        "tests.training.modes_ranks", stack, 2, base, tmp_path_factory.mktemp("modes"), chosen, SMOKE_URL=engine.url
-    )
+    folder = tmp_path_factory.mktemp("modes")
+    tiny.save_base(folder / "even-base", num_key_value_heads=2, intermediate_size=224)  # for tensor parallelism
+    return scenarios.launch("tests.training.modes_ranks", stack, 2, base, folder, chosen, SMOKE_URL=engine.url)
 
 
 @pytest.mark.parametrize("mode", MODES)
