@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.distributed.checkpoint
 from peft import PeftModel
 
 from tests.differential import specimens
@@ -25,6 +26,17 @@ def lopsided(adapter):
 def with_whole_head(adapter):
     head = tiny.load(adapter.config["base_model_name_or_path"]).lm_head.weight.data
     adapter.put({"base_model.model.lm_head.weight": head})
+
+
+def with_frozen_original(adapter):
+    head = adapter.tensors["base_model.model.lm_head.weight"]
+    adapter.put({"base_model.model.lm_head.original_module.weight": head})
+
+
+def only_in_shards(adapter):
+    state = {name.replace(".weight", ".default.weight"): tensor for name, tensor in adapter.tensors.items()}
+    torch.distributed.checkpoint.save({"model": state}, checkpoint_id=adapter.path / "pytorch_model_fsdp_0")
+    adapter.put({Q_B: torch.empty(0)})
 
 
 def renamed(old, new):
@@ -62,6 +74,9 @@ CASES = {  # LoRA's settings, the damage, the target, and the repair
     "olora": ({"init_lora_weights": "olora"}, None, "0.32", "plain-init"),
     "untrained saved head": ({"modules_to_save": ["lm_head"]}, None, "0.32", "drop-copies"),
     "whole head": ({}, with_whole_head, "0.32", "drop-copies"),
+    "frozen original": ({"modules_to_save": ["lm_head"]}, with_frozen_original, "0.32", "drop-unused"),
+    "idle setting": ({}, lambda a: a.configure(bias="lora_only"), "0.32", "drop-settings"),
+    "shards": ({}, only_in_shards, "0.32", "rebuild"),
     "overflow": ({}, lopsided, "0.32", "rebalance"),
 }
 
