@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from servable_lora import pipeline, reading
 from servable_lora.errors import UsageError
@@ -21,7 +21,7 @@ def verify(
     vllm_args: str | None = None,
     smoke: Smoke | str | None = None,
     trust_remote_code: bool = False,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: reading.NamedProgress | None = None,
 ) -> Report:
     """Judge whether vLLM serves an adapter, or each adapter of a training run, as it was trained.
 

@@ -12,7 +12,7 @@ from servable_lora.manifest import MANIFEST_FILE, Manifest, read_manifest
 from servable_lora.model import hub, tokenizer
 from servable_lora.model.adapter import PISSA_HELPERS, WEIGHTS_FILES, digests_in, holds_adapter
 from servable_lora.model.config import CONFIG_FILE
-from servable_lora.model.files import expanded
+from servable_lora.model.files import expanded, unopened
 
 _DEPTH = 16
 _TRAINER_FILES = ("trainer_state.json", "global_step*", "pytorch_model_fsdp*")
@@ -105,7 +105,7 @@ def look(folder: Path, place: tuple[str, ...], step: int | None) -> Location:
     except ReadError as error:
         return Location(folder, folder, place, step, state, manifest_error=str(error))
     except OSError as error:
-        return Location(folder, folder, place, step, state, error=f"The folder cannot be opened ({error.strerror})")
+        return Location(folder, folder, place, step, state, error=unopened(error))
     step = manifest.training.step if manifest.training else step
     return Location(folder / manifest.adapter_path, folder, place, step, state, manifest)
 
@@ -137,7 +137,7 @@ def _walk(folder: Path, place: tuple[str, ...], step: int | None, followed: set[
         holds = holds_adapter(folder)
     except OSError as error:
         if os.path.lexists(folder):  # or rotation has taken it
-            yield dataclasses.replace(here, error=f"The folder cannot be opened ({error.strerror})")
+            yield dataclasses.replace(here, error=unopened(error))
         return
     if children and len(place) == _DEPTH:
         yield dataclasses.replace(here, error=f"The folder's own folders are more than {_DEPTH} deep")

@@ -14,7 +14,7 @@ from servable_lora import atomic
 from servable_lora.errors import ReadError
 from servable_lora.model import keys
 from servable_lora.model.config import CONFIG_FILE, LoraConfig, decode_config
-from servable_lora.model.files import read_small, unreadable
+from servable_lora.model.files import read_small, unopened, unreadable
 from servable_lora.model.headers import read_header
 from servable_lora.model.tokenizer import Tokenizer, read_tokenizer
 from servable_lora.model.weights import Digest, Progress, Tensor, digest, scan
@@ -100,7 +100,7 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
     except (FileNotFoundError, NotADirectoryError):
         neighbours = ()
     except OSError as error:
-        return Adapter(folder_error=f"The folder cannot be opened ({error.strerror})")
+        return Adapter(folder_error=unopened(error))
     adapter = Adapter(neighbours=neighbours, tokenizer=read_tokenizer(folder))
     adapter.is_pissa_helper = Path(os.path.realpath(folder)).name in PISSA_HELPERS
     if CONFIG_FILE not in neighbours and any(name.startswith(atomic.TEMPORARY) for name in neighbours):

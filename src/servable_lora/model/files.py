@@ -24,6 +24,10 @@ def unreadable(path: Path, error: OSError) -> ReadError:
     return ReadError(f"{path.name} cannot be read ({error.strerror or type(error).__name__})")
 
 
+def unopened(error: OSError) -> str:
+    return f"The folder cannot be opened ({error.strerror})"
+
+
 def refuse_placeholder(start: bytes, name: str) -> None:
     """Name what a download leaves in place of a file, given the file's first bytes."""
     if start.startswith(_LFS_POINTER):

@@ -29,6 +29,7 @@ from servable_lora.repair.merge import merge
 from servable_lora.report import AdapterReport
 from servable_lora.rules import Case, judge
 from servable_lora.rules.core import verdict_of
+from servable_lora.rules.features import FIX
 from servable_lora.target.server import Wish
 
 
@@ -82,7 +83,7 @@ def _check_paths(request: Request, folder: Path) -> None:
 def _write(request: Request, found: Subject, location: Location, bases: reading.Bases, stage: Path) -> AdapterReport:
     """Fill `stage`, or leave it empty if nothing could be mended."""
     draft, refusal = None, None
-    tried = "`servable-lora fix --merge`" if request.merge else "`servable-lora fix`"
+    tried = "`servable-lora fix --merge`" if request.merge else FIX
     try:
         draft = _salvage(request, found, location, bases)
         initial = _initial_adapter(request, found.folder) if changes_base(draft.case().init) else None
