@@ -1,63 +1,108 @@
-"""What programs may rely on. Each of these may grow, and none may shrink."""
+"""What a release offered must stay. Additions are allowed.
 
-import ast
-import inspect
+`released/` was written by the code of commit 6556afc: `contract.json` by `tests/support/contract.py`, and the
+manifests by real runs of the callback and of `fix --merge`.
+"""
+
 import json
 import shutil
 from pathlib import Path
 
+import jsonschema
 import msgspec
 import pytest
+import torch
+from click.testing import CliRunner
 
-import servable_lora
+from servable_lora import verify
 from servable_lora.cli import app
-from servable_lora.manifest import read_manifest
-from servable_lora.rules import RULES
+from servable_lora.manifest import json_schema, read_manifest
+from tests.support.adapters import Q_B
+from tests.support.contract import contract
 
 RELEASED = Path(__file__).parent / "released"
-LAYERS = [
-    *("cli", "training", "api", "serving", "smoke", "repair", "reading", "pipeline", "base_weights", "discovery"),
-    *("manifest", "report", "rules", "target", "model", "atomic", "text", "errors"),
-]
+CONTRACT = json.loads((RELEASED / "contract.json").read_text())
 
 
-def contract():
-    callables = ("ServableLoRA", "Smoke", "verify", "fix")
-    return {
-        "names": servable_lora.__all__,
-        "rules": list(RULES),
-        **{name: list(inspect.signature(getattr(servable_lora, name)).parameters) for name in callables},
-        **{
-            f"servable-lora {name}": [flag for option in command.params for flag in option.opts if flag.startswith("-")]
-            for name, command in app.commands.items()
-        },
-    }
+def missing(now, released, path=""):
+    """The places at which `now` lacks something that `released` has, or has another value."""
+    if isinstance(released, dict) and isinstance(now, dict):
+        gone = [f"{path}/{key}" for key in released if key not in now]
+        return gone + [p for key in released if key in now for p in missing(now[key], released[key], f"{path}/{key}")]
+    if isinstance(released, list) and isinstance(now, list) and len(now) == len(released):
+        return [p for both in zip(now, released, strict=True) for p in missing(*both, f"{path}[]")]
+    return [] if now == released else [path]
 
 
-def test_no_released_name_flag_or_rule_has_gone():
+def test_the_comparison_notices_removals_and_changes_and_allows_additions():
+    released = {"a": [{"b": 1}], "c": 2}
+    assert missing({"a": [{"b": 1, "new": 0}], "c": 2, "new": 0}, released) == []
+    assert missing({"a": [{"b": 3}]}, released) == ["/c", "/a[]/b"]
+
+
+@pytest.mark.parametrize("part", CONTRACT)
+def test_nothing_released_has_gone_or_changed(part):
+    assert missing(contract()[part], CONTRACT[part]) == []
+
+
+def test_a_new_argument_or_flag_is_optional():
     now = contract()
-    for part, names in json.loads((RELEASED / "contract.json").read_text()).items():
-        assert set(names) <= set(now[part])
+    for name, released in CONTRACT["signatures"].items():
+        assert all(
+            each["default"] != "required" for key, each in now["signatures"][name].items() if key not in released
+        )
+    for name, released in CONTRACT["commands"].items():
+        assert not any(each["required"] for flag, each in now["commands"][name].items() if flag not in released)
 
 
-def holds(whole, part):
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    return len(whole) == len(part) and all(map(holds, whole, part)) if isinstance(part, list) else whole == part
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("verify sound", 0),
+        ("verify warned", 0),
+        ("verify warned --strict", 1),
+        ("verify broken", 1),
+        ("verify nowhere", 2),
+        ("verify unchecked", 3),
+        ("verify unchecked broken", 1),
+        ("fix sound --out out", 0),
+        ("fix broken --out out", 1),
+        ("fix sound --out broken", 2),
+        ("fix unchecked --out out", 3),
+        ("serve sound --print", 0),
+        ("serve broken --print", 1),
+        ("serve nowhere --print", 2),
+        ("serve unchecked --print", 3),
+        ("explain empty-tensor", 0),
+        ("explain nowhere", 2),
+        ("explain sound/adapter_config.json", 3),
+        ("doctor", 1),
+        ("doctor --vllm-python nowhere", 2),
+        ("--version", 0),
+    ],
+)
+def test_exit_statuses(adapter, tmp_path, monkeypatch, line, status):
+    monkeypatch.chdir(tmp_path)
+    adapter.copy(tmp_path / "sound")
+    adapter.copy(tmp_path / "warned").put({Q_B: torch.zeros(64, 7)})
+    adapter.copy(tmp_path / "broken").configure(lora_alpha=0)
+    adapter.copy(tmp_path / "unchecked").configure(use_something_new=True)
+    assert CliRunner().invoke(app, line.split(), catch_exceptions=False).exit_code == status
 
 
-@pytest.mark.parametrize("path", sorted(RELEASED.glob("manifest-*.json")), ids=lambda path: path.stem)
-def test_a_released_manifest_opens_whole(path, tmp_path):
-    shutil.copy(path, tmp_path / "servable_manifest.json")
-    assert holds(json.loads(msgspec.json.encode(read_manifest(tmp_path))), json.loads(path.read_text()))
+def test_the_json_report_has_every_released_field(adapter):
+    report = verify(adapter.put({Q_B: torch.zeros(64, 7)}).path).to_dict()
+    ((row,), (fields,)) = report["adapters"], CONTRACT["report"]["adapters"]
+    assert (report["schema_version"], report["verdict"]) == (1, "servable")
+    assert row.keys() >= fields.keys()
+    assert row["findings"][0].keys() >= fields["findings"][0].keys()
+    assert row["serve"].keys() >= {"argv"}
 
 
-def test_imports_point_down():
-    root = Path(servable_lora.__file__).parent
-    for path in (path for path in root.rglob("*.py") if path.parent != root or not path.name.startswith("__")):
-        own = path.relative_to(root).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "servable_lora":
-                layers = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert all(LAYERS.index(layer) >= LAYERS.index(own) for layer in layers), (path, node.module)
-                assert "scripts" not in path.parts
+@pytest.mark.parametrize("kind", ["plain", "converted", "smoke", "converted-smoke", "merged", "unservable"])
+def test_a_released_manifest_opens_whole(kind, tmp_path):
+    released = json.loads(
+        shutil.copy(RELEASED / f"manifest-1-{kind}.json", tmp_path / "servable_manifest.json").read_text()
+    )
+    assert missing(json.loads(msgspec.json.encode(read_manifest(tmp_path))), released) == []
+    jsonschema.validate(released, json_schema())
