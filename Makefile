@@ -79,7 +79,7 @@ facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.3
 	uv venv --quiet --clear --python 3.11 .venvs/facts
 	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) $(WITH) \
 		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
-	.venvs/facts/bin/python -m tools.facts src/servable_lora/target/facts
+	.venvs/facts/bin/python -m tools.facts src/servable_lora/engines/vllm/facts
 
 .venvs/uv/.ready:
 	$(PYTHON) -m venv .venvs/uv

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import transformers
 
 from benchmarks.measure import show
-from tests.differential import specimens
+from tests.differential import samples
 from tests.support import vllm, zoo
 
 ARCHITECTURES = ("llama", "qwen3", "gemma3")
@@ -21,21 +21,21 @@ class Seen(NamedTuple):
     as_trained: bool
 
 
-def try_specimens(architecture: str, folder: Path) -> list[Seen]:
-    base, flags, seen = zoo.save(architecture, folder / "base"), specimens.flags_for(architecture), []
+def try_samples(architecture: str, folder: Path) -> list[Seen]:
+    base, flags, seen = zoo.save(architecture, folder / "base"), samples.flags_for(architecture), []
     with vllm.engine(["vllm", "serve", str(base), *flags], folder) as engine:
-        for specimen in specimens.make(base, folder, specimens.kinds_for(architecture, engine=True)):
-            verdict = specimen.adapter.report(vllm=vllm.VERSION, vllm_args=" ".join(flags)).verdict
+        for sample in samples.make(base, folder, samples.kinds_for(architecture, engine=True)):
+            verdict = sample.adapter.report(vllm=vllm.VERSION, vllm_args=" ".join(flags)).verdict
             try:
-                error = engine.error(engine.load(specimen.adapter.path), specimen.log_probabilities)
-                seen.append(Seen(verdict, loads=True, as_trained=error < specimens.TOLERANCE))
+                error = engine.error(engine.load(sample.adapter.path), sample.log_probabilities)
+                seen.append(Seen(verdict, loads=True, as_trained=error < samples.TOLERANCE))
             except urllib.error.HTTPError:
                 seen.append(Seen(verdict, loads=False, as_trained=False))
     return seen
 
 
 def main(folder: Path) -> None:
-    seen = [each for name in ARCHITECTURES for each in try_specimens(name, folder / name)]
+    seen = [each for name in ARCHITECTURES for each in try_samples(name, folder / name)]
     broken, sound = ([each for each in seen if each.as_trained == wanted] for wanted in (False, True))
     ours, theirs = sum(each.verdict == "unservable" for each in broken), sum(not each.loads for each in broken)
     shares = f"{ours / len(broken):.0%} and {theirs / len(broken):.0%}"
@@ -45,7 +45,7 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")  # PEFT's, about the specimens that are odd on purpose
+    warnings.simplefilter("ignore")  # PEFT's, about the samples that are odd on purpose
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -16,7 +16,7 @@ import transformers
 from benchmarks.measure import seconds, show
 from benchmarks.saves import STEPS, lora_model, tokenizer
 from servable_lora import ServableLoRA, verify
-from servable_lora.training import buckets
+from servable_lora.training.sharding import buckets
 from tests.support import cpu_ranks, modes, tiny
 from tests.support.scenarios import rank
 

@@ -1,4 +1,4 @@
-"""Teaches LLaMA-Factory the `servable_lora` entry in a training config.
+"""Lets LLaMA-Factory accept the `servable_lora` entry in a training config.
 
 LLaMA-Factory has no plugin mechanism and refuses unknown keys, so `servable_lora_hook.pth` imports this module as
 Python starts. It imports nothing, and does nothing until LLaMA-Factory's tuner is imported. It then wraps that
@@ -44,7 +44,7 @@ def wrap_run_exp(tuner: "Any") -> None:
         config = tuner.read_args(args)
         if not isinstance(config, dict) or not any(str(key).lower().startswith(ENTRY) for key in config):
             return original(args, callbacks)
-        from servable_lora.training.llamafactory import run_with_entry
+        from servable_lora.training.integrations.llamafactory import run_with_entry
 
         return run_with_entry(original, config, callbacks, from_command_line=args is None)
 

@@ -15,7 +15,7 @@ torch.set_num_threads(1)  # the models are too small to gain from more
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "training" or item.path.name in ("test_merge.py", "test_fuzz.py"):
+        if "training" in item.path.parts[-3:] or item.path.name in ("test_merge.py", "test_fuzz.py"):
             item.add_marker(pytest.mark.slow)
 
 

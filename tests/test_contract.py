@@ -15,8 +15,8 @@ import torch
 from click.testing import CliRunner
 
 from servable_lora import verify
+from servable_lora.artifacts.manifest import json_schema, read_manifest
 from servable_lora.cli import app
-from servable_lora.manifest import json_schema, read_manifest
 from tests.support.adapters import Q_B
 from tests.support.contract import contract
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tomllib
 import trl
 import yaml
 from click.testing import CliRunner
@@ -17,26 +18,15 @@ from peft import LoraConfig
 
 import servable_lora
 from servable_lora.cli import app
-from servable_lora.training.llamafactory import callback_from
+from servable_lora.training.integrations.llamafactory import callback_from
 from tests.support import saved, systems, tiny
 from tests.support.adapters import save_adapter
+from tests.support.docs import PAGES, block_with, blocks
 
 pytestmark = pytest.mark.slow
 
-PAGES = [*systems.ROOT.glob("README*.md"), *systems.ROOT.glob("docs/*.md")]
-RUN_ELSEWHERE = {  # these need another environment
-    "pip install": "test_package.py::test_verify_works_as_installed",
-    "llamafactory-cli train": "training/test_llamafactory.py::test_the_entry_gives_verified_saves",
-    "from llamafactory": "training/test_llamafactory.py::test_without_the_entry_only_an_explicit_callback_acts",
-    "llm = LLM": "cli/test_serve.py::test_the_offline_example_answers",
-    "vllm serve merged": "repair/test_merge.py::test_vllm_",
-    "python -m fastchat": "repair/test_merge.py::test_a_fastchat_worker_answers",
-}
-
-
-def blocks(*languages):
-    found = (block for page in PAGES for block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S))
-    return sorted({text for language, text in found if language in languages})
+NEED_OTHER_ENVIRONMENTS = ("run_exp(", "LLM(")
+"""These blocks are run by `test_llamafactory.py` and `test_serve.py`."""
 
 
 def commands():
@@ -44,14 +34,6 @@ def commands():
     texts += [line.strip() for each in (app, *app.commands.values()) for line in each.help.splitlines()]
     lines = (line.partition("#")[0].strip() for text in texts for line in re.sub(r"\n +\[", " [", text).splitlines())
     return sorted({line for line in lines if re.match(r"[a-z-]+ ", line) and not line.endswith(".")})
-
-
-def is_run_elsewhere(text):
-    test = next((test for start, test in RUN_ELSEWHERE.items() if text.startswith(start)), None)
-    if test:
-        file, name = test.split("::")
-        assert f"def {name}" in (systems.ROOT / "tests" / file).read_text()
-    return test
 
 
 @pytest.fixture(scope="module")
@@ -77,16 +59,27 @@ def workspace(files, tmp_path, monkeypatch):
 @pytest.mark.parametrize("line", commands())
 def test_a_command(workspace, line):
     program, *words = shlex.split(line.replace("/opt/vllm/bin/python", str(systems.python_of("vllm"))))
-    if is_run_elsewhere(line):
-        return
-    if program == "make":
+    if program == "pip":  # `test_package.py` installs it
+        extras = tomllib.loads((systems.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        assert words in [["install", "."], *(["install", f".[{extra}]"] for extra in extras)]
+    elif program == "llamafactory-cli":  # `test_llamafactory.py` trains with these configs
+        entry = yaml.safe_load((systems.ROOT / words[1]).read_text())["servable_lora"]
+        overrides = dict(word.removeprefix("servable_lora.").split("=") for word in words[2:])
+        assert words[0] == "train"
+        assert callback_from((entry if isinstance(entry, dict) else {}) | overrides)
+    elif program in ("vllm", "python"):  # `test_merge.py` serves such a model in vLLM and in FastChat
+        merge = next(each for each in block_with(line, "sh").splitlines() if "--merge" in each)
+        assert CliRunner().invoke(app, shlex.split(merge)[1:]).exit_code == 0
+        assert servable_lora.verify(words[-1]).adapters[0].serve.argv == ("vllm", "serve", str(Path.cwd() / words[-1]))
+        assert words[:-1] in (["serve"], ["-m", "fastchat.serve.model_worker", "--model-path"])
+    elif program == "make":
         assert f"\n{words[0]}:" in (systems.ROOT / "Makefile").read_text()
     elif program == "eval":
         script = f"PATH={sys.prefix}/bin:$PATH; {line}; complete -p servable-lora"
         assert subprocess.run(["bash", "-c", script]).returncode == 0
     elif "[" in line:  # a synopsis
         flags = {flag for option in app.commands[words[0]].params for flag in option.opts}
-        assert set(re.findall(r"--[a-z-]+", line)) <= flags
+        assert set() < set(re.findall(r"--[a-z-]+", line)) <= flags
     else:
         words += ["--print"] * (words[0] == "serve" and "--print" not in words)  # `test_serve.py` starts one
         result = CliRunner().invoke(app, words, catch_exceptions=False)
@@ -94,14 +87,23 @@ def test_a_command(workspace, line):
         assert result.output
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code[:40])
+SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\(path, \*", code)]
+PROGRAMS = [
+    code for code in blocks("python") if code not in SIGNATURES and not any(map(code.count, NEED_OTHER_ENVIRONMENTS))
+]
+
+
+@pytest.mark.parametrize("code", SIGNATURES, ids=lambda code: code[:10])
+def test_a_signature(code):
+    exec(f"def {code.partition(' ->')[0].strip()}: pass", names := {})
+    name = code.partition("(")[0]
+    shown, real = (inspect.signature(each).parameters for each in (names[name], getattr(servable_lora, name)))
+    assert {n: (p.kind, p.default) for n, p in shown.items()} == {n: (real[n].kind, real[n].default) for n in shown}
+    assert real.keys() - shown.keys() <= {"progress", "trust_remote_code"}
+
+
+@pytest.mark.parametrize("code", PROGRAMS, ids=lambda code: code[:40])
 def test_python(workspace, base, monkeypatch, code):
-    if is_run_elsewhere(code):
-        return
-    if signature := re.match(r"(verify|fix)\(path, \*", code):
-        known = inspect.signature(getattr(servable_lora, signature[1])).parameters
-        assert all(repr(known[name].default) == value for name, value in re.findall(r"(\w+)=(\w+)", code))
-        return
     shutil.rmtree("runs/pirate" if "SFTTrainer" in code else "broken")
     sft, small = trl.SFTTrainer, functools.partial(trl.SFTConfig, use_cpu=True, bf16=False, max_steps=2, report_to=[])
 
@@ -114,8 +116,17 @@ def test_python(workspace, base, monkeypatch, code):
     names = {name: getattr(servable_lora, name) for name in servable_lora.__all__}
     names |= {"SFTTrainer": on_the_tiny_base, "LoraConfig": LoraConfig, "dataset": tiny.token_rows()}
     exec(code.replace("/opt/vllm/bin/python", sys.executable), names)
-    if "save_model()" in code:
+    if "trainer" in names:
+        if "trainer.save_model()" not in code:
+            names["trainer"].train()
+            names["trainer"].save_model()
         assert saved.manifest(Path("runs/pirate"))["verdict"] == "servable"
+    elif "report" in names:
+        assert names["report"].verdict == "servable"
+    else:
+        assert {
+            type(eval(line.replace("/opt/vllm/bin/python", sys.executable), names)) for line in code.splitlines()
+        } == {servable_lora.ServableLoRA}
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))

@@ -11,8 +11,10 @@ import torch
 import torch.distributed.checkpoint
 
 from servable_lora import UsageError, fix, verify
-from servable_lora.smoke.signatures import SIGNATURES, diagnose
+from servable_lora.engines.diagnosis import diagnose
+from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
 from tests.support.adapters import WEIGHTS, Folder, save_adapter
+from tests.support.repairs import dense_updates
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "25"))
 ZERO = "zero/zero_pp_rank_0_mp_rank_00_{}_states.pt"
@@ -54,14 +56,20 @@ def test_a_damaged_file_gives_a_verdict(base, tmp_path, name):
     if name.endswith("manifest.json"):
         fix(adapter.path.rename(tmp_path / "source"), out=adapter.path)
     draw, content = random.Random(name), (tmp_path / name).read_bytes()
-    verdicts = set()
+    verdicts, sound = set(), dense_updates(adapter) if not name.endswith(".bin") else None
     for number in range(ROUNDS):
         (tmp_path / name).write_bytes(damaged(draw, name, content))
         for report in (verify(adapter.path), fix(adapter.path, out=tmp_path / "out", merge=number % 5 == 0)):
             verdicts.add(json.loads(json.dumps(report.to_dict()))["adapters"][0]["verdict"])
+        if report.verdict == "servable" and number % 5 and not name.startswith("adapter/adapter_"):
+            torch.testing.assert_close(dense_updates(Folder(tmp_path / "out")), sound, rtol=0, atol=0)
+        assert (tmp_path / "out").exists() == (report.verdict != "unservable")
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
-    assert verdicts <= {"servable", "unservable", "inconclusive"}
     assert verdicts != {"servable"} or "tokenizer" in name or name == "base/config.json"
+
+
+def merges(report):
+    return any("--merge" in (finding.fix or ()) for finding in report.findings)
 
 
 def test_any_names_give_a_verdict_and_a_repair_keeps_every_value(adapter, tmp_path):
@@ -72,8 +80,9 @@ def test_any_names_give_a_verdict_and_a_repair_keeps_every_value(adapter, tmp_pa
         chosen = draw.sample(sorted(sound), draw.choice([1, len(sound)]))
         names = {old: ".".join([*old.split(".")[:at], *added, *old.split(".")[at + cut :]]) for old in chosen}
         stored = adapter.store({names.get(name, name): tensor for name, tensor in sound.items()}).tensors
-        assert adapter.outcome()[0] in ("servable", "unservable", "inconclusive")
-        if fix(adapter.path, out=tmp_path / "out").verdict == "servable":
+        found, verdict = adapter.report(), fix(adapter.path, out=tmp_path / "out").verdict
+        assert (found.verdict == "servable" or bool(found.findings[0].fix)) <= (verdict == "servable" or merges(found))
+        if verdict == "servable":
             sums = [
                 sorted(t.sum().item() for t in each.values()) for each in (Folder(tmp_path / "out").tensors, stored)
             ]
@@ -122,19 +131,22 @@ def test_any_flags_give_a_verdict_or_a_usage_error(adapter):
         "--max",
         "--revision",
     ]
-    for _ in range(ROUNDS):
+    verdicts = set()
+    for _ in range(4 * ROUNDS):
         with contextlib.suppress(UsageError):
             flags = " ".join(draw.choices(words, k=draw.randint(0, 4)))
-            assert (adapter.outcome(vllm_args=flags)[0] == "servable") <= ("--enable-lora" in flags)
+            verdicts.add(verdict := adapter.outcome(vllm_args=flags)[0])
+            assert (verdict == "servable") <= ("--enable-lora" in flags)
+    assert verdicts >= {"servable", "unservable"}
 
 
 def test_noise_is_no_signature():
-    assert not diagnose(random.Random(0).randbytes(10_000 * ROUNDS))
+    assert not diagnose(KNOWN_ERRORS, random.Random(0).randbytes(10_000 * ROUNDS))
 
 
 def test_a_signature_is_found_in_any_noise_and_any_pieces():
     draw = random.Random(0)
-    for signature in draw.choices([each for each in SIGNATURES if not each.symptom], k=ROUNDS):
+    for signature in draw.choices([each for each in KNOWN_ERRORS if not each.symptom], k=ROUNDS):
         log = draw.randbytes(draw.randrange(9000)) + b"\n " + signature.texts[0].encode() + draw.randbytes(300)
         size = draw.randint(50, 5000)
-        assert signature in diagnose(log[start : start + size] for start in range(0, len(log), size))
+        assert signature in diagnose(KNOWN_ERRORS, (log[start : start + size] for start in range(0, len(log), size)))

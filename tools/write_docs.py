@@ -4,13 +4,13 @@ import json
 import sys
 from pathlib import Path
 
-from servable_lora.manifest import json_schema
-from servable_lora.rules import FAMILIES
+from servable_lora.artifacts.manifest import json_schema
+from servable_lora.engines.choice import DEFAULT_ENGINE
 
 INTRODUCTION = """\
 # Rules
 
-<!-- Written by `make docs` from src/servable_lora/rules/. -->
+<!-- Written by `make docs` from the rules in the source. -->
 
 An **error** makes an adapter not servable. An **unchecked** rule makes the verdict inconclusive: its findings have
 the severity `warning` and `"unchecked": true`. A **warning** changes only the exit status under `--strict`. Errors
@@ -20,8 +20,8 @@ marked **stops preflight** have no remedy by a flag or an exact repair. Rule nam
 
 def rule_reference() -> str:
     parts = [INTRODUCTION]
-    for title, rules in FAMILIES.items():
-        parts.append(f"## {title}\n")
+    for rules in DEFAULT_ENGINE.rule_groups:
+        parts.append(f"## {rules.title}\n")
         for rule in rules:
             parts.append(f"### `{rule.name}`\n\n*{rule.label}.* {rule.explanation}\n")
     return "\n".join(parts)

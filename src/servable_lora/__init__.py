@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from servable_lora.api import fix, verify
+    from servable_lora.artifacts.findings import Finding
+    from servable_lora.artifacts.report import AdapterReport, Report
     from servable_lora.errors import NotServableError, PreflightError, UsageError
-    from servable_lora.report import AdapterReport, Report
-    from servable_lora.rules import Finding
-    from servable_lora.smoke.options import Smoke
+    from servable_lora.smoke.settings import Smoke
     from servable_lora.training.callback import ServableLoRA
+    from servable_lora.workflows.fixing import fix
+    from servable_lora.workflows.verification import verify
 
 __all__ = [
     "AdapterReport",
@@ -23,19 +24,20 @@ __all__ = [
     "fix",
     "verify",
 ]
-_HOMES = {
-    "api": ("fix", "verify"),
+_MODULES = {
+    "workflows.fixing": ("fix",),
+    "workflows.verification": ("verify",),
     "errors": ("NotServableError", "PreflightError", "UsageError"),
-    "report": ("AdapterReport", "Report"),
-    "rules": ("Finding",),
-    "smoke.options": ("Smoke",),
+    "artifacts.report": ("AdapterReport", "Report"),
+    "artifacts.findings": ("Finding",),
+    "smoke.settings": ("Smoke",),
     "training.callback": ("ServableLoRA",),
 }
 
 
 def __getattr__(name: str) -> object:
     """Import on first use: the callback needs torch, and the command line must be ready for Ctrl-C at once."""
-    if (home := next((home for home, names in _HOMES.items() if name in names), None)) is None:
+    if (home := next((home for home, names in _MODULES.items() if name in names), None)) is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
         return getattr(importlib.import_module(f"{__name__}.{home}"), name)

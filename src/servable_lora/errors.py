@@ -18,4 +18,28 @@ class ReadError(Exception):
 
 
 class UncheckedError(ReadError):
-    """An input may be sound, but is past one of our limits or in a form that we do not read."""
+    """An input may be valid, but is past one of our limits or in a form that we do not read."""
+
+
+class ExplainedError(Exception):
+    """Internal: a failure that becomes a finding, with what to do about it."""
+
+    def __init__(self, detail: str, remedy: str) -> None:
+        super().__init__(detail)
+        self.detail, self.remedy = detail, remedy
+
+
+class RefusalError(ExplainedError):
+    """A repair would have been a guess."""
+
+
+class NotRunError(ExplainedError):
+    """A smoke test has no result because of the environment or the server, and not because of the adapter."""
+
+
+class HttpError(Exception):
+    """A server answered with an error status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status

@@ -18,7 +18,7 @@ def did_you_mean(word: str, choices: Sequence[str]) -> str:
     return "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(word, choices, n=1))
 
 
-def nearest(word: str, choices: Sequence[str]) -> str:
+def choices_hint(word: str, choices: Sequence[str]) -> str:
     """A sentence or two that lead from a mistyped word to the right one."""
     return f"{did_you_mean(word, choices)}The choices are {', '.join(choices)}."
 

@@ -2,8 +2,9 @@ import pytest
 from click.testing import CliRunner
 
 from servable_lora.cli import app
-from servable_lora.rules import RULES
-from servable_lora.smoke.signatures import SIGNATURES, diagnose
+from servable_lora.engines.choice import RULES
+from servable_lora.engines.diagnosis import diagnose
+from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
 
 TRITON = """\
 INFO Loading model weights took 14.2 GB
@@ -35,12 +36,12 @@ def explain(what, log=None):
 
 @pytest.mark.parametrize(("log", "name"), LOGS.items(), ids=list(LOGS.values()))
 def test_the_root_cause_alone_is_named(log, name):
-    assert [found.name for found in diagnose(log.encode())] == [name]
+    assert [found.name for found in diagnose(KNOWN_ERRORS, log.encode())] == [name]
 
 
-@pytest.mark.parametrize("signature", SIGNATURES, ids=lambda each: each.name)
+@pytest.mark.parametrize("signature", KNOWN_ERRORS, ids=lambda each: each.name)
 def test_no_signature_hides_behind_another(signature):
-    assert all(diagnose(text.encode())[0] == signature for text in signature.texts)
+    assert all(diagnose(KNOWN_ERRORS, text.encode())[0] == signature for text in signature.texts)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "gbk"])
@@ -52,7 +53,7 @@ def test_any_encoding_and_any_line_breaks(tmp_path, encoding, mangle):
 
 
 def test_a_signature_across_two_reads():
-    assert diagnose([b"x" * 5000 + b"cannot fi", b"nd -lcuda"])[0].name == "libcuda"
+    assert diagnose(KNOWN_ERRORS, [b"x" * 5000 + b"cannot fi", b"nd -lcuda"])[0].name == "libcuda"
 
 
 def test_it_says_when_it_knows_no_cause():

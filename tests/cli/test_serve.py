@@ -1,3 +1,4 @@
+import ast
 import json
 import shlex
 import sys
@@ -11,6 +12,7 @@ from examples import cpu_vllm
 from servable_lora.cli import app
 from tests.support import systems, tiny, vllm
 from tests.support.adapters import Q_B, Folder, as_if_trained, save_adapter
+from tests.support.docs import block_with
 
 
 def printed(*words):
@@ -90,6 +92,16 @@ def test_the_offline_example_answers_as_the_trained_model(base, tmp_path, interf
     ).input_ids
     want = model.generate(input_ids=ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :].tolist()
     assert f"tokens: {want}" in (tmp_path / "log").read_text()
+
+
+def test_the_docs_make_the_calls_of_the_offline_example():
+    def calls(code):
+        found = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call))
+        return {ast.unparse(call.func): (len(call.args), {k.arg for k in call.keywords} - {None}) for call in found}
+
+    shown, run = calls(block_with("LLM(", "python")), calls((systems.ROOT / "examples/offline.py").read_text())
+    assert (shown["LLM"], shown["LoRARequest"]) == (run["LLM"], run["LoRARequest"])
+    assert shown["llm.generate"][1] == run["llm.generate"][1]
 
 
 def test_a_run_stands_for_its_last_checkpoint_and_other_folders_for_none(adapter, tmp_path):

@@ -94,7 +94,7 @@ def test_a_long_run_names_each_failure_once_and_keeps_a_row_to_a_line(adapter, t
     (folders[3].path / WEIGHTS).unlink()
     code, out, _ = run(folders[0].path.parent, "--quiet")
     assert [line.split()[1] for line in out.splitlines()[1:4]] == [str(folder.path) for folder in folders[1:4]]
-    assert (code, out.count("is missing"), out.count("likewise"), "✓" in out) == (1, 2, 1, False)
+    assert (code, out.count("is missing"), out.count("also in"), "✓" in out) == (1, 2, 1, False)
     assert out.endswith("2 servable, 3 not servable.\n")
 
 

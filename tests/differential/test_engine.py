@@ -6,7 +6,7 @@ import urllib.error
 import pytest
 
 from servable_lora import fix
-from tests.differential import specimens
+from tests.differential import samples
 from tests.support import vllm, zoo
 
 pytestmark = pytest.mark.slow
@@ -15,16 +15,16 @@ ON_THE_TRANSFORMERS_BACKEND = ["phi", "olmo2", "smollm3", "smolvlm"]  # whose em
 SWEPT = [pytest.param(name, marks=pytest.mark.sweep) for name in [*zoo.TEXT, *zoo.MULTIMODAL] if name != "llama"]
 
 
-def reproduces(engine, folder, specimen):
+def reproduces(engine, folder, sample):
     try:
-        return engine.error(engine.load(folder), specimen.log_probabilities) < specimens.TOLERANCE
+        return engine.error(engine.load(folder), sample.log_probabilities) < samples.TOLERANCE
     except urllib.error.HTTPError:
         return False
 
 
 @pytest.mark.parametrize("architecture", ["llama", *SWEPT])
 def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tmp_path):
-    flags = specimens.flags_for(architecture)
+    flags = samples.flags_for(architecture)
     with contextlib.ExitStack() as stack:
         if architecture == "llama":
             base, engine = request.getfixturevalue("base"), request.getfixturevalue("engine")
@@ -33,13 +33,13 @@ def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tm
             engine = stack.enter_context(vllm.engine(["vllm", "serve", str(base), *flags], tmp_path))
         server = {"vllm": vllm.VERSION, "vllm_args": " ".join(flags)}
         ours, theirs, repairs = {}, {}, {}
-        for specimen in specimens.make(base, tmp_path, specimens.kinds_for(architecture, engine=True)):
-            ours[specimen.name] = specimen.adapter.report(**server).verdict
-            theirs[specimen.name] = "servable" if reproduces(engine, specimen.adapter.path, specimen) else "unservable"
-            (result,) = fix(specimen.adapter.path, out=tmp_path / "fixed" / specimen.name, **server).adapters
+        for sample in samples.make(base, tmp_path, samples.kinds_for(architecture, engine=True)):
+            ours[sample.name] = sample.adapter.report(**server).verdict
+            theirs[sample.name] = "servable" if reproduces(engine, sample.adapter.path, sample) else "unservable"
+            (result,) = fix(sample.adapter.path, out=tmp_path / "fixed" / sample.name, **server).adapters
             if result.verdict == "servable":
-                assert reproduces(engine, result.path, specimen), (specimen.name, result.repairs)
-                repairs[specimen.name] = {repair.name for repair in result.repairs}
+                assert reproduces(engine, result.path, sample), (sample.name, result.repairs)
+                repairs[sample.name] = {repair.name for repair in result.repairs}
     open_questions = {name for name, verdict in ours.items() if verdict == "inconclusive"}
     assert open_questions <= ({"embedding", "head"} if architecture in ON_THE_TRANSFORMERS_BACKEND else set())
     assert ours == theirs | dict.fromkeys(open_questions, "inconclusive")

@@ -8,12 +8,12 @@ import os
 
 import pytest
 
-from tests.differential import specimens
+from tests.differential import samples
 from tests.support import systems, zoo
 
 pytestmark = pytest.mark.slow
 
-SCRIPT = systems.ROOT / "src/servable_lora/smoke/scripts/meta_model.py"
+SCRIPT = systems.ROOT / "src/servable_lora/engines/vllm/scripts/meta_model.py"
 SERVERS = {
     "default": ("", {}),
     "everything": (
@@ -32,11 +32,11 @@ SERVERS = {
 
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
-    """What vLLM made of each specimen on each server, in one process."""
+    """What vLLM made of each sample on each server, in one process."""
     folder, jobs, made = tmp_path_factory.mktemp("loader"), {}, {}
     for name in zoo.NAMES:
         base = zoo.save(name, folder / name / "base")
-        made[name] = list(specimens.make(base, folder / name, specimens.kinds_for(name, engine=False)))
+        made[name] = list(samples.make(base, folder / name, samples.kinds_for(name, engine=False)))
         for server, (_, options) in SERVERS.items():
             mixed = options.get("enable_mixed_moe_lora_format", False)
             adapters = [
@@ -52,12 +52,12 @@ def loaded(tmp_path_factory):
     return reply["version"], made, dict(zip(jobs, reply["jobs"], strict=True))
 
 
-def applies_all(specimen, seen):
+def applies_all(sample, seen):
     if "error" in seen:
         return False
-    idle = specimen.name == "idle tower"
-    lost = [key for key in seen["unused"] if not (idle and specimens.TOWER.search(key))]
-    return not lost and set(seen["scales"].values()) == specimen.scales
+    idle = sample.name == "idle tower"
+    lost = [key for key in seen["unused"] if not (idle and samples.TOWER.search(key))]
+    return not lost and set(seen["scales"].values()) == sample.scales
 
 
 @pytest.mark.parametrize("server", SERVERS)
@@ -67,9 +67,9 @@ def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, archite
     reply = replies[architecture, server]
     assert "error" not in reply, reply["error"]
     ours, theirs = {}, {}
-    for specimen, seen in zip(made[architecture], reply["adapters"], strict=True):
-        report = specimen.adapter.report(vllm=version, vllm_args=f"--enable-lora {SERVERS[server][0]}")
-        ours[specimen.name] = report.verdict
-        theirs[specimen.name] = "servable" if applies_all(specimen, seen) else "unservable"
+    for sample, seen in zip(made[architecture], reply["adapters"], strict=True):
+        report = sample.adapter.report(vllm=version, vllm_args=f"--enable-lora {SERVERS[server][0]}")
+        ours[sample.name] = report.verdict
+        theirs[sample.name] = "servable" if applies_all(sample, seen) else "unservable"
     assert ours == theirs
     assert theirs["compiled"] == "unservable"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests.differential import specimens
+from tests.differential import samples
 from tests.support import tiny, zoo
 from tests.support.repairs import dense_updates, fixed
 
@@ -14,8 +14,8 @@ def bases(tmp_path_factory):
     return {name: zoo.save(name, tmp_path_factory.mktemp(name)) for name in ("qwen3_moe", "mixtral", "gpt_oss")}
 
 
-def specimen(base, folder, kind):
-    return next(specimens.make(base, folder, {kind: specimens.MIXTURE[kind]}))
+def sample(base, folder, kind):
+    return next(samples.make(base, folder, {kind: samples.MIXTURE[kind]}))
 
 
 def peft_s_updates(base, adapter):
@@ -30,7 +30,7 @@ def peft_s_updates(base, adapter):
     ("name", "parts"), [("qwen3_moe", ["gate_proj", "up_proj", "down_proj"]), ("mixtral", ["w1", "w3", "w2"])]
 )
 def test_fused_to_per_expert(bases, tmp_path, name, parts, kind):
-    adapter = specimen(bases[name], tmp_path, kind).adapter
+    adapter = sample(bases[name], tmp_path, kind).adapter
     result, repairs = fixed(adapter.path, tmp_path / "out")
     assert "expert-layout" in repairs
     assert result.outcome(vllm_args="--enable-lora")[0] == "servable"
@@ -47,7 +47,7 @@ def test_fused_to_per_expert(bases, tmp_path, name, parts, kind):
 
 
 def test_per_expert_to_fused_where_gate_and_up_interleave(bases, tmp_path):
-    made = specimen(bases["gpt_oss"], tmp_path, "per expert")
+    made = sample(bases["gpt_oss"], tmp_path, "per expert")
     adapter, original = made.adapter, made.adapter.tensors
     for gate in (name for name in original if name.endswith("gate_proj.lora_B.weight")):
         up = gate.replace("gate_proj", "up_proj")
@@ -60,14 +60,14 @@ def test_per_expert_to_fused_where_gate_and_up_interleave(bases, tmp_path):
 
 
 def test_missing_experts_become_zeros(bases, tmp_path):
-    adapter = specimen(bases["qwen3_moe"], tmp_path, "per expert, one missing").adapter
+    adapter = sample(bases["qwen3_moe"], tmp_path, "per expert, one missing").adapter
     before, after = dense_updates(adapter), dense_updates(fixed(adapter.path, tmp_path / "out")[0])
     assert len(after) == len(before) + 6
     torch.testing.assert_close(after, {name: before.get(name, 0 * update) for name, update in after.items()})
 
 
 def test_factors_whose_roles_an_older_peft_swapped(bases, tmp_path):
-    adapter = specimen(bases["qwen3_moe"], tmp_path, "fused").adapter
+    adapter = sample(bases["qwen3_moe"], tmp_path, "fused").adapter
     want, tensors = dense_updates(fixed(adapter.path, tmp_path / "want")[0]), adapter.tensors
     for a in (name for name in tensors if ".experts." in name and "lora_A" in name):
         b = a.replace("lora_A", "lora_B")

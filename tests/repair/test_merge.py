@@ -7,7 +7,7 @@ from peft import PeftModel, get_peft_model
 
 from examples import cpu_vllm
 from servable_lora import fix
-from tests.differential import specimens
+from tests.differential import samples
 from tests.support import systems, tiny, vllm, zoo
 from tests.support.repairs import refusal
 
@@ -75,7 +75,7 @@ def test_a_model_that_stores_its_inputs_first(tmp_path):
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss"])
 def test_experts(tmp_path, name):
     base = in_float32(zoo.save(name, tmp_path / "base"))
-    (made,) = specimens.make(base, tmp_path, {"fused": specimens.MIXTURE["fused, patterns"]})
+    (made,) = samples.make(base, tmp_path, {"fused": samples.MIXTURE["fused, patterns"]})
     got = tiny.log_probabilities(zoo.load(merged(made.adapter.path, tmp_path / "out")))
     assert torch.allclose(got, made.log_probabilities, atol=1e-3)
 

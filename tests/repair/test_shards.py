@@ -8,16 +8,12 @@ import torch
 import torch.distributed.checkpoint
 
 from tests.support.adapters import Q_B, WEIGHTS
-from tests.support.repairs import fixed, refusal
+from tests.support.repairs import fixed, refusal, save_fsdp_shards
 
 
 @pytest.fixture
 def shards(adapter):
-    folder = adapter.path / "pytorch_model_fsdp_0"
-    frozen = {"base_model.model.model.norm.weight": torch.ones(64)}
-    state = {name.replace(".weight", ".default.weight"): tensor for name, tensor in adapter.tensors.items()}
-    torch.distributed.checkpoint.save({"model": state | frozen}, checkpoint_id=folder)
-    return folder
+    return save_fsdp_shards(adapter, **{"base_model.model.model.norm.weight": torch.ones(64)})
 
 
 def test_a_truncated_file_is_rebuilt_from_the_folder_s_own_shards(adapter, shards, tmp_path):
@@ -34,7 +30,7 @@ def test_shards_from_another_step(adapter, shards, tmp_path):
 def test_a_missing_or_short_file_is_named(adapter, shards, tmp_path):
     adapter.store({})
     os.truncate(shards / "__0_0.distcp", 5000)
-    assert "__0_0.distcp is cut short" in refusal(adapter.path, tmp_path / "out")
+    assert "__0_0.distcp is truncated" in refusal(adapter.path, tmp_path / "out")
     (shards / "__0_0.distcp").unlink()
     assert "__0_0.distcp is missing" in refusal(adapter.path, tmp_path / "out")
 

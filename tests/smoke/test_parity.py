@@ -10,12 +10,11 @@ import pytest
 import torch
 from peft import get_peft_model
 
-from servable_lora import reading
-from servable_lora.model.evidence import Probe
-from servable_lora.smoke.client import Server
+from servable_lora.artifacts.evidence import Probe
+from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
 from servable_lora.smoke.scripts import probe
-from servable_lora.smoke.served import Trial
-from servable_lora.target.server import Wish
+from servable_lora.smoke.server_test import ServerTest
+from servable_lora.workflows import reading
 from tests.support import tiny, vllm, zoo
 from tests.support.adapters import Folder
 
@@ -83,12 +82,12 @@ def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, 
             base = download(name) if name == REAL else zoo.save(name, tmp_path / "base")
             command = ["vllm", "serve", str(base), "--enable-lora", "--dtype", dtype]
             engine = stack.enter_context(vllm.engine(command, tmp_path))
-        trial = Trial(Server(engine.url, None, 300), tmp_path)
+        trial = ServerTest(DEFAULT_ENGINE.connect(engine.url, None, 300), tmp_path)
         ids = trial.probe_ids()
 
         def outcome(adapter, model):
             recorded = model if isinstance(model, Probe) else record(model)
-            return trial.run(next(reading.read(adapter.path, None, Wish())), recorded)
+            return trial.run(next(reading.Reader(None, TargetOptions()).read(adapter.path)), recorded)
 
         def record(model):
             return msgspec.convert(probe.record(model, "default", ids, "cpu"), Probe)

@@ -7,7 +7,7 @@ import msgspec
 
 import servable_lora
 from servable_lora.cli import app
-from servable_lora.rules import RULES
+from servable_lora.engines.choice import RULES
 
 
 def _parameters(function):

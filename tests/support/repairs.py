@@ -2,8 +2,14 @@
 
 import math
 import re
+import shlex
+from pathlib import Path
+
+import torch.distributed.checkpoint
+from click.testing import CliRunner
 
 from servable_lora import fix
+from servable_lora.cli import app
 from tests.support.adapters import Folder
 
 
@@ -18,6 +24,27 @@ def refusal(folder, out, **options):
     (report,) = fix(folder, out=out, **options).adapters
     assert (report.verdict, out.exists()) == ("unservable", False)
     return " ".join(f"{finding.message} {finding.remedy}" for finding in report.findings)
+
+
+def printed_repair(*words):
+    """The words after `servable-lora` in the repair command that `verify` prints, if it prints one."""
+    lines = CliRunner().invoke(app, ["verify", *map(str, words)], catch_exceptions=False).stdout.splitlines()
+    return next((shlex.split(line)[1:] for line in lines if line.startswith("  servable-lora fix ")), None)
+
+
+def run_printed_repair(*words):
+    """The command, and the folder that it wrote."""
+    command = printed_repair(*words)
+    assert command, "no repair command was printed"
+    result = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert result.exit_code == 0, (command, result.output)
+    return command, Path(command[-1]).absolute()
+
+
+def save_fsdp_shards(adapter, **others):
+    state = {name.replace(".weight", ".default.weight"): tensor for name, tensor in adapter.tensors.items()}
+    torch.distributed.checkpoint.save({"model": state | others}, checkpoint_id=adapter.path / "pytorch_model_fsdp_0")
+    return adapter.path / "pytorch_model_fsdp_0"
 
 
 def dense_updates(adapter):

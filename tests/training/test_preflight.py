@@ -2,7 +2,7 @@ import pytest
 from peft import IA3Config, get_peft_model
 
 from servable_lora import PreflightError, ServableLoRA
-from servable_lora.target import server
+from servable_lora.engines import choice
 from tests.support import saved, tiny
 from tests.support.adapters import Folder
 
@@ -59,7 +59,7 @@ def test_off_says_nothing_until_the_first_save(base, tmp_path, caplog):
         ({"r": 64}, {"vllm_args": "--enable-lora"}, "--max-lora-rank 64"),
     ],
 )
-def test_what_a_flag_can_mend_only_warns(base, tmp_path, caplog, lora, options, warning):
+def test_what_a_flag_can_solve_only_warns(base, tmp_path, caplog, lora, options, warning):
     tiny.trainer(tiny.lora_model(base, **lora), tmp_path, [ServableLoRA(**options)], save_strategy="no").train()
     assert warning in caplog.text
 
@@ -68,12 +68,11 @@ def test_an_inferred_version_warns_where_a_given_one_stops(tmp_path, caplog, mon
     base = tiny.save_base(tmp_path / "base", "phi3")
     with pytest.raises(PreflightError, match="qkv_proj"):
         tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(vllm="0.35")]).train()
-    with monkeypatch.context() as patch:
-        patch.setattr(server, "find_spec", lambda name: True)
-        patch.setattr(server, "version_of", lambda name: "0.35.0")
-        callback = ServableLoRA()
-    tiny.trainer(tiny.lora_model(base), tmp_path, [callback], save_strategy="no").train()
+    monkeypatch.setattr(choice, "find_spec", lambda name: True)
+    monkeypatch.setattr(choice, "installed_version", lambda name: "0.35.0")
+    tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA()], max_steps=2).train()
     assert "qkv_proj" in caplog.text
+    assert saved.manifest(tmp_path / "checkpoint-2")["target"]["source"] == "installed"
 
 
 def test_a_base_that_was_never_saved_is_inconclusive(base, tmp_path):

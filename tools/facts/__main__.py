@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.update(VLLM_LOGGING_LEVEL="CRITICAL", HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="error")
-sys.path.insert(0, str(Path(__file__).parents[2] / "src/servable_lora/smoke/scripts"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "src/servable_lora/engines/vllm/scripts"))
 
 import meta_model
 

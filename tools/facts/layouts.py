@@ -1,4 +1,4 @@
-"""Reading a `Layout` (see `target/facts.py`) from a model that vLLM has built."""
+"""Reading a `Layout` (see `artifacts/layout.py`) from a model that vLLM has built."""
 
 import contextlib
 import itertools
@@ -37,19 +37,23 @@ def of(candidates: Iterable[configs.Candidate], folder: Path) -> dict[str, Any]:
 
 def _layout(config: Any, trained_class: Any, folder: Path) -> dict[str, Any]:
     model = Built(config, trained_class, folder / "default")
-    fates, experts, packed = model.fates(), model.experts(), model.packed()
+    supports, experts, packed = model.supports(), model.experts(), model.packed()
     for number, variant in enumerate(configs.variants(config)):
         with contextlib.suppress(Exception):
             other = Built(variant, trained_class, folder / str(number))
-            fates, experts, packed = other.fates() | fates, experts or other.experts(), other.packed() | packed
-    if "applied" not in fates.values():
+            supports, experts, packed = other.supports() | supports, experts or other.experts(), other.packed() | packed
+    if "applied" not in supports.values():
         raise ValueError("no layer takes LoRA")
-    facts = {"renames": model.renames, "modules": _by_fate(fates), "packed": packed}
-    if "embedding" in fates.values():
+    facts = {"renames": model.renames, "modules": _by_support(supports), "packed": packed}
+    if "embedding" in supports.values():
         tied = {}
         with contextlib.suppress(Exception):
-            tied = Built(configs.changed(config, {"tie_word_embeddings": True}), trained_class, folder / "tied").fates()
-        facts["when_tied"] = {n: tied.get(n) for n, fate in fates.items() if fate == "embedding" != tied.get(n)}
+            tied = Built(
+                configs.changed(config, {"tie_word_embeddings": True}), trained_class, folder / "tied"
+            ).supports()
+        facts["when_tied"] = {
+            n: tied.get(n) for n, support in supports.items() if support == "embedding" != tied.get(n)
+        }
     if getattr(model.manager, "supports_mm", False) and hasattr(model.manager, "_get_text_lora_name"):
         facts["text_prefix"] = model.manager.mm_mapping.language_model[0].rstrip(".") + "."
     if experts and experts.get("fused"):
@@ -60,11 +64,11 @@ def _layout(config: Any, trained_class: Any, folder: Path) -> dict[str, Any]:
     return {key: value for key, value in facts.items() if value}
 
 
-def _by_fate(fates: dict[str, str | None]) -> dict[str, list[str]]:
+def _by_support(supports: dict[str, str | None]) -> dict[str, list[str]]:
     modules = defaultdict(list)
-    for name, fate in sorted(fates.items()):
-        if fate:
-            modules[fate].append(name)
+    for name, support in sorted(supports.items()):
+        if support:
+            modules[support].append(name)
     return dict(sorted(modules.items()))
 
 
@@ -90,12 +94,12 @@ class Built:
         self.mapper = narrow() if narrow else mapper  # vllm/lora/worker_manager.py
         self.renames = [rule for rule in _as_renames(self.mapper) if not re.search(r"LayerNorm|weight_[gv]", rule[0])]
 
-    def fates(self) -> dict[str, str | None]:
+    def supports(self) -> dict[str, str | None]:
         """A layer that fares differently from one block to the next, or that the model can bypass, gets None."""
         seen = defaultdict(set)
         wrapped = dict(self._wrapped())
-        for name, fate in wrapped.items():
-            seen[_any_layer(name)].add(fate)
+        for name, support in wrapped.items():
+            seen[_any_layer(name)].add(support)
         accepted: dict[str, bool] = {}
         for name, module in self.trained.named_modules() if self.trained else ():
             if getattr(module._parameters.get("weight"), "ndim", 0) == 2 and "experts" not in name.split("."):
@@ -105,7 +109,7 @@ class Built:
                     accepted[kind] = self._accepts(name)
                 seen[kind] -= set() if accepted[kind] else {wrapped.get(served)}
                 seen[kind].add(wrapped.get(served, "ignored") if accepted[kind] else "rejected")
-        return {name: fates.pop() if len(fates) == 1 else None for name, fates in seen.items()}
+        return {name: supports.pop() if len(supports) == 1 else None for name, supports in seen.items()}
 
     def packed(self) -> dict[str, list[str]]:
         used = {name.rpartition(".")[2] for name in self.manager.packed_modules}

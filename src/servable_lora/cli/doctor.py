@@ -6,7 +6,7 @@ import click
 
 from servable_lora.cli import options
 from servable_lora.cli.render import render_checks
-from servable_lora.smoke.options import find_python
+from servable_lora.smoke.settings import find_python
 
 
 @click.command()
@@ -20,7 +20,7 @@ def doctor(vllm_python: str | None) -> None:
     Examples:
       servable-lora doctor --vllm-python /opt/vllm/bin/python
     """
-    from servable_lora.smoke.doctor import examine
+    from servable_lora.smoke.host_checks import examine
 
     checks = examine(find_python(vllm_python))
     render_checks(checks)

@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from servable_lora.cli.render import render_causes, render_rule
+from servable_lora.engines.choice import DEFAULT_ENGINE, RULES
+from servable_lora.engines.diagnosis import diagnose
 from servable_lora.errors import UsageError
-from servable_lora.rules import RULES
 from servable_lora.text import did_you_mean
 
 
@@ -34,13 +35,12 @@ def explain(what: str) -> None:
     if rule := RULES.get(what):
         render_rule(rule)
         return
-    from servable_lora.smoke.signatures import diagnose
-
+    known = DEFAULT_ENGINE.known_errors
     try:
         with click.open_file(what, "rb") as log:
-            causes = diagnose(iter(partial(log.read, 1 << 20), b""))
+            causes = diagnose(known, iter(partial(log.read, 1 << 20), b""))
     except OSError as error:
-        if not (causes := diagnose(os.fsencode(what)) if " " in what else []):
+        if not (causes := diagnose(known, os.fsencode(what)) if " " in what else []):
             guess = did_you_mean(what, list(RULES))
             raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
     render_causes(causes)

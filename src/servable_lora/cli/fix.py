@@ -5,15 +5,13 @@ from typing import Any
 
 import click
 
-from servable_lora import api
+from servable_lora.artifacts.manifest import MANIFEST_FILE
+from servable_lora.artifacts.report import VERDICT_WORDS
 from servable_lora.cli import options
-from servable_lora.cli.advice import next_steps
 from servable_lora.cli.options import PATH
-from servable_lora.cli.render import render, render_commands
+from servable_lora.cli.render import render, render_next_steps
 from servable_lora.cli.terminal import say
-from servable_lora.manifest import MANIFEST_FILE
-from servable_lora.model.files import expanded
-from servable_lora.report import VERDICT_WORDS
+from servable_lora.storage.paths import expanded
 from servable_lora.text import printable
 
 
@@ -23,11 +21,11 @@ from servable_lora.text import printable
 @options.base
 @options.vllm
 @options.vllm_args
-@click.option("--merge", is_flag=True, help="Write a whole model in place of an adapter.")
+@click.option("--merge", is_flag=True, help="Write a full model instead of an adapter.")
 @options.as_json
 @click.option("--shards", type=PATH, metavar="DIR", help="A DeepSpeed or FSDP checkpoint of the same step.")
 @click.option("--config", type=PATH, metavar="FILE", help="The adapter_config.json that training used.")
-@click.option("--initial-adapter", type=PATH, metavar="DIR", help="For PiSSA and its kin: the adapter before step 1.")
+@click.option("--initial-adapter", type=PATH, metavar="DIR", help="For PiSSA and similar: the adapter before step 1.")
 def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
     """Repair an adapter exactly, into a new folder.
 
@@ -38,12 +36,14 @@ def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
       servable-lora fix broken --out fixed
       servable-lora fix runs/dora --merge --out merged
     """
-    report = api.fix(path, out=out, **arguments)
+    from servable_lora.workflows import fixing  # the other commands should start quickly
+
+    report = fixing.fix(path, out=out, **arguments)
     render(report, as_json=as_json)
     if not (expanded(out) / MANIFEST_FILE).exists():
         say("Nothing was written.", always=True)
     elif report.verdict != "servable":
         say(f"The result is in {printable(out)}, although it is {VERDICT_WORDS[report.verdict]}.", always=True)
     if not as_json:
-        render_commands(next_steps(report, arguments))
+        render_next_steps(report)
     sys.exit(report.exit_code())

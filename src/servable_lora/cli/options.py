@@ -2,7 +2,7 @@
 
 import click
 
-from servable_lora.target.facts import KNOWN_VERSIONS
+from servable_lora.engines.choice import DEFAULT_ENGINE
 
 PATH = click.Path(readable=False)
 """Completed as a path, and checked by the commands themselves: many may also be Hub ids."""
@@ -14,9 +14,11 @@ vllm = click.option(
     "--vllm",
     metavar="VERSION",
     help="The vLLM version. Default: the manifest's, the installed one, or the newest known.",
-    shell_complete=lambda _context, _option, typed: [v for v in map(str, KNOWN_VERSIONS) if v.startswith(typed)],
+    shell_complete=lambda _context, _option, typed: [
+        version for engine in DEFAULT_ENGINE.recorded_versions() if (version := str(engine.version)).startswith(typed)
+    ],
 )
-vllm_args = click.option("--vllm-args", metavar="FLAGS", help="Judge for an existing server with exactly these flags.")
+vllm_args = click.option("--vllm-args", metavar="FLAGS", help="Check for an existing server with exactly these flags.")
 vllm_python = click.option(
     "--vllm-python", type=PATH, metavar="PYTHON", help="The Python that has vLLM, if not this one."
 )

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from servable_lora.report import VERDICT_WORDS, AdapterReport, Report
+from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
+from servable_lora.engines.diagnosis import KnownError
 from servable_lora.rules import Rule
 from servable_lora.text import printable, some
 
 if TYPE_CHECKING:
-    from servable_lora.smoke.doctor import Check
-    from servable_lora.smoke.signatures import Signature
+    from servable_lora.smoke.host_checks import Check
 
 _MARKS = {"servable": ("✓", "green"), "unservable": ("✗", "red"), "inconclusive": ("?", "yellow")}
 _PLAIN_MARKS = {"✓": "+", "✗": "x"}
@@ -60,12 +60,15 @@ def render(report: Report, *, as_json: bool = False, quiet: bool = False, strict
         console.print("With --strict, the warnings make this a failure.", style="red")
 
 
-def render_commands(commands: Iterable[tuple[str, Sequence[str]]]) -> None:
-    """Each under its heading, and on one line, so that it can be copied."""
-    console = _console()
-    for heading, argv in commands:
-        console.print(f"\n{printable(heading)}:", soft_wrap=True)
-        console.print(f"  {printable(shlex.join(argv))}", style="bold", soft_wrap=True)
+def render_next_steps(report: Report) -> None:
+    """The commands that repair the last adapter and serve the last servable one, each on one line for copying."""
+    console, last = _console(), report.adapters[-1]
+    servable = next((adapter for adapter in reversed(report.adapters) if adapter.serve), last)
+    repair = next((finding.fix for finding in last.findings if finding.fix), None)
+    for verb, adapter, argv in [("Repair", last, repair), ("Serve", servable, servable.serve and servable.serve.argv)]:
+        if argv:
+            console.print(f"\n{verb} {printable(adapter.path) if report.adapters[1:] else 'it'} with:", soft_wrap=True)
+            console.print(f"  {printable(shlex.join(argv))}", style="bold", soft_wrap=True)
 
 
 def _alike(adapters: Iterable[AdapterReport]) -> Iterable[list[AdapterReport]]:
@@ -113,7 +116,7 @@ def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterRe
     if (smoke := adapter.smoke) and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
         rows.append((Text("  parity", "green"), smoke.parity.in_words(), ""))
     if alike:
-        rows.append((Text("  likewise", "dim"), some([each.path for each in alike]), ""))
+        rows.append((Text("  also in", "dim"), some([each.path for each in alike]), ""))
     _hanging(console, rows)
 
 
@@ -134,7 +137,7 @@ def render_rule(rule: Rule) -> None:
     _console().print(Text.assemble((rule.name, "bold"), f" ({rule.label})"), *paragraphs, sep="\n\n")
 
 
-def render_causes(causes: Sequence["Signature"]) -> None:
+def render_causes(causes: Sequence[KnownError]) -> None:
     console = _console()
     if not causes:
         console.print(

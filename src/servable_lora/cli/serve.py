@@ -11,10 +11,11 @@ import click
 from servable_lora.cli import options
 from servable_lora.cli.render import render_findings
 from servable_lora.cli.terminal import progress_bar, say
-from servable_lora.errors import UsageError
-from servable_lora.serving import Plan, plan
-from servable_lora.smoke.options import find_python
+from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.errors import NotRunError, UsageError
+from servable_lora.smoke.settings import find_python
 from servable_lora.text import printable
+from servable_lora.workflows.serving import ServePlan, plan_serving
 
 
 @click.command()
@@ -35,35 +36,37 @@ def serve(
       servable-lora serve runs/pirate --print
       servable-lora serve pirate=runs/pirate poet=runs/poet --print -- --port 9000
     """
-    from servable_lora.smoke.children import Installation, NotRunError, find_vllm
+    from servable_lora.smoke.children import find_installation
 
     split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
     with progress_bar() as progress:
-        installed: Installation | None = None
+        installed = None
         try:
-            installed = find_vllm(find_python(vllm_python))
+            installed = find_installation(find_python(vllm_python))
         except NotRunError as error:
             if vllm_python or not (only_print or shutil.which("vllm")):
-                raise UsageError(f"{error.detail} Name one that has with --vllm-python, or add --print.") from None
-        found = plan(words[:split], words[split:], base, vllm or (installed and installed.version), progress)
+                raise UsageError(
+                    f"{error.detail} Pass a Python that has it with --vllm-python, or add --print."
+                ) from None
+        found = plan_serving(words[:split], words[split:], base, vllm or (installed and installed.version), progress)
     render_findings(found.report)
     if found.report.verdict != "servable":
         if found.shown:
-            say(f"To serve it all the same:\n  {printable(shlex.join(found.shown))}", always=True)
+            say(f"To serve it anyway:\n  {printable(shlex.join(found.shown))}", always=True)
         sys.exit(found.report.exit_code())
     if only_print:
         click.echo(printable(shlex.join(found.shown)))
         say(
-            f"A request selects an adapter by its name. With the base's name, the base answers:\n  {_request(found)}",
+            f"To use an adapter, a request must give the adapter's name as its model:\n  {_request(found)}",
             always=True,
         )
         return
     say(printable(shlex.join(found.shown)), always=True)
-    command = installed.command(found.argv[2], found.argv[3:]) if installed else list(found.argv)
+    command = DEFAULT_ENGINE.command_in(installed, found.argv) if installed else list(found.argv)
     os.execvp(command[0], command)
 
 
-def _request(found: Plan) -> str:
+def _request(found: ServePlan) -> str:
     port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else "8000"
     body = json.dumps({"model": found.names[0], "messages": [{"role": "user", "content": "Hello"}]})
     url = f"http://127.0.0.1:{port}/v1/chat/completions"

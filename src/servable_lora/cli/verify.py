@@ -5,13 +5,12 @@ from typing import Any
 
 import click
 
-from servable_lora import api
 from servable_lora.cli import options
-from servable_lora.cli.advice import next_steps
-from servable_lora.cli.render import render, render_commands
+from servable_lora.cli.render import render, render_next_steps
 from servable_lora.cli.terminal import progress_bar, say
 from servable_lora.errors import UsageError
-from servable_lora.smoke.options import Smoke
+from servable_lora.smoke.settings import Smoke
+from servable_lora.workflows import verification
 
 
 @click.command()
@@ -67,8 +66,8 @@ def verify(
     elif (vllm_python, devices, gpu_memory) != (None, None, None):
         raise UsageError("--vllm-python, --devices and --gpu-memory are for a smoke test. Add --smoke engine.")
     with progress_bar() as progress:
-        report = api.verify(paths, smoke=test, progress=progress, **arguments)
+        report = verification.verify(paths, smoke=test, progress=progress, **arguments)
     render(report, as_json=as_json, quiet=quiet, strict=strict)
     if not (as_json or quiet):
-        render_commands(next_steps(report, arguments))
+        render_next_steps(report)
     sys.exit(report.exit_code(strict=strict))

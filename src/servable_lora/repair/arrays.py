@@ -4,18 +4,21 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from servable_lora import atomic
 from servable_lora.errors import ReadError
-from servable_lora.model.entries import FLOAT_BYTES, Entry
-from servable_lora.model.weights import Digest, Tensor
+from servable_lora.formats.scanning import Digest, Tensor, max_abs
+from servable_lora.formats.small_files import unreadable
+from servable_lora.formats.stored import CHUNK_VALUES, FLOAT_BYTES, StoredTensor, chunks
+from servable_lora.storage import atomic
 
 Array = NDArray[Any]
 
@@ -28,31 +31,27 @@ _TYPES: dict[str, np.dtype[Any]] = {
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
-def dtype_of(entry: Entry) -> np.dtype[Any]:
+def dtype_of(entry: StoredTensor) -> np.dtype[Any]:
     if entry.dtype not in _TYPES:
         raise ReadError(f"{entry.path.name} holds a tensor of type {entry.dtype}, which cannot be converted")
     return _TYPES[entry.dtype]
 
 
-def read(entry: Entry) -> Array:
+def read(entry: StoredTensor) -> Array:
     dtype = dtype_of(entry)
-    stored = np.fromfile(entry.path, np.uint8, entry.end - entry.start, offset=entry.start)
+    try:
+        stored = np.fromfile(entry.path, np.uint8, entry.end - entry.start, offset=entry.start)
+    except OSError as error:
+        raise unreadable(entry.path, error) from error
     if len(stored) < entry.end - entry.start:
-        raise ReadError(f"{entry.path.name} is cut short")
+        raise ReadError(f"{entry.path.name} is truncated")
     if entry.strides:
         strides = [n * dtype.itemsize for n in entry.strides]
         return np.ndarray(entry.shape, dtype, stored, strides=strides).copy()
     return stored.view(dtype).reshape(entry.shape)
 
 
-def summary(array: Array) -> Tensor:
-    """What the rules know of a tensor."""
-    name = _NAMES[array.dtype]
-    peak = float(np.abs(precise(array)).max(initial=0)) if name in FLOAT_BYTES else None
-    return Tensor(name, array.shape, peak)
-
-
-def precise(array: Array) -> Array:
+def as_float(array: Array) -> Array:
     return array.astype(np.float64 if array.dtype == np.float64 else np.float32, copy=False)
 
 
@@ -61,31 +60,56 @@ def same(saved: Array, original: Array) -> bool:
     return saved.shape == original.shape and saved.tobytes() == original.astype(saved.dtype, copy=False).tobytes()
 
 
-class Planned(NamedTuple):
-    """A tensor whose values are made only when it is written."""
+@dataclass(frozen=True, eq=False)
+class LazyArray:
+    """A tensor whose values are read or computed each time that they are needed, and are not kept."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    make: Callable[[], Array]
+    load: Callable[[], Array]
+    known_max_abs: float | None = None
+    stored: StoredTensor | None = None
 
     @classmethod
-    def of(cls, array: Array) -> "Planned":
+    def of(cls, array: Array) -> "LazyArray":
         return cls(array.dtype, array.shape, lambda: array)
 
+    @classmethod
+    def in_file(cls, entry: StoredTensor, known_max_abs: float | None = None) -> "LazyArray":
+        return cls(dtype_of(entry), entry.shape, partial(read, entry), known_max_abs, entry)
 
-def save(path: Path, tensors: Mapping[str, Array]) -> None:
+    @cached_property
+    def summary(self) -> Tensor:
+        """What the rules know of it."""
+        name, largest = _NAMES[self.dtype], self.known_max_abs
+        if largest is None and name in FLOAT_BYTES:
+            largest = max_abs((block.tobytes() for block in self._blocks()), name)
+        return Tensor(name, self.shape, largest)
+
+    def equals(self, original: "LazyArray") -> bool:
+        """As `same`, in bounded memory."""
+        return self.shape == original.shape and all(map(same, self._blocks(), original._blocks()))
+
+    def _blocks(self) -> Iterator[Array]:
+        if self.stored and self.stored.dtype in FLOAT_BYTES:
+            return (np.frombuffer(chunk, self.dtype) for chunk in chunks(self.stored))
+        flat = self.load().reshape(-1)
+        return (flat[start : start + CHUNK_VALUES] for start in range(0, len(flat), CHUNK_VALUES))
+
+
+def save(path: Path, tensors: Mapping[str, LazyArray]) -> None:
     with atomic.beside(path) as temporary:
-        write(temporary, {name: Planned.of(array) for name, array in tensors.items()})
+        write(temporary, tensors)
         temporary.replace(path)
 
 
-def write(path: Path, tensors: Mapping[str, Planned]) -> Digest:
+def write(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
     """A safetensors file, one tensor at a time. The library's own writer needs them all in memory."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
-        dtype, shape, _ = tensors[name]
+        dtype, shape = tensors[name].dtype, tensors[name].shape
         start, end = end, end + dtype.itemsize * math.prod(shape)
         header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -94,8 +118,8 @@ def write(path: Path, tensors: Mapping[str, Planned]) -> Digest:
     with path.open("wb") as file:
         file.write(lead)
         for name in names:
-            array = tensors[name].make()
-            assert (array.dtype, array.shape) == tensors[name][:2], name
+            array = tensors[name].load()
+            assert (array.dtype, array.shape) == (tensors[name].dtype, tensors[name].shape), name
             raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             file.write(raw)
             sha.update(raw)

@@ -1,25 +1,27 @@
-"""A whole model with the adapter in its weights, written one tensor at a time."""
+"""A full model with the adapter in its weights, written one tensor at a time."""
 
 import functools
 import json
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from servable_lora.model import keys
-from servable_lora.model.config import changes_base
-from servable_lora.model.entries import FLOAT_BYTES, Entry
-from servable_lora.model.weights import Digest
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.lora_config import MERGEABLE_VARIANTS, changes_base
+from servable_lora.errors import RefusalError
+from servable_lora.formats.scanning import Digest
+from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor
 from servable_lora.repair import arrays, experts, inits, model_files, names, updates
-from servable_lora.repair.arrays import Array, Planned, precise
-from servable_lora.repair.convert import is_sound
-from servable_lora.repair.draft import Draft, RefusalError
-from servable_lora.repair.originals import Originals
+from servable_lora.repair.arrays import Array, LazyArray, as_float
+from servable_lora.repair.base_weights import USE_TRAINED_BASE, BaseWeights, wrong_shape
+from servable_lora.repair.convert import has_whole_weights
+from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules.features import MERGEABLE
+from servable_lora.rules import module_rules, tensor_rules
 
 _WITH_PEFT = "Try PEFT's merge_and_unload()."
 _BLOCK_VALUES = 1 << 20
@@ -29,7 +31,7 @@ _BLOCK_VALUES = 1 << 20
 class _Change:
     """What becomes of one tensor, in this order."""
 
-    start: Entry | Array
+    start: StoredTensor | LazyArray
     rows: tuple[list[int], Array] | None = None
     update: Update | None = None
     transposed: bool = False
@@ -39,145 +41,154 @@ class _Change:
 
     @property
     def is_none(self) -> bool:
-        return isinstance(self.start, Entry) and all(x is None for x in (self.rows, self.update, self.offset))
+        return isinstance(self.start, StoredTensor) and all(x is None for x in (self.rows, self.update, self.offset))
 
     def apply(self, dtype: np.dtype[np.generic]) -> Array:
-        result = arrays.read(self.start) if isinstance(self.start, Entry) else self.start.astype(dtype)
+        result = arrays.read(self.start) if isinstance(self.start, StoredTensor) else self.start.load().astype(dtype)
         if self.rows:
             result[self.rows[0]] = self.rows[1]
         if self.offset is not None:
-            result[:] = precise(result) + self.offset
+            result[:] = as_float(result) + self.offset
         if update := self.update:
             stacked = result if result.ndim == 3 else result[None]
             for weight, a, b in zip(
                 stacked.transpose(0, 2, 1) if self.transposed else stacked, update.a, update.b, strict=True
             ):
-                self._add(weight, precise(a), precise(b) * update.scale)
+                self._add(weight, as_float(a), as_float(b) * update.scale)
         return result
 
     def _add(self, weight: Array, a: Array, b: Array) -> None:
         step = max(1, _BLOCK_VALUES // weight.shape[1])
         for rows in (np.s_[first : first + step] for first in range(0, len(weight), step)):
-            block = precise(weight[rows]) + b[rows] @ a
+            block = as_float(weight[rows]) + b[rows] @ a
             if self.magnitude is not None:  # DoRA sets the length of each output's row
-                block *= precise(self.magnitude[rows, None]) / np.linalg.norm(block, axis=1, keepdims=True)
+                block *= as_float(self.magnitude[rows, None]) / np.linalg.norm(block, axis=1, keepdims=True)
             weight[rows] = block
-            if not np.isfinite(precise(weight[rows])).all():
-                raise RefusalError("The merged weights overflow the base's type.", "Use a base in bfloat16.")
+            if not np.isfinite(as_float(weight[rows])).all():
+                raise RefusalError(
+                    "The merged weights overflow the base model's dtype.", "Use a base model in bfloat16."
+                )
 
 
-def merge(draft: Draft, source: Path, initial: dict[str, Array] | None, out: Path) -> dict[str, Digest]:
-    """Write the model into `out`, and give its weights files' digests."""
-    originals = Originals(draft.source)
-    names.clean(draft)
-    _check(draft, originals)
-    assert originals.folder is not None
-    inits.convert(draft, originals, initial)
-    if not draft.config.variants:
-        names.relocate(draft)
-    changes, untied = _plan(draft, originals)
-    rows = _vocabulary(draft, originals, changes)
+class Merge:
+    """Creating one plans the merge, and raises `RefusalError` if there is no exact one."""
 
-    shards: dict[Path, dict[str, Planned]] = defaultdict(dict)
-    for key, change in changes.items():
-        entry = originals.entries.get(key) or originals.entries[originals.embedding or ""]
-        dtype = arrays.dtype_of(entry)
-        shards[entry.path][key] = Planned(dtype, change.start.shape, functools.partial(change.apply, dtype))
-    files = {
-        "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors": tensors
-        for number, tensors in enumerate(shards.values(), start=1)
-    }
-    digests = {name: arrays.write(out / name, tensors) for name, tensors in files.items()}
-    if len(files) > 1:
-        places = {key: name for name, tensors in files.items() for key in tensors}
-        index = {"metadata": {"total_size": sum(each.size for each in digests.values())}, "weight_map": places}
-        (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    model_files.write(draft.source, source, originals.folder, out, vocab_size=rows, untied=untied)
-    changed = sum(not change.is_none for change in changes.values())
-    draft.did("merge", f"Merged the adapter into {changed} of the base's {len(changes)} tensors.")
-    return digests
+    def __init__(self, adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
+        self._adapter, self._base = adapter, BaseWeights(adapter.source)
+        names.clean(adapter)
+        _check(adapter, self._base)
+        inits.convert(adapter, self._base, initial)
+        if not adapter.check.config.variants:
+            names.relocate(adapter)
+        self._changes, self._tied_head = _plan(adapter, self._base)
+        self._rows = _vocabulary(adapter, self._base, self._changes)
+
+    def write(self, out: Path) -> dict[str, Digest]:
+        """Write the model into `out`, and give the digests of its weights files."""
+        base, changes, head = self._base, self._changes, self._tied_head
+        untied = head is not None and not _stay_equal(changes[base.embedding or ""], changes[head])
+        if head and not untied and head not in base.entries:
+            del changes[head]
+        shards: dict[Path, dict[str, LazyArray]] = defaultdict(dict)
+        for key, change in changes.items():
+            entry = base.entries.get(key) or base.entries[base.embedding or ""]
+            dtype = arrays.dtype_of(entry)
+            shards[entry.path][key] = LazyArray(dtype, change.start.shape, functools.partial(change.apply, dtype))
+        files = {
+            "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors": tensors
+            for number, tensors in enumerate(shards.values(), start=1)
+        }
+        digests = {name: arrays.write(out / name, tensors) for name, tensors in files.items()}
+        if len(files) > 1:
+            places = {key: name for name, tensors in files.items() for key in tensors}
+            index = {"metadata": {"total_size": sum(each.size for each in digests.values())}, "weight_map": places}
+            (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        assert base.folder is not None
+        model_files.write(self._adapter.source, base.folder, out, vocab_size=self._rows, untied=untied)
+        changed = sum(not change.is_none for change in changes.values())
+        self._adapter.record("merge", f"Merged the adapter into {changed} of the base model's {len(changes)} tensors.")
+        return digests
 
 
-def _check(draft: Draft, originals: Originals) -> None:
-    case, config = draft.case(), draft.config
-    if not (case.base and originals.entries):
-        raise RefusalError("Merging needs the base's weights on this machine.", "Download them, or give --base.")
-    if case.base.quantization:
-        raise RefusalError("The base is quantized.", "Give the unquantized model as --base, and quantize the result.")
-    lost = draft.faults() & {"zero-update", "duplicate-module"} or (case.training and case.training.unsaved_parameters)
-    if lost or not is_sound(draft):
-        raise RefusalError("The files do not hold the model that was trained.", "Mend what else is reported first.")
-    others = sorted(set(config.variants) - set(MERGEABLE)) or (["loftq"] if case.init == "loftq" else [])
-    if others or (config.variants and changes_base(case.init)):
-        raise RefusalError(f"There is no exact merge here for {', '.join(others) or case.init}.", _WITH_PEFT)
+def _check(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
+    check, config = adapter.check, adapter.check.config
+    if not (check.base and base_weights.entries):
+        raise RefusalError("Merging needs the base model's weights on this machine.", "Download them, or pass --base.")
+    if check.base.quantization:
+        raise RefusalError(
+            "The base model is quantized.", "Pass the unquantized one with --base, and quantize the result."
+        )
+    losses = (tensor_rules.zero_update, tensor_rules.unsaved_weights, module_rules.duplicate_module)
+    if any(rule.fires(check) for rule in losses) or not has_whole_weights(adapter):
+        raise RefusalError("The files do not hold the model that was trained.", "Solve the other errors first.")
+    others = sorted(set(config.variants) - set(MERGEABLE_VARIANTS)) or (["loftq"] if check.init == "loftq" else [])
+    if others or (config.variants and changes_base(check.init)):
+        raise RefusalError(f"There is no exact merge here for {', '.join(others) or check.init}.", _WITH_PEFT)
     if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
-        raise RefusalError(f"A model for {config.task_type} has another class than the base.", _WITH_PEFT)
+        raise RefusalError(f"A model for {config.task_type} has another class than the base model.", _WITH_PEFT)
     for module in config.modules_to_save or ():
-        exists = module == "lm_head" or any(f"{module}." in key for key in originals.entries)
-        if exists and not any(f"{module}." in key for key in draft.tensors):
+        exists = module == "lm_head" or any(f"{module}." in key for key in base_weights.entries)
+        if exists and not any(f"{module}." in key for key in adapter.tensors):
             raise RefusalError(f"The trained {module} was not saved.", "Rebuild it from a checkpoint, with --shards.")
-    scales_embedding = "Gemma" in (case.base.architecture or "") and any(pair.embedding for pair in case.pairs)
-    if scales_embedding and not draft.fields.get("peft_version"):  # which came with the change, in 0.18
+    scales_embedding = "Gemma" in (check.base.architecture or "") and any(
+        pair.embedding for pair in check.adapter.pairs
+    )
+    if scales_embedding and not adapter.fields.get("peft_version"):  # which came with the change, in 0.18
         raise RefusalError("Older PEFT scaled LoRA on this model's embedding in another way.", _WITH_PEFT)
 
 
-def _plan(draft: Draft, originals: Originals) -> tuple[dict[str, _Change], bool]:
-    """A change for every tensor of the merged model, and whether its head is no longer its embedding."""
-    changes = {key: _Change(entry) for key, entry in originals.entries.items()}
-    case, tensors = draft.case(), dict(draft.tensors)
-    tied = case.base is not None and case.base.tied_embeddings and originals.embedding is not None
-    head = originals.key("lm_head.weight") or re.sub(
-        r"(model\.)?(language_model\.|text_model\.)?\w+\.weight$", "lm_head.weight", originals.embedding or ""
+def _plan(adapter: EditableAdapter, base_weights: BaseWeights) -> tuple[dict[str, _Change], str | None]:
+    """A change for every tensor of the merged model, and the name of lm_head if the base model ties it."""
+    changes = {key: _Change(entry) for key, entry in base_weights.entries.items()}
+    check, tensors = adapter.check, dict(adapter.tensors)
+    tied = check.base is not None and check.base.tied_embeddings and base_weights.embedding is not None
+    head = base_weights.key("lm_head.weight") or re.sub(
+        r"(model\.)?(language_model\.|text_model\.)?\w+\.weight$", "lm_head.weight", base_weights.embedding or ""
     )
     if tied:
-        changes[head] = _Change(changes[originals.embedding or ""].start)
+        changes[head] = _Change(changes[base_weights.embedding or ""].start)
 
     def target(name: str) -> _Change:
-        key = head if originals.is_tied_head(name) else originals.key(name)
-        if key is None or (key in originals.entries and originals.entries[key].dtype not in FLOAT_BYTES):
-            raise RefusalError(f"The base has no weight for {keys.short(name)}.", "Give the base that was trained on.")
+        key = head if base_weights.is_tied_head(name) else base_weights.key(name)
+        if key is None or (key in base_weights.entries and base_weights.entries[key].dtype not in FLOAT_BYTES):
+            raise RefusalError(f"The base model has no weight for {keys.short(name)}.", USE_TRAINED_BASE)
         return changes[key]
 
     for key in [key for key in tensors if ".lora_" not in key and ".token_adapter." not in key]:
         change, array = target(key), tensors.pop(key)
         if array.shape[1:] != change.start.shape[1:] or (array.shape != change.start.shape and not _is_vocabulary(key)):
-            raise RefusalError(
-                f"{keys.short(key)} does not have the base's shape.", "Give the base that was trained on."
-            )
+            raise wrong_shape(keys.short(key))
         change.start = array
     if (
         tied
-        and changes[head].start.shape != (embedding := changes[originals.embedding or ""]).start.shape
+        and changes[head].start.shape != (embedding := changes[base_weights.embedding or ""]).start.shape
         and changes[head].is_none
     ):
         changes[head].start = embedding.start  # resized while tied
     for key in [key for key in tensors if key.endswith(".token_adapter.trainable_tokens_delta")]:
-        module, ids = key.partition(".token_adapter.")[0], draft.fields["trainable_token_indices"]
+        module, ids = key.partition(".token_adapter.")[0], adapter.fields["trainable_token_indices"]
         ids = next(ids[name] for name in ids if module.endswith(name)) if isinstance(ids, dict) else ids
         change = target(f"{module}.weight")
         change.start = tensors.pop(f"{module}.token_adapter.base_layer.weight", change.start)
-        change.rows = (ids, tensors.pop(key))
+        change.rows = (ids, tensors.pop(key).load())
         if tied and changes[head].is_none:  # PEFT keeps such a head tied
             changes[head] = _Change(change.start, change.rows)
 
-    for module, update in _in_the_base_s_layout(draft, originals).items():
+    for module, update in _in_base_layout(adapter, base_weights).items():
         change = target(".".join(keys.fused_experts(module) or (module, "weight")))
-        change.update, change.magnitude = update, tensors.pop(f"{keys.PREFIX}{module}.lora_magnitude_vector", None)
-        change.transposed = update.embedding or _is_transposed(draft, originals, module)
+        magnitude = tensors.pop(f"{keys.PREFIX}{module}.lora_magnitude_vector", None)
+        change.update, change.magnitude = update, magnitude.load() if magnitude else None
+        change.transposed = update.embedding or _is_transposed(adapter, base_weights, module)
         shape = (update.b.shape[1], update.a.shape[2])
         if change.start.shape[-2:] != (shape[::-1] if change.transposed else shape):
-            raise RefusalError(f"{module} does not have the base's shape.", "Give the base that was trained on.")
-        if ("use_dora" in case.config.variants) != (change.magnitude is not None):
+            raise wrong_shape(module)
+        if ("use_dora" in check.config.variants) != (change.magnitude is not None):
             raise RefusalError(f"The config and the tensors disagree on DoRA in {module}.", "Use the run's own config.")
         if (bias := tensors.pop(f"{keys.PREFIX}{module}.lora_B.bias", None)) is not None:
-            target(f"{module}.bias").offset = precise(bias) * update.scale
-    if left := [key for key in tensors if not keys.split_factor(key)]:
+            target(f"{module}.bias").offset = as_float(bias.load()) * update.scale
+    if left := [key for key in tensors if not keys.split_lora_key(key)]:
         raise RefusalError(f"There is no exact merge here for {keys.short(left[0])}.", _WITH_PEFT)
-
-    untied = tied and not _stay_equal(changes[originals.embedding or ""], changes[head])
-    if tied and not untied and head not in originals.entries:
-        del changes[head]
-    return changes, untied
+    return changes, head if tied else None
 
 
 def _is_vocabulary(key: str) -> bool:
@@ -190,44 +201,46 @@ def _stay_equal(embedding: _Change, head: _Change) -> bool:
     if embedding.is_none and head.is_none:
         return True
     dtype = np.dtype(np.float32)
-    return arrays.same(precise(embedding.apply(dtype)), precise(head.apply(dtype)))
+    return arrays.same(as_float(embedding.apply(dtype)), as_float(head.apply(dtype)))
 
 
-def _in_the_base_s_layout(draft: Draft, originals: Originals) -> dict[str, Update]:
-    case, found = draft.case(), updates.unpack(draft)
-    if not any(placed.experts for placed in case.placements):
+def _in_base_layout(adapter: EditableAdapter, base_weights: BaseWeights) -> dict[str, Update]:
+    check = adapter.check
+    found = updates.unpack(adapter, (placed.pair for placed in check.layers.placements if not placed.experts))
+    if len(found) == len(check.layers.placements):
         return found
-    if "shape-mismatch" in draft.faults() and not experts.is_swapped(case):
-        raise RefusalError("The experts do not have the base's shapes.", "Give the base that was trained on.")
-    parts = {expert[2] for key in originals.entries if (expert := keys.split_expert(key.rpartition(".")[0]))}
-    return experts.relaid(case, found, None if not parts else ("w1", "w2", "w3") if "w1" in parts else experts.PARTS)
+    if experts.has_wrong_shapes(check):
+        raise RefusalError("The experts do not have the base model's shapes.", USE_TRAINED_BASE)
+    parts = {expert[2] for key in base_weights.entries if (expert := keys.split_expert(key.rpartition(".")[0]))}
+    layout = None if not parts else ("w1", "w2", "w3") if "w1" in parts else experts.PARTS
+    return found | experts.with_layout(adapter, layout)
 
 
-def _is_transposed(draft: Draft, originals: Originals, module: str) -> bool:
+def _is_transposed(adapter: EditableAdapter, base_weights: BaseWeights, module: str) -> bool:
     if (fused := keys.fused_experts(module)) is None:
-        return bool(draft.fields.get("fan_in_fan_out")) and not module.endswith("lm_head")
+        return bool(adapter.fields.get("fan_in_fan_out")) and not module.endswith("lm_head")
     gate_up, down = (
-        originals.entries[originals.key(f"{fused[0]}.{part}") or ""] for part in ("gate_up_proj", "down_proj")
+        base_weights.entries[base_weights.key(f"{fused[0]}.{part}") or ""] for part in ("gate_up_proj", "down_proj")
     )
     return gate_up.shape[1] != 2 * down.shape[2] or gate_up.shape[2] != down.shape[1]
 
 
-def _vocabulary(draft: Draft, originals: Originals, changes: dict[str, _Change]) -> int | None:
-    """The merged model's number of tokens, if it is not the base's."""
-    case = draft.case()
-    assert case.base is not None
-    before = {key: entry.shape for key, entry in originals.entries.items() if _is_vocabulary(key)}
+def _vocabulary(adapter: EditableAdapter, base_weights: BaseWeights, changes: dict[str, _Change]) -> int | None:
+    """The merged model's number of tokens, if it is not the base model's."""
+    check = adapter.check
+    assert check.base is not None
+    before = {key: entry.shape for key, entry in base_weights.entries.items() if _is_vocabulary(key)}
     rows = {
         change.start.shape[0]
         for key, change in changes.items()
-        if _is_vocabulary(key) and before.get(key, (case.base.vocab_size,))[0] == case.base.vocab_size
+        if _is_vocabulary(key) and before.get(key, (check.base.vocab_size,))[0] == check.base.vocab_size
     }
-    record = case.training or case.adapter.tokenizer
+    record = check.training or check.adapter.tokenizer
     tokens = (record and record.token_count) or 0
-    trained = (case.training and case.training.vocab_size) or max(rows, default=0)
-    if len(rows) > 1 or (rows and (rows != {trained} or tokens > max(trained, case.base.token_count or 0))):
+    trained = (check.training and check.training.vocab_size) or max(rows, default=0)
+    if len(rows) > 1 or (rows and (rows != {trained} or tokens > max(trained, check.base.token_count or 0))):
         raise RefusalError(
             "The vocabulary was changed, and the new rows of the embedding or of the head were not saved.",
             "They cannot be recomputed. Train with modules_to_save=['embed_tokens', 'lm_head'].",
         )
-    return trained if rows and trained != case.base.vocab_size else None
+    return trained if rows and trained != check.base.vocab_size else None

@@ -5,22 +5,22 @@ import re
 import shutil
 from pathlib import Path
 
-from servable_lora.model.files import read_object
-from servable_lora.model.prompt import SERVING_FOLDER
-from servable_lora.model.tokenizer import FILES, TEMPLATE_FILE, read_tokenizer
-from servable_lora.rules import Case
+from servable_lora.artifacts.prompt_record import SERVING_FOLDER
+from servable_lora.formats.small_files import read_object, read_optional
+from servable_lora.formats.tokenizer_files import FILES, TEMPLATE_FILE, read_tokenizer
+from servable_lora.rules import CheckInput, Target
 
 _SMALL_FILE = re.compile(
     r"(?!adapter_config|servable_manifest|.*\.index\.json).*\.(json|jinja|txt|model|tiktoken|py)|LICENSE.*"
 )
 
 
-def write(case: Case, adapter: Path, base: Path, out: Path, *, vocab_size: int | None, untied: bool) -> None:
+def write(check: CheckInput[Target], base: Path, out: Path, *, vocab_size: int | None, untied: bool) -> None:
     for path in base.iterdir():
         if _SMALL_FILE.fullmatch(path.name) and path.is_file():
             shutil.copyfile(path, out / path.name)
     # The callback's record says what training used. Without one, the tokenizer saved with the adapter stands for it.
-    _lay_over(adapter / SERVING_FOLDER if case.prompt else adapter, out)
+    _use_trained_tokenizer(check.folder / SERVING_FOLDER if check.prompt else check.folder, out)
 
     config = read_object(out / "config.json")
     for section in (config, config.get("text_config") or {}):
@@ -30,16 +30,15 @@ def write(case: Case, adapter: Path, base: Path, out: Path, *, vocab_size: int |
 
     tokenizer, path = read_tokenizer(out), out / "generation_config.json"
     stop = tokenizer.added_tokens.get(tokenizer.eos_token or "") if tokenizer else None
-    if case.prompt and "--generation-config" in case.prompt.flags:
-        shutil.copyfile(adapter / SERVING_FOLDER / path.name, path)
-    elif case.base and tokenizer and stop is not None and tokenizer.eos_token != case.base.eos_token:
-        generation = read_object(path) if path.exists() else {}
-        stops = list(dict.fromkeys([stop, *case.base.stop_ids]))
-        path.write_text(json.dumps({**generation, "eos_token_id": stops}, indent=2) + "\n")
+    if check.prompt and "--generation-config" in check.prompt.flags:
+        shutil.copyfile(check.folder / SERVING_FOLDER / path.name, path)
+    elif check.base and tokenizer and stop is not None and tokenizer.eos_token != check.base.eos_token:
+        stops = list(dict.fromkeys([stop, *check.base.stop_ids]))
+        path.write_text(json.dumps({**read_optional(path), "eos_token_id": stops}, indent=2) + "\n")
 
 
-def _lay_over(folder: Path, out: Path) -> None:
-    """Take away the base's files that transformers or vLLM would prefer to the trained ones."""
+def _use_trained_tokenizer(folder: Path, out: Path) -> None:
+    """Take away the base model's files that transformers or vLLM would prefer to the trained ones."""
     if (trained := read_tokenizer(folder)) is None:
         return
     stale = [TEMPLATE_FILE, "chat_template.json"] if trained.templates else []

@@ -1,1 +1,1 @@
-"""Trying an adapter in a real vLLM, and finding out why one fails. vLLM runs only in child processes."""
+"""Trying an adapter in a real engine, and finding out why one fails. The engine runs only in child processes."""

@@ -6,7 +6,8 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from servable_lora.smoke.children import NotRunError
+from servable_lora.engines.protocol import GpuChoice
+from servable_lora.errors import NotRunError
 
 GIB = 1 << 30
 OVERHEAD = 3 * GIB  # on each GPU, for CUDA, activations and a small KV cache
@@ -26,11 +27,6 @@ class Gpu(NamedTuple):
     free: int
     capability: tuple[int, int]
     driver: str
-
-
-class Choice(NamedTuple):
-    numbers: tuple[int, ...]
-    share: float
 
 
 def find() -> list[Gpu]:
@@ -68,7 +64,7 @@ def choose(
     named: Sequence[int] | None = None,
     share: float | None = None,
     only_idle: bool = False,
-) -> Choice:
+) -> GpuChoice:
     """The fewest GPUs that hold `weights` bytes, and no more of each than that takes.
 
     While training runs, its peak is still to come, so only GPUs that are idle, or that the user has `named`, will do.
@@ -83,10 +79,10 @@ def choose(
             continue
         wanted = share or (1.1 * weights / number + OVERHEAD) / min(gpu.total for gpu in chosen)
         if all(wanted * gpu.total <= gpu.free - (0 if share else MARGIN) for gpu in chosen):
-            return Choice(tuple(sorted(gpu.number for gpu in chosen)), round(wanted, 3))
+            return GpuChoice(tuple(sorted(gpu.number for gpu in chosen)), round(wanted, 3))
     free = ", ".join(f"{gpu.free / GIB:.0f}" for gpu in allowed)
     raise NoRoomError(
         f"The model needs about {(1.1 * weights + OVERHEAD) / GIB:.0f} GiB, and "
-        + (f"the GPUs at hand have {free} GiB free." if allowed else "no GPU is free."),
+        + (f"the available GPUs have {free} GiB free." if allowed else "no GPU is free."),
         "Free a GPU, name some with --devices, or use --smoke loader, which needs none.",
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from servable_lora.model.evidence import Parity
+from servable_lora.artifacts.evidence import Parity
 
 PROBE_TEXT = (
     "The river runs past the old mill, and in spring the water rises to the second step. A baker opens her shop at "
@@ -34,7 +34,7 @@ def measure(
 
 
 def is_clear(parity: Parity) -> bool:
-    """Whether the effect stands far enough above rounding to be judged."""
+    """Whether the effect stands far enough above rounding to be checked."""
     return parity.signal > CLEAR_SIGNAL * parity.floor
 
 

@@ -8,28 +8,29 @@ from pathlib import Path
 
 import msgspec
 
-from servable_lora.model.evidence import Probe
-from servable_lora.model.sources import local_folder
-from servable_lora.pipeline import Subject
-from servable_lora.smoke.children import NotRunError, run_script
+from servable_lora.artifacts.base_lookup import local_folder
+from servable_lora.artifacts.evidence import Probe
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import NotRunError
+from servable_lora.smoke.children import SCRIPTS, run_script
 
 
 def compute(
-    subjects: Sequence[Subject], token_ids: list[int], timeout: float, trust_remote_code: bool
+    checks: Sequence[Check], token_ids: list[int], timeout: float, trust_remote_code: bool
 ) -> list[Probe | str]:
     """For adapters that share a base, each one's probe, or why there is none."""
-    base = subjects[0].case.base
+    base = checks[0].base
     assert base is not None
     folder = local_folder(base.id, base.revision)
     room = _free_memory() / 1.3
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
-        return ["this Python lacks torch, transformers or PEFT"] * len(subjects)
+        return ["this Python lacks torch, transformers or PEFT"] * len(checks)
     if folder is None or not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
-        return ["the base's weights are not on this machine"] * len(subjects)
+        return ["the base model's weights are not on this machine"] * len(checks)
     if 2 * base.parameters > room:
-        return ["the base does not fit in this machine's free memory"] * len(subjects)
+        return ["the base model does not fit in this machine's free memory"] * len(checks)
 
-    paths = [str(subject.folder.absolute()) for subject in subjects]
+    paths = [str(check.folder.absolute()) for check in checks]
     request = {
         "base": str(folder),
         "dtype": "float32" if 4 * base.parameters <= room else "bfloat16",
@@ -38,9 +39,10 @@ def compute(
         "adapters": paths,
     }
     try:
-        replies = run_script(sys.executable, "probe.py", request, timeout * len(paths), "Running the base")
+        engine, script = checks[0].target, SCRIPTS / "probe.py"
+        replies = run_script(engine, sys.executable, script, request, timeout * len(paths), "Running the base model")
     except NotRunError as error:
-        return [error.detail.rstrip(".")] * len(subjects)
+        return [error.detail.rstrip(".")] * len(checks)
     return [_decode(replies[path], path) for path in paths]
 
 

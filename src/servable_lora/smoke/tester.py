@@ -1,8 +1,8 @@
-"""Running a smoke test over many adapters, with one start of vLLM for those that can share it."""
+"""Running a smoke test over many adapters, with one start of the engine for those that can share it."""
 
 import dataclasses
+import functools
 import os
-import shlex
 import shutil
 import tempfile
 from collections import defaultdict
@@ -11,147 +11,120 @@ from pathlib import Path
 
 import msgspec
 
-from servable_lora import atomic
-from servable_lora.errors import UsageError
-from servable_lora.model import keys
-from servable_lora.model.evidence import Probe, SmokeResult
-from servable_lora.pipeline import Subject
-from servable_lora.rules import judge, verdict_of
-from servable_lora.smoke import loader, reference
-from servable_lora.smoke.children import NotRunError, find_vllm
-from servable_lora.smoke.client import RefusedError, Server
-from servable_lora.smoke.engine import Engine
+from servable_lora.artifacts.evidence import Probe, SmokeResult
+from servable_lora.artifacts.versions import parse_version
+from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
+from servable_lora.engines.protocol import Check, Engine
+from servable_lora.errors import HttpError, NotRunError, UsageError
+from servable_lora.rules.judging import errors_of
+from servable_lora.smoke import loader_test, reference
+from servable_lora.smoke.children import find_installation
 from servable_lora.smoke.gpus import NoRoomError
-from servable_lora.smoke.options import Smoke, find_python
-from servable_lora.smoke.served import Trial
-from servable_lora.target.command import combined
-from servable_lora.target.flags import ServerFlags, parse_flags
-from servable_lora.target.server import Wish, parse_version
+from servable_lora.smoke.local_server import LocalServer
+from servable_lora.smoke.server_test import ServerTest
+from servable_lora.smoke.settings import Smoke, find_python
+from servable_lora.storage import atomic
 
 
-class Tester:
-    """`scratch` is a folder that the server can see. With `fall_back`, the loader stands in where no GPU has room."""
+class SmokeTester:
+    """`scratch` is a folder that the server can see. With `fall_back`, only the loader runs if no GPU has room."""
 
     def __init__(
         self, smoke: Smoke, *, trust_remote_code: bool = False, scratch: Path | None = None, fall_back: bool = False
     ) -> None:
         self._smoke, self._trusts, self._fall_back, self._parent = smoke, trust_remote_code, fall_back, scratch
-        self.only_idle_gpus = False
-        self._remote = (
-            Server(smoke.level, os.environ.get("VLLM_API_KEY"), smoke.timeout) if smoke.kind == "server" else None
-        )
-        self._engine: Engine | None = None
-        self._engine_is_for: object = None
+        self._python, self.only_idle_gpus = find_python(smoke.python), False
+        key = os.environ.get("VLLM_API_KEY")
+        self._remote = DEFAULT_ENGINE.connect(smoke.level, key, smoke.timeout) if smoke.kind == "server" else None
+        self._local: LocalServer | None = None
         self._scratch: Path | None = None
 
     def version(self) -> str:
-        """Of the vLLM that will run."""
+        """Of the engine that will run."""
         try:
-            return self._remote.version() if self._remote else find_vllm(find_python(self._smoke.python)).version
-        except RefusedError as error:
+            return self._remote.version() if self._remote else find_installation(self._python).version
+        except HttpError as error:
             raise NotRunError(f"The server answered {error.status} for its version.", "Check its URL.") from None
 
-    def aim(self, wish: Wish) -> Wish:
-        """Make the vLLM that will run the target, unless one was given. If it cannot be asked, `test` says why."""
+    def with_its_version(self, options: TargetOptions) -> TargetOptions:
+        """If the engine cannot be asked for its version, `test` says why."""
         try:
-            return dataclasses.replace(wish, smoked=parse_version(self.version()))
+            return dataclasses.replace(options, smoke_version=parse_version(self.version()))
         except (NotRunError, UsageError):
-            return wish
+            return options
 
     @property
     def holds_files(self) -> bool:
         """Whether a server that goes on running may still read what it was given."""
         return self._remote is not None and self._remote.left_loaded
 
-    def test(self, subjects: Sequence[Subject]) -> list[Subject]:
-        """The same subjects, with results on those that are fit to be tried."""
+    def test(self, checks: Sequence[Check]) -> list[Check]:
+        """The same adapters, with results on those that are safe to try."""
         groups: dict[object, list[int]] = defaultdict(list)
-        for number, subject in enumerate(subjects):
-            if (base := subject.case.base) and self._is_fit(subject):
-                groups[base.id, base.revision, subject.case.needs.mixed_experts].append(number)
-        whole = SmokeResult("not-run", "It is for adapters, and this is a whole model.", "Serve the model to try it.")
-        tested = [each.having(smoke=whole) if each.case.is_merged else each for each in subjects]
+        for number, check in enumerate(checks):
+            if check.base and self._is_safe(check):
+                groups[check.base.id, check.base.revision, check.layers.has_other_expert_layout].append(number)
+        merged = SmokeResult("not-run", "It is for adapters, and this is a full model.", "Serve the model to try it.")
+        tested = [check.updated(smoke=merged) if check.is_merged else check for check in checks]
         for numbers in groups.values():
-            for number, result in zip(numbers, self._test_group([subjects[n] for n in numbers]), strict=True):
-                tested[number] = subjects[number].having(smoke=result)
+            for number, result in zip(numbers, self._test_group([checks[n] for n in numbers]), strict=True):
+                tested[number] = checks[number].updated(smoke=result)
         return tested
 
-    def stop_engine(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            engine.child.stop()
-
     def close(self) -> None:
-        self.stop_engine()
+        self._stop_server()
         if self._scratch and not self.holds_files:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = None
 
-    def _is_fit(self, subject: Subject) -> bool:
-        """A broken adapter can harm a running server. The loader needs only files that are safe to open."""
-        case = subject.case
-        if case.adapter.errors or not case.adapter.config or not case.adapter.pairs:
-            return False
-        return self._smoke.kind == "loader" or verdict_of(judge(case)) != "unservable"
+    def _stop_server(self) -> None:
+        local, self._local = self._local, None
+        if local:
+            local.child.stop()
 
-    def _test_group(self, subjects: list[Subject]) -> list[SmokeResult]:
+    def _is_safe(self, check: Check) -> bool:
+        """A broken adapter can harm a running server. The loader needs only files that are safe to open."""
+        if check.adapter.errors or not check.adapter.config or not check.adapter.pairs:
+            return False
+        return self._smoke.kind == "loader" or not errors_of(check)
+
+    def _test_group(self, checks: list[Check]) -> list[SmokeResult]:
         level, version = self._smoke.kind, None
+        engine = checks[0].target.for_smoke_test(checks, trust_remote_code=self._trusts)
+        load = functools.partial(loader_test.run, engine, self._python, checks, self._smoke.timeout)
         try:
             version = self.version()
             try:
-                results = self._load(subjects) if level == "loader" else self._serve(subjects)
+                results = load() if level == "loader" else self._serve(engine, checks)
             except NoRoomError as error:
                 if not self._fall_back:
                     raise
-                level, results = "loader", [self._in_place_of_engine(each, error) for each in self._load(subjects)]
+                level, results = "loader", [_loader_only(each, error) for each in load()]
         except NotRunError as error:
-            results = [SmokeResult("not-run", error.detail, error.remedy)] * len(subjects)
+            results = [SmokeResult("not-run", error.detail, error.remedy)] * len(checks)
         return [msgspec.structs.replace(result, level=level, vllm=version) for result in results]
 
-    def _in_place_of_engine(self, result: SmokeResult, error: NoRoomError) -> SmokeResult:
-        if result.outcome != "passed":
-            return result
-        python = f" --vllm-python {shlex.quote(str(self._smoke.python))}" if self._smoke.python else ""
-        remedy = f"Once a GPU is free, run `servable-lora verify FOLDER --smoke engine{python}`. It reuses the probe."
-        return msgspec.structs.replace(result, detail=f"Only vLLM's loader was tried. {error.detail}", remedy=remedy)
-
-    def _load(self, subjects: list[Subject]) -> list[SmokeResult]:
-        return loader.run(
-            find_vllm(find_python(self._smoke.python)), subjects, self._flags(subjects), self._smoke.timeout
-        )
-
-    def _flags(self, subjects: list[Subject]) -> ServerFlags:
-        case = subjects[0].case
-        needs = dataclasses.replace(combined([each.case.needs for each in subjects]), prompt=())  # the probe is ids
-        argv = list(case.target.flags.argv) if case.target.flags else needs.flags("")
-        if case.base and case.base.revision and "--revision" not in argv:
-            argv += ["--revision", case.base.revision]
-        on_towers = any(keys.is_tower(pair.module) for each in subjects for pair in each.case.adapter.pairs)
-        if case.layout and case.layout.text_prefix and not (on_towers or needs.tower_flag or case.target.flags):
-            argv += ["--language-model-only"]
-        return parse_flags(shlex.join([*argv, *["--trust-remote-code"] * self._trusts]))
-
-    def _serve(self, subjects: list[Subject]) -> list[SmokeResult]:
-        trial = self._trial(subjects)
-        lacking = [subject for subject in subjects if subject.case.probe is None]
+    def _serve(self, engine: Engine, checks: list[Check]) -> list[SmokeResult]:
+        test = self._server_test(engine, checks[0])
+        lacking = [check for check in checks if check.probe is None]
         try:
-            ids = trial.probe_ids() if lacking else []
-        except RefusedError as error:
-            raise NotRunError(f"The server does not tokenize ({error}).", "Let /tokenize through.") from None
+            ids = test.probe_ids() if lacking else []
+        except HttpError as error:
+            raise NotRunError(f"The server does not tokenize ({error}).", "Allow requests to /tokenize.") from None
         computed = iter(reference.compute(lacking, ids, self._smoke.timeout, self._trusts) if lacking else ())
-        return [self._try(trial, subject, subject.case.probe or next(computed)) for subject in subjects]
+        return [self._try(test, check, check.probe or next(computed)) for check in checks]
 
-    def _try(self, trial: Trial, subject: Subject, probe: Probe | str) -> SmokeResult:
+    def _try(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
         try:
-            result = trial.run(subject, probe)
+            result = test.run(check, probe)
         except NotRunError as error:
             result = SmokeResult("not-run", error.detail, error.remedy)
-        if self._engine and result.outcome in ("rejected", "not-run") and not self._engine.is_healthy:
-            failure = self._engine.child.failure("vLLM died during the test")
+        if self._local and result.outcome in ("rejected", "not-run") and not self._local.client.is_healthy():
+            failure = self._local.child.failure(check.target, f"{check.target.name} died during the test")
             return SmokeResult("not-run", failure.detail, failure.remedy)
         return result
 
-    def _trial(self, subjects: list[Subject]) -> Trial:
+    def _server_test(self, engine: Engine, check: Check) -> ServerTest:
         if self._scratch is None:
             if self._parent:
                 self._parent.mkdir(parents=True, exist_ok=True)
@@ -159,23 +132,30 @@ class Tester:
             self._scratch.chmod(0o755)
         try:
             if self._remote:
-                return Trial(self._remote, self._scratch)
-            engine = self._running_engine(subjects)
-            return Trial(engine.server, self._scratch, engine.in_float32)
-        except RefusedError as error:
+                return ServerTest(self._remote, self._scratch)
+            local = self._running_server(engine, check)
+            return ServerTest(local.client, self._scratch, local.in_float32)
+        except HttpError as error:
             raise NotRunError(f"The server does not list its models ({error}).", "Check its URL.") from None
 
-    def _running_engine(self, subjects: list[Subject]) -> Engine:
-        base, flags = subjects[0].case.base, self._flags(subjects)
+    def _running_server(self, engine: Engine, check: Check) -> LocalServer:
+        base, local = check.base, self._local
         assert base is not None
-        if not (self._engine and self._engine.is_healthy and self._engine_is_for == (base.id, flags.argv)):
-            self.stop_engine()
-            vllm = find_vllm(find_python(self._smoke.python))
-            self._engine = engine = Engine(vllm, base, flags, self._smoke, only_idle=self.only_idle_gpus)
-            self._engine_is_for = (base.id, flags.argv)
-            try:
-                engine.wait_until_ready(self._smoke.timeout)
-            except BaseException:
-                self.stop_engine()
-                raise
-        return self._engine
+        if local and (local.base_id, local.engine.args) == (base.id, engine.args) and local.client.is_healthy():
+            return local
+        self._stop_server()
+        installation = find_installation(self._python)
+        self._local = LocalServer(engine, installation, base, self._smoke, only_idle_gpus=self.only_idle_gpus)
+        try:
+            self._local.wait_until_ready(self._smoke.timeout)
+        except BaseException:
+            self._stop_server()
+            raise
+        return self._local
+
+
+def _loader_only(result: SmokeResult, error: NoRoomError) -> SmokeResult:
+    if result.outcome != "passed":
+        return result
+    remedy = "When a GPU is free, run `servable-lora verify --smoke engine`. It uses the recorded log-probabilities."
+    return msgspec.structs.replace(result, detail=f"Only the LoRA loader was tried. {error.detail}", remedy=remedy)

@@ -1,1 +1,1 @@
-"""The callback, and its hold on a trainer's saves. The only part of the package that imports torch."""
+"""The callback. It is the only part of the package that imports torch into the user's process."""

@@ -1,24 +1,29 @@
 """The callback."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import torch
 from transformers import TrainerCallback
 
+from servable_lora.engines.choice import TargetOptions
 from servable_lora.errors import PreflightError, UsageError
-from servable_lora.model.files import expanded
-from servable_lora.smoke.options import Smoke, as_smoke
-from servable_lora.smoke.tester import Tester
-from servable_lora.target.server import Wish
-from servable_lora.text import nearest
-from servable_lora.training import preflight
-from servable_lora.training.job import Job
-from servable_lora.training.log import contained, logger
-from servable_lora.training.outcomes import OnFailure, Outcomes
+from servable_lora.smoke.settings import Smoke, as_smoke
+from servable_lora.smoke.tester import SmokeTester
+from servable_lora.storage.paths import expanded
+from servable_lora.text import choices_hint
+from servable_lora.training import initial_adapter, live_model
+from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import calling_trainer
-from servable_lora.training.ranks import from_every_rank
-from servable_lora.training.saves import Saves
+from servable_lora.training.preflight import check_setup, without_lora
+from servable_lora.training.run_info import Framework, RunInfo
+from servable_lora.training.saving.history import OnFailure
+from servable_lora.training.saving.wrappers import SaveWrappers
+from servable_lora.training.sharding.ranks import from_every_rank
+from servable_lora.training.training_run import TrainingRun
+from servable_lora.training.upstream import Arguments, State
 
 Preflight = Literal["raise", "warn", "off"]
 
@@ -38,7 +43,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         preflight: What to do, before the first step, about a set-up that can never be served.
         on_failure: What to do about a checkpoint that is not servable.
         smoke: Also try the adapters in a real vLLM: `"loader"`, `"engine"`, a running server's URL, or a `Smoke`.
-        export_dir: A folder for serve-ready copies that checkpoint rotation never deletes.
+        export_dir: A folder for copies of the adapters, which checkpoint rotation never deletes.
     """
 
     def __init__(
@@ -54,86 +59,98 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         preflight = "off" if preflight is False else preflight  # type: ignore[comparison-overlap]  # YAML's bare `off`
         for name, value, choices in [("preflight", preflight, Preflight), ("on_failure", on_failure, OnFailure)]:
             if value not in get_args(choices):
-                raise UsageError(f"{name} cannot be {value!r}. {nearest(str(value), get_args(choices))}")
+                raise UsageError(f"{name} cannot be {value!r}. {choices_hint(str(value), get_args(choices))}")
         if not isinstance(export_dir, str | os.PathLike | None) or (export_dir and Path(export_dir).is_file()):
             raise UsageError(f"export_dir is {export_dir!r}. It must be the path of a folder.")
         self._preflight, self._on_failure = preflight, on_failure
         self._export_dir = expanded(export_dir).absolute() if export_dir else None
-        self._wish, self._smoke = Wish.of(vllm, vllm_args), as_smoke(smoke)
-        self._loading: dict[str, Any] = {}
-        self._saves: Saves | None = None
+        self._target, self._smoke = TargetOptions.of(vllm, vllm_args), as_smoke(smoke)
+        self._framework = Framework()
+        self._training: TrainingRun | None = None
+        self._lacks_lora = False
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_init_end(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         self._attach()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         self._attach()  # again: `add_callback` misses `on_init_end`, and `train()` can replace the model
-        saves, vocab_size, objection = self._saves, None, None
-        if saves and args.should_save:
-            with contained("check the set-up"):
-                has_lora = saves.job.model is not None
-                vocab_size = saves.run.base.vocab_size if has_lora and saves.run.base else None
-                if self._preflight != "off":
-                    objection = preflight.objection(saves.run) if has_lora else preflight.NO_LORA
-        views = from_every_rank((saves is not None, vocab_size, objection))
-        _, vocab_size, objection = views[0]
-        if saves and not all(attached for attached, *_ in views):  # or its gathers would wait for that rank
-            saves.stand_down()
-            saves = self._saves = None
-        if saves:
-            saves.base_vocab_size = vocab_size
-        if objection and objection.fatal and self._preflight == "raise":
-            raise PreflightError(f'{objection.message}\nTo train anyway, give the callback preflight="warn".')
-        if objection and saves and args.should_save:
-            logger.warning("%s", objection.message)
-            saves.outcomes.told.update(objection.findings)
-        if saves:
-            saves.keep_initial_adapters()
-            if saves.trials:
-                saves.trials.begin()
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._saves:
-            self._saves.release()
-
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._saves:
-            self._saves.outcomes.act(calling_trainer(), control)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (saves := self._saves) is None:
+        training, vocab_size = self._training, None
+        result = without_lora(self._framework) if self._lacks_lora and self._preflight != "off" else None
+        if training and args.should_save:
+            with log_failure("check the set-up"):
+                vocab_size = training.record.base.vocab_size if training.record.base else None
+                result = None if self._preflight == "off" else check_setup(training.record, self._framework)
+        views = from_every_rank((training is not None, vocab_size, result))
+        _, vocab_size, result = views[0]
+        if training and not all(attached for attached, *_ in views):  # or its gathers would wait for that rank
+            training.enabled = False
+            training = self._training = None
+        if result and result.fatal and self._preflight == "raise":
+            raise PreflightError(f"{result.message}\n{self._framework.train_anyway}")
+        if result and args.should_save:
+            logger.warning("%s", result.message)
+        if training is None:
             return
-        if args.load_best_model_at_end and state.best_model_checkpoint and args.should_save and saves.job.model:
-            with contained("note the best step"):
-                saves.run.best_step = state.best_global_step
-        # The last point that every rank is sure to pass.
-        if saves.trials:
-            saves.trials.record()
-        with contained("gather the final adapter"):
-            saves.gather()
-        if saves.trials:
-            saves.trials.end(lambda: saves.run)
-        saves.outcomes.finish()
+        training.base_vocab_size = vocab_size
+        training.history.logged.update(result.findings if result else ())
+        initial_adapter.keep(training)
+        if training.probes:
+            training.probes.begin()
+        if training.smoke and args.should_save:
+            with log_failure("check that the smoke test can run"):
+                training.smoke.warn_if_unable()
+
+    def on_step_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
+        if self._training:
+            self._training.release()
+
+    def on_save(self, args: Arguments, state: State, control: Any, **kwargs: object) -> None:
+        if self._training:
+            self._training.history.act_on_checkpoint(calling_trainer(), control)
+
+    def on_train_end(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
+        """This is the last point that every rank is sure to pass."""
+        if (training := self._training) is None:
+            return
+        if args.load_best_model_at_end and state.best_model_checkpoint and args.should_save:
+            with log_failure("note the best step"):
+                training.record.best_step = state.best_global_step
+        probe = training.probes.record() if training.probes else None
+        with log_failure("gather the final adapter"):
+            training.gather()
+        if training.probes and training.smoke:
+            if training.smoke.settings.kind == "engine" and args.device.type == "cuda":
+                gc.collect()
+                torch.cuda.empty_cache()
+            from_every_rank(None)  # so that the server finds every rank's memory released
+            if args.should_save:
+                with log_failure("run the smoke test"):
+                    training.probes.keep_final(probe, training.current_weights())
+                    training.smoke.test_checkpoints()
+        training.history.finish()
 
     def _attach(self) -> None:
-        if earlier := self._saves:
+        if earlier := self._training:
             earlier.release()
-        self._saves, others = None, []
-        with contained("take hold of the trainer's saves, so none will be verified"):
+        self._training, others = None, []
+        with log_failure("wrap the trainer's save methods, so no save will be verified"):
             trainer = calling_trainer()
             others = [each for each in trainer.callback_handler.callbacks if isinstance(each, ServableLoRA)]
-            job = Job.of(trainer, self._loading)
-            wish = self._wish
-            if self._smoke and job.writes:
-                with contained("ask the smoke test's vLLM for its version"):
-                    wish = Tester(self._smoke).aim(wish)
-            outcomes = Outcomes(job, self._on_failure, self._export_dir)
-            self._saves = Saves(trainer, job, wish.target(), outcomes, self._smoke)
-        if earlier and self._saves is None:
-            earlier.stand_down()
+            model, target = live_model.lora_model(trainer.model), self._target
+            self._lacks_lora = model is None
+            if self._smoke and trainer.args.should_save:
+                with log_failure("ask the smoke test's engine for its version"):
+                    target = SmokeTester(self._smoke).with_its_version(target)
+            if model is not None:
+                info = RunInfo.of(trainer, model, self._framework)
+                training = TrainingRun(trainer, info, target.engine(), self._on_failure, self._smoke, self._export_dir)
+                SaveWrappers(trainer, training)
+                self._training = training
+        if earlier and self._training is None:
+            earlier.enabled = False
         if any(other._options != self._options for other in others):
             raise UsageError("The trainer has two ServableLoRA callbacks with different arguments. Keep one.")
 
     @property
     def _options(self) -> tuple[object, ...]:
-        return self._wish, self._preflight, self._on_failure, self._smoke, self._export_dir
+        return self._target, self._preflight, self._on_failure, self._smoke, self._export_dir

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
-from servable_lora.rules import Finding
+from servable_lora.artifacts.findings import Finding
 
 logger = logging.getLogger("servable_lora")
 
@@ -29,12 +29,12 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 
-def spelled_out(findings: Iterable[Finding]) -> str:
+def format_findings(findings: Iterable[Finding]) -> str:
     return "".join(f"\n  {finding.rule}: {finding.message} {finding.remedy}" for finding in findings)
 
 
 @contextmanager
-def contained(task: str) -> Iterator[None]:
+def log_failure(task: str) -> Iterator[None]:
     """Log a failure of our own work and go on. It must not end the user's job, or leave one rank behind."""
     try:
         yield

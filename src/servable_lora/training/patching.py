@@ -1,29 +1,31 @@
-"""Reaching into objects that offer no hook. Only instances are changed, never classes or modules."""
+"""Wrapping methods of objects that offer no hook. Only instances are changed, never classes or modules."""
 
 import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
-from transformers import Trainer
+import transformers
+
+from servable_lora.training.upstream import Trainer
 
 Call = inspect.BoundArguments
 
 
-def calling_trainer() -> Any:
+def calling_trainer() -> Trainer:
     """The trainer that fired the current event. Callbacks are not handed it, so it is taken from the stack."""
     frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code
-        if code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), Trainer):
-            return owner
+        if code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), transformers.Trainer):
+            return cast(Trainer, owner)
         frame = frame.f_back
     raise LookupError("the callback was not called by a transformers Trainer")
 
 
-def wrap_method(owner: Any, name: str, around: Callable[[Callable[..., Any], Call], Any]) -> None:
+def wrap_method(owner: object, name: str, around: Callable[[Callable[..., Any], Call], Any]) -> None:
     """Route `owner.name(...)` through `around(original, call)`, in place of any earlier wrapping of ours.
 
     A copy or an unpickled twin of `owner` gets the plain method.
@@ -59,7 +61,7 @@ def invoke(function: Callable[..., Any], call: Call, **changes: Any) -> Any:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Give one instance another attribute for a while."""
     own = vars(owner)
     previous = {name: own[name]} if name in own else {}

@@ -1,86 +1,78 @@
-"""Judging the set-up before the first step, by the rules that will judge its checkpoints."""
+"""Checking the set-up before the first step, with the rules that will check its checkpoints."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from servable_lora.base_weights import examine
-from servable_lora.model import keys
-from servable_lora.model.config import changes_base
-from servable_lora.repair import experts, names
-from servable_lora.repair.convert import CONVERTIBLE
-from servable_lora.rules import RULES, Case, Finding, judge
-from servable_lora.target.facts import KNOWN_VERSIONS
-from servable_lora.training import live
-from servable_lora.training.log import spelled_out
-from servable_lora.training.run import Run
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.findings import Conversion, Finding
+from servable_lora.artifacts.lora_config import changes_base
+from servable_lora.engines.protocol import Check
+from servable_lora.repair import names
+from servable_lora.rules.judging import RuleResult, judge
+from servable_lora.rules.tensor_rules import rank_mismatch
+from servable_lora.training.log import format_findings
+from servable_lora.training.run_info import Framework
+from servable_lora.training.run_record import RunRecord
+from servable_lora.workflows.base_values import with_base_values
+
+_ALWAYS_SUCCEED = (Conversion.PLAIN_LORA, Conversion.FOLD_SCALES, Conversion.EXPERT_LAYOUT, Conversion.FILL_EXPERTS)
 
 
-class Objection(NamedTuple):
+class PreflightResult(NamedTuple):
     message: str
     fatal: bool
     findings: tuple[Finding, ...] = ()
 
 
-ADD_LORA = (
-    "Pass peft_config=LoraConfig(...) to the trainer or wrap the model with get_peft_model(), or remove the callback."
-)
-NO_LORA = Objection(
-    f"The model has no LoRA adapter, so this run will give nothing that vLLM can serve as one. {ADD_LORA}", fatal=True
-)
+def without_lora(framework: Framework) -> PreflightResult:
+    return PreflightResult(f"The model has no LoRA adapter, so this run will not save one. {framework.add_lora}", True)
 
 
-def objection(run: Run) -> Objection | None:
+def check_setup(record: RunRecord, framework: Framework) -> PreflightResult | None:
     """What stands between this set-up and a servable adapter, if anything does."""
-    trained = [name for name in run.job.model.peft_config if name not in run.frozen]
-    cases = [examine(run.case(live.planned_adapter(run.job.model, name), name), None) for name in trained]
-    if not all(case.tensors for case in cases):
-        return NO_LORA
-    findings = list(dict.fromkeys(finding for case in cases for finding in _once_converted(case)))
+    checks = [with_base_values(record.planned(name)) for name in record.inits if name not in record.frozen_adapters]
+    if not all(check.tensors for check in checks):
+        return without_lora(framework)
+    findings = list(dict.fromkeys(result.finding() for check in checks for result in _after_conversion(check)))
     if not findings:
         return None
-    if fatal := any(_never_servable(case) for case in cases):
-        headline = "vLLM cannot serve the adapter that this set-up trains."
+    if fatal := any(map(_never_servable, checks)):
+        headline = f"{record.engine.name} cannot serve the adapter that this set-up trains."
         findings = [finding for finding in findings if finding.severity == "error"]
     elif any(finding.severity == "error" for finding in findings):
-        headline = f"As they will be saved, this run's checkpoints will not be servable on {run.target}."
+        headline = f"As they will be saved, this run's checkpoints will not be servable on {record.engine}."
     else:
-        headline = f"About serving this run's checkpoints on {run.target}:"
-    return Objection(headline + spelled_out(findings), fatal, tuple(findings))
+        headline = f"About serving this run's checkpoints on {record.engine}:"
+    settings = "".join(
+        f"\nIn your config, {field} is set by {name}."
+        for field, name in framework.setting_names.items()
+        if any(getattr(check.config, field) for check in checks)
+    )
+    return PreflightResult(headline + format_findings(findings) + settings, fatal, tuple(findings))
 
 
-def _once_converted(case: Case) -> list[Finding]:
-    """The findings that will be left after the callback's conversions."""
-    if case.config.variants:
-        return judge(case)
-    moved = names.moves(case)
-    tensors = dict(case.tensors)
-    for pair in (pair for pair in case.pairs if pair.module in moved):
-        tensors |= zip(keys.factor_keys(moved[pair.module], pair.embedding), map(tensors.pop, pair.keys), strict=True)
-    config, target = case.config, case.target
-    answered = set(CONVERTIBLE)
-    if changes_base(case.init):  # the rank doubles
+def _after_conversion(check: Check) -> Sequence[RuleResult]:
+    """The problems that will be left after the callback's conversions."""
+    if check.config.variants:
+        return judge(check)
+    moved, tensors, config = names.moves(check), dict(check.tensors), check.config
+    for pair in (pair for pair in check.adapter.pairs if pair.module in moved):
+        tensors |= zip(keys.lora_keys(moved[pair.module], pair.embedding), map(tensors.pop, pair.keys), strict=True)
+    if doubles := changes_base(check.init):
         ranks = {key: 2 * rank for key, rank in (config.rank_pattern or {}).items()}
         config = msgspec.structs.replace(config, r=2 * config.r, rank_pattern=ranks)
-        answered.add("rank-mismatch")
-    if target.flags:  # the experts get the layout that the server takes
-        target = dataclasses.replace(target, flags=dataclasses.replace(target.flags, mixed_experts=True))
-    case = dataclasses.replace(
-        case, target=target, adapter=dataclasses.replace(case.adapter, config=config, tensors=tensors)
-    )
-    if experts.is_swapped(case):
-        answered.add("shape-mismatch")
-    return [finding for finding in judge(case) if finding.rule not in answered]
+    return [
+        result
+        for result in judge(check.updated(adapter=dataclasses.replace(check.adapter, config=config, tensors=tensors)))
+        if result.problem.remedy.fix.conversion not in _ALWAYS_SUCCEED
+        and not (doubles and result.rule is rank_mismatch)
+    ]
 
 
-def _never_servable(case: Case) -> bool:
-    """The vLLM on a training host may not be the one that serves, so an inferred version alone is not held to."""
-    target = case.target
-    versions = [target.version] if target.source == "given" else KNOWN_VERSIONS
-    cases = (dataclasses.replace(case, target=dataclasses.replace(target, version=version)) for version in versions)
-    return all(any(map(_is_irreparable, judge(each))) for each in cases)
-
-
-def _is_irreparable(finding: Finding) -> bool:
-    return RULES[finding.rule].irreparable
+def _never_servable(check: Check) -> bool:
+    """The engine on a training host may not be the one that serves, so only a version that was given is relied on."""
+    engines = [check.target] if check.target.source == "given" else check.target.recorded_versions()
+    return all(any(result.rule.stops_preflight for result in judge(check.updated(target=each))) for each in engines)

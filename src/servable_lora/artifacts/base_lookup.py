@@ -1,0 +1,92 @@
+"""Finding a base model: a folder, the Hub cache, a manifest, or the Hub's metadata."""
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from servable_lora.artifacts.adapter import holds_adapter
+from servable_lora.artifacts.base_model import BaseModel, describe, read_entries, read_folder
+from servable_lora.errors import ReadError
+from servable_lora.formats import tokenizer_files
+from servable_lora.formats.scanning import Tensor
+from servable_lora.storage import hub
+from servable_lora.text import some
+
+_SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
+
+
+class AdapterAsBaseError(ReadError):
+    """What was named as the base model is an adapter."""
+
+
+def as_revision(named: str | None) -> str | None:
+    return None if named == "unsloth" else named  # Unsloth writes its name there, and there is no such branch
+
+
+def local_folder(name: str, revision: str | None) -> Path | None:
+    """Where this machine keeps the model: the folder `name`, or its snapshot in the Hub cache."""
+    if os.path.isdir(name):  # noqa: PTH112 - unlike `Path.is_dir`, it is False for a path that may not be entered
+        return Path(name)
+    return hub.cached(name, revision, "config.json")
+
+
+def read_local(name: str, revision: str | None) -> BaseModel | None:
+    folder = local_folder(name, revision)
+    if folder is None:
+        return None
+    if holds_adapter(folder) and not (folder / "config.json").exists():
+        raise AdapterAsBaseError("it is an adapter, not a model")
+    if folder == Path(name):
+        return read_folder(folder, str(folder.absolute()))
+    return read_folder(folder, name, revision=folder.name)
+
+
+def read_loaded(name: str, revision: str | None, cache: Path | None) -> BaseModel:
+    """The model that this process has loaded as `name`, from `cache` if that is not the usual one."""
+    if os.path.isdir(name) and (local := read_local(name, None)):  # noqa: PTH112
+        return local
+    snapshot = hub.cached(name, revision, "config.json", cache) if revision else _only_weights(name, cache)
+    if snapshot is None:
+        raise ReadError("it is not a folder, and is not in the Hub cache (if you use cache_dir, set HF_HUB_CACHE too)")
+    return read_folder(snapshot, str(snapshot.absolute())) if cache else read_folder(snapshot, name, snapshot.name)
+
+
+def _only_weights(name: str, cache: Path | None) -> Path | None:
+    """Recent transformers does not say which commit it loaded. That matters only if their weights differ."""
+    weights = {
+        snapshot: frozenset(map(os.path.realpath, {entry.path for entry in entries.values()}))
+        for snapshot in (hub.snapshots(name, cache) if hub.is_id(name) else ())
+        if (snapshot / "config.json").exists() and (entries := read_entries(snapshot))
+    }
+    if len(set(weights.values())) > 1:
+        raise ReadError(
+            f"the Hub cache has other weights for it at each of {some([path.name for path in weights])}, and which "
+            "were loaded is not known (name the commit as `revision` in the LoraConfig)"
+        )
+    main = hub.cached(name, None, "config.json", cache)
+    return main if main in weights or not weights else next(iter(weights))
+
+
+def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> BaseModel:
+    """The model as this machine has it, else as a manifest recorded it, else as the Hub describes it."""
+    if (elsewhere := _SNAPSHOT.search(name.replace("\\", "/"))) and local_folder(name, None) is None:
+        name, revision = elsewhere[1].replace("--", "/"), elsewhere[2]  # another machine's cache
+        recorded = recorded and msgspec.structs.replace(recorded, id=name, revision=revision)
+    local = read_local(name, revision := as_revision(revision))
+    if local and local.modules and (recorded is None or local.has_all_shapes):
+        return local
+    if recorded:
+        return recorded
+    if local and local.revision is None:
+        raise ReadError("its folder does not hold a whole model: a weights file is missing")
+    if not hub.is_id(name):
+        raise ReadError("there is no such folder on this machine")
+    try:
+        snapshot = hub.fetch(name, revision, "config.json")
+    except ReadError as error:
+        raise ReadError(f"there is no such folder, and {error}") from error
+    hub.fetch_present(name, snapshot, [*tokenizer_files.SMALL_FILES, "generation_config.json"])
+    tensors = {key: Tensor(*found) for key, found in hub.fetch_shapes(name, snapshot).items()}
+    return describe(snapshot, name, snapshot.name, tensors)

@@ -1,0 +1,88 @@
+"""What is known about an adapter apart from its files: its training, its smoke test and its repairs."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+Evidence = Literal["static", "loader", "effect", "parity"]
+Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "not-run"]
+
+
+class Probe(msgspec.Struct, frozen=True, kw_only=True):
+    """The trained model's log-probability of each token of a fixed neutral text, after the first."""
+
+    token_ids: tuple[int, ...]
+    dtype: str
+    base: tuple[float, ...]
+    trained: tuple[float, ...]
+    gain: float = 1.0
+    amplified: tuple[float, ...] | None = None
+    """With the update multiplied by `gain`, so that it stands out from 16-bit rounding."""
+
+    def __post_init__(self) -> None:
+        lengths = {len(values) for values in (self.base, self.trained, self.amplified) if values is not None}
+        if lengths != {len(self.token_ids) - 1} or not self.base or not self.gain > 0:
+            raise ValueError("the probe's values do not match its tokens")
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, [*self.base, *self.trained, *(self.amplified or ())]))
+
+
+class Parity(msgspec.Struct, frozen=True):
+    """With `want` the adapter's effect on the trained model's log-probabilities, and `got` its effect in vLLM."""
+
+    slope: float
+    """`got·want / want·want`"""
+    residual: float
+    """The root mean square of `got - want`."""
+    floor: float
+    """That of the difference between the two sides' base models."""
+    signal: float
+    """That of `want`."""
+    gain: float
+
+    def in_words(self) -> str:
+        amplified = f", amplified {self.gain:.3g} times" if self.gain != 1 else ""
+        return f"slope {self.slope:.3f}, residual {self.residual:.2g}, noise floor {self.floor:.2g}{amplified}"
+
+
+class SmokeResult(msgspec.Struct, frozen=True):
+    outcome: Outcome
+    detail: str = ""
+    remedy: str = ""
+    evidence: Evidence = "static"
+    parity: Parity | None = None
+    tensors: tuple[str, ...] = ()
+    level: Literal["loader", "engine", "server"] = "loader"
+    vllm: str | None = None
+    """The version that ran."""
+
+
+class Repair(msgspec.Struct, frozen=True):
+    """One change that `fix` or the callback made."""
+
+    name: str
+    detail: str
+
+
+class Training(msgspec.Struct, frozen=True, kw_only=True):
+    """The state of training when the adapter was saved."""
+
+    step: int
+    sharding: str
+    """`none`, `ddp`, `zero0` to `zero3`, `fsdp1` or `fsdp2`."""
+    world_size: int
+    quantization: str | None = None
+    """How the base model was quantized for training."""
+    init_lora_weights: str | None = None
+    """The named method, such as PiSSA, that initialized the adapter, unless the save converted it to plain LoRA."""
+    vocab_size: int | None = None
+    """The rows of the trained model's input embedding."""
+    token_count: int | None = None
+    """The size of the tokenizer that training used."""
+    unsaved_parameters: tuple[str, ...] = ()
+    """Parameters that were trained but are not part of the adapter."""
+    frozen_adapters: tuple[str, ...] = ()
+    """Adapters that were saved with this one but not trained, such as DPO's reference. They are not checked."""

@@ -1,0 +1,66 @@
+"""What a check reports, and what to do about it."""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import Literal, NamedTuple
+
+import msgspec
+
+Severity = Literal["error", "warning", "note"]
+Verdict = Literal["servable", "unservable", "inconclusive"]
+
+
+class Finding(msgspec.Struct, frozen=True):
+    rule: str
+    severity: Severity
+    message: str
+    tensors: tuple[str, ...]
+    remedy: str
+    unchecked: bool = False
+    """Something could not be checked, so the verdict is at best inconclusive."""
+    fix: tuple[str, ...] | None = None
+    """The command that repairs this error together with the adapter's other errors, if there is one."""
+
+
+class Conversion(Enum):
+    """What `servable-lora fix` can do without merging. Each value completes a sentence that starts with its name."""
+
+    REBUILD = "rebuilds the weights from the DeepSpeed or FSDP shards of a checkpoint"
+    REWRITE_FILES = "writes the files in the standard format"
+    RENAME = "renames the tensors"
+    PLAIN_LORA = "converts the adapter to plain LoRA"
+    FOLD_SCALES = "gives all modules one rank and one alpha, and rescales lora_B to match"
+    EXPERT_LAYOUT = "rewrites the LoRA weights of the experts in a supported layout"
+    FILL_EXPERTS = "adds zeros for the missing weights"
+    DROP_COPIES = "removes full weights that are equal to the base model's"
+    DROP_ZERO = "removes these all-zero tensors"
+    REBALANCE = "rescales lora_A and lora_B so that both fit in float16"
+
+
+class Fix(NamedTuple):
+    """The ways in which `servable-lora fix` may solve a problem."""
+
+    conversion: Conversion | None = None
+    merge: bool = False
+
+
+MERGE = Fix(merge=True)
+
+
+class Remedy(NamedTuple):
+    text: str = ""
+    """What the user can do apart from running `fix`."""
+    fix: Fix = Fix()
+
+    def in_words(self, *, convert: bool = True, merge: bool = True) -> str:
+        """The arguments say which forms of `fix` to mention. One that has just failed is left out."""
+        conversion = self.fix.conversion if convert else None
+        sentences = [f"`servable-lora fix` {conversion.value}." if conversion else "", self.text]
+        if merge and self.fix.merge:
+            sentences.append("`servable-lora fix --merge` merges the adapter into a full model that needs no LoRA.")
+        return " ".join(filter(None, sentences))
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    kinds = {"unchecked" if finding.unchecked else finding.severity for finding in findings}
+    return "unservable" if "error" in kinds else "inconclusive" if "unchecked" in kinds else "servable"

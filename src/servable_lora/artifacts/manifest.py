@@ -1,0 +1,89 @@
+"""`servable_manifest.json`: what was saved, on what, and whether it is servable."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+import msgspec
+
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.evidence import Evidence, Probe, Repair, SmokeResult, Training
+from servable_lora.artifacts.findings import Finding, Verdict
+from servable_lora.artifacts.lora_config import LoraConfig
+from servable_lora.artifacts.prompt_record import Prompt
+from servable_lora.artifacts.report import Serve
+from servable_lora.artifacts.versions import VersionSource, parse_version
+from servable_lora.errors import ReadError, UsageError
+from servable_lora.formats.scanning import Digest
+from servable_lora.formats.small_files import read_small
+from servable_lora.storage import atomic
+
+MANIFEST_FILE = "servable_manifest.json"
+
+
+class TargetRecord(msgspec.Struct, frozen=True):
+    """The server that the verdict is for."""
+
+    vllm: str
+    source: VersionSource
+    args: tuple[str, ...] | None
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The record of one saved adapter. Its paths are relative, so that it stays valid when its folder moves."""
+
+    schema_version: Literal[1]
+    verdict: Verdict
+    evidence: Evidence
+    findings: tuple[Finding, ...]
+    adapter_path: str
+    files: dict[str, Digest]
+    """The files in `adapter_path` that vLLM reads."""
+    beside: dict[str, Digest] = {}
+    """If `adapter_path` is a subfolder, the trainer's adapter files in the manifest's own."""
+    target: TargetRecord
+    serve: Serve | None
+    """To be run in the manifest's folder."""
+    repairs: tuple[Repair, ...] = ()
+    training: Training | None
+    """Null if `fix` wrote it for an adapter that had no manifest."""
+    lora: LoraConfig | None
+    prompt: Prompt | None
+    smoke: SmokeResult | None = None
+    probe: Probe | None = None
+    libraries: dict[str, str]
+    base: BaseModel | None
+
+
+class _Versioned(msgspec.Struct):
+    schema_version: int
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        return None
+    try:
+        content = read_small(path)
+        if (version := msgspec.json.decode(content, type=_Versioned).schema_version) > 1:
+            raise ReadError(f"{MANIFEST_FILE} has format {version}, which needs a later release of servable-lora")
+        manifest = msgspec.json.decode(content, type=Manifest)
+        parse_version(manifest.target.vllm)
+    except (msgspec.DecodeError, UsageError, RecursionError, UnicodeError) as error:
+        raise ReadError(f"{MANIFEST_FILE} is not a valid manifest ({error})") from error
+    for inner in map(PurePosixPath, [manifest.adapter_path, *manifest.files]):
+        if inner.is_absolute() or ".." in inner.parts or "\0" in str(inner):
+            raise ReadError(f"{MANIFEST_FILE} names a path outside its folder")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode()
+    text = re.sub(
+        r"\[\n([-+.e\d,\s]+)\]", lambda numbers: f"[{' '.join(numbers[1].split())}]", text
+    )  # a list to a line
+    atomic.write(folder / MANIFEST_FILE, f"{text}\n".encode())
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Manifest)}

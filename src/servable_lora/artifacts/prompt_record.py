@@ -1,0 +1,71 @@
+"""How training turned a conversation into tokens, set beside how vLLM would."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.formats.tokenizer_files import TEMPLATE_FILE, Tokenizer
+
+SERVING_FOLDER = "servable"
+"""In an adapter's folder, the files that the serve command's prompt flags point to, and converted adapters."""
+INITIAL_FOLDER = f"{SERVING_FOLDER}/.initial"
+"""In a run's output folder, the adapters as they were before the first step, for initializations such as PiSSA."""
+
+PromptFlag = Literal["--tokenizer", "--chat-template", "--generation-config"]
+FLAG_PATHS: dict[PromptFlag, str] = {
+    "--tokenizer": SERVING_FOLDER,
+    "--chat-template": f"{SERVING_FOLDER}/{TEMPLATE_FILE}",
+    "--generation-config": SERVING_FOLDER,
+}
+
+
+class Prompt(msgspec.Struct, frozen=True, kw_only=True):
+    """The tokenizer, template and stop token that training used, shown on fixed neutral conversations."""
+
+    source: Literal["tokenizer", "llamafactory"]
+    """Whose template rendered the training data."""
+    vocabulary_sha256: str
+    chat_template_sha256: str | None
+    """Of the template saved with the tokenizer."""
+    eos_token: str | None
+    stop_token: str | None
+    """The token that ends an answer."""
+    token_ids: tuple[tuple[int, ...] | None, ...]
+    """Each conversation's prompt, or null where there is no template for it."""
+    saved_template_agrees: bool
+    base_template_agrees: bool | None = None
+    """Null if the base model's tokenizer could not be loaded."""
+    flags: tuple[PromptFlag, ...] = ()
+    """What vLLM needs in order to render and stop as training did."""
+
+
+class PromptNeed(NamedTuple):
+    flag: PromptFlag
+    path: str | None
+    """Its value, relative to the adapter's folder. None if no file there will do."""
+    reason: str
+
+
+def prompt_needs(recorded: Prompt | None, saved: Tokenizer | None, base: BaseModel | None) -> tuple[PromptNeed, ...]:
+    """From the record of training. Without one, from the tokenizer files beside the adapter."""
+    if recorded:
+        reasons = {
+            "--tokenizer": "Training's tokenizer has other tokens than the base model's.",
+            "--chat-template": "The base model's chat template gives other tokens than training used.",
+            "--generation-config": f"Training ended answers with {recorded.stop_token}, and the base model does not.",
+        }
+        return tuple(PromptNeed(flag, FLAG_PATHS[flag], reasons[flag]) for flag in recorded.flags)
+    if saved is None or base is None or base.chat_templates is None:
+        return ()
+    needs = []
+    folder = "." if saved.has_vocabulary else None
+    if saved.templates and saved.templates[0] not in base.chat_templates:
+        reason = "The chat template saved with the adapter is not the base model's."
+        in_file = PromptNeed("--chat-template", TEMPLATE_FILE, reason)
+        needs.append(in_file if saved.has_template_file else PromptNeed("--tokenizer", folder, reason))
+    eos = saved.eos_token
+    if eos and base.eos_token not in (None, eos) and saved.added_tokens.get(eos) not in base.stop_ids:
+        reason = f"The adapter's tokenizer ends an answer with {eos}, where the base model does not stop."
+        needs.append(PromptNeed("--tokenizer", folder, reason))
+    return tuple(needs)

@@ -1,0 +1,54 @@
+"""The result of a verification."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from servable_lora.artifacts.evidence import Evidence, Repair, SmokeResult
+from servable_lora.artifacts.findings import Finding, Verdict
+
+VERDICT_WORDS = {"servable": "servable", "unservable": "not servable", "inconclusive": "inconclusive"}
+
+
+class Serve(msgspec.Struct, frozen=True):
+    """The command that serves the adapter."""
+
+    argv: tuple[str, ...]
+
+
+class AdapterReport(msgspec.Struct, frozen=True):
+    path: str
+    verdict: Verdict
+    target: str
+    """The vLLM version that the verdict is for."""
+    evidence: Evidence
+    findings: tuple[Finding, ...]
+    serve: Serve | None
+    """None unless the adapter is servable."""
+    step: int | None = None
+    smoke: SmokeResult | None = None
+    repairs: tuple[Repair, ...] = ()
+
+
+class Report(msgspec.Struct, frozen=True):
+    adapters: tuple[AdapterReport, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of the adapters' verdicts."""
+        verdicts = {adapter.verdict for adapter in self.adapters}
+        if "unservable" in verdicts:
+            return "unservable"
+        return "servable" if verdicts == {"servable"} else "inconclusive"
+
+    def exit_code(self, *, strict: bool = False) -> int:
+        """0 servable, 1 not servable, 3 inconclusive. With `strict`, a warning gives 1."""
+        if strict and any(f.severity == "warning" for adapter in self.adapters for f in adapter.findings):
+            return 1
+        return {"servable": 0, "unservable": 1, "inconclusive": 3}[self.verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        adapters = json.loads(json.dumps(msgspec.to_builtins(self.adapters)))
+        return {"schema_version": 1, "verdict": self.verdict, "adapters": adapters}

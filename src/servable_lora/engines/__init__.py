@@ -1,0 +1,1 @@
+"""Inference engines. Other packages use `protocol.Engine`, and get one from `choice`."""

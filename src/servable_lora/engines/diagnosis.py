@@ -1,0 +1,53 @@
+"""Finding known errors in an engine's log."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from servable_lora.errors import NotRunError
+
+
+class KnownError(NamedTuple):
+    name: str
+    fault: Literal["adapter", "environment", "command"]
+    texts: tuple[str, ...]
+    """Any of these shows it. `A … B` means that the log holds both, anywhere."""
+    cause: str
+    remedy: str
+    symptom: bool = False
+    """It follows from other causes, and is named only where none of them shows."""
+    unless: str | None = None
+    """A more specific error whose text contains this one's."""
+
+
+_NOISE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]|\\[nrt]|[\s\\]+")
+_BARE_ERROR = 200  # a text this short is an adapter's error alone, without the lines that would mention LoRA
+
+
+def _squeeze(text: bytes) -> bytes:
+    """The known texts are ASCII, so without zero bytes and white space, all encodings and line breaks read alike."""
+    return _NOISE.sub(b"", text.replace(b"\0", b"")).lower()
+
+
+def diagnose(known: Sequence[KnownError], log: bytes | Iterable[bytes]) -> list[KnownError]:
+    """The errors that a log shows, the most likely root cause first."""
+    wanted = {part: _squeeze(part.encode()) for each in known for text in each.texts for part in text.split(" … ")}
+    found, window, size = set(), b"", 0
+    for piece in [log] if isinstance(log, bytes) else log:
+        window, size = window[-2000:] + piece, size + len(piece)
+        squeezed = _squeeze(window)
+        found |= {part for part, bare in wanted.items() if bare in squeezed}
+    found |= {"lora"} if size < _BARE_ERROR else set()
+    shown = [each for each in known if any(found.issuperset(text.split(" … ")) for text in each.texts)]
+    shown = [each for each in shown if each.unless not in [other.name for other in shown]]
+    return [each for each in shown if not each.symptom] or shown[:1]
+
+
+def explain_failure(
+    known: Sequence[KnownError], what: str, log: str, otherwise: str = "Run `servable-lora doctor`."
+) -> NotRunError:
+    """`what` went wrong, for the reason that the log gives. `otherwise` is the remedy for an unknown reason."""
+    if causes := diagnose(known, log.encode(errors="replace")):
+        return NotRunError(f"{what}. {causes[0].cause}", causes[0].remedy)
+    errors = [line for line in re.findall(r"\b\w*(?:Error|error|Exception): .*", log) if "See root cause" not in line]
+    return NotRunError(f"{what}{f' ({errors[-1][:300]})' if errors else ''}.", otherwise)

@@ -1,0 +1,62 @@
+"""How vLLM's handling of LoRA depends on its version. This is what its rules look at."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+from packaging.version import Version
+
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.layout import Layout
+from servable_lora.artifacts.versions import VersionSource
+from servable_lora.engines.vllm import records
+from servable_lora.engines.vllm.flags import ServerFlags
+from servable_lora.rules import RuleGroup
+
+
+def _since(*release: int) -> "cached_property[bool]":
+    return cached_property(lambda target: (target.known or target.version).release >= release)
+
+
+@dataclass(frozen=True)
+class VllmTarget:
+    version: Version
+    source: VersionSource
+    flags: ServerFlags | None = None
+    """None if the server is yet to be started, with whichever flags the adapter needs."""
+    rule_groups: tuple[RuleGroup, ...] = ()
+    name = "vLLM"
+
+    # Each comment names the place in vLLM's source that shows it.
+    splits_fused_experts = _since(0, 19)  # in PEFT's order (lora/model_manager.py, `_stack_moe_lora_weights`)
+    allows_larger_vocabulary = _since(0, 19)  # where lm_head gets LoRA (lora/layers/logits_processor.py)
+    mixes_expert_layouts = _since(0, 26)  # --enable-mixed-moe-lora-format (config/lora.py)
+    targets_packed_parts = _since(0, 26)  # `q_proj` selects `qkv_proj` (lora/utils.py, `is_in_target_modules`)
+    serves_classification_heads = _since(0, 31)  # in modules_to_save (lora/peft_helper.py)
+    reads_patterns = _since(0, 32)  # rank_pattern and alpha_pattern (lora/peft_helper.py)
+    checks_init = _since(0, 32)  # it rejects an init_lora_weights that it does not know (lora/peft_helper.py)
+    scales_embedding_updates = _since(0, 34)  # by the layer's embed_scale (lora/layers/vocab_parallel_embedding.py)
+    embeddings_need_flag = _since(0, 35)  # LoRA on embeddings is off by default (config/lora.py)
+
+    def __str__(self) -> str:
+        return f"vLLM {self.version}"
+
+    @cached_property
+    def known(self) -> Version | None:
+        """The recorded version that stands for this one. None for a version that is older than all records."""
+        return records.nearest_known(self.version)
+
+    def architecture(self, base: BaseModel | None) -> records.Architecture | None:
+        name = base and base.architecture
+        return records.architecture(self.known, name) if self.known and name else None
+
+    def layout(self, base: BaseModel) -> Layout | None:
+        found = self.architecture(base)
+        if found and found.layout and found.transformers_backend and not self.scales_embedding_updates:
+            return msgspec.structs.replace(found.layout, knows_embedding_scale=False)
+        return found.layout if found else None
+
+    @property
+    def scales_experts_for_rslora(self) -> bool:
+        """lora/lora_weights.py, `pack_moe`"""
+        return not (0, 13) <= (self.known or self.version).release < (0, 30)

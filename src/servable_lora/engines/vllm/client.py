@@ -1,0 +1,140 @@
+"""A vLLM server's HTTP routes."""
+
+import contextlib
+import http.client
+import json
+import math
+import urllib.error
+import urllib.request
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from servable_lora.errors import HttpError, NotRunError
+
+
+class VllmServer:
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+        self._url, self._key, self._timeout = url.rstrip("/").removesuffix("/v1"), key, timeout
+        local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+        self._reads_prompts = True
+        self.left_loaded = False
+
+    def request(self, route: str, timeout: float | None = None, **body: Any) -> bytes:
+        request = urllib.request.Request(self._url + route, json.dumps(body).encode() if body else None)
+        request.add_header("Content-Type", "application/json")
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        try:
+            with self._opener.open(request, timeout=timeout or self._timeout) as reply:
+                return bytes(reply.read())
+        except urllib.error.HTTPError as error:
+            if error.code in (401, 403):
+                raise NotRunError("The server refused the API key.", "Put its key in VLLM_API_KEY.") from None
+            raise HttpError(error.code, _message(error.read())) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            reason = "the key cannot be sent" if isinstance(error, ValueError) else cause
+            raise NotRunError(f"The server did not answer ({reason}).", "Check its URL, and that it is up.") from None
+
+    def is_healthy(self) -> bool:
+        with contextlib.suppress(NotRunError, HttpError):
+            self.request("/health", timeout=5)
+            return True
+        return False
+
+    def version(self) -> str:
+        with _as_vllm():
+            return str(json.loads(self.request("/version", min(self._timeout, 30)))["version"])
+
+    def base_model(self) -> tuple[str, str]:
+        with _as_vllm():
+            model = next(each for each in json.loads(self.request("/v1/models"))["data"] if not each.get("parent"))
+            return str(model["id"]), str(model.get("root") or model["id"])
+
+    def tokenize(self, model: str, text: str) -> list[int]:
+        with _as_vllm():
+            return [int(token) for token in json.loads(self.request("/tokenize", model=model, prompt=text))["tokens"]]
+
+    @contextlib.contextmanager
+    def adapter(self, folder: Path, *, fused_experts: bool) -> Iterator[str]:
+        """The name must be new, because the prefix cache goes by name."""
+        name = f"servable-lora-{uuid.uuid4().hex}"
+        layout = {"is_3d_lora_weight": True} if fused_experts else {}
+        try:
+            self._load(name, folder, layout)
+            yield name
+        finally:
+            try:
+                self.request("/v1/unload_lora_adapter", min(self._timeout, 30), lora_name=name)
+            except (HttpError, NotRunError) as error:
+                self.left_loaded |= getattr(error, "status", None) != 404
+
+    def _load(self, name: str, folder: Path, layout: dict[str, Any]) -> None:
+        try:
+            self.request("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder.absolute()), **layout)
+        except HttpError as error:
+            if error.status == 404 and name in str(error):
+                raise NotRunError(
+                    "The server cannot see the adapter's folder.",
+                    "vLLM opens the path itself: run the test on its machine, or mount the folder there at that path.",
+                ) from None
+            if error.status in (404, 405):
+                raise NotRunError(
+                    "The server's routes for loading adapters are switched off.",
+                    "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
+                ) from None
+            if error.status != 500:  # which is how vLLM rejects an adapter
+                raise NotRunError(f"The server answered {error.status} ({error}).", "Try again.") from None
+            raise
+
+    def log_probabilities(self, model: str, token_ids: Sequence[int]) -> list[float]:
+        try:
+            with _as_vllm():
+                return self._log_probabilities(model, token_ids)
+        except HttpError as error:
+            if "Out of range float" in str(error):  # vLLM's JSON encoder has met NaN
+                return [math.nan] * (len(token_ids) - 1)
+            raise
+
+    def _log_probabilities(self, model: str, token_ids: Sequence[int]) -> list[float]:
+        common = {"model": model, "max_tokens": 1, "temperature": 0, "cache_salt": uuid.uuid4().hex}
+        if self._reads_prompts:
+            try:
+                positions = self._complete(prompt=token_ids, prompt_logprobs=0, **common)["prompt_logprobs"][1:]
+                return [_number(at[str(id_)]["logprob"]) for at, id_ in zip(positions, token_ids[1:], strict=True)]
+            except HttpError as error:
+                if "prompt_logprob" not in str(error):
+                    raise
+                self._reads_prompts = False
+        # From 0.35, a server with LoRA on lm_head refuses that. Make it generate each token in turn.
+        steps = (
+            self._complete(prompt=token_ids[:n], allowed_token_ids=[token_ids[n]], logprobs=0, **common)
+            for n in range(1, len(token_ids))
+        )
+        return [_number(step["logprobs"]["token_logprobs"][0]) for step in steps]
+
+    def _complete(self, **body: Any) -> Any:
+        return json.loads(self.request("/v1/completions", **body))["choices"][0]
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else float(value)
+
+
+@contextlib.contextmanager
+def _as_vllm() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, StopIteration):
+        raise NotRunError("The server does not answer as vLLM does.", "Pass the URL of vLLM itself.") from None
+
+
+def _message(body: bytes) -> str:
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        content = json.loads(body)
+        return str(content.get("error", content)["message"])
+    return body.decode(errors="replace")[:300]

@@ -1,0 +1,68 @@
+"""The `vllm serve` command for adapters."""
+
+import json
+from collections.abc import Sequence
+
+from servable_lora.engines.protocol import Installation, ServedAdapter
+from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS, rank_limit, without
+from servable_lora.rules import CheckInput, Target
+
+
+def needs_embedding_flag(vllm: VllmTarget, check: CheckInput[Target]) -> bool:
+    return vllm.embeddings_need_flag and bool(check.layers.nonzero("embedding"))
+
+
+def needs_bfloat16(check: CheckInput[Target]) -> bool:
+    return bool(check.adapter.beyond_float16) and not (check.base and check.base.dtype == "bfloat16")
+
+
+def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+    rank = max(check.config.max_rank for check in checks)
+    needed = {
+        ("--enable-lora",): True,
+        ("--max-lora-rank", str(rank_limit(rank) or RANK_LIMITS[-1])): rank > DEFAULT_RANK_LIMIT,
+        ("--enable-lora-embedding-modules",): any(needs_embedding_flag(vllm, check) for check in checks),
+        ("--enable-tower-connector-lora",): any(check.layers.nonzero("tower") for check in checks),
+        ("--enable-mixed-moe-lora-format",): any(check.layers.has_other_expert_layout for check in checks),
+        ("--dtype", "bfloat16"): any(map(needs_bfloat16, checks)),
+    }
+    return [word for words, is_needed in needed.items() if is_needed for word in words]
+
+
+def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter]) -> list[str]:
+    """With the given server's flags, or else with those that the first adapter needs."""
+    check, _, path = adapters[0]
+    argv = list(vllm.flags.argv if vllm.flags else ())
+    if check.is_merged:
+        lora_flags = (word for word in argv if word.startswith("--") and "lora" in word)
+        return ["vllm", "serve", path, *without(argv, ("--revision", *lora_flags))]
+    assert check.base is not None
+    if vllm.flags is None:
+        argv = required_flags(vllm, [check])
+        for flag, inner in {need.flag: need.path for need in check.prompt_needs if need.path}.items():
+            argv += [flag, path if inner == "." else f"{path}/{inner}"]
+    if check.base.revision and "--revision" not in argv:
+        argv = ["--revision", check.base.revision, *argv]
+    entries = [_entry(adapter, "--enable-mixed-moe-lora-format" in argv) for adapter in adapters]
+    if "--lora-modules" in argv:  # vLLM keeps only the last such flag
+        after = len(argv) - argv[::-1].index("--lora-modules")
+        argv[after:after] = entries
+    else:
+        argv += ["--lora-modules", *entries]
+    return ["vllm", "serve", check.base.id, *argv]
+
+
+def _entry(adapter: ServedAdapter, mixed: bool) -> str:
+    """vLLM takes a value with a comma for JSON, and splits any other at each `=` (`LoRAParserAction`)."""
+    layout = {"is_3d_lora_weight": True} if mixed and adapter.check.layers.has_fused_experts else {}
+    if layout or {",", "="} & set(adapter.name + adapter.path):
+        return json.dumps({"name": adapter.name, "path": adapter.path, **layout})
+    return f"{adapter.name}={adapter.path}"
+
+
+def command_in(installation: Installation, serve_command: Sequence[str]) -> list[str]:
+    """`vllm serve` reads the metadata of a package named `vllm`, which other builds lack."""
+    own = installation.distribution == "vllm"
+    module = ["vllm.entrypoints.cli.main", "serve"] if own else ["vllm.entrypoints.openai.api_server", "--model"]
+    return [installation.python, "-m", *module, *serve_command[2:]]

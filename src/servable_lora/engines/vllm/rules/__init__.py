@@ -1,0 +1,1 @@
+"""The rules about what vLLM implements and how it is started."""

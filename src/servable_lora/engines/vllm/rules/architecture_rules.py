@@ -1,0 +1,92 @@
+"""Can vLLM apply LoRA to this base model?"""
+
+from servable_lora.artifacts.adapter import keys_of
+from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.command import needs_embedding_flag
+from servable_lora.engines.vllm.records import KNOWN_VERSIONS, release
+from servable_lora.rules import MERGE, CheckInput, Problem, Problems, Remedy, RuleGroup
+from servable_lora.rules.module_rules import NO_TEXT_LORA, among_modules
+from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
+
+rules = RuleGroup("Architectures in vLLM")
+
+
+@rules.rule("error", stops_preflight=True)
+def unsupported_architecture(check: CheckInput[VllmTarget]) -> Problems:
+    """vLLM runs this architecture, but without LoRA: `--enable-lora` fails at start-up."""
+    if check.base and (found := check.target.architecture(check.base)) and found.lora is False:
+        yield Problem(
+            f"{check.target} has no LoRA support for {check.base.architecture}, and does not start with --enable-lora.",
+            Remedy("Choose another base model.", MERGE),
+        )
+
+
+@rules.rule("unchecked", unless=NO_TEXT_LORA, settled_by_parity=True)
+def unknown_architecture(check: CheckInput[VllmTarget]) -> Problems:
+    """servable-lora does not know which layers of this architecture get LoRA in this version of vLLM."""
+    if check.base is None or check.layers.layout:
+        return
+    unknown = f"servable-lora does not know how {check.target} applies LoRA"
+    if check.target.known:
+        yield Problem(f"{unknown} to {check.base.architecture or 'this model'}.", Remedy(RUN_SMOKE_TEST))
+    else:
+        yield Problem(
+            f"{unknown}. The oldest version that it knows is {KNOWN_VERSIONS[0]}.",
+            Remedy("If a later version will serve the adapter, pass it with --vllm or vllm=."),
+        )
+
+
+@rules.rule("unchecked", needs_config=False)
+def unknown_model(check: CheckInput[VllmTarget]) -> Problems:
+    """After `fix --merge`: servable-lora does not know whether this version of vLLM runs the model's architecture."""
+    if check.is_merged and check.base and check.target.architecture(check.base) is None:
+        yield Problem(
+            f"servable-lora does not know whether {check.target} runs {check.base.architecture}.",
+            Remedy("Start vLLM on the merged model to find out."),
+        )
+
+
+@rules.rule("unchecked", settled_by_parity=True)
+def unknown_quantization(check: CheckInput[VllmTarget]) -> Problems:
+    """The base model is quantized by a method that this vLLM does not include, such as bitsandbytes from 0.30 on."""
+    method, known = check.base and check.base.quantization, check.target.known
+    if method and known and method not in release(known).quantizations:
+        yield Problem(
+            f"The base model is quantized with {method}, which {check.target} cannot load without a plugin.",
+            Remedy("Serve the adapter on the unquantized model: pass that to `servable-lora verify` with --base."),
+        )
+
+
+@rules.rule("error", unless=["unsupported-architecture"], stops_preflight=True)
+def large_vocabulary(check: CheckInput[VllmTarget]) -> Problems:
+    """vLLM prepares `lm_head` for LoRA, and fails at start-up because the vocabulary is too large for that."""
+    target, base, layout = check.target, check.base, check.layers.layout
+    limit = 258_048 if target.allows_larger_vocabulary else 257_024
+    if not (base and layout and (base.vocab_size or 0) > limit):
+        return
+    if target.flags and target.flags.target_modules is not None:
+        wraps = "lm_head" in target.flags.target_modules
+    else:
+        switched_on = target.flags.embedding_modules if target.flags else needs_embedding_flag(target, check)
+        wraps = switched_on or not target.embeddings_need_flag
+    if wraps and any(name.endswith("lm_head") for name in layout.modules.get("embedding", ())):
+        yield Problem(
+            f"The base model has {base.vocab_size} tokens. With LoRA on lm_head, {target} does not start on more "
+            f"than {limit}.",
+            Remedy("Start the server with --lora-target-modules, and leave lm_head out of the list.", MERGE),
+        )
+
+
+@rules.rule("warning", unless=[*NO_TEXT_LORA, "missing-flag"])
+def tower_lora(check: CheckInput[VllmTarget]) -> Problems:
+    """The adapter changes a vision or audio encoder, or its connector. vLLM's support for that is experimental.
+
+    Without `--enable-tower-connector-lora`, vLLM ignores that part. If it is all zero, no flag is needed.
+    """
+    if pairs := [placed.pair for placed in check.layers.nonzero("tower")]:
+        yield Problem(
+            f"{among_modules(check, pairs)} are in a vision or audio encoder, or in its connector. vLLM applies them "
+            "only with --enable-tower-connector-lora, which is experimental.",
+            Remedy("Compare the served model's answers about an image or a sound with the trained model's."),
+            keys_of(pairs),
+        )

@@ -1,0 +1,1 @@
+"""Programs that run in vLLM's interpreter. They import nothing from this package."""

@@ -1,0 +1,84 @@
+"""How vLLM is set up for a smoke test."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.base_lookup import local_folder
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.protocol import GpuChoice, Installation, Launch
+from servable_lora.engines.vllm import command
+from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.flags import parse_flags, without
+from servable_lora.rules import CheckInput, Target
+
+# Of a given server's flags, those that say where it listens, what it serves and how much memory it takes.
+_REPLACED = (
+    *("--host", "--port", "--uds", "--root-path", "--ssl-", "--api-server-count", "-asc", "--headless"),
+    *("--lora-modules", "--served-model-name", "--data-parallel-", "-dp", "--nnodes", "--node-rank", "--master-"),
+    *("--distributed-executor-backend", "--kv-transfer-config", "--kv-events-config", "--otlp-traces-endpoint"),
+    *("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
+    *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--device-ids", "--max-num-active-seqs"),
+    *("--grpc", "-n", "-r"),
+)
+_SMALL = ["--enforce-eager", "--max-model-len", "256", "--max-num-seqs", "4"]
+_ON_A_CPU = ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.1"]
+_VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+
+
+def flags_for(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+    """The test sends token ids, so the flags for the tokenizer and the chat template are not needed."""
+    base, layout = checks[0].base, checks[0].layers.layout
+    argv = list(vllm.flags.argv) if vllm.flags else command.required_flags(vllm, checks)
+    if base and base.revision and "--revision" not in argv:
+        argv += ["--revision", base.revision]
+    on_towers = any(keys.is_tower(pair.module) for check in checks for pair in check.adapter.pairs)
+    if layout and layout.text_prefix and not (on_towers or "--enable-tower-connector-lora" in argv or vllm.flags):
+        argv += ["--language-model-only"]
+    return argv
+
+
+def launch(
+    vllm: VllmTarget, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
+) -> Launch:
+    flags = vllm.flags or parse_flags("")
+    argv = [*without(flags.argv, _REPLACED), *_SMALL, "--host", "127.0.0.1", "--port", str(port)]
+    if (base.architecture or "").endswith("ForCausalLM") or flags.language_model_only:
+        argv += ["--max-num-batched-tokens", "256"]
+    if gpus is None:
+        argv += [*_ON_A_CPU, *(["--dtype", "float32"] if flags.dtype == "auto" else [])]
+    else:
+        if flags.tensor_parallel * flags.pipeline_parallel == 1:
+            argv += ["--tensor-parallel-size", str(len(gpus.numbers))]
+        argv += ["--gpu-memory-utilization", str(gpus.share)]
+    in_float32 = flags.dtype in ("float32", "float") or (gpus is None and flags.dtype == "auto")
+    return Launch(
+        command.command_in(installation, ["vllm", "serve", base.id, *argv]),
+        {**_VARIABLES, "VLLM_API_KEY": key},
+        in_float32,
+    )
+
+
+def loader_job(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> tuple[Path, object]:
+    flags, base = vllm.flags or parse_flags(""), checks[0].base
+    assert base is not None
+    folder = local_folder(base.id, base.revision)
+    options = {
+        "max_lora_rank": flags.max_lora_rank,
+        "max_expert_lora_rank": flags.max_expert_rank,
+        "lora_target_modules": flags.target_modules,
+        "enable_lora_embedding_modules": flags.embedding_modules,
+        "enable_tower_connector_lora": flags.towers and not flags.language_model_only,
+        "enable_mixed_moe_lora_format": flags.mixed_experts,
+        "model_impl": flags.model_impl,
+        "trust_remote_code": "--trust-remote-code" in flags.argv,
+        "revision": None if folder else base.revision,
+        # Quantized layers need a GPU's kernels, and have the same names as plain ones.
+        "hf_overrides": {"quantization_config": None} if base.quantization else {},
+    }
+    adapters = [
+        {"path": str(each.folder.absolute()), "fused_experts": flags.mixed_experts and each.layers.has_fused_experts}
+        for each in checks
+    ]
+    job = {"model": str(folder or base.id), "options": options, "adapters": adapters}
+    return Path(__file__).parent / "scripts/meta_model.py", [job]

@@ -1,0 +1,54 @@
+"""Listing the tensors of a weights file, without reading their values."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+
+from servable_lora.errors import ReadError
+from servable_lora.formats import small_files
+from servable_lora.formats.stored import StoredTensor
+
+
+class _Record(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The file's tensors. As in vLLM, the file's name decides its format."""
+    try:
+        with path.open("rb") as file:
+            small_files.refuse_placeholder(file.read(64), path.name)
+            if path.suffix not in (".bin", ".pt"):
+                return _read_safetensors(path, file)
+            from servable_lora.formats.pickles import read_state_dict  # few files need it
+
+            return read_state_dict(path)
+    except OSError as error:
+        raise small_files.unreadable(path, error) from error
+
+
+def _read_safetensors(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
+    file.seek(0)
+    start = file.read(8)
+    length = int.from_bytes(start, "little")
+    header = file.read(length) if length <= small_files.MAX_HEADER_BYTES else b""
+    if start.startswith(b"PK\3\4") and not header.startswith(b"{"):
+        raise ReadError(f"{path.name} is a PyTorch pickle under a safetensors name (rename it to end in .bin)")
+    small_files.refuse_many_tensors(header.count(b'"data_offsets"'), path.name)
+    try:
+        with safe_open(path, framework="numpy"):  # the check that vLLM makes: a sound header that covers the file
+            pass
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        raw.pop("__metadata__", None)
+        records = zip(raw, map(msgspec.json.Decoder(_Record).decode, raw.values()), strict=True)
+        data = 8 + length
+        return {
+            n: StoredTensor(path, r.dtype, r.shape, data + r.data_offsets[0], data + r.data_offsets[1])
+            for n, r in records
+        }
+    except (SafetensorError, msgspec.DecodeError) as error:
+        raise ReadError(f"{path.name} is truncated or is not a safetensors file ({error})") from error

@@ -1,0 +1,117 @@
+"""Hashing a weights file and scanning its values, in one pass and in bounded memory."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from servable_lora.formats.headers import read_header
+from servable_lora.formats.small_files import unreadable
+from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, as_values, chunks, shrank
+
+BLOCK_BYTES = 1 << 21
+
+Progress = Callable[[int, int], None]
+"""Told how many bytes of a file have been read, and its size."""
+
+
+class Digest(msgspec.Struct, frozen=True):
+    """What identifies a file's content."""
+
+    size: int
+    sha256: str
+
+
+class Tensor(msgspec.Struct, frozen=True, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    max_abs: float | None = None
+    """The largest magnitude, which is NaN or infinite if any value is. None if the values were not read."""
+
+    @property
+    def empty(self) -> bool:
+        return 0 in self.shape
+
+
+def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor], Digest]:
+    """Hash the file and find each tensor's largest magnitude. The hash is slower, and has its own thread."""
+    entries = read_header(path)
+    floats = {name: entry for name, entry in entries.items() if entry.dtype in FLOAT_BYTES}
+    largest = dict.fromkeys(floats, 0)
+    sha = hashlib.sha256()
+    hashing: deque[Future[None]] = deque()
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file, ThreadPoolExecutor(1) as hasher:
+            for start, end, parts in _blocks(floats, size):
+                if len(block := memoryview(file.read(end - start))) < end - start:
+                    raise shrank(path)
+                hashing.append(hasher.submit(sha.update, block))
+                for name, first, last in parts:
+                    largest[name] = max(
+                        largest[name], _max_abs_bits(block[first - start : last - start], floats[name].dtype)
+                    )
+                if len(hashing) > 4:
+                    hashing.popleft().result()
+                if progress:
+                    progress(end, size)
+        for name, entry in floats.items():
+            if entry.strides:
+                largest[name] = max(_max_abs_bits(chunk, entry.dtype) for chunk in chunks(entry))
+    except OSError as error:
+        raise unreadable(path, error) from error
+    tensors = {
+        name: Tensor(entry.dtype, entry.shape, _as_float(largest[name], entry.dtype) if name in largest else None)
+        for name, entry in entries.items()
+    }
+    return tensors, Digest(size, sha.hexdigest())
+
+
+def max_abs(blocks: Iterable[bytes | memoryview], dtype: str) -> float:
+    return _as_float(max((_max_abs_bits(block, dtype) for block in blocks), default=0), dtype)
+
+
+def digest(path: Path) -> Digest:
+    sha = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(BLOCK_BYTES):
+            sha.update(block)
+        return Digest(file.tell(), sha.hexdigest())
+
+
+def _blocks(entries: dict[str, StoredTensor], size: int) -> Iterator[tuple[int, int, list[tuple[str, int, int]]]]:
+    """The file as consecutive blocks, each with the byte ranges of the tensors in it. No value is cut in two."""
+    rows = [(entry.start, name) for name, entry in entries.items() if entry.end > entry.start and not entry.strides]
+    waiting = deque(name for _, name in sorted(rows))
+    inside: list[str] = []  # several at once where pickled tensors share a storage
+    start = 0
+    while start < size:
+        end = min(start + BLOCK_BYTES, size)
+        while waiting and entries[waiting[0]].start < end:
+            inside.append(waiting.popleft())
+        if cut := next((entries[name] for name in inside if entries[name].end > end), None):
+            end += (cut.start - end) % FLOAT_BYTES[cut.dtype]
+        yield start, end, [(name, max(entries[name].start, start), min(entries[name].end, end)) for name in inside]
+        inside = [name for name in inside if entries[name].end > end]
+        start = end
+
+
+def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
+    """The bit pattern of the largest magnitude.
+
+    Without its sign, a float sorts like an integer, with infinity and NaN last. Read as signed integers, the
+    maximum is the largest positive value; read as unsigned, the largest negative one, if there is any.
+    """
+    width = FLOAT_BYTES[dtype]
+    if not (count := len(chunk) // width):
+        return 0
+    signed, unsigned = (int(np.frombuffer(chunk, f"<{kind}{width}", count).max()) for kind in "iu")
+    return max(signed, unsigned & ((1 << (8 * width - 1)) - 1))
+
+
+def _as_float(bits: int, dtype: str) -> float:
+    return float(as_values(bits.to_bytes(8, "little"), dtype)[0])

@@ -1,1 +1,0 @@
-"""Adapters and base models as plain data, and the code that reads them. Nothing here judges or prints."""

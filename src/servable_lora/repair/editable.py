@@ -1,0 +1,71 @@
+"""An adapter while it is being repaired."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from servable_lora.artifacts.adapter import SAFETENSORS_FILE, WEIGHTS_FILES
+from servable_lora.artifacts.evidence import Repair
+from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import RefusalError
+from servable_lora.repair import arrays
+from servable_lora.repair.arrays import LazyArray
+from servable_lora.storage import atomic
+
+
+@dataclasses.dataclass
+class EditableAdapter:
+    """Edit it by assigning to its attributes (`|=` will do), so that `check` is built again."""
+
+    source: Check
+    """The adapter as it was found, with its base model and engine."""
+    fields: dict[str, Any]
+    """The content of `adapter_config.json`."""
+    tensors: dict[str, LazyArray]
+    repairs: list[Repair]
+    dry_run: bool = False
+    """Only the names, shapes and config of the result are wanted. It must not be saved."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        vars(self).pop("check", None)
+        super().__setattr__(name, value)
+
+    @cached_property
+    def check(self) -> Check:
+        """The adapter as it is now, for the rules."""
+        others = (name for name in self.source.adapter.file_names if name not in WEIGHTS_FILES)
+        adapter = dataclasses.replace(
+            self.source.adapter,
+            config=parse_config(self.fields),
+            tensors={key: array.summary for key, array in self.tensors.items()},
+            weights_file=SAFETENSORS_FILE,
+            file_names=(*others, CONFIG_FILE, SAFETENSORS_FILE),
+            errors={},
+            misnamed=None,
+            folder_error=None,
+        )
+        return self.source.updated(adapter=adapter, recorded_files=None, smoke=None, equals_base={})
+
+    def record(self, name: str, detail: str) -> None:
+        self.repairs.append(Repair(name, detail))
+
+    def rename(self, new_names: Mapping[str, str]) -> None:
+        renamed: dict[str, LazyArray] = {}
+        for key, array in self.tensors.items():
+            first = renamed.setdefault(name := new_names.get(key, key), array)
+            if first is not array and not first.equals(array):
+                raise RefusalError(
+                    f"Two different tensors would be named {name}.", "Save each adapter to its own file."
+                )
+        self.tensors = renamed
+
+    def save(self, folder: Path) -> None:
+        """The old config is removed first and the new one is written last, so the folder never holds a mixture."""
+        assert not self.dry_run
+        (folder / CONFIG_FILE).unlink(missing_ok=True)
+        arrays.save(folder / SAFETENSORS_FILE, self.tensors)
+        atomic.write(folder / CONFIG_FILE, (json.dumps(self.fields, indent=2, sort_keys=True) + "\n").encode())

@@ -1,0 +1,119 @@
+"""Is the base model known, and is it the one that was trained on?"""
+
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.base_lookup import AdapterAsBaseError
+from servable_lora.rules import MERGE, CheckInput, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.text import some
+
+rules = RuleGroup("The base model")
+
+
+@rules.rule("error")
+def adapter_as_base(check: CheckInput[Target]) -> Problems:
+    """An adapter was passed as the base model. vLLM finds no config there, or fails with a `KeyError` on `lora_A`."""
+    if isinstance(check.base_error, AdapterAsBaseError):
+        recorded = check.config.base_model_name_or_path
+        yield Problem(
+            f"{check.base_error}. {check.target.name} cannot start on it.",
+            Remedy(
+                f"Pass the model that it was trained on{f' (its config says {recorded})' if recorded else ''}. "
+                "The adapter goes in --lora-modules."
+            ),
+        )
+
+
+@rules.rule("unchecked", unless=["adapter-as-base"])
+def unknown_base(check: CheckInput[Target]) -> Problems:
+    """The base model could not be found or read, so the adapter's names and shapes were not compared with it."""
+    if check.base_error:
+        yield Problem(
+            f"{check.base_error}. The adapter's module names and shapes were not compared with it.",
+            Remedy("Pass the base model's folder or Hub id with --base."),
+        )
+
+
+@rules.rule("error", stops_preflight=True)
+def new_vocabulary(check: CheckInput[Target]) -> Problems:
+    """Training used more or fewer embedding rows than the base model has. An adapter cannot change the vocabulary.
+
+    vLLM once read new tokens from a file named `new_embeddings`, and ignores that file from 0.13 on.
+    """
+    rows, trained = check.base.vocab_size if check.base else None, _trained_rows(check)
+    record = check.training or check.adapter.tokenizer
+    tokens = record.token_count if record else None
+    if extra := next((name for name in check.adapter.file_names if name.startswith("new_embeddings.")), None):
+        change = f"{extra} holds new tokens."
+    elif rows is not None and trained not in (None, rows):
+        change = f"The model was trained with {trained} embedding rows, and the base model has {rows}."
+    elif check.base and rows is not None and tokens and tokens > max(rows, check.base.token_count or 0):
+        change = f"The adapter's tokenizer has {tokens} tokens, and the base model has {rows} embedding rows."
+    else:
+        return
+    yield Problem(
+        f"{change} {check.target.name} cannot change the vocabulary for an adapter.",
+        Remedy("Use tokens that the base model has, or save the resized model and train on it as the base.", MERGE),
+    )
+
+
+def _trained_rows(check: CheckInput[Target]) -> int | None:
+    if check.training and check.training.vocab_size:
+        return check.training.vocab_size
+    whole = ("embed_tokens.weight", "lm_head.weight", "embed_tokens.base_layer.weight", "lm_head.base_layer.weight")
+    shapes = [tensor.shape for key, tensor in check.tensors.items() if key.endswith(whole) and len(tensor.shape) == 2]
+    return shapes[0][0] if shapes else None
+
+
+def _copies(check: CheckInput[Target]) -> list[str]:
+    return [key for key, tensor in check.tensors.items() if keys.copied_module(key) and tensor.max_abs is not None]
+
+
+@rules.rule("error", unless=["new-vocabulary", "empty-tensor"])
+def changed_embedding(check: CheckInput[Target]) -> Problems:
+    """PEFT saves a copy of an embedding that has LoRA on it. The server ignores it, so it must equal the base's."""
+    if changed := [key for key in _copies(check) if check.equals_base.get(key) is False]:
+        yield Problem(
+            f"The saved {some([keys.short(key) for key in changed])} differs from the base model's. "
+            f"{check.target.name} ignores the saved one.",
+            Remedy("Check that this is the base model that was trained on.", MERGE),
+            changed,
+        )
+
+
+@rules.rule(
+    "unchecked",
+    unless=["unknown-base", "unknown-architecture", "new-vocabulary", "empty-tensor"],
+    settled_by_parity=True,
+)
+def uncompared_embedding(check: CheckInput[Target]) -> Problems:
+    """The adapter holds a copy of an embedding, and the base model's weights are not on this machine to compare."""
+    if names := [key for key in _copies(check) if key not in check.equals_base]:
+        yield Problem(
+            f"The saved {some([keys.short(key) for key in names])} was not compared with the base model's, which "
+            f"{check.target.name} uses instead.",
+            Remedy("Download the base model, or pass its folder with --base."),
+            names,
+        )
+
+
+@rules.rule("note")
+def remote_code(check: CheckInput[Target]) -> Problems:
+    """The base model comes with custom code. The serve command never allows such code for you."""
+    if check.base and check.base.remote_code:
+        yield Problem(
+            "The base model comes with custom code, which the serve command does not allow.",
+            Remedy(f"If {check.target.name} asks for it and you trust it, add --trust-remote-code."),
+        )
+
+
+@rules.rule("warning")
+def quantized_training(check: CheckInput[Target]) -> Problems:
+    """The adapter was trained on a quantized base model (QLoRA) and is served on an unquantized one.
+
+    That is common and works, but the served model is only close to the trained one.
+    """
+    if check.training and check.training.quantization and check.base and not check.base.quantization:
+        yield Problem(
+            f"The base model was quantized with {check.training.quantization} for training, and the served one is "
+            "not. Its answers can differ a little from the trained model's.",
+            Remedy("Evaluate the served model."),
+        )

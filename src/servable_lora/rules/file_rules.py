@@ -1,0 +1,161 @@
+"""Are the files there, complete, and the same ones that were verified?"""
+
+from servable_lora.artifacts.adapter import SAFETENSORS_FILE
+from servable_lora.artifacts.lora_config import CONFIG_FILE, NotLoraError
+from servable_lora.errors import UncheckedError
+from servable_lora.formats.small_files import ByteOrderMarkError
+from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
+
+rules = RuleGroup("Files", needs_config=False)
+
+
+def recover_weights(check: CheckInput[Target], otherwise: str = "") -> Remedy:
+    """For weights that were lost when a sharded model was saved."""
+    names = check.adapter.file_names
+    shards = [name for name in names if name.startswith(("global_step", "pytorch_model_fsdp_"))]
+    where = f"The shards are in {shards[-1]}/." if shards else "Pass the checkpoint of the same step with --shards."
+    config = "" if CONFIG_FILE in names else f" Pass the run's {CONFIG_FILE} with --config."
+    return Remedy(f"{where}{config} {otherwise}".strip(), Fix(Conversion.REBUILD))
+
+
+@rules.rule("error")
+def repair_refused(check: CheckInput[Target]) -> Problems:
+    """The files do not determine the trained model, so a repair would have been a guess and was not made."""
+    if check.refusal:
+        yield Problem(check.refusal.detail, Remedy(check.refusal.remedy))
+
+
+@rules.rule("unchecked")
+def unread_folder(check: CheckInput[Target]) -> Problems:
+    """A folder of the run cannot be opened, is a broken link, or is still being written."""
+    if reason := check.adapter.folder_error:
+        yield Problem(f"{reason}, so it was not checked.", Remedy("Verify it again when it can be read, or remove it."))
+
+
+@rules.rule("error", stops_preflight=True)
+def not_lora(check: CheckInput[Target]) -> Problems:
+    """The adapter uses another PEFT method, such as IA3, or comes from another library, such as MLX."""
+    if isinstance(error := check.adapter.errors.get(CONFIG_FILE), NotLoraError):
+        yield Problem(
+            f"{error}, and {check.target.name} serves only PEFT LoRA adapters.",
+            Remedy("Train with PEFT's LoraConfig, or merge it with the library that made it and serve the result."),
+        )
+
+
+@rules.rule("error", unless=["not-lora"])
+def misnamed_weights(check: CheckInput[Target]) -> Problems:
+    """The LoRA weights are in a file that the server does not look for: a full model's, a shard, or a renamed one.
+
+    If the folder is passed as the model, vLLM fails with a `KeyError`.
+    """
+    if (misnamed := check.adapter.misnamed) is None:
+        return
+    if misnamed.with_base:
+        yield Problem(
+            f"{misnamed.file} holds a full model with unmerged LoRA layers. {check.target.name} cannot load it, "
+            "either as a model or as an adapter.",
+            Remedy("Save the PeftModel itself with save_pretrained(), or call merge_and_unload() before saving."),
+        )
+    else:
+        yield Problem(
+            f"The LoRA weights are in {misnamed.file}. {check.target.name} looks for them only in a single file "
+            "named adapter_model, so it cannot load this adapter.",
+            Remedy(fix=Fix(Conversion.REWRITE_FILES)),
+        )
+
+
+@rules.rule("error", unless=["misnamed-weights", "unread-folder"])
+def no_adapter(check: CheckInput[Target]) -> Problems:
+    """The folder holds neither an adapter's config nor its weights."""
+    names = check.adapter.file_names
+    if CONFIG_FILE in names or check.adapter.weights_file or check.is_merged:
+        return
+    if "config.json" in names:
+        yield Problem(
+            "This is a full or merged model, so it cannot be loaded as an adapter.",
+            Remedy("Serve it as the model itself, without --enable-lora."),
+        )
+    elif "trainer_state.json" in names:
+        yield Problem("This checkpoint was saved without an adapter, so there is none to load.", recover_weights(check))
+    else:
+        yield Problem(
+            "There is no adapter or checkpoint in this folder.",
+            Remedy(f"Pass the folder that holds {CONFIG_FILE}, or the output folder of a training run."),
+        )
+
+
+@rules.rule("error", unless=["no-adapter", "not-lora", "misnamed-weights", "unread-folder"])
+def missing_file(check: CheckInput[Target]) -> Problems:
+    """The server needs both `adapter_config.json` and a weights file, and rejects a folder that lacks either."""
+    if check.is_merged:
+        return
+    missing = f"is missing, so {check.target.name} rejects the adapter."
+    if CONFIG_FILE not in check.adapter.file_names:
+        yield Problem(f"{CONFIG_FILE} {missing}", Remedy("Copy it from another checkpoint of the same run."))
+    if check.adapter.weights_file is None:
+        yield Problem(f"{SAFETENSORS_FILE} {missing}", recover_weights(check, "If this is a copy, copy it again."))
+
+
+@rules.rule("error")
+def unreadable_file(check: CheckInput[Target]) -> Problems:
+    """A file is truncated, malformed or cannot be opened, or the config lacks a field that the server requires."""
+    for error in check.adapter.errors.values():
+        if not isinstance(error, NotLoraError | UncheckedError):
+            fix = Fix(Conversion.REWRITE_FILES if isinstance(error, ByteOrderMarkError) else None)
+            yield Problem(
+                f"{error}. {check.target.name} cannot load it.",
+                Remedy("Correct the file, or copy it again from where it was saved.", fix),
+            )
+
+
+@rules.rule("unchecked")
+def unchecked_file(check: CheckInput[Target]) -> Problems:
+    """A file is past one of the limits in docs/security.md, or is a pickle with more in it than plain tensors."""
+    for error in check.adapter.errors.values():
+        if isinstance(error, UncheckedError):
+            yield Problem(
+                f"{error}, so it was not checked.", Remedy("Save the adapter again with PEFT's save_pretrained().")
+            )
+
+
+@rules.rule("error", unless=["not-lora"])
+def no_tensors(check: CheckInput[Target]) -> Problems:
+    """The weights file is valid but holds no tensors.
+
+    transformers 4 writes this 40-byte file under ZeRO-3 when `stage3_gather_16bit_weights_on_model_save` is off.
+    """
+    if check.adapter.tensors == {}:
+        yield Problem(
+            "The weights file holds no tensors, as happens when a ZeRO-3 save does not gather the weights. "
+            f"{check.target.name} rejects the adapter.",
+            recover_weights(check),
+        )
+
+
+@rules.rule("error", unless=["no-adapter", "missing-file", "unreadable-file", "unchecked-file", "misnamed-weights"])
+def manifest_mismatch(check: CheckInput[Target]) -> Problems:
+    """A file that the server reads differs from its hash in the manifest, so this is not the adapter that was saved."""
+    recorded, found = check.recorded_files, check.adapter.files
+    if recorded is None:
+        return
+    groups = {
+        "changed": [name for name in found if name in recorded and found[name] != recorded[name]],
+        "missing": [name for name in recorded if name not in found],
+        "extra": [name for name in found if name not in recorded],
+    }
+    if differences := [f"{kind}: {', '.join(names)}" for kind, names in groups.items() if names]:
+        yield Problem(
+            f"The files differ from the manifest ({'; '.join(differences)}), so {check.target.name} would not "
+            "serve what was saved.",
+            Remedy("Copy the folder again. If you changed it on purpose, delete servable_manifest.json."),
+        )
+
+
+@rules.rule("unchecked")
+def unreadable_manifest(check: CheckInput[Target]) -> Problems:
+    """The manifest is damaged or comes from a later release, so the files cannot be compared with it."""
+    if check.manifest_error:
+        yield Problem(
+            f"{check.manifest_error}, so the files were not compared with it.",
+            Remedy("Copy it again, or delete it to check the files without it."),
+        )

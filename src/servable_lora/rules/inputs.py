@@ -1,0 +1,100 @@
+"""Everything that the rules look at."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from packaging.version import Version
+
+from servable_lora.artifacts.adapter import Adapter
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.evidence import Probe, Repair, SmokeResult, Training
+from servable_lora.artifacts.layout import Layout
+from servable_lora.artifacts.lora_config import LoraConfig, changes_base
+from servable_lora.artifacts.prompt_record import Prompt, PromptNeed, prompt_needs
+from servable_lora.errors import ReadError, RefusalError
+from servable_lora.formats.scanning import Digest, Tensor
+from servable_lora.rules.placement import LayerMap
+from servable_lora.rules.rule import RuleGroup
+
+
+class Target(Protocol):
+    """What the rules in this package know of the server. `engines.protocol.Engine` extends it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def version(self) -> Version: ...
+    @property
+    def rule_groups(self) -> Sequence[RuleGroup]: ...
+
+    def layout(self, base: BaseModel) -> Layout | None:
+        """None if its handling of this architecture is not known."""
+
+
+TargetT = TypeVar("TargetT", bound=Target, covariant=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckInput(Generic[TargetT]):
+    """One adapter, the server that it is checked for, and what else is known. It does no I/O."""
+
+    folder: Path
+    adapter: Adapter
+    target: TargetT
+    step: int | None = None
+
+    base: BaseModel | None = None
+    base_error: ReadError | None = None
+    equals_base: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    """Whether each saved copy of an embedding equals the base model's. Empty without the base model's weights."""
+    untrained_stop_token: str | None = None
+    """The stop token, if the base model's embedding of it is zero."""
+
+    # From the training run, or from its manifest
+    training: Training | None = None
+    prompt: Prompt | None = None
+    probe: Probe | None = None
+    smoke: SmokeResult | None = None
+    repairs: tuple[Repair, ...] = ()
+    recorded_files: Mapping[str, Digest] | None = None
+    manifest_error: str | None = None
+    refusal: RefusalError | None = None
+
+    def updated(self, **changes: Any) -> "CheckInput[TargetT]":
+        copy = dataclasses.replace(self, **changes)
+        if "layers" in vars(self) and changes.keys().isdisjoint({"adapter", "base", "target"}):
+            vars(copy)["layers"] = self.layers
+        return copy
+
+    @cached_property
+    def layers(self) -> LayerMap:
+        return LayerMap(self.adapter, self.base, self.target.layout(self.base) if self.base else None)
+
+    @property
+    def config(self) -> LoraConfig:
+        return self.adapter.lora
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self.adapter.tensors or {}
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether this is the full model that `fix --merge` wrote."""
+        return any(repair.name == "merge" for repair in self.repairs)
+
+    @property
+    def init(self) -> str | None:
+        """How the adapter was initialized. Training's record wins: editing the config does not restore the base."""
+        if self.adapter.is_pissa_helper and self.config.init_lora_weights is True:
+            return "pissa or pissa_niter"
+        trained = self.training.init_lora_weights if self.training else None
+        init = trained if changes_base(trained) or trained == "loftq" else self.config.init_lora_weights
+        return init.lower() if isinstance(init, str) else None
+
+    @property
+    def prompt_needs(self) -> tuple[PromptNeed, ...]:
+        return prompt_needs(self.prompt, self.adapter.tokenizer, self.base)

@@ -1,0 +1,67 @@
+"""What a rule is."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from servable_lora.artifacts.findings import Remedy
+
+Kind = Literal["error", "unchecked", "warning", "note"]
+
+
+class Problem(NamedTuple):
+    message: str
+    """What is wrong, and what the server will do."""
+    remedy: Remedy
+    tensors: Sequence[str] = ()
+
+
+Problems = Iterator[Problem]
+RuleFunction = Callable[[Any], Problems]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function of a `CheckInput`. Its name is the rule's name, and its docstring goes into the docs."""
+
+    function: RuleFunction
+    kind: Kind
+    unless: tuple[str, ...] = ()
+    """The rules that name the cause of what this one finds. If one of them reports, this one does not."""
+    needs_config: bool = True
+    stops_preflight: bool = False
+    """No flag and no exact repair helps, so the callback stops the run before its first step."""
+    settled_by_parity: bool = False
+    """A smoke test that shows parity answers the question that this rule leaves open."""
+    server_setting: bool = False
+    """The adapter is correct, and only the flags of the given server are not."""
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.replace("_", "-")
+
+    @property
+    def explanation(self) -> str:
+        return inspect.getdoc(self.function) or ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind}, stops preflight" if self.stops_preflight else self.kind
+
+    def fires(self, check: Any) -> bool:
+        return any(self.function(check))
+
+
+class RuleGroup(list[Rule]):
+    """The rules of one module. `defaults` are `Rule` fields that they share."""
+
+    def __init__(self, title: str, **defaults: bool) -> None:
+        self.title, self._defaults = title, defaults
+
+    def rule(self, kind: Kind, *, unless: Sequence[str] = (), **fields: bool) -> Callable[[RuleFunction], Rule]:
+        def add(function: RuleFunction) -> Rule:
+            self.append(Rule(function, kind, tuple(unless), **self._defaults | fields))
+            return self[-1]
+
+        return add

@@ -1,0 +1,188 @@
+"""Do the tensors describe a usable LoRA update?"""
+
+import math
+from collections.abc import Sequence
+
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.adapter import keys_of
+from servable_lora.formats.stored import FLOAT_BYTES
+from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.file_rules import recover_weights
+from servable_lora.text import count, some
+
+rules = RuleGroup("Tensors")
+
+
+def _among(check: CheckInput[Target], names: Sequence[str], fault: str) -> str:
+    return f"{len(names)} of {len(check.tensors)} tensors {fault} ({some([keys.short(name) for name in names])})."
+
+
+@rules.rule("error", unless=["unsupported-feature"], stops_preflight=True)
+def unsaved_weights(check: CheckInput[Target]) -> Problems:
+    """Training changed weights of the base model that an adapter does not hold, so the served model lacks them."""
+    if check.training and (names := check.training.unsaved_parameters):
+        yield Problem(
+            f"Training changes weights that are not part of the adapter ({some([keys.short(n) for n in names])}). "
+            f"{check.target.name} serves the base model's original values for them.",
+            Remedy("Freeze them, or call PEFT's merge_and_unload() and save the result before the process ends."),
+            names,
+        )
+
+
+@rules.rule("error")
+def empty_tensor(check: CheckInput[Target]) -> Problems:
+    """A tensor holds no values. vLLM fails with "tuple index out of range", or loads it and applies nothing.
+
+    Under DeepSpeed ZeRO-3 each rank holds a shard of every parameter above `stage3_param_persistence_threshold`, and
+    `model.save_pretrained()` writes an empty placeholder for it. That is why a small LoRA rank can work and a larger
+    one fail.
+    """
+    if names := [name for name, tensor in check.tensors.items() if tensor.empty]:
+        flat = any(len(check.tensors[name].shape) < 2 for name in names)
+        effect = "fails when it loads the adapter" if flat else "loads them and applies nothing"
+        yield Problem(
+            f"{_among(check, names, 'are empty')} They were saved under DeepSpeed ZeRO-3 without being gathered. "
+            f"{check.target.name} {effect}.",
+            recover_weights(check),
+            names,
+        )
+
+
+@rules.rule("error")
+def flat_tensor(check: CheckInput[Target]) -> Problems:
+    """A `lora_A` or `lora_B` is a vector and not a matrix: a shard or a flattened parameter was saved in its place.
+
+    vLLM fails with "tuple index out of range".
+    """
+    names = [n for n, t in check.tensors.items() if len(t.shape) < 2 and not t.empty and keys.split_lora_key(n)]
+    if names:
+        yield Problem(
+            f"{_among(check, names, 'have one dimension instead of two')} They were saved from a sharded model. "
+            f"{check.target.name} fails when it loads the adapter.",
+            recover_weights(check),
+            names,
+        )
+
+
+@rules.rule("error")
+def unpaired_tensor(check: CheckInput[Target]) -> Problems:
+    """A module has a `lora_A` without its `lora_B`, or the reverse. The server fails when it loads the adapter."""
+    paired = set(keys_of(check.adapter.pairs))
+    if names := [name for name in check.tensors if name not in paired and keys.split_lora_key(name)]:
+        yield Problem(
+            f"{_among(check, names, 'have no matching lora_A or lora_B')} {check.target.name} rejects the adapter.",
+            Remedy("Save it again with save_pretrained(), without filtering the state dict."),
+            names,
+        )
+
+
+@rules.rule(
+    "error",
+    unless=[
+        "unsupported-feature",
+        "needs-conversion",
+        "saved-module",
+        "pooling-task",
+        "classification-head",
+        "new-vocabulary",
+    ],
+)
+def extra_tensor(check: CheckInput[Target]) -> Problems:
+    """A tensor's name does not end in `lora_A.weight` or `lora_B.weight`. vLLM says "is unsupported LoRA weight".
+
+    Either the adapter's name was left in the keys (`lora_A.default.weight`), or full weights were saved, as PEFT
+    does with the embeddings when it finds them resized.
+    """
+    if names := [name for name in check.tensors if not keys.split_lora_key(name) and not keys.copied_module(name)]:
+        yield Problem(
+            f"{_among(check, names, 'are not named as lora_A or lora_B weights')} "
+            f"{check.target.name} rejects the adapter.",
+            Remedy(fix=Fix(Conversion.RENAME))
+            if any(".lora_" in name for name in names)
+            else Remedy("If they were trained, they cannot be part of an adapter.", Fix(Conversion.DROP_COPIES, True)),
+            names,
+        )
+
+
+@rules.rule("error", unless=["extra-tensor", "unpaired-tensor", "flat-tensor", "empty-tensor"])
+def no_lora_tensors(check: CheckInput[Target]) -> Problems:
+    """The weights file holds tensors, but no `lora_A` and `lora_B`."""
+    if check.tensors and not check.adapter.pairs:
+        yield Problem(
+            f"The weights file holds no LoRA weights, so {check.target.name} has nothing to apply.",
+            recover_weights(check),
+        )
+
+
+@rules.rule("unchecked")
+def unusual_tensor(check: CheckInput[Target]) -> Problems:
+    """A LoRA weight belongs to a convolution, or is not stored as 16-, 32- or 64-bit floats, so it is not checked."""
+    names = [
+        name
+        for name, tensor in check.tensors.items()
+        if (len(tensor.shape) > 2 or tensor.dtype not in FLOAT_BYTES) and keys.split_lora_key(name)
+    ]
+    if names:
+        yield Problem(
+            _among(check, names, "are not floating-point matrices, and were not checked"),
+            Remedy("Apply LoRA only to linear layers, and save the weights as bfloat16, float16 or float32."),
+            names,
+        )
+
+
+@rules.rule("error")
+def non_finite(check: CheckInput[Target]) -> Problems:
+    """A tensor holds NaN or infinity. vLLM loads it, and it can corrupt other requests, even to the base model."""
+    if names := [name for name, each in check.tensors.items() if each.max_abs and not math.isfinite(each.max_abs)]:
+        yield Problem(
+            f"{_among(check, names, 'hold NaN or infinity')} {check.target.name} loads them and gives invalid output.",
+            Remedy("Use an earlier checkpoint. If training diverged, lower the learning rate or train in bfloat16."),
+            names,
+        )
+
+
+@rules.rule("error", unless=["needs-conversion"])
+def rank_mismatch(check: CheckInput[Target]) -> Problems:
+    """A tensor's rank is not `r` from the config. The server takes the scale from the config, so it is wrong."""
+    if found := check.layers.wrong_ranks:
+        first, wrong = found[0].pair, [placed.pair for placed in found]
+        yield Problem(
+            f"The LoRA rank of {count(len(wrong), 'module')} differs from the config. {first.module} has "
+            f"{first.a.shape[0]} in lora_A and {first.b.shape[1]} in lora_B, and the config says "
+            f"{check.layers.expected_rank(found[0])}{' for all experts together' * found[0].fused}. "
+            f"{check.target.name} applies the adapter with a wrong scale.",
+            Remedy(
+                "The tensors do not show the correct scale, so pass the config that training used: "
+                "`servable-lora fix --config FILE`."
+            ),
+            keys_of(wrong),
+        )
+
+
+@rules.rule("error", unless=["empty-tensor", "flat-tensor"])
+def zero_update(check: CheckInput[Target]) -> Problems:
+    """`lora_B @ lora_A` is zero in every module. The server loads the adapter and answers as the base model does."""
+    pairs = check.adapter.pairs
+    if not pairs or len(check.adapter.zero_pairs) < len(pairs):
+        return
+    effect = f"so {check.target.name} answers as the base model does."
+    if all(check.config.scale(pair.module) == 0 for pair in pairs):
+        yield Problem(f"lora_alpha is 0, {effect}", Remedy("Set it to the value that training used."))
+    else:
+        yield Problem(
+            f"In every module lora_A or lora_B is all zero, as before the first training step, {effect}",
+            Remedy("Use a later checkpoint. If they are all like this, check that the LoRA weights get gradients."),
+            keys_of(pairs),
+        )
+
+
+@rules.rule("warning", unless=["zero-update", "empty-tensor", "flat-tensor"])
+def zero_tensor(check: CheckInput[Target]) -> Problems:
+    """`lora_B @ lora_A` is zero in some modules. That is normal for layers that the training data never reached."""
+    if zero := check.adapter.zero_pairs.values():
+        yield Problem(
+            f"In {len(zero)} of {len(check.adapter.pairs)} modules the LoRA update is zero "
+            f"({some([pair.module for pair in zero])}), so those layers are served as in the base model.",
+            Remedy("If they were meant to be trained, check that they get gradients."),
+            keys_of(zero),
+        )

@@ -1,0 +1,158 @@
+"""Testing one adapter on a running server."""
+
+import contextlib
+import json
+import math
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from servable_lora.artifacts.evidence import Evidence, Parity, Probe, SmokeResult
+from servable_lora.artifacts.lora_config import CONFIG_FILE
+from servable_lora.engines.diagnosis import diagnose
+from servable_lora.engines.protocol import Check, Server
+from servable_lora.errors import HttpError, NotRunError
+from servable_lora.formats.small_files import read_object
+from servable_lora.smoke import parity
+
+BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
+
+_LOOK = "Run `servable-lora verify --smoke loader` to see which modules are used, and check the server's flags."
+
+
+class _NotFiniteError(Exception):
+    pass
+
+
+@dataclass
+class ServerTest:
+    server: Server
+    scratch: Path
+    """For copies with a higher `lora_alpha`. The server must be able to see it."""
+    in_float32: bool = False
+
+    def __post_init__(self) -> None:
+        self._name, self._root = self.server.base_model()
+        self._bases: dict[tuple[int, ...], list[float]] = {}
+
+    def probe_ids(self) -> list[int]:
+        return self.server.tokenize(self._name, parity.PROBE_TEXT)[: parity.PROBE_TOKENS]
+
+    def run(self, check: Check, reference: Probe | str) -> SmokeResult:
+        """`reference` is the trained model's log-probabilities, or why there are none."""
+        try:
+            if isinstance(reference, Probe):
+                return self._parity(check, reference)
+            self._check_base_by_name(check)
+            remedy = "Train with the callback's `smoke` option, which records the trained model's log-probabilities."
+            return self._effect(check, tuple(self.probe_ids()), reference, remedy)
+        except _NotFiniteError:
+            return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
+        except HttpError as error:
+            return rejection(check, str(error), "effect")
+
+    def _parity(self, check: Check, probe: Probe) -> SmokeResult:
+        ids = probe.token_ids
+        quantized = (
+            (check.training and check.training.quantization)
+            or (check.base and check.base.quantization)
+            or check.target.quantizes_base
+        )
+        exact = self.in_float32 and probe.dtype == "float32"
+        gap = parity.distance(self._base(ids), probe.base)
+        if quantized and gap > parity.HALF_FLOOR:
+            self._check_base_by_name(check)
+        elif not quantized and gap > (parity.FLOAT32_FLOOR if exact else parity.HALF_FLOOR):
+            return SmokeResult(
+                "other-base",
+                f"The server has other base weights: without an adapter, its log-probabilities differ by {gap:.2g}.",
+                "Serve the model, and the revision, that the adapter was trained on.",
+                "parity",
+            )
+
+        served = self._adapted(check, ids, 1.0)
+        found = parity.measure((probe.base, probe.trained), (self._base(ids), served), 1.0)
+        if not parity.is_clear(found) and probe.amplified:
+            with contextlib.suppress(NotRunError, _NotFiniteError):  # a server elsewhere cannot see the copy
+                served = self._adapted(check, ids, probe.gain)
+                found = parity.measure((probe.base, probe.amplified), (self._base(ids), served), probe.gain)
+        gap_note = f"Quantization changes the base model's log-probabilities by {gap:.2g}." if quantized else ""
+        if parity.is_clear(found) and parity.agrees(found):
+            return SmokeResult("passed", gap_note, "Evaluate the served model." if quantized else "", "parity", found)
+        if parity.is_clear(found) or _is_far_off(found):
+            moved = parity.distance(served, self._base(ids)) > 0.02 * found.signal
+            what = "changes the output in another way than in training" if moved else "has no effect"
+            detail = f"On the server, the adapter {what} ({found.in_words()})."
+            return SmokeResult("differs" if moved else "no-effect", detail, _LOOK, "parity", found)
+        why = f"the effect is too close to the rounding noise ({found.in_words()})"
+        return self._effect(check, ids, why, gap_note or "Test it on a server that runs in float32.", found)
+
+    def _effect(
+        self, check: Check, ids: tuple[int, ...], why: str, remedy: str, found: Parity | None = None
+    ) -> SmokeResult:
+        noise = parity.distance(self._base(ids), self._ask_base(ids))
+        for gain in (1.0, BLIND_GAIN):
+            if parity.distance(self._adapted(check, ids, gain), self._base(ids)) > max(3 * noise, 1e-4):
+                detail = f"The adapter changes the server's output, but was not compared with the trained model: {why}."
+                return SmokeResult("passed", detail, remedy, "effect", found)
+        return SmokeResult("no-effect", "On the server, the adapter has no effect.", _LOOK, "effect", found)
+
+    def _check_base_by_name(self, check: Check) -> None:
+        """Where the log-probabilities cannot show that the server has the right base model, its name must."""
+        assert check.base is not None
+        ours, theirs = (re.sub(r"/snapshots/\w+/?$", "", name).lower() for name in (check.base.id, self._root))
+        if re.split("/|--", ours.rstrip("/"))[-1] != re.split("/|--", theirs.rstrip("/"))[-1]:
+            raise NotRunError(
+                f"The server runs {self._root}, and the adapter is for another base model, {check.base.id}.",
+                "Use a server for that model. If the two are the same, pass the server's with --base.",
+            )
+
+    def _base(self, ids: tuple[int, ...]) -> list[float]:
+        if ids not in self._bases:
+            self._bases[ids] = self._ask_base(ids)
+        return self._bases[ids]
+
+    def _ask_base(self, ids: tuple[int, ...]) -> list[float]:
+        try:
+            values = self.server.log_probabilities(self._name, ids)
+        except HttpError as error:
+            remedy = "Check that it runs the adapter's base model, and that it gives log-probabilities."
+            raise NotRunError(f"The server refused a request without any adapter ({error}).", remedy) from None
+        if not all(map(math.isfinite, values)) or not any(values):
+            raise NotRunError("The server's base model gives no usable log-probabilities.", "Restart it in bfloat16.")
+        return values
+
+    def _adapted(self, check: Check, ids: tuple[int, ...], gain: float) -> list[float]:
+        folder = check.folder if gain == 1 else self._amplified(check, gain)
+        with self.server.adapter(folder, fused_experts=check.layers.has_fused_experts) as name:
+            values = self.server.log_probabilities(name, ids)
+        if not all(map(math.isfinite, values)):
+            raise _NotFiniteError
+        return values
+
+    def _amplified(self, check: Check, gain: float) -> Path:
+        config, weights = read_object(check.folder / CONFIG_FILE), check.adapter.weights_file
+        assert weights is not None
+        config["lora_alpha"] *= gain
+        config["alpha_pattern"] = {key: alpha * gain for key, alpha in (config.get("alpha_pattern") or {}).items()}
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        folder.chmod(0o755)  # the server may run as another user
+        (folder / CONFIG_FILE).write_text(json.dumps(config))
+        (folder / weights).symlink_to((check.folder / weights).absolute())
+        return folder
+
+
+def rejection(check: Check, error: str, evidence: Evidence) -> SmokeResult:
+    """The result for an adapter on which the engine failed with this error, unless the environment is the cause."""
+    causes, folder = diagnose(check.target.known_errors, error.encode(errors="replace")), check.folder
+    error = re.sub(r"\{.{80,}?\}", "{...}", error.replace(str(folder.absolute()), folder.name))[:300].rstrip(". ")
+    if causes and causes[0].fault == "environment":
+        return SmokeResult("not-run", causes[0].cause, causes[0].remedy)
+    remedy = f"{causes[0].cause} {causes[0].remedy}" if causes else "The server's log has the traceback."
+    return SmokeResult("rejected", f"{check.target.name} rejected the adapter: {error}.", remedy, evidence)
+
+
+def _is_far_off(found: Parity) -> bool:
+    """Too close to the noise to confirm, but rounding cannot make the slope this wrong."""
+    return found.signal > 3 * found.floor and abs(found.slope - 1) > 0.4

@@ -1,0 +1,1 @@
+"""Training frameworks that create the trainer themselves."""

@@ -1,0 +1,83 @@
+"""Recording the live model's log-probabilities for a smoke test, without disturbing training."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import torch
+
+from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.lora_config import changes_base
+from servable_lora.smoke.parity import PROBE_TEXT, PROBE_TOKENS
+from servable_lora.smoke.scripts import probe
+from servable_lora.training import live_model
+from servable_lora.training.log import log_failure
+from servable_lora.training.run_info import RunInfo
+from servable_lora.training.upstream import StateDict
+
+
+class ProbeRecorder:
+    """For the one active adapter. A sharded model's forward pass needs every rank, so all must call `record`."""
+
+    def __init__(self, info: RunInfo, outermost: torch.nn.Module, *, sharded: bool) -> None:
+        self._info, self._takes_part = info, (sharded or info.writes) and not info.is_model_parallel
+        self._final: tuple[object, Probe | None] = (None, None)
+        self._model: Any = outermost if info.sharding == "fsdp1" else info.model
+        active = live_model.active_adapters(info.model)
+        self.adapter = active[0] if len(active) == 1 else None
+        self._changes_base = len(active) == 1 and changes_base(info.model.peft_config[active[0]].init_lora_weights)
+        self._original: Probe | None = None
+
+    def begin(self) -> None:
+        """If the initialization moved base weights into the adapter, only the untrained model shows the base model."""
+        if self._changes_base and self._info.state.global_step == 0:
+            self._original = self._run()
+
+    def record(self) -> Probe | None:
+        if not self._changes_base:
+            return self._run()
+        found, original = self._run(), self._original
+        return found and original and msgspec.structs.replace(found, base=original.trained, gain=1.0, amplified=None)
+
+    def keep_final(self, found: Probe | None, weights: StateDict | None) -> None:
+        self._final = (_fingerprint(weights), found)
+
+    def final(self, weights: StateDict | None) -> Probe | None:
+        """The probe from the end of training, if the adapter still has the same weights."""
+        fingerprint, found = self._final
+        return found if fingerprint and fingerprint == _fingerprint(weights) else None
+
+    def _run(self) -> Probe | None:
+        if self.adapter is None or not self._takes_part:
+            return None
+        args = self._info.args
+        with log_failure("record the probe"), self._undisturbed():
+            fields = probe.record(self._model, self.adapter, self._token_ids(), args.device)
+            mixed = "bfloat16" if args.bf16 else "float16" if args.fp16 else fields["dtype"]
+            found = msgspec.convert({**fields, "dtype": mixed}, Probe)
+            return found if found.is_finite else None
+        return None
+
+    def _token_ids(self) -> list[int]:
+        rows = live_model.vocab_size(self._info.model) or 256
+        if renderer := self._info.renderer:
+            return [token for token in renderer.tokenizer.encode(PROBE_TEXT) if token < rows][:PROBE_TOKENS]
+        return [(7919 * position) % min(rows, 20_000) for position in range(1, PROBE_TOKENS + 1)]
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        modes, device = {module: module.training for module in self._model.modules()}, self._info.args.device
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                self._model.eval()
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+                if self._info.sharding == "fsdp2" and hasattr(module, "reshard"):
+                    module.reshard()  # the root stays gathered after a forward pass
+
+
+def _fingerprint(weights: StateDict | None) -> object:
+    return weights and [tensor.detach().double().square().sum().item() for tensor in weights.values()]

@@ -1,0 +1,88 @@
+"""What every rank knows about the training run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from servable_lora.artifacts import keys
+from servable_lora.training.trained_prompt import Renderer
+from servable_lora.training.upstream import Arguments, LoraModel, State, Trainer
+
+
+class Framework(NamedTuple):
+    """What a framework that creates the trainer, such as LLaMA-Factory, tells the callback."""
+
+    loading: Mapping[str, Any] = {}
+    """What it knows of the arguments with which the base model was loaded."""
+    add_lora: str = (
+        "Pass peft_config=LoraConfig(...) to the trainer, wrap the model with get_peft_model(), or remove the callback."
+    )
+    train_anyway: str = 'To train anyway, give the callback preflight="warn".'
+    setting_names: Mapping[str, str] = {}
+    """Its own names for fields of `LoraConfig`."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """It leaves the trainer out: a wrapped model outlives `del trainer`, and must not keep the optimizer's memory."""
+
+    args: Arguments
+    state: State
+    model: LoraModel
+    outer_model: torch.nn.Module
+    """What is trained: the same model, or one that holds it."""
+    saves_only_adapters: bool
+    """Whether the stock `Trainer` code does the saving, and so needs nothing but the adapters."""
+    renderer: Renderer | None
+    sharding: str
+    is_model_parallel: bool
+    """By tensor, context or expert parallelism, or by transformers' own sharding. One rank alone cannot run it."""
+    loading: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, trainer: Trainer, model: LoraModel, framework: Framework) -> "RunInfo":
+        return cls(
+            args=trainer.args,
+            state=trainer.state,
+            model=model,
+            outer_model=trainer.model,
+            saves_only_adapters=_is_only_wrapped(trainer.model, model) and not _overrides_saving(type(trainer)),
+            renderer=Renderer.of(trainer),
+            sharding=_sharding(trainer),
+            is_model_parallel=_is_model_parallel(trainer),
+            loading={**(getattr(trainer.args, "model_init_kwargs", None) or {}), **framework.loading},  # TRL's
+        )
+
+    @property
+    def writes(self) -> bool:
+        """Whether this rank is one that writes files."""
+        return bool(self.args.should_save)
+
+
+def _is_only_wrapped(outer: torch.nn.Module, model: object) -> bool:
+    path = next((name for name, module in outer.named_modules() if module is model), "")
+    return not path or not keys.without_wrappers(f"{path}.")
+
+
+def _overrides_saving(trainer_class: type) -> bool:
+    stock = transformers.Trainer
+    return any(getattr(trainer_class, name, 0) is not getattr(stock, name, 0) for name in ("save_model", "_save"))
+
+
+def _is_model_parallel(trainer: Trainer) -> bool:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if trainer.get_tp_size() > 1 or getattr(parallelism, "non_data_parallel_size", 1) > 1:
+        return True
+    return not trainer.is_fsdp_enabled and any(hasattr(each, "device_mesh") for each in trainer.model.parameters())
+
+
+def _sharding(trainer: Trainer) -> str:
+    state = trainer.accelerator.state
+    if trainer.is_deepspeed_enabled:
+        return f"zero{state.deepspeed_plugin.zero_stage}"
+    if trainer.is_fsdp_enabled:
+        return f"fsdp{state.fsdp_plugin.fsdp_version}"
+    return "ddp" if trainer.args.world_size > 1 else "none"

@@ -1,0 +1,83 @@
+"""What goes into every manifest of a run. It is read once, and only on the ranks that write files."""
+
+import contextlib
+import platform
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from servable_lora.artifacts.adapter import Adapter
+from servable_lora.artifacts.base_lookup import local_folder
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.evidence import Training
+from servable_lora.artifacts.prompt_record import Prompt
+from servable_lora.engines.protocol import Check, Engine
+from servable_lora.errors import ReadError
+from servable_lora.repair.arrays import LazyArray
+from servable_lora.rules import CheckInput
+from servable_lora.training import live_model, trained_prompt
+from servable_lora.training.log import log_failure
+from servable_lora.training.run_info import RunInfo
+
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "trl", "deepspeed", "llamafactory", "bitsandbytes")
+
+
+class RunRecord:
+    def __init__(self, info: RunInfo, engine: Engine) -> None:
+        self._info, self.engine = info, engine
+        self.base: BaseModel | None = None
+        self._base_error: ReadError | None = None
+        try:
+            self.base = live_model.read_base(info.model, info.loading)
+        except ReadError as error:
+            self._base_error = ReadError(str(error))  # without its traceback, which would keep the trainer alive
+        # Read now: loading the best checkpoint freezes every parameter, and users edit the config in order to save.
+        self.frozen_adapters = live_model.frozen_adapters(info.model)
+        self._unsaved = live_model.unsaved_parameters(info.outer_model)
+        self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
+        self.libraries = _library_versions()
+        self.initial_adapters: dict[str, dict[str, LazyArray]] = {}
+        """For an initialization that changes the base weights, such as PiSSA: each adapter before the first step."""
+        self.best_step: int | None = None
+        """Set once training has ended with the best checkpoint loaded."""
+
+        self._token_count = len(info.renderer.tokenizer) if info.renderer else None
+        self._prompt: Prompt | None = None
+        self.prompt_files: dict[str, bytes] = {}
+        if info.renderer:
+            with log_failure("record the trained prompt"):
+                base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
+                self._prompt, self.prompt_files = trained_prompt.record(info.renderer, base_folder)
+
+    def check_input(self, folder: Path, adapter: Adapter, name: str, *, converted: bool = False) -> Check:
+        """`converted` says that PEFT converted the adapter to plain LoRA as it saved."""
+        info, init = self._info, None if converted else self.inits.get(name)
+        training = Training(
+            step=self.best_step or int(info.state.global_step),
+            sharding=info.sharding,
+            world_size=info.args.world_size,
+            quantization=live_model.quantization(info.model),
+            init_lora_weights=init if isinstance(init, str) else None,
+            vocab_size=live_model.vocab_size(info.model),
+            token_count=self._token_count,
+            unsaved_parameters=self._unsaved,
+            frozen_adapters=tuple(sorted(self.frozen_adapters)),
+        )
+        base, error = self.base, self._base_error
+        return CheckInput(
+            folder, adapter, self.engine, training.step, base, error, training=training, prompt=self._prompt
+        )
+
+    def planned(self, name: str) -> Check:
+        """The adapter that a save will write, with names and shapes but no values."""
+        return self.check_input(
+            Path(self._info.args.output_dir), live_model.planned_adapter(self._info.model, name), name
+        )
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("servable-lora", *(name for name in _LIBRARIES if name in sys.modules)):
+        with contextlib.suppress(metadata.PackageNotFoundError):  # it is run from a source folder
+            versions[name] = metadata.version(name)
+    return versions

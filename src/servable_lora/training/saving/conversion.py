@@ -1,0 +1,74 @@
+"""Reading a saved adapter back, and writing a converted copy if the engine needs another form than resuming does."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from servable_lora.artifacts.adapter import Adapter, read_adapter
+from servable_lora.artifacts.evidence import Repair
+from servable_lora.artifacts.lora_config import changes_base
+from servable_lora.artifacts.prompt_record import SERVING_FOLDER
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import ReadError, RefusalError
+from servable_lora.repair import inits, names, recovery
+from servable_lora.repair.arrays import LazyArray
+from servable_lora.repair.convert import convert
+from servable_lora.repair.editable import EditableAdapter
+from servable_lora.rules.judging import conversions_for, errors_of
+from servable_lora.rules.tensor_rules import zero_update
+from servable_lora.storage import atomic
+from servable_lora.training.log import log_failure
+from servable_lora.training.run_record import RunRecord
+from servable_lora.workflows.base_values import with_base_values
+
+_OTHER_BASE = ReadError("PEFT converted it for the original model, and this run has only seen PiSSA's residual model")
+_OTHER_INITIAL = RefusalError(
+    "PEFT converted it against an adapter that may not be the one that this run started from.",
+    "Serve the run's output folder or a checkpoint, which the callback has converted.",
+)
+
+
+def read_in_servable_form(record: RunRecord, folder: Path, name: str, converted_against: Path | None) -> Check:
+    initial = record.initial_adapters.get(name)
+    converted = converted_against is not None and initial is not None and _holds(converted_against, initial)
+    saved = with_base_values(record.check_input(folder, _read(record, folder), name, converted=converted))
+    if converted_against is not None and not converted:
+        if changes_base(record.inits.get(name)):
+            return saved.updated(refusal=_OTHER_INITIAL)
+        return saved.updated(base=None, base_error=_OTHER_BASE)
+    with log_failure(f"convert {folder}"):
+        return _converted(record, saved, name)
+    return saved
+
+
+def _holds(folder: Path, initial: Mapping[str, LazyArray]) -> bool:
+    """On resuming, LLaMA-Factory saves the resumed adapter as the initial one, which loses all training before."""
+    return all(array.equals(initial.get(key, array)) for key, array in inits.read_initial(folder).items())
+
+
+def _read(record: RunRecord, folder: Path) -> Adapter:
+    for file, content in record.prompt_files.items():
+        atomic.write(folder / file, content)
+    return read_adapter(folder, also=record.prompt_files)
+
+
+def _converted(record: RunRecord, saved: Check, name: str) -> Check:
+    """The trainer's files stay, for resuming. The copy goes two levels down, where `Trainer` does not load it."""
+    if not (saved.adapter.config and saved.adapter.tensors and saved.base):
+        return saved
+    if not (
+        saved.layers.has_other_expert_layout or conversions_for(saved) or (errors_of(saved) and names.moves(saved))
+    ):
+        return saved
+    repairs: list[Repair] = []
+    fields = recovery.read_fields(saved.folder, None, repairs)
+    adapter = EditableAdapter(saved, fields, recovery.read_tensors(saved.folder, saved.adapter, None, repairs), repairs)
+    try:
+        convert(adapter, record.initial_adapters.get(name))
+    except RefusalError as error:
+        return saved.updated(refusal=error.with_traceback(None))
+    if not repairs or any(not (e.rule.server_setting or e.rule is zero_update) for e in errors_of(adapter.check)):
+        return saved
+    adapter.save(folder := saved.folder / SERVING_FOLDER / name)
+    return with_base_values(
+        adapter.source.updated(folder=folder, adapter=_read(record, folder), repairs=tuple(repairs))
+    )

@@ -1,0 +1,148 @@
+"""The verdicts of a run's saves: a line in the log for each, a summary, and `on_failure` for a bad checkpoint."""
+
+import contextlib
+import logging
+import shlex
+from typing import Any, Literal, NamedTuple
+
+import transformers
+
+from servable_lora.artifacts.findings import Finding, Verdict
+from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import NotServableError
+from servable_lora.rules.judging import errors_of
+from servable_lora.rules.tensor_rules import zero_update
+from servable_lora.text import count
+from servable_lora.training.log import format_findings, log_failure, logger
+from servable_lora.training.patching import replaced
+from servable_lora.training.run_info import RunInfo
+from servable_lora.training.saving.manifests import SavedAdapter
+from servable_lora.training.sharding.ranks import from_every_rank
+from servable_lora.training.upstream import Trainer
+from servable_lora.workflows.reporting import report_of
+
+OnFailure = Literal["warn", "stop", "raise"]
+
+_LEVELS = {"servable": logging.INFO, "inconclusive": logging.WARNING, "unservable": logging.ERROR}
+
+
+class _Checkpoint(NamedTuple):
+    verdict: Verdict
+    errors: int
+    failure: str | None
+    """Why it is not servable, unless that is to be expected."""
+
+
+class SaveHistory:
+    def __init__(self, info: RunInfo, on_failure: OnFailure) -> None:
+        self._info, self._on_failure = info, on_failure
+        self.halted = False
+        """Whether a bad checkpoint has ended the run. The same on every rank."""
+        self.logged: set[Finding | str] = set()
+        self.kept: list[SavedAdapter] = []
+        """The adapters of the checkpoints, as long as their files exist."""
+        self._checkpoints: dict[int | None, _Checkpoint] = {}
+        self._late_failures: list[str] = []
+        self._unshared: _Checkpoint | None = None
+        self._changed_arguments = contextlib.ExitStack()
+
+    def add(self, saved: list[SavedAdapter], *, is_checkpoint: bool) -> None:
+        """Called on the writing ranks, right after a save. For a checkpoint, that is before its push and rotation."""
+        failures = [failure for each in saved if (failure := self._log(each.check, each.report))]
+        if not is_checkpoint or not saved:
+            return
+        while self._late_failures:
+            failures.append(self._late_failures.pop())
+        report = Report(tuple(each.report for each in saved))
+        errors = sum(len(_errors(each)) for each in report.adapters)
+        self._unshared = _Checkpoint(report.verdict, errors, "\n".join(failures) or None)
+        self._checkpoints[saved[0].report.step] = self._unshared
+        self.kept = [each for each in [*self.kept, *saved] if each.place]
+        if failures and self._on_failure != "warn":
+            # The checkpoint completes, so that it resumes, but it must not displace a good one here or on the Hub.
+            self._changed_arguments.enter_context(replaced(self._info.args, "save_total_limit", None))
+            self._changed_arguments.enter_context(replaced(self._info.args, "push_to_hub", False))
+
+    def add_smoke_result(self, check: Check, *, while_training: bool) -> None:
+        """For an earlier checkpoint. A failure counts for `on_failure` at the next one."""
+        if not check.smoke:
+            return
+        report = report_of(check)
+        if failure := self._log(check, report):
+            self._late_failures.append(failure)
+        is_final = failure or not while_training  # what is inconclusive now is tried again when training ends
+        if is_final and report.verdict != "servable" and self._checkpoints[report.step].verdict != "unservable":
+            self._checkpoints[report.step] = _Checkpoint(report.verdict, len(_errors(report)), _headline(check, report))
+
+    def act_on_checkpoint(self, trainer: Trainer, control: Any) -> None:
+        """Called on every rank once a checkpoint is complete, so that they log it and end together."""
+        shared = [each for each in from_every_rank(self._unshared) if each]
+        self._unshared = None
+        if not shared:
+            return
+        metrics = {
+            "servable": float(all(each.verdict == "servable" for each in shared)),
+            "servable_errors": float(max(each.errors for each in shared)),
+        }
+        with log_failure("log the verdict"):
+            transformers.Trainer.log(trainer, metrics)  # with its own `log`, TRL would flush its running averages
+        failure = next((each.failure for each in shared if each.failure), None)
+        if failure is None or self._on_failure == "warn":
+            return
+        self.halted = True
+        if self._on_failure == "raise":
+            self.finish()
+            raise NotServableError(failure)
+        control.should_training_stop = True
+        if self._info.writes:
+            logger.error('Training stops at this checkpoint (on_failure="stop").')
+
+    def finish(self) -> None:
+        self._changed_arguments.close()
+        if not (checkpoints := self._checkpoints):
+            return
+        good = sum(each.verdict == "servable" for each in checkpoints.values())
+        usable = [each for each in self.kept if each.place and checkpoints[each.report.step].verdict == "servable"]
+        last = max(usable, key=lambda each: each.report.step or 0, default=None)
+        newest = last and (last.check.folder if last.check.folder.is_dir() else last.export)
+        ending = f" The newest is {newest}." if newest else " Checkpoint rotation has deleted them." if good else ""
+        if unsure := sum(each.verdict == "inconclusive" for each in checkpoints.values()):
+            ending += f" No error was found in {unsure}, but something could not be checked."
+        if last:
+            ending += f" Serve it with: servable-lora serve {shlex.quote(str(last.place))}"
+        level = logging.WARNING if any(each.failure for each in checkpoints.values()) or not newest else logging.INFO
+        logger.log(level, "Servable: %d of %s.%s", good, count(len(checkpoints), "checkpoint"), ending)
+
+    def warn_once(self, message: str) -> None:
+        if self._info.writes and message not in self.logged:
+            self.logged.add(message)
+            logger.warning("%s", message)
+
+    def _log(self, check: Check, report: AdapterReport) -> str | None:
+        """One line for the save, and why it counts as a failure. A finding is written out only the first time."""
+        if self._is_warming_up(check):
+            logger.info("%s has a zero update, as is usual during warm-up", report.path)
+            return None
+        rules = ", ".join(dict.fromkeys(finding.rule for finding in report.findings))
+        parity = report.smoke and report.smoke.parity
+        evidence = f"{report.evidence} check{f': {parity.in_words()}' if parity else ''}"
+        news = [finding for finding in report.findings if finding not in self.logged]
+        self.logged.update(news)
+        summary = "; ".join(filter(None, [evidence, rules])) if report.verdict == "servable" else rules
+        logger.log(_LEVELS[report.verdict], "%s (%s)%s", _headline(check, report), summary, format_findings(news))
+        return f"{_headline(check, report)}:{format_findings(_errors(report))}" if _errors(report) else None
+
+    def _is_warming_up(self, check: Check) -> bool:
+        """The learning rate starts at zero, and in 16 bits the first small updates can round to nothing."""
+        args, state = self._info.args, self._info.state
+        only_zero = [each.rule for each in errors_of(check)] == [zero_update]
+        return only_zero and bool(state.global_step <= args.get_warmup_steps(state.max_steps))
+
+
+def _headline(check: Check, report: AdapterReport) -> str:
+    return f"{report.path} is {VERDICT_WORDS[report.verdict]} on {check.target}"
+
+
+def _errors(report: AdapterReport) -> list[Finding]:
+    return [finding for finding in report.findings if finding.severity == "error"]

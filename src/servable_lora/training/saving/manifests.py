@@ -1,0 +1,52 @@
+"""Writing the manifests of a save."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from servable_lora.artifacts.adapter import digests_in
+from servable_lora.artifacts.manifest import Manifest, write_manifest
+from servable_lora.artifacts.report import AdapterReport
+from servable_lora.engines.protocol import Check
+from servable_lora.training.log import log_failure
+from servable_lora.workflows.reporting import manifest_of, report_of
+
+
+class SavedAdapter(NamedTuple):
+    name: str
+    check: Check
+    report: AdapterReport
+    manifest: Manifest
+    parents: Sequence[Path]
+    """The folders above its own that have a manifest that points to it."""
+    export: Path | None = None
+
+    @property
+    def place(self) -> Path | None:
+        """Where its files still are."""
+        return next((path for path in (self.export, self.check.folder) if path and path.is_dir()), None)
+
+
+def write_all(
+    folder: Path, subfolders: Mapping[str, str], checks: Mapping[str, Check], libraries: dict[str, str]
+) -> list[SavedAdapter]:
+    """Beside each adapter, and in each folder that a user might give for it."""
+    first = None if any(subfolders[name] == "." for name in checks) else next(iter(checks), None)
+    places = {name: [folder / subfolders[name], *[folder] * (name == first)] for name in checks}
+    return [
+        write(name, check, [p for p in places[name] if p != check.folder], libraries) for name, check in checks.items()
+    ]
+
+
+def write(name: str, check: Check, parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:
+    report = report_of(check)
+    manifest = manifest_of(check, report, ".", libraries)
+    with log_failure(f"write the manifest in {check.folder}"):
+        if check.folder.is_dir():  # unless checkpoint rotation has deleted it since it was read
+            write_manifest(check.folder, manifest)
+            for parent in parents:
+                pointer = manifest_of(check, report, check.folder.relative_to(parent).as_posix(), libraries)
+                write_manifest(parent, msgspec.structs.replace(pointer, beside=digests_in(parent)))
+    return SavedAdapter(name, check, report, manifest, parents)

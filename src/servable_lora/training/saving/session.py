@@ -1,0 +1,140 @@
+"""One save, from the gather to the export."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from servable_lora.artifacts.adapter import holds_adapter
+from servable_lora.training import live_model
+from servable_lora.training.log import log_failure, logger
+from servable_lora.training.patching import Call, argument, invoke, replaced
+from servable_lora.training.saving import exports, manifests
+from servable_lora.training.saving.conversion import read_in_servable_form
+from servable_lora.training.saving.staging import EmptyWeightsError, save_staged
+from servable_lora.training.sharding.buckets import GatherMemoryError
+from servable_lora.training.training_run import TrainingRun
+from servable_lora.training.upstream import StateDict
+
+T = TypeVar("T")
+
+_NO_COPY = (
+    "the model is sharded, and this rank holds no current copy of the adapter. "
+    "Call trainer.save_model() on every rank, which gathers one (under FSDP, with FULL_STATE_DICT)"
+)
+
+
+@dataclass
+class SaveSession:
+    """All the state that a save has."""
+
+    training: TrainingRun
+    folder: Path
+    is_checkpoint: bool = False
+    stock_gathers: Sequence[tuple[object, str]] = ()
+    """The methods through which this save would gather the whole model."""
+    selected_adapters: Sequence[str] | None = None
+    converted_against: Path | None = None
+    """The initial adapter, if PEFT was asked to convert to plain LoRA as it saves."""
+    verifies: bool = True
+    """False once it is clear that the folder gets no new adapter from this session."""
+
+    def run(self, write: Callable[[], T]) -> T:
+        """`write` is the stock save. It calls `save_pretrained`, which leads to `write_adapters` below."""
+        training, probes, smoke = self.training, self.training.probes, self.training.smoke
+
+        # 1. Gather and write, on every rank that the user or the trainer called.
+        probe = probes.record() if probes and self.is_checkpoint else None
+        with self._gathering_only_adapters():
+            result = write()
+        if not training.info.writes or not (self.verifies or (self.is_checkpoint and not holds_adapter(self.folder))):
+            return result
+
+        # The rest is for the ranks that write files. It does not communicate, and its failure does not fail the save.
+        with log_failure(f"verify {self.folder}"):
+            record, folders = training.record, live_model.adapter_folders(training.info.model)
+            names = [name for name in self.selected_adapters or folders if name not in record.frozen_adapters]
+
+            # 2. Read each adapter back, check it, and convert it if the engine needs another form.
+            checks = {
+                n: read_in_servable_form(record, self.folder / folders[n], n, self.converted_against) for n in names
+            }
+
+            # 3. Add the live model's log-probabilities. After training, also run the smoke test.
+            if probes and probes.adapter in checks:
+                probe = probe if self.is_checkpoint else probes.final(training.current_weights())
+                checks[probes.adapter] = checks[probes.adapter].updated(probe=probe)
+            if smoke and smoke.training_has_ended:
+                checks = dict(zip(checks, smoke.test_now(list(checks.values())), strict=True))
+
+            # 4. Write the manifests, and 5. export.
+            saved = manifests.write_all(self.folder, folders, checks, record.libraries)
+            saved = [exports.export(each, training.export_dir, is_first=each is saved[0]) for each in saved]
+
+            training.history.add(saved, is_checkpoint=self.is_checkpoint)
+            if smoke and self.is_checkpoint:
+                smoke.test_in_background(checks.values())
+        return result
+
+    @contextlib.contextmanager
+    def _gathering_only_adapters(self) -> Iterator[None]:
+        """Replace the gather of the whole model, so that the ranks meet exactly where they would without us."""
+        with contextlib.ExitStack() as stack:
+            for owner, name in self.stock_gathers:
+                stack.enter_context(replaced(owner, name, functools.partial(self._gather, getattr(owner, name))))
+            yield
+
+    def _gather(self, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+        try:
+            adapters = self.training.gather()
+        except (GatherMemoryError, AttributeError, TypeError) as error:  # these occur on every rank alike
+            self.training.history.warn_once(
+                f"Could not gather only the adapter ({error}). The trainer's own gather is used."
+            )
+            return stock(*args, **kwargs)
+        # The stock trainer only hands the result to `save_pretrained`. Others may need the whole model.
+        return adapters if self.training.info.saves_only_adapters else stock(*args, **kwargs)
+
+    def write_adapters(self, save_pretrained: Callable[..., Any], call: Call) -> Any:
+        """It does not communicate, because users call `save_pretrained` on one rank as often as on all."""
+        training, names = self.training, self.training.saved_names()
+        is_main = argument(call, "is_main_process", True)
+        writes = is_main and training.info.writes
+        self.verifies &= writes
+        changes = training.writer.embedding_choice(
+            call, resized=training.base_vocab_size is None or names.has_embeddings
+        )
+
+        if training.shards and not _is_whole(argument(call, "state_dict"), names):
+            if not writes:
+                return None
+            changes["state_dict"] = training.shards.whole(names)
+            if changes["state_dict"] is None:
+                return self._refuse(_NO_COPY)
+        if not is_main:
+            return invoke(save_pretrained, call, **changes)
+        write = functools.partial(
+            training.writer.write, save_pretrained, call, changes, may_repeat=bool(training.shards)
+        )
+        try:
+            # When every rank saves to one folder, the others must not replace what the writing rank has verified.
+            with training.writer.sorted_sets() if training.info.args.save_on_each_node else contextlib.nullcontext():
+                save_staged(self.folder, write, replace=writes)
+        except EmptyWeightsError:
+            self._refuse("the adapter's tensors were empty or missing")
+        return None
+
+    def _refuse(self, reason: str) -> None:
+        earlier = " The adapter in that folder is from an earlier save." if holds_adapter(self.folder) else ""
+        logger.error("No weights were written to %s: %s.%s", self.folder, reason, earlier)
+        self.verifies = False
+
+
+def _is_whole(state: StateDict | None, names: live_model.SavedNames) -> bool:
+    """Whether the caller has gathered the adapter. What is still sharded is empty, or is a subclass like `DTensor`."""
+    tensors = [tensor for name, tensor in (state or {}).items() if name in names]
+    return bool(tensors) and all(t.numel() and type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)

@@ -1,0 +1,79 @@
+"""Wrapping the trainer's `save_model` and the model's `save_pretrained`, so that each save gets a `SaveSession`.
+
+`on_save` would not do: it fires after the Hub push and the checkpoint rotation, and not at all for the final save.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from servable_lora.artifacts.adapter import PISSA_HELPERS
+from servable_lora.training import live_model
+from servable_lora.training.log import log_failure, logger
+from servable_lora.training.patching import Call, argument, invoke, replaced, wrap_method
+from servable_lora.training.saving import hub_push
+from servable_lora.training.saving.session import SaveSession
+from servable_lora.training.training_run import TrainingRun
+from servable_lora.training.upstream import Trainer
+
+
+class SaveWrappers:
+    def __init__(self, trainer: Trainer, training: TrainingRun) -> None:
+        self._training = training
+        self._open: dict[Path, SaveSession] = {}  # by folder, while `save_model` runs
+        wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
+        wrap_method(training.info.model, "save_pretrained", self._save_pretrained)
+        hub_push.upload_manifests(trainer)
+
+    def _save_model(self, trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
+        training = self._training
+        if not training.enabled or live_model.lora_model(trainer.model) is not training.info.model:  # merged, say
+            return invoke(original, call)
+        folder = Path(argument(call, "output_dir") or trainer.args.output_dir)
+        by_trainer = argument(call, "_internal_call", False)
+        is_checkpoint = by_trainer and trainer.is_in_train and folder.name == f"checkpoint-{trainer.state.global_step}"
+        if outer := self._open.get(folder):
+            outer.verifies = False  # with push_to_hub, `save_model` calls itself again before it uploads
+        gathers = training.shards.stock_gathers(trainer) if training.shards else []
+        session = self._open[folder] = SaveSession(training, folder, is_checkpoint, gathers)
+
+        def write() -> Any:
+            if training.shards and not gathers:
+                _save_what_stock_omits(trainer, session)
+            return invoke(original, call)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._open.pop, folder, None)
+            if training.history.halted and trainer.args.push_to_hub and not by_trainer:
+                logger.warning("This save is not pushed to the Hub, because a bad checkpoint ended the run.")
+                stack.enter_context(replaced(trainer.args, "push_to_hub", False))
+            return session.run(write)
+
+    def _save_pretrained(self, original: Callable[..., Any], call: Call) -> Any:
+        if not self._training.enabled or argument(call, "push_to_hub"):  # with which transformers uploads the folder
+            return invoke(original, call)
+        folder = Path(argument(call, "save_directory"))
+        if session := self._open.get(folder):
+            return session.write_adapters(original, call)
+        initial = argument(call, "path_initial_model_for_weight_conversion")
+        session = SaveSession(
+            self._training,
+            folder,
+            selected_adapters=argument(call, "selected_adapters"),
+            converted_against=initial and Path(initial),
+            verifies=folder.name not in PISSA_HELPERS,
+        )
+        return session.run(functools.partial(session.write_adapters, original, call))
+
+
+def _save_what_stock_omits(trainer: Trainer, session: SaveSession) -> None:
+    """With FSDP's sharded state dict, `save_model` writes nothing, and all ranks call it only for a checkpoint."""
+    with log_failure(f"save the adapter to {session.folder}"):
+        if session.is_checkpoint:
+            session.training.gather()
+        if session.training.info.writes:
+            session.training.info.model.save_pretrained(str(session.folder))
+            if trainer.processing_class is not None and session.verifies:
+                trainer.processing_class.save_pretrained(str(session.folder))

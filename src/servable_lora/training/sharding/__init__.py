@@ -1,0 +1,1 @@
+"""Getting whole adapter tensors from a model that is split between ranks."""

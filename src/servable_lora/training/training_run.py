@@ -1,0 +1,61 @@
+"""What lasts from one save to the next."""
+
+import functools
+from collections.abc import Container
+from pathlib import Path
+
+from servable_lora.engines.protocol import Engine
+from servable_lora.smoke.settings import Smoke
+from servable_lora.training.live_model import SavedNames
+from servable_lora.training.live_probe import ProbeRecorder
+from servable_lora.training.run_info import RunInfo
+from servable_lora.training.run_record import RunRecord
+from servable_lora.training.saving.history import OnFailure, SaveHistory
+from servable_lora.training.saving.peft_writer import PeftWriter
+from servable_lora.training.sharding.gather import gather_for
+from servable_lora.training.smoke_scheduler import SmokeScheduler
+from servable_lora.training.upstream import StateDict, Trainer
+
+
+class TrainingRun:
+    def __init__(
+        self,
+        trainer: Trainer,
+        info: RunInfo,
+        engine: Engine,
+        on_failure: OnFailure,
+        smoke: Smoke | None,
+        export_dir: Path | None,
+    ) -> None:
+        self.info, self._engine, self.export_dir = info, engine, export_dir
+        self.shards = gather_for(trainer, info.model, info.sharding)
+        self.writer = PeftWriter(info.model)
+        self.history = SaveHistory(info, on_failure)
+        self.probes = ProbeRecorder(info, trainer.model_wrapped, sharded=bool(self.shards)) if smoke else None
+        self.smoke = SmokeScheduler(info, smoke, self.history) if smoke else None
+        self.base_vocab_size: int | None = None
+        """Agreed between the ranks, since it decides whether the embeddings are gathered."""
+        self.enabled = True
+        """False leaves every later save to the stock code."""
+
+    @functools.cached_property
+    def record(self) -> RunRecord:
+        return RunRecord(self.info, self._engine)
+
+    def saved_names(self) -> SavedNames:
+        return SavedNames(self.info.model, self.base_vocab_size)
+
+    def gather(self, names: Container[str] | None = None) -> StateDict:
+        """Give the writing ranks these tensors whole, by default the adapters'. Every rank must call it."""
+        names = self.saved_names() if names is None else names
+        if self.shards:
+            return self.shards.gather(names, keep=self.info.writes)
+        return {name: tensor for name, tensor in self.info.model.named_parameters() if name in names}
+
+    def current_weights(self) -> StateDict | None:
+        """The adapters as they are now, if this rank knows them. It does not communicate."""
+        return self.shards.whole(self.saved_names()) if self.shards else self.gather()
+
+    def release(self) -> None:
+        if self.shards:
+            self.shards.release()

@@ -1,0 +1,1 @@
+"""`verify`, `fix` and `serve`: what the command line and the Python API both call."""

@@ -1,0 +1,52 @@
+"""The few checks that need the base model's values. They are made only if its weights are on this machine."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.base_lookup import local_folder
+from servable_lora.artifacts.base_model import input_embedding, read_entries
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import ReadError
+from servable_lora.formats.headers import read_header
+from servable_lora.formats.stored import is_copy, read_row
+from servable_lora.formats.tokenizer_files import read_tokenizer
+
+_UNTRAINED = 1e-12  # Llama 3's untrained rows are near 1e-21, and a trained row's largest value is above 1e-3
+
+
+def with_base_values(check: Check) -> Check:
+    if check.base is None:
+        return check
+    copies = {key: module for key in check.tensors if (module := keys.copied_module(key))}
+    stop = check.prompt.stop_token if check.prompt else check.adapter.tokenizer and check.adapter.tokenizer.eos_token
+    stop = None if stop == check.base.eos_token else stop
+    if not (copies or stop) or (base_folder := local_folder(check.base.id, check.base.revision)) is None:
+        return check
+    with contextlib.suppress(OSError, ReadError):
+        if copies and check.adapter.weights_file:
+            same = _compare(check, copies, check.folder / check.adapter.weights_file, base_folder)
+            check = check.updated(equals_base=same)
+        if stop and _is_untrained(base_folder.absolute(), stop):
+            check = check.updated(untrained_stop_token=stop)
+    return check
+
+
+def _compare(check: Check, copies: dict[str, str], weights: Path, base_folder: Path) -> dict[str, bool]:
+    saved, originals, layers = read_header(weights), read_entries(base_folder), check.layers
+    tied = originals.get(input_embedding(originals) or "") if check.base and check.base.tied_embeddings else None
+    return {
+        key: is_copy(saved[key], original)
+        for key, module in copies.items()
+        if key in saved
+        and (original := originals.get(f"{layers.base_modules.get(layers.served_name(module))}.weight", tied))
+    }
+
+
+@functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
+def _is_untrained(base_folder: Path, token: str) -> bool:
+    tokenizer, entries = read_tokenizer(base_folder), read_entries(base_folder)
+    embedding = entries.get(input_embedding(entries) or "")
+    row = read_row(embedding, tokenizer.added_tokens.get(token, -1)) if tokenizer and embedding else None
+    return row is not None and bool((abs(row) < _UNTRAINED).all() or not row.any())

@@ -1,0 +1,164 @@
+"""`fix`: from a broken adapter to a new folder that is servable."""
+
+import os
+import shutil
+from pathlib import Path
+
+from servable_lora.artifacts.adapter import Adapter, read_adapter
+from servable_lora.artifacts.discovery import Location, locate_last, state_of
+from servable_lora.artifacts.manifest import write_manifest
+from servable_lora.artifacts.prompt_record import SERVING_FOLDER
+from servable_lora.artifacts.report import Report
+from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import ReadError, RefusalError, UsageError
+from servable_lora.formats import tokenizer_files
+from servable_lora.formats.scanning import digest
+from servable_lora.repair.convert import convert
+from servable_lora.repair.editable import EditableAdapter
+from servable_lora.repair.merge import Merge
+from servable_lora.rules import CheckInput
+from servable_lora.rules.judging import errors_of
+from servable_lora.storage import atomic
+from servable_lora.storage.paths import StrPath, expanded
+from servable_lora.storage.store import LocalStore
+from servable_lora.workflows.base_values import with_base_values
+from servable_lora.workflows.reading import Reader
+from servable_lora.workflows.repair_command import RepairCommands, RepairOptions
+from servable_lora.workflows.repair_plan import initial_adapter, recover
+from servable_lora.workflows.reporting import manifest_of, report_of
+
+
+def fix(
+    path: StrPath,
+    *,
+    out: StrPath,
+    base: StrPath | None = None,
+    vllm: str | None = None,
+    vllm_args: str | None = None,
+    merge: bool = False,
+    shards: StrPath | None = None,
+    config: StrPath | None = None,
+    initial_adapter: StrPath | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Repair an adapter exactly, into a new folder, and verify the result. The input is never changed.
+
+    Args:
+        path: An adapter's folder or Hub id, or a checkpoint.
+        out: A new or empty folder. It is not written if the result would not be servable, unless shards were rebuilt.
+        base: As for `verify`.
+        vllm: As for `verify`. It decides which conversions are needed.
+        vllm_args: As for `verify`.
+        merge: Write a full model instead of an adapter.
+        shards: A DeepSpeed or FSDP checkpoint of the same step, if `path` has no shards of its own.
+        config: The `adapter_config.json` that training used, if the one in `path` is missing or wrong.
+        initial_adapter: The adapter as it was before the first step, for an initialization such as PiSSA.
+        trust_remote_code: Has no effect, since no repair runs any of the base model's code.
+
+    Raises:
+        UsageError: A path is wrong, or `out` holds something. A refused repair raises nothing.
+    """
+    if not (os.fspath(path) and os.fspath(out)):
+        raise UsageError("A path is empty. Pass an adapter's folder, and a new folder for the result.")
+    options = RepairOptions(merge, *(None if p is None else expanded(p) for p in (shards, config, initial_adapter)))
+    reader, out = Reader(base, TargetOptions.of(vllm, vllm_args)), expanded(out)
+    location = locate_last(path, or_checkpoint=False)
+    _check_paths(out, options, location.folder)
+    found = reader.read_one(location).updated(repairs=())
+    try:
+        with LocalStore(out.absolute().parent).publish(out.absolute().name) as stage:
+            result = _repair(reader, found, location, options, stage)
+            written = result.folder == stage
+            result = result.updated(folder=out) if written else result
+            report = report_of(result, convert=merge, merge=not merge)
+            if written:
+                write_manifest(stage, manifest_of(result, report))
+    except OSError as error:
+        reason = "it is no longer empty" if out.is_dir() and any(out.iterdir()) else error.strerror
+        raise UsageError(f"{out} cannot be written ({reason}). Nothing was changed.") from error
+    if not merge:
+        report = RepairCommands(reader, base, vllm, options).add_to(report, found, failed=options)
+    return Report((report,))
+
+
+def _check_paths(out: Path, options: RepairOptions, folder: Path) -> None:
+    try:
+        if os.path.lexists(out) and (out.is_symlink() or not out.is_dir() or any(out.iterdir())):
+            raise UsageError(f"{out} already holds something. Pass a new or empty folder with --out.")
+        if out.resolve().is_relative_to(folder.resolve()) or not out.absolute().name:
+            raise UsageError(f"{out} is inside the adapter's folder, which fix never changes. Choose another --out.")
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"{out} cannot be opened ({error}).") from error
+    for given in filter(None, [options.shards, options.config, options.initial_adapter]):
+        if not os.path.exists(given):  # noqa: PTH110
+            raise UsageError(f"{given} does not exist.")
+
+
+def _repair(reader: Reader, found: Check, location: Location, options: RepairOptions, stage: Path) -> Check:
+    """The result, in `stage`. If there is none, `stage` stays empty and this gives what is still wrong."""
+    adapter = None
+    try:
+        adapter = recover(reader, found, options)
+        result = _merged(adapter, options, stage) if options.merge else _converted(adapter, found, options, stage)
+        if state_of(location.home) != location.state:
+            raise RefusalError("The adapter's files changed during the repair.", "Run fix again when the save is done.")
+        return result
+    except (RefusalError, ReadError) as error:
+        refusal = _as_refusal(error)
+    for path in stage.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return (adapter.check if adapter and adapter.repairs else found).updated(refusal=refusal)
+
+
+def _as_refusal(error: RefusalError | ReadError) -> RefusalError:
+    remedy = "Correct that file, or copy it again from where it was saved."
+    return error if isinstance(error, RefusalError) else RefusalError(f"{error}.", remedy)
+
+
+def _converted(adapter: EditableAdapter, found: Check, options: RepairOptions, stage: Path) -> Check:
+    """Rebuilt weights are written whatever else is wrong. Any other result that is not servable would only mislead."""
+    rebuilt, refusal = any(repair.name == "rebuild" for repair in adapter.repairs), None
+    try:
+        convert(adapter, initial_adapter(adapter, options))
+    except (RefusalError, ReadError) as error:
+        if not rebuilt:
+            raise
+        refusal = _as_refusal(error)
+    if not rebuilt and errors_of(result := adapter.check if adapter.repairs else found):
+        return result
+    _name_the_base(adapter)
+    adapter.save(stage)
+    saved = read_adapter(stage, _copy_tokenizer_files(found.folder, stage))
+    return with_base_values(
+        adapter.check.updated(folder=stage, adapter=saved, refusal=refusal, repairs=tuple(adapter.repairs))
+    )
+
+
+def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> Check:
+    _name_the_base(adapter)
+    weights = Merge(adapter, initial_adapter(adapter, options)).write(stage)
+    files = weights | {path.name: digest(path) for path in sorted(stage.iterdir()) if path.name not in weights}
+    source, model = adapter.source, Adapter(files=files, file_names=tuple(files))
+    return CheckInput(
+        stage, model, source.target, source.step, source.base, training=source.training, repairs=tuple(adapter.repairs)
+    )
+
+
+def _name_the_base(adapter: EditableAdapter) -> None:
+    base, named = adapter.source.base, adapter.check.config.base_model_name_or_path
+    if base and base.id != named:
+        adapter.fields |= {"base_model_name_or_path": base.id, "revision": base.revision}
+        former = f", instead of {named}" if named else ""
+        adapter.record(
+            "base-name", f"Named {base.id} as the base model{former}. It must have the weights that were trained on."
+        )
+
+
+def _copy_tokenizer_files(folder: Path, stage: Path) -> list[str]:
+    """Returns those among them that the serve command may point to."""
+    serving = [f"{SERVING_FOLDER}/{name}" for name in (*tokenizer_files.FILES, "generation_config.json")]
+    present = [name for name in (*tokenizer_files.FILES, *serving) if (folder / name).is_file()]
+    for name in present:
+        atomic.copy(folder / name, stage / name)
+    return [name for name in present if name in serving]

@@ -1,0 +1,126 @@
+"""From paths to the input of the rules: each adapter, with its base model and its manifest."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from servable_lora.artifacts.adapter import Adapter, read_adapter
+from servable_lora.artifacts.base_lookup import find_base
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.discovery import Location, locate, look, state_of
+from servable_lora.artifacts.lora_config import LoraConfig
+from servable_lora.artifacts.manifest import Manifest
+from servable_lora.artifacts.versions import parse_version
+from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import ReadError, UsageError
+from servable_lora.rules import CheckInput
+from servable_lora.storage.paths import StrPath
+from servable_lora.workflows.base_values import with_base_values
+
+NamedProgress = Callable[[str, int, int], None]
+"""Called with an adapter's path, the bytes of its weights that have been read, and their total."""
+
+_WRITE_WAIT_SECONDS = 0.5
+_READS = 4
+
+
+class Reader:
+    """Reads adapters for one call. It looks each base model up once, however many checkpoints share it."""
+
+    def __init__(self, base: StrPath | None, options: TargetOptions, progress: NamedProgress | None = None) -> None:
+        self._given = None if base is None else os.path.expanduser(base)  # noqa: PTH111 - it may be a Hub id
+        self._options, self._progress = options, progress
+        self._bases: dict[tuple[str, str | None, bool], BaseModel | ReadError] = {}
+
+    def read(self, path: StrPath | Iterable[StrPath]) -> Iterator[Check]:
+        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+        if not paths or "" in paths:
+            raise UsageError("The path is empty. Pass an adapter's folder or the output folder of a training run.")
+        for name, locations in [(each, locate(each)) for each in paths]:
+            yield from self.read_found(name, locations)
+
+    def read_found(self, name: StrPath, locations: list[Location]) -> Iterator[Check]:
+        check = None
+        for check in filter(None, map(self._read_when_stable, locations)):
+            yield check
+        if check is None:
+            raise UsageError(f"The adapters in {name} were deleted while they were being read.")
+
+    def _read_when_stable(self, location: Location) -> Check | None:
+        """A trainer may be writing a checkpoint, or deleting an old one. None if it has gone."""
+        for _ in range(_READS):
+            check = self.read_one(location)
+            if location.place and _may_be_incomplete(check.adapter, location):
+                time.sleep(_WRITE_WAIT_SECONDS)
+            if not os.path.lexists(location.home):
+                return None
+            if state_of(location.home) == location.state:
+                return check
+            location = look(location.home, location.place, location.step)
+        return self.read_one(dataclasses.replace(location, error="The folder keeps changing"))
+
+    def read_one(self, location: Location) -> Check:
+        folder, manifest = location.folder, location.manifest
+        if location.error:
+            return CheckInput(folder, Adapter(folder_error=location.error), self._options.engine(), location.step)
+        progress = self._progress and partial(self._progress, str(folder))
+        adapter = read_adapter(folder, manifest.files if manifest else (), progress)
+        engine = self._options.engine(parse_version(manifest.target.vllm) if manifest else None)
+        check = CheckInput(folder, adapter, engine, location.step, manifest_error=location.manifest_error)
+        if adapter.config and adapter.tensors:  # otherwise no rule asks for the base model
+            check = self.with_base(check, adapter.config, manifest)
+        return with_base_values(_with_manifest(check, manifest) if manifest else check)
+
+    def with_base(self, check: Check, config: LoraConfig, manifest: Manifest | None) -> Check:
+        found = self._find_base(config, manifest)
+        return (
+            check.updated(base_error=found)
+            if isinstance(found, ReadError)
+            else check.updated(base=found, base_error=None)
+        )
+
+    def _find_base(self, config: LoraConfig, manifest: Manifest | None) -> BaseModel | ReadError:
+        recorded = manifest.base if manifest else None
+        if manifest and manifest.training and not (recorded or self._given):
+            return ReadError("The training run could not tell which base model this adapter is for (see its manifest)")
+        name, revision = config.base_model_name_or_path, config.revision
+        if recorded:
+            name, revision = recorded.id, recorded.revision
+        if self._given and self._given != name:
+            name, revision, recorded = self._given, None, None
+        if not name:
+            return ReadError("The adapter does not name its base model")
+        key = (name, revision, recorded is None)
+        if key not in self._bases:
+            try:
+                self._bases[key] = find_base(name, revision, recorded)
+            except ReadError as error:
+                self._bases[key] = type(error)(f"The base model {name} could not be read: {error}")
+        return self._bases[key]
+
+
+def _may_be_incomplete(adapter: Adapter, location: Location) -> bool:
+    if adapter.config and adapter.tensors:
+        return False
+    with contextlib.suppress(OSError):
+        last = max([location.home.stat().st_mtime_ns, *(written for *_, written in location.state)])
+        return abs(time.time() - last / 1e9) < _WRITE_WAIT_SECONDS
+    return False
+
+
+def _with_manifest(check: Check, manifest: Manifest) -> Check:
+    """A recorded smoke test counts only while the files, the base model and the server are the same."""
+    check, smoke = check.updated(repairs=manifest.repairs, recorded_files=manifest.files), manifest.smoke
+    if check.is_merged:
+        return check.updated(base=manifest.base)
+    same = (
+        check.adapter.files == manifest.files
+        and (str(check.target.version), check.target.args) == (manifest.target.vllm, manifest.target.args)
+        and (check.base and check.base.id) == (manifest.base and manifest.base.id)
+    )
+    smoke = smoke if same and smoke and smoke.outcome != "not-run" else None
+    return check.updated(training=manifest.training, prompt=manifest.prompt, probe=manifest.probe, smoke=smoke)

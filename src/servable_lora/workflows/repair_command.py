@@ -1,0 +1,99 @@
+"""The `servable-lora fix` command for an adapter that is not servable. It is offered only after a dry run."""
+
+import dataclasses
+import itertools
+import os
+import shlex
+from pathlib import Path
+
+import msgspec
+
+from servable_lora.artifacts.findings import Conversion, Fix
+from servable_lora.artifacts.report import AdapterReport
+from servable_lora.engines.protocol import Check
+from servable_lora.formats.small_files import read_optional
+from servable_lora.rules.file_rules import repair_refused
+from servable_lora.rules.judging import conversions_for, errors_of
+from servable_lora.storage.paths import StrPath
+from servable_lora.workflows.reading import Reader
+
+
+@dataclasses.dataclass(frozen=True)
+class RepairOptions:
+    merge: bool = False
+    shards: Path | None = None
+    config: Path | None = None
+    initial_adapter: Path | None = None
+
+
+@dataclasses.dataclass
+class RepairCommands:
+    """`base`, `vllm` and `given` are arguments of the call that made the reports, which a repair needs again."""
+
+    reader: Reader
+    base: StrPath | None
+    vllm: str | None
+    given: RepairOptions = RepairOptions()
+    _taken: set[str] = dataclasses.field(default_factory=set)
+
+    def add_to(self, report: AdapterReport, found: Check, failed: RepairOptions | None = None) -> AdapterReport:
+        """Put the command into each error of the report. `found` is the adapter as it is on disk.
+
+        `failed` has just been tried. It may have failed in a step that a dry run leaves out.
+        """
+        options = self._choose(found) if report.verdict == "unservable" else None
+        if options is None or options == failed:
+            return report
+        argv = self._argv(found, options)
+        findings = (msgspec.structs.replace(f, fix=argv) if f.severity == "error" else f for f in report.findings)
+        return msgspec.structs.replace(report, findings=tuple(findings))
+
+    def _choose(self, found: Check) -> RepairOptions | None:
+        from servable_lora.workflows.repair_plan import dry_run  # few runs need it, and it is slow to import
+
+        options = self.given
+        fixes = [each.problem.remedy.fix for each in errors_of(found) if each.rule is not repair_refused]
+        if options == RepairOptions() and Fix() in fixes:
+            return None
+        attempts = [options]
+        if Conversion.REBUILD in conversions_for(found) and not options.shards:
+            attempts += [dataclasses.replace(options, shards=last) for last in _last_checkpoint(found.folder)]
+        for attempt in attempts:
+            if not (left := dry_run(self.reader, found, attempt)):
+                return attempt
+            merging = dataclasses.replace(attempt, merge=True)
+            if any(fix.merge for fix in [*fixes, *left]) and not dry_run(self.reader, found, merging):
+                return merging
+        return None
+
+    def _argv(self, found: Check, options: RepairOptions) -> tuple[str, ...]:
+        args = found.target.args
+        values = {
+            "--shards": options.shards,
+            "--config": options.config,
+            "--initial-adapter": options.initial_adapter,
+            "--base": self.base,
+            "--vllm": self.vllm or (found.target.version if found.target.source == "smoke" else None),
+            "--vllm-args": None if args is None else shlex.join(args),
+        }
+        flags = [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
+        out = self._new_folder(found.folder, "merged" if options.merge else "fixed")
+        return ("servable-lora", "fix", str(found.folder), *["--merge"] * options.merge, *flags, "--out", out)
+
+    def _new_folder(self, source: Path, stem: str) -> str:
+        real = Path(os.path.realpath(source))
+        stem += f"-{real.name}" if real.name.startswith(("checkpoint-", "step-")) else ""
+        inside = Path.cwd().is_relative_to(real)  # `fix` writes nothing into its input
+        stem = os.path.relpath(real.parent / stem) if inside else stem
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        self._taken.add(out := next(name for name in names if name not in self._taken and not os.path.lexists(name)))
+        return out
+
+
+def _last_checkpoint(run: Path) -> list[Path]:
+    """The run's last checkpoint, if it is from the last step and no better one can have been loaded since."""
+    steps = {int(step): path for path in run.glob("checkpoint-*") if (step := path.name.partition("-")[2]).isdecimal()}
+    last = steps[max(steps)] if steps else run / "checkpoint"
+    state = read_optional(last / "trainer_state.json")
+    is_best = Path(str(state.get("best_model_checkpoint") or last)).name == last.name
+    return [last] if is_best and state.get("global_step", 0) == state.get("max_steps") else []

@@ -1,0 +1,68 @@
+"""From an adapter that has been read to its report, its serve command and its manifest."""
+
+import re
+
+from servable_lora.artifacts.findings import verdict_of
+from servable_lora.artifacts.manifest import Manifest, TargetRecord
+from servable_lora.artifacts.prompt_record import SERVING_FOLDER
+from servable_lora.artifacts.report import AdapterReport, Serve
+from servable_lora.artifacts.versions import installed_version
+from servable_lora.engines.protocol import Check, ServedAdapter
+from servable_lora.rules.judging import judge
+from servable_lora.rules.smoke_rules import evidence_of
+
+
+def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
+    findings = tuple(result.finding(**fixes_to_mention) for result in judge(check))
+    verdict = verdict_of(findings)
+    return AdapterReport(
+        path=str(check.folder),
+        verdict=verdict,
+        target=str(check.target.version),
+        evidence=evidence_of(check),
+        findings=findings,
+        serve=serve_command(check) if verdict == "servable" else None,
+        step=check.step,
+        smoke=check.smoke,
+        repairs=check.repairs,
+    )
+
+
+def serve_command(check: Check, path: str | None = None) -> Serve:
+    """`path` is how the command reaches the adapter, if not by its absolute path."""
+    return Serve(tuple(check.target.serve_command([as_served(check, path=path)])))
+
+
+def as_served(check: Check, name: str | None = None, path: str | None = None) -> ServedAdapter:
+    folder = check.folder.resolve()
+    in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    default = folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name
+    default = folder.parent.parent.name if folder.parts[-2:] == (SERVING_FOLDER, "default") else default
+    default = re.sub(r"[^\w.-]+", "-", default).strip("-.") or "adapter"  # so that it needs no quotes
+    default += "-lora" * (check.base is not None and default == check.base.id)
+    # A server reads the folder again after evicting the adapter, and by then a link such as `latest` may have moved.
+    absolute = folder if check.folder.is_symlink() and not check.is_merged else check.folder.absolute()
+    return ServedAdapter(check, name or default, path or str(absolute))
+
+
+def manifest_of(
+    check: Check, report: AdapterReport, adapter_path: str = ".", libraries: dict[str, str] | None = None
+) -> Manifest:
+    return Manifest(
+        schema_version=1,
+        verdict=report.verdict,
+        evidence=report.evidence,
+        findings=report.findings,
+        adapter_path=adapter_path,
+        files=check.adapter.files,
+        target=TargetRecord(report.target, check.target.source, check.target.args),
+        serve=report.serve and serve_command(check, adapter_path),
+        repairs=check.repairs,
+        training=check.training,
+        lora=check.adapter.config,
+        prompt=check.prompt,
+        smoke=check.smoke,
+        probe=check.probe,
+        libraries=libraries or {"servable-lora": installed_version("servable-lora")},
+        base=check.base,
+    )

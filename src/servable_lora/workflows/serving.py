@@ -1,0 +1,106 @@
+"""`serve`: one server command for several adapters."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from servable_lora.artifacts.discovery import locate_last
+from servable_lora.artifacts.prompt_record import FLAG_PATHS
+from servable_lora.artifacts.report import Report
+from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines.protocol import Check
+from servable_lora.errors import UsageError
+from servable_lora.formats.scanning import digest
+from servable_lora.workflows.reading import NamedProgress, Reader
+from servable_lora.workflows.reporting import as_served, report_of, serve_command
+
+_PROMPT_FILES = {
+    "--tokenizer": ["tokenizer.json", "tokenizer_config.json"],
+    "--chat-template": [""],
+    "--generation-config": ["generation_config.json"],
+}
+
+
+class ServePlan(NamedTuple):
+    report: Report
+    names: Sequence[str] = ()
+    argv: Sequence[str] = ()
+    """Empty if an adapter is known to be broken."""
+    shown: Sequence[str] = ()
+    """The same, without keys and tokens."""
+
+
+def plan_serving(
+    adapters: Sequence[str],
+    more: Sequence[str],
+    base: str | None,
+    vllm: str | None,
+    progress: NamedProgress | None = None,
+) -> ServePlan:
+    """`adapters` are `[NAME=]PATH`, and `more` are the user's own flags, which come last and so win."""
+    if not adapters:
+        raise UsageError("Name an adapter before vLLM's flags.")
+    options = TargetOptions.of(vllm, None)
+    own, reader = options.engine().with_args(more).args or (), Reader(base, options, progress)
+    entries = [_split(word) for word in adapters]
+    found = [(path, [locate_last(path, or_checkpoint=True)]) for _, path in entries]
+    checks = [check for path, last in found for check in reader.read_found(path, last)]
+    report = Report(tuple(map(report_of, checks)))
+    if merged := next((check for check in checks if check.is_merged), None):
+        command = shlex.join(serve_command(merged).argv)
+        raise UsageError(f"{merged.folder} is a merged model, which needs no LoRA flags. Run: {command}")
+    if report.verdict == "unservable" or not all(check.base for check in checks):
+        return ServePlan(report)
+
+    _check_one_base(checks)
+    served = [as_served(check, name) for check, (name, _) in zip(checks, entries, strict=True)]
+    names = [adapter.name for adapter in served]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UsageError(f"Two adapters would be called {twice}. Name them: NAME=PATH.")
+    # Check again for exactly this server: the user's flags, or another adapter's, may not suit.
+    engine = checks[0].target.with_args([*checks[0].target.required_flags(checks), *_prompt_flags(checks, own), *own])
+    report = Report(tuple(report_of(check.updated(target=engine)) for check in checks))
+    if report.verdict == "unservable":
+        return ServePlan(report)
+    shown = engine.serve_command(served)
+    return ServePlan(report, names, [*shown, *engine.secret_flags(more)], shown)
+
+
+def _split(word: str) -> tuple[str | None, str]:
+    name, equals, path = word.partition("=")
+    return (name, path) if equals and name and "/" not in name and not os.path.lexists(word) else (None, word)
+
+
+def _check_one_base(checks: Sequence[Check]) -> None:
+    bases = {
+        (os.path.realpath(base.id) if os.path.isabs(base.id) else base.id, base.revision)  # noqa: PTH117
+        for base in (check.base for check in checks)
+        if base
+    }
+    if len(bases) > 1:
+        names = ", ".join(sorted(f"{name} at {revision}" if revision else name for name, revision in bases))
+        raise UsageError(
+            f"A server has one base model, and these adapters are for {names}. If those are the same, pass --base."
+        )
+
+
+def _prompt_flags(checks: Sequence[Check], own: Sequence[str]) -> list[str]:
+    """These apply to the whole server, so every adapter must need the same."""
+    flags = []
+    for flag in (flag for flag in FLAG_PATHS if flag not in own):
+        paths = [
+            next((check.folder.absolute() / n.path for n in check.prompt_needs if n.flag == flag and n.path), None)
+            for check in checks
+        ]
+        contents = {
+            path and tuple(digest(path / name) for name in _PROMPT_FILES[flag] if (path / name).is_file())
+            for path in paths
+        }
+        if len(contents) > 1:
+            raise UsageError(
+                f"These adapters need different values of {flag}, and a server has only one. "
+                f"Serve them separately, or choose it yourself: -- {flag} PATH."
+            )
+        flags += [flag, str(paths[0])] if paths[0] else []
+    return flags

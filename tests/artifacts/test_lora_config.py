@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from servable_lora.artifacts.lora_config import decode_config
+from servable_lora.errors import ReadError
+from tests.support import tiny
+
+MINIMAL = {"r": 8, "lora_alpha": 16, "target_modules": ["q_proj"]}
+
+
+def encoded(**fields):
+    return json.dumps(MINIMAL | fields, indent=2).encode()
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_ranks_and_scales_are_peft_s(base, tmp_path, use_rslora):
+    patterns = {
+        "rank_pattern": {"q_proj": 3, r"layers\.1\.mlp\..*": 5, "1.mlp.up_proj": 6, "^v_proj": 2},
+        "alpha_pattern": {"0.self_attn.q_proj": 2.5},
+    }
+    model = tiny.lora_model(base, use_rslora=use_rslora, **patterns)
+    model.save_pretrained(tmp_path)
+    config = decode_config((tmp_path / "adapter_config.json").read_bytes())
+    layers = {name: layer for name, layer in model.base_model.model.named_modules() if hasattr(layer, "lora_A")}
+    assert {config.rank(name) for name in layers} == {3, 5, 7}
+    for name, layer in layers.items():
+        assert (config.rank(name), config.scale(name)) == (layer.r["default"], layer.scaling["default"])
+    assert config.variants == ()
+
+
+def test_what_vllm_accepts_is_read():
+    config = decode_config(
+        encoded(r=8.0, lora_alpha=16.0, peft_type="lora", rank_pattern=None, enable_lora=None).replace(b"\n", b"\r\n")
+    )
+    assert config.scale("q_proj") == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b"\xff\x00", "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b"\xef\xbb\xbf" + encoded(), "byte-order mark"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b'{"lora_alpha": 1, "target_modules": null}', "missing required field `r`"),
+        (encoded(r=0), r"\$\.r"),
+        (encoded(r="8"), r"\$\.r"),
+        (encoded(lora_alpha=float("nan")), "finite"),
+        (encoded(rank_pattern={"(": 4}), "not a valid"),
+        (encoded(peft_type="IA3"), "IA3"),
+        (b'{"lora_parameters": {"rank": 8}, "iters": 500}', "MLX"),
+        (b'{"config": {}, "model_name": "bert"}', "AdapterHub"),
+        (b'{"base_model": "x"}', "another tool"),
+        (b"<!DOCTYPE html><html>", "web page"),
+        (encoded(extra=json.loads("[" * 70 + "]" * 70)), "nested more than 64"),
+        (encoded(rank_pattern={"(a+)+b": 4}), "very long"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_config_is_named(content, cause):
+    with pytest.raises(ReadError, match=cause):
+        decode_config(content)

@@ -1,0 +1,28 @@
+import json
+from pathlib import Path
+
+from servable_lora.artifacts.adapter import Adapter
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.choice import TargetOptions
+from servable_lora.rules import CheckInput
+from servable_lora.workflows.reporting import serve_command
+
+
+def command(path="/out/run", flags="--enable-lora", **fields):
+    engine = TargetOptions.of(None, flags).engine()
+    return list(serve_command(CheckInput(Path(path), Adapter(), engine, base=BaseModel(id="tiny", **fields))).argv[3:])
+
+
+def test_the_command_pins_the_revision():
+    assert command(revision="abc") == ["--revision", "abc", "--enable-lora", "--lora-modules", "run=/out/run"]
+
+
+def test_the_command_keeps_the_server_s_own_adapters():
+    want = ["--lora-modules", "run=/out/run", "a=/a", "--enable-lora"]
+    assert command(flags="--lora-modules a=/a --enable-lora") == want
+
+
+def test_names_and_paths_that_vllm_would_misread():
+    assert json.loads(command("/out/lr=1,r=8")[-1]) == {"name": "lr-1-r-8", "path": "/out/lr=1,r=8"}
+    assert json.loads(command("/out/lr=1")[-1])["path"] == "/out/lr=1"
+    assert command("/out/tiny")[-1] == "tiny-lora=/out/tiny"

@@ -1,0 +1,89 @@
+import os
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support import tiny
+from tests.support.adapters import Q_B, WEIGHTS, Folder
+
+
+def test_a_sound_adapter_has_no_findings(adapter):
+    assert adapter.outcome() == ("servable",)
+
+
+def test_no_adapter(tmp_path, base):
+    assert Folder(tmp_path).outcome() == ("unservable", "no-adapter")
+    assert "full or merged model" in Folder(base).report().findings[0].message
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "adapter_config.json"])
+def test_missing_file(adapter, name):
+    (adapter.path / name).unlink()
+    assert adapter.outcome() == ("unservable", "missing-file")
+    assert name in adapter.report().findings[0].message
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "adapter_config.json"])
+@pytest.mark.parametrize("damage", ["truncated", "pointer", "broken link", "folder", "pipe"])
+def test_unreadable_file(adapter, name, damage):
+    path = adapter.path / name
+    content = path.read_bytes()
+    path.unlink()
+    {
+        "truncated": lambda: path.write_bytes(content[:-9]),
+        "pointer": lambda: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+        "broken link": lambda: path.symlink_to("gone"),
+        "folder": path.mkdir,
+        "pipe": lambda: os.mkfifo(path),
+    }[damage]()
+    assert adapter.outcome() == ("unservable", "unreadable-file")
+
+
+def test_not_lora(adapter):
+    assert adapter.configure(peft_type="IA3").outcome() == ("unservable", "not-lora")
+
+
+def test_a_pickle_is_judged_by_the_same_rules(adapter):
+    torch.save({Q_B: torch.empty(0)}, adapter.path / "adapter_model.bin")
+    assert adapter.outcome() == ("servable",)  # vLLM prefers the safetensors file too
+    broken = adapter.copy(adapter.path.with_name("broken")).put({Q_B: torch.empty(0)})
+    assert adapter.pickle().outcome() == ("servable",)
+    assert broken.pickle().outcome() == ("unservable", "empty-tensor")
+
+
+def test_a_file_that_is_not_read_is_not_passed(adapter):
+    torch.save(adapter.tensors, adapter.path / "adapter_model.bin", _use_new_zipfile_serialization=False)
+    (adapter.path / WEIGHTS).unlink()
+    assert adapter.outcome() == ("inconclusive", "unchecked-file")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter_model-00001-of-00001.safetensors"])
+def test_lora_tensors_under_another_name(adapter, name):
+    (adapter.path / WEIGHTS).rename(adapter.path / name)
+    assert adapter.outcome() == ("unservable", "misnamed-weights")
+
+
+def test_a_whole_model_with_its_lora_layers_unmerged(base, tmp_path):
+    save_file(tiny.lora_model(base).state_dict(), tmp_path / "model.safetensors")
+    assert Folder(tmp_path).outcome() == ("unservable", "misnamed-weights")
+    assert "unmerged" in Folder(tmp_path).report().findings[0].message
+
+
+def test_a_config_is_judged_without_its_weights(adapter):
+    (adapter.path / WEIGHTS).unlink()
+    assert adapter.configure(use_dora=True).outcome() == ("unservable", "missing-file", "unsupported-feature")
+
+
+def test_a_snapshot_of_links(adapter, tmp_path):
+    snapshot = tmp_path / "models--acme--pirate/snapshots" / ("ab" * 20)
+    snapshot.mkdir(parents=True)
+    for path in adapter.path.iterdir():
+        (snapshot / path.name).symlink_to(path)
+    assert Folder(snapshot / WEIGHTS).report().serve.argv[-1] == f"pirate={snapshot}"
+
+
+def test_no_tensors_points_to_the_shards(adapter):
+    (adapter.path / "global_step40").mkdir()
+    assert adapter.store({}).outcome() == ("unservable", "no-tensors")
+    assert "global_step40/" in adapter.report().findings[0].remedy

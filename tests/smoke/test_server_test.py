@@ -1,0 +1,121 @@
+"""The URL level, on a real engine. A relay in front of it stands in for servers that are set up otherwise."""
+
+import json
+import threading
+import urllib.error
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+from examples.cpu_vllm import free_port
+from servable_lora import verify
+from servable_lora.smoke import reference
+from tests.support import tiny
+from tests.support.adapters import Q_B, save_adapter
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def relay(engine):
+    """`relay.alter(route, body)` may change the body, or return a status and a message in place of the engine's."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+            server.seen.append((self.path, body))
+            try:
+                if self.path.startswith("/v1") and self.headers["Authorization"] != server.authorization:
+                    status, reply = 401, '{"error": "Unauthorized"}'
+                elif refusal := server.alter(self.path, body):
+                    status, reply = refusal[0], json.dumps({"error": {"message": refusal[1]}})
+                else:
+                    status, reply = 200, engine.server.request(self.path, **body)
+            except urllib.error.HTTPError as error:
+                status, reply = error.code, error.read().decode()
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(reply.encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.seen, server.authorization = f"http://127.0.0.1:{server.server_port}/v1", [], None
+        server.alter = lambda route, body: None
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def no_reference(monkeypatch):
+    monkeypatch.setattr(reference, "_free_memory", lambda: 0)
+
+
+def test_parity_with_peft_where_prompt_log_probabilities_are_refused(adapter, engine, relay, tmp_path):
+    unprefixed = adapter.copy(tmp_path / "unprefixed").rename("base_model.model.", "")
+    relay.alter = lambda route, body: "prompt_logprobs" in body and (400, "prompt_logprobs ... are unsupported")
+    before = engine.adapters()
+    sound, unapplied = verify([adapter.path, unprefixed.path], smoke=relay.url).adapters
+    assert (sound.verdict, sound.evidence, sound.target, sound.findings) == ("servable", "parity", "0.32.0", ())
+    assert sound.smoke.parity.slope == pytest.approx(1, abs=1e-3)
+    assert (unapplied.verdict, unapplied.evidence) == ("servable", "effect")
+    assert "PEFT did not apply 28 of the 28 tensors" in unapplied.findings[0].message
+    assert engine.adapters() == before
+    assert all(body["cache_salt"] for route, body in relay.seen if route == "/v1/completions")
+
+
+@pytest.mark.usefixtures("no_reference")
+class TestWithoutAReference:
+    def test_an_effect_is_all_that_is_claimed(self, adapter, relay, monkeypatch):
+        relay.authorization = "Bearer hush"
+        assert "refused the API key" in adapter.report(smoke=relay.url).findings[0].message
+        monkeypatch.setenv("VLLM_API_KEY", "hush")
+        report = adapter.report(smoke=relay.url)
+        assert (report.verdict, report.evidence) == ("servable", "effect")
+        assert "was not compared with the trained model" in report.findings[0].message
+
+    def test_an_adapter_that_the_server_does_not_apply(self, adapter, base, relay):
+        relay.alter = lambda route, body: route == "/v1/completions" and body.update(model=str(base))
+        assert adapter.outcome(smoke=relay.url) == ("unservable", "smoke-no-effect")
+
+    def test_a_broken_adapter_is_never_sent(self, adapter, relay):
+        assert adapter.put({Q_B: torch.full((64, 7), torch.nan)}).outcome(smoke=relay.url) == (
+            "unservable",
+            "non-finite",
+        )
+        assert [route for route, _ in relay.seen] == ["/version"]
+
+    def test_a_rank_that_this_server_rejects(self, base, engine, tmp_path):
+        (finding,) = save_adapter(base, tmp_path, r=32).report(smoke=engine.url).findings
+        assert (finding.rule, "--max-lora-rank" in finding.remedy) == ("smoke-rejected", True)
+
+    @pytest.mark.parametrize(
+        ("alter", "words"),
+        [
+            (lambda route, body: "lora_adapter" in route and (404, "Not Found"), "switched off"),
+            (lambda route, body: "lora_path" in body and body.update(lora_path="/not/mounted"), "cannot see"),
+            (lambda route, body: route == "/v1/models" and (502, "Bad Gateway"), "does not list"),
+        ],
+    )
+    def test_the_server_s_faults_are_told_apart(self, adapter, relay, alter, words):
+        relay.alter = alter
+        report = adapter.report(smoke=relay.url)
+        assert (report.verdict, words in report.findings[0].message) == ("inconclusive", True)
+
+    def test_a_server_for_another_base(self, engine, tmp_path):
+        report = save_adapter(tiny.save_base(tmp_path / "other"), tmp_path / "adapter").report(smoke=engine.url)
+        assert (report.verdict, "another base" in report.findings[0].message) == ("inconclusive", True)
+
+    def test_a_failed_request_still_unloads(self, adapter, base, engine, relay):
+        relay.alter = lambda route, body: body.get("model", str(base)) != str(base) and (500, "oops")
+        before = engine.adapters()
+        assert adapter.outcome(smoke=relay.url) == ("unservable", "smoke-rejected")
+        assert engine.adapters() == before
+
+    def test_nobody_listening(self, adapter):
+        assert adapter.outcome(smoke=f"http://127.0.0.1:{free_port()}") == ("inconclusive", "smoke-not-run")

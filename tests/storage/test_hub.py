@@ -1,0 +1,95 @@
+"""The real Hub client, against a small server on loopback that answers as the Hub does."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from servable_lora import fix
+
+pytestmark = pytest.mark.slow
+
+COMMIT = "ab" * 20
+
+
+@pytest.fixture
+def hub(base, adapter, tmp_path):
+    """Runs `verify` against it, and gives the exit status, what was printed, and the files that were sent whole."""
+    repositories, sent = {"acme/tiny": base, "acme/ailing": base, "acme/pirate": adapter.path}, set()
+    repositories["acme/converted"] = tmp_path / "repository"
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name, _, rest = self.path[1:].partition("/resolve/")
+            path = repositories.get(name, tmp_path / "nothing") / rest.partition("/")[2]
+            if name not in repositories:
+                return self.reply(*((403, "GatedRepo") if name == "acme/gated" else (404, "RepoNotFound")))
+            if name == "acme/ailing" and "token" in path.name:
+                return self.reply(409, "")
+            if not path.is_file():
+                return self.reply(404, "EntryNotFound")
+            first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+            if self.command == "GET" and not last:
+                sent.add(f"{name}/{path.name}")
+            return self.reply(206 if last else 200, "", path.read_bytes()[int(first) : int(last) + 1 if last else None])
+
+        do_HEAD = do_GET
+
+        def reply(self, status, error, body=b""):
+            self.send_response(status)
+            headers = {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+            for header, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(header, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+    def verify(*words):
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        variables |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-m", "servable_lora", "verify", "--json", *map(str, words)]
+        done = subprocess.run(command, env=os.environ | variables, cwd=tmp_path, capture_output=True, text=True)
+        return done.returncode, done.stdout or done.stderr, sent
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield verify
+        server.shutdown()
+
+
+def test_an_adapter_and_its_base_by_their_ids(hub, adapter):
+    adapter.configure(base_model_name_or_path="acme/tiny")
+    code, out, sent = hub("acme/pirate")
+    argv = json.loads(out)["adapters"][0]["serve"]["argv"]
+    assert (code, argv[2:5]) == (0, ["acme/tiny", "--revision", COMMIT])
+    assert argv[-1].startswith("pirate=")
+    assert {name for name in sent if name.endswith("safetensors")} == {"acme/pirate/adapter_model.safetensors"}
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("acme/gated", "accept its licence"), ("acme/private", "hf auth login")])
+def test_a_repository_out_of_reach(hub, adapter, name, remedy):
+    code, out, _ = hub(adapter.path, "--base", name)
+    assert (code, remedy in out) == (3, True)
+    code, out, _ = hub(name)
+    assert (code, remedy in out) == (2, True)
+
+
+def test_a_converted_adapter_is_fetched_from_where_its_manifest_points(hub, adapter, tmp_path):
+    fix(adapter.path, out=tmp_path / "converted")
+    manifest = json.loads((tmp_path / "converted/servable_manifest.json").read_text())
+    manifest |= {"adapter_path": "servable/default", "beside": manifest["files"]}
+    shutil.copytree(tmp_path / "converted", tmp_path / "repository")
+    shutil.copytree(tmp_path / "converted", tmp_path / "repository/servable/default")
+    (tmp_path / "repository/servable_manifest.json").write_text(json.dumps(manifest))
+    code, out, _ = hub("acme/converted")
+    assert (code, json.loads(out)["adapters"][0]["path"].endswith("servable/default")) == (0, True)
+
+
+def test_a_failed_request_is_not_taken_for_a_file_that_does_not_exist(hub, adapter):
+    code, out, _ = hub(adapter.path, "--base", "acme/ailing")
+    assert (code, "cannot be reached" in out) == (3, True)

@@ -1,0 +1,180 @@
+"""The config entry, and the real `llamafactory-cli` on the ready-made configs with tiny bases swapped in."""
+
+import os
+
+import pytest
+import torch
+import transformers
+
+from examples.cpu_vllm import free_port
+from servable_lora import UsageError, verify
+from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
+from servable_lora.training.trained_prompt import CONVERSATIONS
+from tests.support import saved, systems, tiny, vllm
+from tests.support.docs import block_with
+
+SPECIALS = {
+    "qwen2": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+    "llama": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"],
+}
+QUICK = "max_steps=4 save_steps=2 learning_rate=1.0e-2 dataloader_pin_memory=false"
+RUNS = {
+    "qwen2": "qwen2_5_lora.yaml use_cpu=true bf16=false servable_lora.vllm=0.32",
+    "qwen2-zero3": "qwen2_5_lora_zero3.yaml servable_lora.vllm=0.32",
+    "llama": "llama3_lora.yaml use_cpu=true",
+    "llama-zero3": "llama3_lora_zero3.yaml",
+    "qwen2-dpo": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=dpo dataset=pirate_preferences",
+    "qwen2-dpo-zero3": "qwen2_5_lora_zero3.yaml stage=dpo dataset=pirate_preferences",
+}
+
+
+def start(words, folder, **variables):
+    python = systems.python_of("llamafactory")
+    variables |= {
+        "PATH": f"{python.parent}:{os.environ['PATH']}",
+        "PYTHONPATH": f"{systems.ROOT}/tests/support/llamafactory_site:{systems.ROOT}",
+        "HF_DATASETS_CACHE": str(folder / "datasets"),
+    }
+    return systems.start([python.with_name(words[0]), *words[1:]], folder / "log", **variables)
+
+
+def train(config, overrides, folder, *, succeeds=True, **variables):
+    process = start(["llamafactory-cli", "train", config, *overrides], folder, **variables)
+    systems.finish(process, folder / "log", succeeds=succeeds)
+    return (folder / "log").read_text()
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    return {kind: tiny.save_base(tmp_path_factory.mktemp(kind), kind, specials=SPECIALS[kind]) for kind in SPECIALS}
+
+
+@pytest.fixture(scope="module")
+def trained(bases, tmp_path_factory):
+    """Runs one of `RUNS`, the first time that it is asked for."""
+    root = tmp_path_factory.mktemp("llamafactory")
+
+    def run(name):
+        folder = root / name
+        if not folder.exists():
+            folder.mkdir()
+            config, *overrides = RUNS[name].split()
+            overrides += [*QUICK.split(), f"model_name_or_path={bases[name[:5]]}", f"output_dir={folder}/out"]
+            variables = {"LIVE_WEIGHTS": str(folder / "live.pt")}
+            if "zero3" in name:
+                overrides.append(f"servable_lora.export_dir={folder}/export")
+                variables |= {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2", "MASTER_PORT": str(free_port())}
+            train(f"configs/llamafactory/{config}", overrides, folder, **variables)
+        return folder
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
+def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
+    folder = trained(name)
+    for place in ["out/checkpoint-4", "out", *(["export/latest"] if "zero3" in name else [])]:
+        saved.assert_servable(folder / place, saved.as_saved(torch.load(folder / "live.pt")))
+    manifest = saved.manifest(folder / "out")
+    assert (manifest["training"]["sharding"], manifest["training"]["world_size"]) == (
+        ("zero3", 2) if "zero3" in name else ("none", 1)
+    )
+    assert manifest["target"]["vllm"] == ("0.32.0" if "vllm=" in RUNS[name] else "0.35.0")
+    prompt = manifest["prompt"]
+    assert (prompt["source"], prompt["stop_token"]) == ("llamafactory", SPECIALS[name[:5]][2])
+    assert prompt["flags"] == ["--chat-template", "--generation-config"]
+    assert (folder / "log").read_text().count("is servable on vLLM") == 3
+
+
+@pytest.mark.slow
+def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
+    checkpoint = trained("qwen2") / "out/checkpoint-4"
+    manifest = saved.manifest(checkpoint)
+    assert not manifest["prompt"]["saved_template_agrees"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bases["qwen2"])
+    assert tokenizer.decode(manifest["prompt"]["token_ids"][0]).endswith("two?<|im_end|>\n<|im_start|>assistant\n")
+
+    with vllm.engine(verify(checkpoint).adapters[0].serve.argv, cwd=trained("qwen2")) as engine:
+        served = {"qwen2": "checkpoint-4", "qwen2-zero3": engine.load(trained("qwen2-zero3") / "out/checkpoint-4")}
+        for name, model_name in served.items():
+            model = tiny.lora_model(bases["qwen2"], r=32, lora_alpha=64)
+            model.load_state_dict(torch.load(trained(name) / "live.pt"))
+            assert engine.error(model_name, tiny.log_probabilities(model)) < 1e-3
+        assert [engine.prompt("checkpoint-4", messages) for messages in CONVERSATIONS] == manifest["prompt"][
+            "token_ids"
+        ]
+        assert engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_end|>"))
+        assert not engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_start|>"))
+
+
+@pytest.mark.slow
+def test_a_mistyped_option_is_named_before_the_model_loads(tmp_path):
+    overrides = ["model_name_or_path=/nowhere", "servable_lora.on_falure=stop"]
+    log = train("configs/llamafactory/qwen2_5_lora.yaml", overrides, tmp_path, succeeds=False)
+    assert "Did you mean 'on_failure'?" in log
+    assert "Traceback" not in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hook", ["1", "0"])
+def test_without_the_entry_only_an_explicit_callback_acts(bases, tmp_path, hook):
+    config = {
+        "model_name_or_path": str(bases["qwen2"]),
+        "template": "qwen",
+        "dataset_dir": "configs/llamafactory/data",
+        "dataset": "pirate",
+        "do_train": True,
+        "use_cpu": True,
+        "max_steps": 1,
+        "report_to": "none",
+        "output_dir": str(tmp_path / "out"),
+    }
+    plain = "from llamafactory.train.tuner import run_exp; run_exp(args)"
+    program = block_with("run_exp(", "python") if hook == "0" else plain
+    code = f"import sys; args = {config}\n{program}\nprint('imported:', 'servable_lora' in sys.modules)"
+    systems.finish(start(["python", "-c", code], tmp_path, SERVABLE_LORA_HOOK=hook), tmp_path / "log")
+    assert f"imported: {hook == '0'}" in (tmp_path / "log").read_text()
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+    assert (tmp_path / "out/servable_manifest.json").exists() == (hook == "0")
+
+
+@pytest.mark.parametrize(
+    ("key", "lora", "status", "advice"),
+    [
+        ("servable-lora", {}, 2, ["Did you mean 'servable_lora'?"]),
+        ("servable_lora", None, 1, ["finetuning_type: lora", "servable_lora.preflight=warn"]),
+        ("servable_lora", {"modules_to_save": ["lm_head"]}, 1, ["additional_target", "servable_lora.preflight=warn"]),
+    ],
+)
+def test_the_command_line_gets_advice_in_the_config_s_words(base, tmp_path, capsys, key, lora, status, advice):
+    def run_exp(config, callbacks):
+        tiny.trainer(tiny.load(base) if lora is None else tiny.lora_model(base, **lora), tmp_path, callbacks).train()
+
+    with pytest.raises(SystemExit, match=str(status)):
+        run_with_entry(run_exp, {key: True}, None, from_command_line=True)
+    said = capsys.readouterr().err
+    assert [words for words in advice if words not in said] == []
+    assert 'preflight="warn"' not in said
+
+
+def test_values_as_yaml_gives_them():
+    assert callback_from(False) is callback_from(None) is None
+    callback = callback_from({"preflight": False, "vllm": 0.32})
+    assert (callback._preflight, str(callback._target.version)) == ("off", "0.32.0")
+
+
+@pytest.mark.parametrize(
+    ("entry", "advice"),
+    [
+        ("yes please", "true, false, or a mapping"),
+        ({"exportdir": "x"}, "Did you mean 'export_dir'"),
+        ({"on_failure": "rase"}, "Did you mean 'raise'"),
+        ({"vllm": 0.30}, '"0.30"'),
+        ({"vllm_args": ["--enable-lora"]}, "one string"),
+        ({"export_dir": True}, "path of a folder"),
+    ],
+)
+def test_a_bad_entry_gets_advice(entry, advice):
+    with pytest.raises(UsageError, match=advice):
+        callback_from(entry)

@@ -1,0 +1,93 @@
+"""The record of the trained prompt. `test_llamafactory.py` holds its flags against a real vLLM."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+from datasets import Dataset
+from tokenizers import normalizers
+from trl import SFTConfig, SFTTrainer
+
+from servable_lora import ServableLoRA
+from servable_lora.training.trained_prompt import CONVERSATIONS
+from tests.support import saved, tiny
+from tests.support.adapters import Folder
+
+OTHER_TEMPLATE = "{% for m in messages %}{{ m['role'] + ': ' + m['content'] + eos_token }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """With a token for the end of a turn, and spare embedding rows."""
+    return tiny.save_base(tmp_path_factory.mktemp("base"), specials=["<end>"], vocab_size=270)
+
+
+@pytest.fixture
+def tokenizer(base):
+    return transformers.AutoTokenizer.from_pretrained(base)
+
+
+def checkpoint(base, output, tokenizer):
+    tiny.trainer(tiny.lora_model(base), output, [ServableLoRA()], tokenizer, max_steps=2).train()
+    return Folder(output / "checkpoint-2")
+
+
+def flags(folder):
+    argv = saved.manifest(folder.path)["serve"]["argv"][4:-2]
+    return dict(zip(argv[::2], argv[1::2], strict=True))
+
+
+def test_the_base_s_own_prompt_needs_nothing(base, tokenizer, tmp_path):
+    folder = checkpoint(base, tmp_path, tokenizer)
+    prompt = saved.manifest(folder.path)["prompt"]
+    assert tokenizer.decode(prompt["token_ids"][0]) == "<s>user\nWhat is two plus two?</s><s>assistant\n"
+    assert (folder.outcome(), flags(folder), prompt["stop_token"]) == (("servable",), {}, "</s>")
+    assert not (folder.path / "servable").exists()
+
+
+def test_a_template_that_is_only_written_differently_needs_nothing(base, tokenizer, tmp_path):
+    tokenizer.chat_template = "{# the same #}" + tiny.CHAT_TEMPLATE
+    assert checkpoint(base, tmp_path, tokenizer).outcome() == ("servable",)
+
+
+def test_trl_s_template_and_eos_settings_reach_the_command(base, tokenizer, tmp_path):
+    (tmp_path / "other.jinja").write_text(OTHER_TEMPLATE)
+    settings = tiny.settings(tmp_path, use_cpu=True, bf16=False, max_steps=2)
+    trainer = SFTTrainer(
+        model=tiny.lora_model(base),
+        args=SFTConfig(**settings, chat_template_path=str(tmp_path / "other.jinja"), eos_token="<end>"),
+        train_dataset=Dataset.from_dict({"messages": [CONVERSATIONS[1]] * 4}),
+        callbacks=[ServableLoRA()],
+    )
+    trainer.train()
+    folder = Folder(tmp_path / "checkpoint-2")
+    assert flags(folder) == {"--chat-template": "./servable/chat_template.jinja", "--generation-config": "./servable"}
+    # The server renders with the base's tokenizer, whose `eos_token` is another.
+    template = (folder.path / "servable/chat_template.jinja").read_text()
+    served = tokenizer.apply_chat_template(CONVERSATIONS[1], chat_template=template, return_dict=False)
+    assert served == trainer.train_dataset[0]["input_ids"] == saved.manifest(folder.path)["prompt"]["token_ids"][1]
+    assert json.loads((folder.path / "servable/generation_config.json").read_text())["eos_token_id"] == [2, 259]
+
+    assert folder.outcome() == ("servable", "prompt-flag", "prompt-flag")
+    assert folder.outcome(vllm_args="--enable-lora --chat-template x") == ("servable", "missing-prompt-flag")
+    (folder.path / "servable/chat_template.jinja").unlink()
+    assert folder.outcome()[:2] == ("unservable", "manifest-mismatch")
+
+
+def test_a_new_token_in_a_spare_row_needs_the_tokenizer(base, tokenizer, tmp_path):
+    tokenizer.add_tokens(["<tool>"])
+    folder = checkpoint(base, tmp_path, tokenizer)
+    assert flags(folder) == {"--tokenizer": "./servable"}
+    served = transformers.AutoTokenizer.from_pretrained(folder.path / "servable")
+    assert served.encode("<tool>", add_special_tokens=False) == [260]
+
+
+def test_a_prompt_that_no_template_renders_is_a_warning(base, tokenizer, tmp_path):
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    assert checkpoint(base, tmp_path, tokenizer).outcome() == ("servable", "no-chat-template")
+
+
+def test_a_base_without_a_tokenizer_is_noted(base, tokenizer, tmp_path):
+    bare = shutil.copytree(base, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert checkpoint(bare, tmp_path, tokenizer).outcome() == ("servable", "uncompared-prompt")
