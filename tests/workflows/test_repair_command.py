@@ -36,6 +36,12 @@ def test_a_full_lm_head_is_merged_only_if_it_was_trained(base, tmp_path, saved_a
     assert ("--merge" in words, verify(result).verdict) == (trained, "servable")
 
 
+def test_a_changed_copy_of_an_embedding_is_merged(base, tmp_path):
+    adapter = save_adapter(base, tmp_path / "a", target_modules=["embed_tokens"])
+    adapter.put({name: 2 * tensor for name, tensor in adapter.tensors.items() if "base_layer" in name})
+    assert "--merge" in run_printed_repair(adapter.path)[0]
+
+
 @pytest.mark.parametrize(
     "damage",
     [

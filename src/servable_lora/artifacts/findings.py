@@ -32,7 +32,7 @@ class Conversion(Enum):
     FOLD_SCALES = "gives all modules one rank and one alpha, and rescales lora_B to match"
     EXPERT_LAYOUT = "rewrites the LoRA weights of the experts in a supported layout"
     FILL_EXPERTS = "adds zeros for the missing weights"
-    DROP_COPIES = "removes full weights that are equal to the base model's"
+    DROP_COPIES = "removes the full weights if training did not change them"
     DROP_ZERO = "removes these all-zero tensors"
     REBALANCE = "rescales lora_A and lora_B so that both fit in float16"
 

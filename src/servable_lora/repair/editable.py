@@ -48,7 +48,7 @@ class EditableAdapter:
             misnamed=None,
             folder_error=None,
         )
-        return self.source.updated(adapter=adapter, recorded_files=None, smoke=None, equals_base={})
+        return self.source.updated(adapter=adapter, recorded_files=None, smoke=None)
 
     def record(self, name: str, detail: str) -> None:
         self.repairs.append(Repair(name, detail))
