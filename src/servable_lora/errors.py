@@ -40,6 +40,8 @@ class NotRunError(ExplainedError):
 class HttpError(Exception):
     """A server answered with an error status."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, *, from_api: bool) -> None:
         super().__init__(message)
         self.status = status
+        self.from_api = from_api
+        """Whether the reply has the form of the engine's own errors. A proxy's usually has not."""

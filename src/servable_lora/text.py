@@ -1,7 +1,10 @@
 """Small helpers for the wording of messages."""
 
 import difflib
-from collections.abc import Sequence
+import os
+import shlex
+import unicodedata
+from collections.abc import Iterable, Sequence
 
 
 def some(names: Sequence[str], limit: int = 3) -> str:
@@ -24,5 +27,25 @@ def choices_hint(word: str, choices: Sequence[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a name from a file cannot act on the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Escape control characters, so that a name from a file cannot act on a terminal or forge a line of a log."""
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else c.encode("unicode_escape").decode() for c in text
+    )
+
+
+def as_argument(path: object) -> str:
+    """A path that no command takes for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def shell_command(argv: Iterable[str], *, only_ascii: bool = False) -> str:
+    """One printable line that a shell reads back as `argv`. What cannot be printed is written as bash's `$'...'`."""
+
+    def quoted(word: str) -> str:
+        if printable(word) == word and (word.isascii() or not only_ascii):
+            return shlex.quote(word)
+        return "$'{}'".format(
+            "".join(chr(b) if 32 <= b < 127 and b not in b"'\\!" else f"\\x{b:02x}" for b in os.fsencode(word))
+        )
+
+    return " ".join(map(quoted, argv))

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from servable_lora import ServableLoRA
+from servable_lora.workflows.serving import plan_serving
 from tests.support import saved, systems, tiny, vllm
 from tests.support.adapters import Q_B, Folder
 
@@ -85,6 +86,21 @@ def test_a_changed_config_is_noticed(moved):
 def test_a_manifest_that_cannot_be_used_prevents_a_pass(moved, base, changes):
     (moved.path / MANIFEST).write_text(json.dumps(saved.manifest(moved.path) | changes) if changes else "{")
     assert moved.outcome(base=base) == ("inconclusive", "unreadable-manifest")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"id": "--trust-remote-code"},
+        {"revision": "--trust-remote-code"},
+        {"id": f"/a/models---x/snapshots/{'ab' * 20}"},
+    ],
+)
+def test_nothing_in_a_manifest_becomes_a_flag(moved, fields):
+    manifest = saved.manifest(moved.path)
+    (moved.path / MANIFEST).write_text(json.dumps(manifest | {"base": manifest["base"] | fields}))
+    argv = plan_serving([str(moved.path)], [], None, None).argv
+    assert {word for word in argv if word.startswith("-")} <= {"--enable-lora", "--lora-modules"}
 
 
 def test_fields_from_a_later_release_are_passed_over(moved):

@@ -52,6 +52,14 @@ def test_any_encoding_and_any_line_breaks(tmp_path, encoding, mangle):
     assert (code, "in the environment: libcuda" in out, "TRITON_LIBCUDA_PATH" in out) == (0, True, True)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
+@pytest.mark.parametrize("space", ["\u00a0", "&nbsp;"])
+def test_a_log_that_was_pasted_from_a_web_page(tmp_path, encoding, space):
+    (tmp_path / "log").write_bytes(TRITON.replace(" ", space).encode(encoding))
+    assert "libcuda" in explain(tmp_path / "log")[1]
+    assert "libcuda" in explain("cannot\u00a0find\u00a0-lcuda")[1]
+
+
 def test_a_signature_across_two_reads():
     assert diagnose(KNOWN_ERRORS, [b"x" * 5000 + b"cannot fi", b"nd -lcuda"])[0].name == "libcuda"
 

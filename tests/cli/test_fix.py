@@ -1,15 +1,20 @@
 import errno
 import json
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from click.testing import CliRunner
 
 from servable_lora import UsageError, fix
 from servable_lora.cli import app
 from servable_lora.repair import arrays
-from tests.support import saved
-from tests.support.adapters import Q_B, Folder
+from servable_lora.storage import temporary
+from tests.support import faults, saved
+from tests.support.adapters import Q_B, WEIGHTS, Folder
 from tests.support.repairs import fixed, refusal
 
 
@@ -43,6 +48,66 @@ def test_no_folder_that_holds_anything_is_written_to(adapter, base, tmp_path):
     (tmp_path / "empty").mkdir()
     outs = [base, adapter.path, adapter.path / "fixed", tmp_path / "file", tmp_path / "file/below", tmp_path / "empty"]
     assert [run(adapter.path, "--out", out)[0] for out in outs] == [2, 2, 2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("spelling", [".", "../out", "../link"])
+def test_an_empty_folder_is_filled_and_not_replaced(adapter, tmp_path, monkeypatch, spelling):
+    (out := tmp_path / "out").mkdir(0o750)
+    (out / "lost+found").mkdir()
+    (tmp_path / "link").symlink_to(out)
+    monkeypatch.chdir(out)
+    before = out.stat()
+    assert run(adapter.path, "--out", spelling)[0] == 0
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert (Folder(out).outcome(), list(out.glob(".*"))) == (("servable",), [])
+
+
+@pytest.mark.parametrize("merge", [[], ["--merge"]])
+def test_a_mount_of_object_storage(adapter, tmp_path, monkeypatch, merge):
+    faults.as_object_storage(monkeypatch, tmp_path / "bucket")
+    assert run(adapter.path, "--out", tmp_path / "bucket/out", *merge)[0] == 0
+    assert (Folder(tmp_path / "bucket/out").outcome(), list(tmp_path.rglob(".*"))) == (("servable",), [])
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_what_a_killed_run_has_left_is_removed_by_the_next(adapter, tmp_path, exists):
+    (out := tmp_path / "out").mkdir()
+    if not exists:
+        out.rmdir()
+    code = (
+        "import os, sys; from servable_lora import fix; from servable_lora.repair import arrays;"
+        "arrays.write = lambda *_: os.kill(os.getpid(), 9); fix(sys.argv[1], out=sys.argv[2])"
+    )
+    subprocess.run([sys.executable, "-c", code, adapter.path, out])
+    assert list(tmp_path.rglob(".*"))
+    (running := tmp_path / temporary.temporary_name()).mkdir()
+    assert run(adapter.path, "--out", out)[0] == 0
+    assert list(tmp_path.rglob(".*")) == [running]
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "adapter_model.bin", "tokenizer.json", "x.index.json", "latest"])
+def test_a_named_pipe_is_never_opened(adapter, tmp_path, name):
+    (adapter.path / WEIGHTS).unlink()
+    os.mkfifo(adapter.path / name)
+    command = [sys.executable, "-m", "servable_lora", "fix", adapter.path, "--out", tmp_path / "out"]
+    assert subprocess.run(command, timeout=30, capture_output=True).returncode == 1
+
+
+def test_an_adapter_that_is_saved_again_during_the_repair(adapter, tmp_path, monkeypatch):
+    write = arrays.write
+    monkeypatch.setattr(arrays, "write", lambda *args: (adapter.put({Q_B: adapter.tensors[Q_B] * 2}), write(*args))[1])
+    assert "changed during the repair" in refusal(adapter.path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("files", ["all", "none"])
+def test_a_manifest_alone_is_no_merged_model(adapter, tmp_path, files):
+    fix(adapter.path, out=tmp_path / "merged", merge=True)
+    manifest = saved.manifest(tmp_path / "merged")
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare/servable_manifest.json").write_text(
+        json.dumps(manifest | ({"files": {}} if files == "none" else {}))
+    )
+    assert Folder(tmp_path / "bare").outcome()[0] == "unservable"
 
 
 def test_files_that_differ_from_their_manifest_do_not_get_a_new_one(adapter, tmp_path):

@@ -1,7 +1,10 @@
 import json
+import os
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +26,27 @@ def test_it_ends_with_a_command_that_a_shell_reads_back(adapter, base, tmp_path)
     assert code == 0
     module = f"it-s-my-模型-really={awkward.path}"
     assert shlex.split(out.splitlines()[-1]) == ["vllm", "serve", str(base), "--enable-lora", "--lora-modules", module]
+
+
+@pytest.mark.parametrize("name", ["-rf", "a\u00a0b", "a\u3000b", "tab\there", "new\nline\x1b[2J", "bytes\udcff"])
+def test_bash_runs_the_printed_commands_on_any_path(adapter, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(adapter.rename(".mlp.", "._orig_mod.mlp.").path, name)
+    repair = run("--", name)[1].split("\n")[-2]
+    assert "\x1b" not in repair
+    assert subprocess.run(["bash", "-c", f"PATH={sys.prefix}/bin; {repair}"], capture_output=True).returncode == 0
+
+    shutil.rmtree(name)
+    Path("fixed").rename(name)
+    serve = run("--", name)[1].split("\n")[-2]
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {serve}"]).split(b"\0")
+    assert words[-2].partition(b"=")[2] == os.fsencode(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["/no/such/model", "./nowhere", "a/b/c", "two words", "-x"])
+def test_a_base_that_cannot_exist_is_a_wrong_call(adapter, name):
+    code, _, error = run(adapter.path, "--base", name)
+    assert (code, "Check --base" in error) == (2, True)
 
 
 def test_a_broken_adapter_gets_the_cause_and_no_command(adapter):

@@ -2,6 +2,8 @@ import collections
 import io
 import os
 import pickle
+import subprocess
+import sys
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -88,6 +90,29 @@ def test_the_public_unpickler_would_not_do():
         tracemalloc.stop()
     assert peaks[0] > 10**8
     assert peaks[1] < 10**5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "index",
+    [
+        pickle.EMPTY_DICT * 30_000_000,
+        b"ctorch\nSize\nq\0](" + b"K\0" * 10**6 + b"e\x85q\1" + b"h\0h\1R" * 1000,
+        b"ctorch\nAny\nq\0(" + b"N" * 10**6 + b"tq\1" + b"h\0h\1R" * 1000,
+    ],
+    ids=["dictionaries", "copies of a list", "copies of arguments"],
+)
+def test_a_pickle_cannot_take_much_memory(tmp_path, index):
+    code = (
+        "import resource, sys, pathlib; resource.setrlimit(resource.RLIMIT_DATA, (600 << 20,) * 2);"
+        "from servable_lora.formats import checkpoint_pickles as c, pickles;"
+        "pickles.read_archive(pathlib.Path(sys.argv[1]), c.CheckpointUnpickler)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, with_index(tmp_path / "w.bin", index)], capture_output=True, text=True
+    )
+    assert "servable_lora.errors" in done.stderr.splitlines()[-1]
+    assert "MemoryError" not in done.stderr
 
 
 def test_a_small_file_cannot_ask_for_endless_work(tmp_path):

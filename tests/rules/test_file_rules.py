@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from servable_lora import fix, verify
 from tests.support import tiny
 from tests.support.adapters import Q_B, WEIGHTS, Folder
 
@@ -38,6 +39,37 @@ def test_unreadable_file(adapter, name, damage):
         "pipe": lambda: os.mkfifo(path),
     }[damage]()
     assert adapter.outcome() == ("unservable", "unreadable-file")
+
+
+def test_weights_that_only_their_owner_may_read_get_a_note(adapter):
+    (adapter.path / WEIGHTS).chmod(0o600)
+    (note,) = adapter.report().findings
+    assert (note.rule, note.severity, verify(adapter.path).exit_code(strict=True)) == ("private-file", "note", 0)
+    (adapter.path / WEIGHTS).chmod(0o640)
+    assert adapter.report().findings == ()
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        {"(.|.)" * 40 + "!": 7},
+        {".?" * 60 + "!": 7},
+        {f"(.*)(.*)(.*)(.*)\\4\\3!{number}": 7 for number in range(1000)},
+        {"(a\\\\){99}": 7},
+        {"(?x:((a{99}) {99}) {99})": 7},
+    ],
+    ids=["alternatives", "optional", "many", "escaped backslash", "verbose"],
+)
+def test_patterns_that_would_take_long_are_not_checked(adapter, monkeypatch, patterns):
+    monkeypatch.setattr("servable_lora.artifacts.patterns.MAX_SECONDS", 0.3)
+    assert adapter.configure(rank_pattern=patterns).outcome() == ("inconclusive", "unchecked-file")
+    assert fix(adapter.path, out=adapter.path.with_name("out")).verdict == "unservable"
+
+
+def test_very_long_names_and_very_many_values_are_not_checked(adapter):
+    assert adapter.copy(adapter.path / "a").rename("q_proj", "q." * 600).outcome() == ("inconclusive", "unchecked-file")
+    (adapter.path / "a/adapter_config.json").write_text('{"a": [' + "{}," * 10**6 + "{}]}")
+    assert "more than 2,000,000 values" in Folder(adapter.path / "a").report().findings[0].message
 
 
 def test_not_lora(adapter):

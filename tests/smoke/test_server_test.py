@@ -107,6 +107,17 @@ class TestWithoutAReference:
         report = adapter.report(smoke=relay.url)
         assert (report.verdict, words in report.findings[0].message) == ("inconclusive", True)
 
+    @pytest.mark.parametrize("status", [400, 404, 408, 429, 502, 503, 504])
+    def test_an_error_on_the_adapter_s_request_is_not_blamed_on_it(self, adapter, base, relay, status):
+        relay.alter = lambda route, body: body.get("model", str(base)) != str(base) and (status, "busy")
+        assert adapter.outcome(smoke=relay.url) == ("inconclusive", "smoke-not-run")
+
+    def test_nor_is_a_server_that_has_died(self, adapter, relay):
+        relay.alter = lambda route, body: (
+            any("lora_path" in each for _, each in relay.seen) and (500, "EngineDeadError")
+        )
+        assert adapter.outcome(smoke=relay.url) == ("inconclusive", "smoke-not-run")
+
     def test_a_server_for_another_base(self, engine, tmp_path):
         report = save_adapter(tiny.save_base(tmp_path / "other"), tmp_path / "adapter").report(smoke=engine.url)
         assert (report.verdict, "another base" in report.findings[0].message) == ("inconclusive", True)

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from servable_lora import fix
+from tests.support import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -22,11 +23,16 @@ COMMIT = "ab" * 20
 def hub(base, adapter, tmp_path):
     """Runs `verify` against it, and gives the exit status, what was printed, and the files that were sent whole."""
     repositories, sent = {"acme/tiny": base, "acme/ailing": base, "acme/pirate": adapter.path}, set()
+    ended = threading.Event()
     repositories["acme/converted"] = tmp_path / "repository"
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             name, _, rest = self.path[1:].partition("/resolve/")
+            if name.startswith("acme/silent-"):
+                if rest.endswith(f"/{name.removeprefix('acme/silent-')}"):
+                    return ended.wait(60)
+                name = "acme/tiny"
             path = repositories.get(name, tmp_path / "nothing") / rest.partition("/")[2]
             if name not in repositories:
                 return self.reply(*((403, "GatedRepo") if name == "acme/gated" else (404, "RepoNotFound")))
@@ -52,13 +58,19 @@ def hub(base, adapter, tmp_path):
     def verify(*words):
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
         variables |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-m", "servable_lora", "verify", "--json", *map(str, words)]
-        done = subprocess.run(command, env=os.environ | variables, cwd=tmp_path, capture_output=True, text=True)
+        variables |= {"HF_HUB_ETAG_TIMEOUT": "9999", "HF_HUB_DOWNLOAD_TIMEOUT": "9999"}
+        impatient = "from servable_lora.storage import hub; hub.ANSWER_SECONDS = 4;" * ("silent" in str(words[-1]))
+        code = f"{impatient}from servable_lora.__main__ import main; main()"
+        command = [sys.executable, "-c", code, "verify", "--json", *map(str, words)]
+        done = subprocess.run(
+            command, env=os.environ | variables, cwd=tmp_path, capture_output=True, text=True, timeout=50
+        )
         return done.returncode, done.stdout or done.stderr, sent
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         yield verify
+        ended.set()
         server.shutdown()
 
 
@@ -88,6 +100,18 @@ def test_a_converted_adapter_is_fetched_from_where_its_manifest_points(hub, adap
     (tmp_path / "repository/servable_manifest.json").write_text(json.dumps(manifest))
     code, out, _ = hub("acme/converted")
     assert (code, json.loads(out)["adapters"][0]["path"].endswith("servable/default")) == (0, True)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json", "model.safetensors"])
+def test_a_hub_that_accepts_and_never_answers(hub, adapter, file):
+    code, out, _ = hub(adapter.path, "--base", f"acme/silent-{file}")
+    assert (code, "no answer within" in out) == (3, True)
+
+
+def test_a_base_model_in_shards(hub, adapter, base, tmp_path):
+    tiny.load(base).save_pretrained(tmp_path / "repository", max_shard_size="40KB")
+    assert len(list((tmp_path / "repository").glob("*.safetensors"))) > 8
+    assert hub(adapter.path, "--base", "acme/converted")[0] == 0
 
 
 def test_a_failed_request_is_not_taken_for_a_file_that_does_not_exist(hub, adapter):

@@ -32,6 +32,7 @@ def nudged(model):
 
 def save_adapter(base, folder, **lora):
     as_if_trained(tiny.lora_model(base, **lora)).save_pretrained(folder)
+    (folder / WEIGHTS).chmod(0o644)
     return Folder(folder)
 
 
@@ -48,6 +49,7 @@ class Folder:
 
     def store(self, tensors):
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, self.path / WEIGHTS)
+        (self.path / WEIGHTS).chmod(0o644)
         return self
 
     def put(self, changes):
@@ -75,6 +77,6 @@ class Folder:
         return report
 
     def outcome(self, **options):
-        """The verdict, and then the rules that fired."""
+        """The verdict, and then the rules that fired, apart from the note that PEFT's own saves all get."""
         report = self.report(**options)
-        return (report.verdict, *(finding.rule for finding in report.findings))
+        return (report.verdict, *(finding.rule for finding in report.findings if finding.rule != "private-file"))

@@ -3,7 +3,9 @@
 import copy
 import gc
 import logging
+import os
 import pickle
+import time
 import weakref
 
 import pytest
@@ -67,7 +69,49 @@ def test_training_and_its_files_are_the_same_with_and_without_the_callback(base,
     assert mine.keys() == theirs.keys() | {"servable_manifest.json"}
     for name in (WEIGHTS, "adapter_config.json"):
         assert mine[name].read_bytes() == theirs[name].read_bytes()
-        assert mine[name].stat().st_mode == theirs[name].stat().st_mode
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_every_file_follows_the_umask(base, tmp_path, umask):
+    earlier = os.umask(umask)
+    try:
+        trained(base, tmp_path, init_lora_weights="pissa")
+    finally:
+        os.umask(earlier)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.rglob("adapter_*")}
+    assert modes == dict.fromkeys([WEIGHTS, "adapter_config.json"], 0o666 & ~umask)
+    assert (tmp_path / "checkpoint-4" / WEIGHTS).stat().st_mode & 0o777 == 0o666 & ~umask
+
+
+def test_a_subclass_that_saves_nothing_gets_no_manifest_for_an_older_adapter(base, tmp_path):
+    trainer = trained(base, tmp_path)
+    trainer.save_model()
+    time.sleep(0.05)
+    trainer.state.global_step, trainer._save = 9, lambda *args, **kwargs: None
+    trainer.save_model()
+    assert saved.manifest(tmp_path)["training"]["step"] == 4
+
+
+def test_base_weights_that_were_changed_for_good_are_no_pass(base, tmp_path):
+    class MergesAndRestarts(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            model.merge_adapter()
+            model.save_pretrained(tmp_path / f"while-merged-{state.global_step}")
+            for layer in model.modules():
+                getattr(layer, "merged_adapters", []).clear()
+
+    tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(), MergesAndRestarts()]).train()
+    assert Folder(tmp_path / "checkpoint-2").outcome() == Folder(tmp_path / "while-merged-2").outcome() == ("servable",)
+    assert Folder(tmp_path / "checkpoint-4").outcome() == ("inconclusive", "changed-base")
+
+
+def test_control_characters_from_files_do_not_reach_the_log(base, tmp_path, caplog):
+    model = tiny.lora_model(base)
+    model.config.name_or_path = "a\x1b[2J\n  forged: line"
+    tiny.trainer(model, tmp_path / "b\x07", [ServableLoRA()], max_steps=2).train()
+    lines = [line for record in caplog.records for line in record.getMessage().split("\n")]
+    assert any(r"a\x1b[2J\n  forged" in line for line in lines)
+    assert all(line.isprintable() for line in lines)
 
 
 def test_a_run_resumes_to_the_same_weights(base, tmp_path):

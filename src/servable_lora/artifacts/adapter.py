@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import stat
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +18,7 @@ from servable_lora.formats.headers import read_header
 from servable_lora.formats.scanning import Digest, Progress, Tensor, digest, scan
 from servable_lora.formats.small_files import folder_error, read_small, unreadable
 from servable_lora.formats.tokenizer_files import Tokenizer, read_tokenizer
-from servable_lora.storage import atomic
+from servable_lora.storage import temporary
 
 SAFETENSORS_FILE = "adapter_model.safetensors"
 WEIGHTS_FILES = (SAFETENSORS_FILE, "adapter_model.bin", "adapter_model.pt")  # vLLM loads the first that it finds
@@ -70,6 +71,8 @@ class Adapter:
     file_names: tuple[str, ...] = ()
     """Everything in the folder."""
     misnamed: MisnamedWeights | None = None
+    private_files: tuple[str, ...] = ()
+    """Those of `files` that only their owner may read."""
     tokenizer: Tokenizer | None = None
     """The one saved beside the adapter."""
     is_pissa_helper: bool = False
@@ -132,7 +135,7 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
         return Adapter(folder_error=folder_error(error))
     adapter = Adapter(file_names=file_names, tokenizer=read_tokenizer(folder))
     adapter.is_pissa_helper = Path(os.path.realpath(folder)).name in PISSA_HELPERS
-    if CONFIG_FILE not in file_names and any(name.startswith(atomic.TEMPORARY) for name in file_names):
+    if CONFIG_FILE not in file_names and any(name.startswith(temporary.PREFIX) for name in file_names):
         adapter.folder_error = "A save into this folder is still running, or was interrupted"
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in file_names), None)
     further = (name for name in also if name not in WEIGHTS_FILES)
@@ -147,12 +150,20 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
             adapter.errors[name] = error
     if adapter.weights_file is None:
         adapter.misnamed = _find_misnamed(folder, file_names)
+    try:
+        if adapter.config and (adapter.config.rank_pattern or adapter.config.alpha_pattern):
+            for pair in adapter.pairs:  # so that no rule meets the time limit of the patterns
+                adapter.config.scale(pair.module)
+    except ReadError as error:
+        adapter.config, adapter.errors[CONFIG_FILE] = None, error
     return adapter
 
 
 def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | None) -> None:
     if not path.is_file():  # opening a named pipe would wait for ever
         raise ReadError(f"{name} has gone, is a broken link, or is not a regular file")
+    if not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        adapter.private_files += (name,)
     if name == CONFIG_FILE:
         raw = read_small(path)
         adapter.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())

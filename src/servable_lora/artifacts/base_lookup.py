@@ -14,7 +14,7 @@ from servable_lora.formats.scanning import Tensor
 from servable_lora.storage import hub
 from servable_lora.text import some
 
-_SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
+_SNAPSHOT = re.compile(r"models--(\w[\w.-]*)/snapshots/([0-9a-f]{40})/?$")
 
 
 class AdapterAsBaseError(ReadError):
@@ -30,6 +30,11 @@ def local_folder(name: str, revision: str | None) -> Path | None:
     if os.path.isdir(name):  # noqa: PTH112 - unlike `Path.is_dir`, it is False for a path that may not be entered
         return Path(name)
     return hub.cached(name, revision, "config.json")
+
+
+def may_exist(name: str) -> bool:
+    """Whether `find_base` has anywhere to look for it."""
+    return os.path.isdir(name) or hub.is_id(name) or bool(_SNAPSHOT.search(name.replace("\\", "/")))  # noqa: PTH112
 
 
 def read_local(name: str, revision: str | None) -> BaseModel | None:

@@ -62,7 +62,7 @@ def read_entries(folder: Path) -> dict[str, StoredTensor]:
     for file in MODEL_FILES:
         index = folder / f"{file}.index.json"
         shards = read_object(index).get("weight_map") if index.is_file() else None
-        names = {str(name) for name in shards.values()} if isinstance(shards, dict) else {file}
+        names = {Path(str(name)).name for name in shards.values()} if isinstance(shards, dict) else {file}
         if all((folder / name).is_file() for name in names):
             return {key: entry for name in sorted(names) for key, entry in read_header(folder / name).items()}
     return {}

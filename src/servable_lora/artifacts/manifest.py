@@ -9,16 +9,18 @@ import msgspec
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.evidence import Evidence, Probe, Repair, SmokeResult, Training
 from servable_lora.artifacts.findings import Finding, Verdict
-from servable_lora.artifacts.lora_config import LoraConfig
+from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig
 from servable_lora.artifacts.prompt_record import Prompt
 from servable_lora.artifacts.report import Serve
 from servable_lora.artifacts.versions import VersionSource, parse_version
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.formats.scanning import Digest
-from servable_lora.formats.small_files import read_small
+from servable_lora.formats.small_files import read_small, refuse_large_json
 from servable_lora.storage import atomic
 
 MANIFEST_FILE = "servable_manifest.json"
+PUBLISHED_LAST = ("config.json", CONFIG_FILE, MANIFEST_FILE)
+"""Until its config is there, nothing loads a folder."""
 
 
 class TargetRecord(msgspec.Struct, frozen=True):
@@ -64,7 +66,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not path.is_file():
         return None
     try:
-        content = read_small(path)
+        refuse_large_json(content := read_small(path), MANIFEST_FILE)
         if (version := msgspec.json.decode(content, type=_Versioned).schema_version) > 1:
             raise ReadError(f"{MANIFEST_FILE} has format {version}, which needs a later release of servable-lora")
         manifest = msgspec.json.decode(content, type=Manifest)
@@ -74,6 +76,9 @@ def read_manifest(folder: Path) -> Manifest | None:
     for inner in map(PurePosixPath, [manifest.adapter_path, *manifest.files]):
         if inner.is_absolute() or ".." in inner.parts or "\0" in str(inner):
             raise ReadError(f"{MANIFEST_FILE} names a path outside its folder")
+    base = manifest.base
+    if base and any(word.startswith("-") or "\0" in word for word in (base.id, base.revision or "")):
+        raise ReadError(f"{MANIFEST_FILE} names a base model that would be read as a flag of the serve command")
     return manifest
 
 

@@ -40,7 +40,7 @@ def explain(what: str) -> None:
         with click.open_file(what, "rb") as log:
             causes = diagnose(known, iter(partial(log.read, 1 << 20), b""))
     except OSError as error:
-        if not (causes := diagnose(known, os.fsencode(what)) if " " in what else []):
+        if not (causes := diagnose(known, os.fsencode(what)) if what.split()[1:] else []):
             guess = did_you_mean(what, list(RULES))
             raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
     render_causes(causes)

@@ -4,7 +4,6 @@ import functools
 import io
 import json
 import re
-import shlex
 import sys
 import textwrap
 from collections import Counter, defaultdict
@@ -17,7 +16,7 @@ from rich.text import Text
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.rules import Rule
-from servable_lora.text import printable, some
+from servable_lora.text import printable, shell_command, some
 
 if TYPE_CHECKING:
     from servable_lora.smoke.host_checks import Check
@@ -68,7 +67,8 @@ def render_next_steps(report: Report) -> None:
     for verb, adapter, argv in [("Repair", last, repair), ("Serve", servable, servable.serve and servable.serve.argv)]:
         if argv:
             console.print(f"\n{verb} {printable(adapter.path) if report.adapters[1:] else 'it'} with:", soft_wrap=True)
-            console.print(f"  {printable(shlex.join(argv))}", style="bold", soft_wrap=True)
+            line = shell_command(argv, only_ascii=not console.encoding.startswith("utf"))
+            console.print(f"  {line}", style="bold", soft_wrap=True)
 
 
 def _alike(adapters: Iterable[AdapterReport]) -> Iterable[list[AdapterReport]]:

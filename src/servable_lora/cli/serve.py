@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import sys
 
@@ -14,7 +13,7 @@ from servable_lora.cli.terminal import progress_bar, say
 from servable_lora.engines.choice import DEFAULT_ENGINE
 from servable_lora.errors import NotRunError, UsageError
 from servable_lora.smoke.settings import find_python
-from servable_lora.text import printable
+from servable_lora.text import shell_command
 from servable_lora.workflows.serving import ServePlan, plan_serving
 
 
@@ -52,16 +51,16 @@ def serve(
     render_findings(found.report)
     if found.report.verdict != "servable":
         if found.shown:
-            say(f"To serve it anyway:\n  {printable(shlex.join(found.shown))}", always=True)
+            say(f"To serve it anyway:\n  {shell_command(found.shown)}", always=True)
         sys.exit(found.report.exit_code())
     if only_print:
-        click.echo(printable(shlex.join(found.shown)))
+        click.echo(shell_command(found.shown))
         say(
             f"To use an adapter, a request must give the adapter's name as its model:\n  {_request(found)}",
             always=True,
         )
         return
-    say(printable(shlex.join(found.shown)), always=True)
+    say(shell_command(found.shown), always=True)
     command = DEFAULT_ENGINE.command_in(installed, found.argv) if installed else list(found.argv)
     os.execvp(command[0], command)
 
@@ -70,4 +69,4 @@ def _request(found: ServePlan) -> str:
     port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else "8000"
     body = json.dumps({"model": found.names[0], "messages": [{"role": "user", "content": "Hello"}]})
     url = f"http://127.0.0.1:{port}/v1/chat/completions"
-    return printable(shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body]))
+    return shell_command(["curl", url, "-H", "Content-Type: application/json", "-d", body])

@@ -31,7 +31,7 @@ from servable_lora.workflows import verification
     default=Smoke.timeout,
     show_default=True,
     metavar="SECONDS",
-    help="For vLLM's start, and for each request.",
+    help="For vLLM's start, and for the test of each adapter.",
 )
 @click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the base.")
 def verify(

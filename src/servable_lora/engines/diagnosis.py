@@ -20,13 +20,14 @@ class KnownError(NamedTuple):
     """A more specific error whose text contains this one's."""
 
 
-_NOISE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]|\\[nrt]|[\s\\]+")
+_NOISE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]|\\(?:[nrt]|xa0|u00a0)|&(?:nbsp|quot|#\d+);")
+_IGNORED = bytes([*b" \t\n\r\v\f\\'\"", *range(128, 256)])  # which includes no-break spaces and curly quotes
 _BARE_ERROR = 200  # a text this short is an adapter's error alone, without the lines that would mention LoRA
 
 
 def _squeeze(text: bytes) -> bytes:
-    """The known texts are ASCII, so without zero bytes and white space, all encodings and line breaks read alike."""
-    return _NOISE.sub(b"", text.replace(b"\0", b"")).lower()
+    """The known texts are ASCII, so without spaces and other bytes, all encodings and line breaks read alike."""
+    return _NOISE.sub(b"", text.replace(b"\0", b"")).translate(None, _IGNORED).lower()
 
 
 def diagnose(known: Sequence[KnownError], log: bytes | Iterable[bytes]) -> list[KnownError]:

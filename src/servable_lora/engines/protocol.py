@@ -1,6 +1,6 @@
 """What the rest of the package needs from an inference engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
@@ -114,4 +114,5 @@ class Engine(Target, Protocol):
         """The script that loads these adapters into a model without weights, and its request."""
 
     # How to talk to it
-    def connect(self, url: str, key: str | None, timeout: float) -> Server: ...
+    def connect(self, url: str, key: str | None, seconds_left: Callable[[], float]) -> Server:
+        """`seconds_left` is asked before each request, for the time that it may take."""

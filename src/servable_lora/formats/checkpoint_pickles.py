@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from servable_lora.errors import ReadError
-from servable_lora.formats.pickles import Unpickler, instructions
-from servable_lora.formats.small_files import read_small
+from servable_lora.formats.pickles import MAX_ARGUMENTS, Unpickler, instructions
+from servable_lora.formats.small_files import MAX_NAME_LENGTH, read_small
 
 _PACKAGES = (
     "torch",
@@ -27,6 +27,7 @@ _BUILTINS = ("set", "frozenset", "slice", "bytearray", "complex")
 class Placeholder(dict[object, object]):
     """For a class, or for one of its objects: what it was called with, and its state."""
 
+    __slots__ = ("arguments", "name", "state")
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
@@ -42,10 +43,12 @@ class CheckpointUnpickler(Unpickler):
     key_types = (*Unpickler.key_types, Placeholder)
 
     def find_class(self, module: str, name: str) -> object:
+        if len(module) + len(name) > MAX_NAME_LENGTH:
+            raise ValueError("a class has too long a name")
         if (module, name) == ("torch", "Size"):
-            return tuple
+            return lambda sizes: tuple(sizes[:MAX_ARGUMENTS])
         if name == "_rebuild_from_type_v2":  # a tensor with attributes
-            return lambda rebuild, _type, arguments, _state: rebuild(*arguments)
+            return lambda rebuild, _type, arguments, _state: rebuild(*arguments[:MAX_ARGUMENTS])
         try:
             return super().find_class(module, name)
         except ReadError:

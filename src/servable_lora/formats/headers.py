@@ -6,7 +6,7 @@ from typing import BinaryIO
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from servable_lora.errors import ReadError
+from servable_lora.errors import ReadError, UncheckedError
 from servable_lora.formats import small_files
 from servable_lora.formats.stored import StoredTensor
 
@@ -20,15 +20,22 @@ class _Record(msgspec.Struct, gc=False):
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """The file's tensors. As in vLLM, the file's name decides its format."""
     try:
+        if not path.is_file():  # opening a named pipe would wait for ever
+            raise ReadError(f"{path.name} is missing, a broken link, or not a regular file")
         with path.open("rb") as file:
             small_files.refuse_placeholder(file.read(64), path.name)
-            if path.suffix not in (".bin", ".pt"):
-                return _read_safetensors(path, file)
-            from servable_lora.formats.pickles import read_state_dict  # few files need it
-
-            return read_state_dict(path)
+            entries = _read_pickle(path) if path.suffix in (".bin", ".pt") else _read_safetensors(path, file)
     except OSError as error:
         raise small_files.unreadable(path, error) from error
+    if max(map(len, entries), default=0) > small_files.MAX_NAME_LENGTH:
+        raise UncheckedError(f"{path.name} has a tensor name of more than {small_files.MAX_NAME_LENGTH:,} characters")
+    return entries
+
+
+def _read_pickle(path: Path) -> dict[str, StoredTensor]:
+    from servable_lora.formats.pickles import read_state_dict  # few files need it
+
+    return read_state_dict(path)
 
 
 def _read_safetensors(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:

@@ -13,6 +13,9 @@ from servable_lora.errors import ReadError, UncheckedError
 from servable_lora.formats import small_files
 from servable_lora.formats.stored import StoredTensor
 
+MAX_INSTRUCTIONS = 4_000_000  # each can take 70 bytes of memory, and a tensor takes about 30 of them
+MAX_ARGUMENTS = 64
+
 
 class _Type(NamedTuple):
     name: str
@@ -75,6 +78,19 @@ def instructions(*names: str) -> dict[int, Callable[[Any], None]]:
     return {code: pickle._Unpickler.dispatch[code] for code in (getattr(pickle, name)[0] for name in names)}
 
 
+class _Counted(dict[int, Callable[[Any], None]]):
+    """A table of instructions that serves only so many."""
+
+    left = MAX_INSTRUCTIONS
+    name = ""
+
+    def __getitem__(self, code: int) -> Callable[[Any], None]:
+        self.left -= 1
+        if self.left < 0:
+            raise UncheckedError(f"{self.name} is a pickle of more than {MAX_INSTRUCTIONS:,} instructions")
+        return super().__getitem__(code)
+
+
 class Unpickler(pickle._Unpickler):
     """Python's own, not the C one, in which a few bytes can ask for gigabytes and no instruction can be replaced."""
 
@@ -86,6 +102,8 @@ class Unpickler(pickle._Unpickler):
         self, index: bytes, path: Path, file: BinaryIO, members: dict[str, zipfile.ZipInfo], start: int
     ) -> None:
         super().__init__(io.BytesIO(index))
+        vars(self)["dispatch"] = counted = _Counted(self.dispatch)
+        counted.name = path.name
         self._path, self._file, self._members = path, file, members
         self._start, self._size = start, path.stat().st_size
 
@@ -128,6 +146,12 @@ class Unpickler(pickle._Unpickler):
         view = tuple(strides) if size and not in_order else None
         return StoredTensor(self._path, storage.type.name, tuple(shape), start, start + span * width, view)
 
+    def _call(self) -> None:
+        arguments = self.stack.pop()
+        if len(arguments) > MAX_ARGUMENTS:  # a call copies them, and the file can repeat it in a few bytes
+            raise ValueError("a call has too many arguments")
+        self.stack[-1] = self.stack[-1](*arguments)
+
     def _set_items(self, items: list[Any]) -> None:
         if not all(isinstance(key, self.key_types) for key in items[::2]):  # hashing nested tuples can take for ever
             raise ValueError("a key is not a name or a number")
@@ -135,10 +159,11 @@ class Unpickler(pickle._Unpickler):
 
     # What protocol 2 needs for plain data: `torch.save` writes it, and `weights_only` reads no other.
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
-        **instructions("PROTO", "STOP", "MARK", "GLOBAL", "REDUCE", "BINPERSID", "NONE", "NEWTRUE", "NEWFALSE"),
+        **instructions("PROTO", "STOP", "MARK", "GLOBAL", "BINPERSID", "NONE", "NEWTRUE", "NEWFALSE"),
         **instructions("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "EMPTY_DICT", "EMPTY_LIST"),
         **instructions("APPEND", "APPENDS", "EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
         **instructions("BINPUT", "LONG_BINPUT", "BINGET", "LONG_BINGET"),
+        pickle.REDUCE[0]: _call,
         pickle.SETITEM[0]: lambda self: self._set_items([self.stack.pop(-2), self.stack.pop()]),
         pickle.SETITEMS[0]: lambda self: self._set_items(self.pop_mark()),
         pickle.BUILD[0]: lambda self: self.stack.pop(),  # the attributes of a state dict are of no use

@@ -9,7 +9,9 @@ from servable_lora.errors import ReadError, UncheckedError
 
 MAX_HEADER_BYTES = 100_000_000  # as in safetensors itself. It also bounds a JSON file and a pickle's index.
 MAX_TENSORS = 500_000
+MAX_NAME_LENGTH = 1000
 MAX_NESTING = 64
+MAX_JSON_VALUES = 2_000_000
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -39,6 +41,12 @@ def refuse_many_tensors(number: int, name: str) -> None:
         raise UncheckedError(f"{name} holds more than {MAX_TENSORS:,} tensors")
 
 
+def refuse_large_json(raw: bytes, name: str) -> None:
+    """A value can take 30 times as much memory as it has bytes."""
+    if raw.count(b",") + raw.count(b"[") + raw.count(b"{") > MAX_JSON_VALUES:
+        raise UncheckedError(f"{name} holds more than {MAX_JSON_VALUES:,} values")
+
+
 def read_small(path: Path) -> bytes:
     """A file that is read whole."""
     if not path.is_file():  # opening a named pipe would wait for ever
@@ -66,6 +74,7 @@ def read_optional(path: Path) -> dict[str, Any]:
 def decode_object(raw: bytes, name: str) -> dict[str, Any]:
     """As strict as vLLM and transformers, which read UTF-8 with the standard library."""
     refuse_placeholder(raw, name)
+    refuse_large_json(raw, name)
     if raw.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise ByteOrderMarkError(f"{name} starts with a byte-order mark (save it as plain UTF-8)")
     try:

@@ -100,7 +100,7 @@ class LazyArray:
 def save(path: Path, tensors: Mapping[str, LazyArray]) -> None:
     with atomic.beside(path) as temporary:
         write(temporary, tensors)
-        temporary.replace(path)
+        atomic.move(temporary, path)
 
 
 def write(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
@@ -125,5 +125,6 @@ def write(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
             sha.update(raw)
             del array, raw
         file.flush()
-        os.fsync(file.fileno())
+        with atomic.unless_unsupported():
+            os.fsync(file.fileno())
         return Digest(file.tell(), sha.hexdigest())

@@ -46,6 +46,7 @@ class EditableAdapter:
             file_names=(*others, CONFIG_FILE, SAFETENSORS_FILE),
             errors={},
             misnamed=None,
+            private_files=(),
             folder_error=None,
         )
         return self.source.updated(adapter=adapter, recorded_files=None, smoke=None)

@@ -7,6 +7,8 @@ from servable_lora.text import some
 
 rules = RuleGroup("The base model")
 
+_ROUNDING = 0.004  # one step between neighbouring values in bfloat16
+
 
 @rules.rule("error")
 def adapter_as_base(check: CheckInput[Target]) -> Problems:
@@ -92,6 +94,41 @@ def uncompared_embedding(check: CheckInput[Target]) -> Problems:
             f"{check.target.name} uses instead.",
             Remedy("Download the base model, or pass its folder with --base."),
             names,
+        )
+
+
+def _drift(check: CheckInput[Target], *, by_rounding: bool) -> str | None:
+    training = check.training
+    if not (training and training.base_drift) or by_rounding != (
+        training.merges_for_generation or training.base_drift < _ROUNDING
+    ):
+        return None
+    return (
+        f"The frozen base weights changed by {training.base_drift:.2%} during training, and {check.target.name} serves "
+        "the adapter on the original ones."
+    )
+
+
+@rules.rule("warning")
+def base_drift(check: CheckInput[Target]) -> Problems:
+    """The base weights gained rounding errors during training, so the served model is only close to the trained one.
+
+    That happens in 16 bits each time the adapter is merged and unmerged, as TRL 0.x does to generate with vLLM.
+    """
+    if message := _drift(check, by_rounding=True):
+        yield Problem(
+            f"{message} Merging and unmerging an adapter leaves such rounding errors.",
+            Remedy("Evaluate the served model. To avoid it, upgrade TRL, or load the base model in float32."),
+        )
+
+
+@rules.rule("unchecked", settled_by_parity=True)
+def changed_base(check: CheckInput[Target]) -> Problems:
+    """The base weights changed during training by more than rounding, as when ReLoRA merges an adapter into them."""
+    if message := _drift(check, by_rounding=False):
+        yield Problem(
+            f"{message} The effect of that was not checked.",
+            Remedy("If the change was intended, call PEFT's merge_and_unload() and save the result as a full model."),
         )
 
 

@@ -151,6 +151,17 @@ def manifest_mismatch(check: CheckInput[Target]) -> Problems:
         )
 
 
+@rules.rule("note")
+def private_file(check: CheckInput[Target]) -> Problems:
+    """Only its owner may read a file. Recent versions of safetensors write weights so, whatever the umask is."""
+    if names := check.adapter.private_files:
+        yield Problem(
+            f"Only the owner may read {', '.join(names)}. If {check.target.name} runs as another user, it cannot "
+            "load the adapter.",
+            Remedy("In that case, make the files readable with `chmod a+r`."),
+        )
+
+
 @rules.rule("unchecked")
 def unreadable_manifest(check: CheckInput[Target]) -> Problems:
     """The manifest is damaged or comes from a later release, so the files cannot be compared with it."""

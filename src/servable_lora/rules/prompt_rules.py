@@ -47,9 +47,13 @@ def saved_template_differs(check: CheckInput[Target]) -> Problems:
 
 @rules.rule("note", unless=["unknown-base"])
 def uncompared_prompt(check: CheckInput[Target]) -> Problems:
-    """The base model's tokenizer could not be loaded in training, so its template and stop tokens were not compared."""
+    """The base model's template and stop tokens were not compared with those of training.
+
+    Its tokenizer could not be loaded, or the chat template of training did not finish in time.
+    """
     if check.prompt and check.prompt.base_template_agrees is None:
         yield Problem(
-            "The base model's tokenizer could not be loaded, so its prompts were not compared with training's.",
+            "The base model's prompts were not compared with training's: its tokenizer could not be loaded, or the "
+            "chat template did not finish.",
             Remedy("Compare prompt.token_ids in the manifest with what the server's /tokenize route gives."),
         )

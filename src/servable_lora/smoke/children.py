@@ -69,7 +69,7 @@ def run_script(engine: Engine, python: str, script: Path, request: object, timeo
             child.process.wait(timeout)
             return json.loads(answer.read_text())
         except subprocess.TimeoutExpired:
-            raise NotRunError(f"{what} took more than {timeout:g} s.", "Set a longer timeout.") from None
+            raise NotRunError(f"{what} took more than {timeout:.3g} s.", "Set a longer timeout.") from None
         except (OSError, ValueError):
             raise child.failure(engine, f"{what} failed") from None
         finally:

@@ -17,6 +17,7 @@ from servable_lora.errors import NotRunError
 from servable_lora.smoke import gpus
 from servable_lora.smoke.children import SCRIPTS, find_installation, run_script
 from servable_lora.smoke.gpus import Gpu
+from servable_lora.text import as_argument, shell_command
 
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major version of CUDA, from NVIDIA's release notes
 
@@ -123,7 +124,8 @@ def _check_link(host: Host, compiler: str | None) -> Check:
         "libcuda",
         "problem",
         f"Triton cannot link against the driver's library ({error}).",
-        f"Give the linker the name that it looks for: ln -s {driver} {driver.with_name('libcuda.so')}"
+        "Give the linker the name that it looks for: "
+        + shell_command(["ln", "-s", as_argument(driver), as_argument(driver.with_name("libcuda.so"))])
         if driver
         else "Find the driver's libcuda.so.1, and set TRITON_LIBCUDA_PATH to its folder.",
     )

@@ -3,6 +3,7 @@
 import secrets
 import socket
 import time
+from collections.abc import Callable
 
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.engines.protocol import Engine, Installation
@@ -16,7 +17,14 @@ class LocalServer:
     """It listens on a free port of 127.0.0.1, and accepts only a key that nobody else knows."""
 
     def __init__(
-        self, engine: Engine, installation: Installation, base: BaseModel, smoke: Smoke, *, only_idle_gpus: bool
+        self,
+        engine: Engine,
+        installation: Installation,
+        base: BaseModel,
+        smoke: Smoke,
+        seconds_left: Callable[[], float],
+        *,
+        only_idle_gpus: bool,
     ) -> None:
         self.engine, self.base_id = engine, base.id
         port, key, choice, variables = _free_port(), secrets.token_urlsafe(), None, {}
@@ -32,7 +40,7 @@ class LocalServer:
             variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, choice.numbers))}
         launch = engine.launch(installation, base, choice, port, key)
         self.in_float32 = launch.in_float32
-        self.client = engine.connect(f"http://127.0.0.1:{port}", key, smoke.timeout)
+        self.client = engine.connect(f"http://127.0.0.1:{port}", key, seconds_left)
         self.child = Child(launch.command, launch.variables | variables)
 
     def wait_until_ready(self, timeout: float) -> None:
@@ -41,7 +49,7 @@ class LocalServer:
             if self.client.is_healthy():
                 return
             if time.monotonic() > deadline:
-                raise NotRunError(f"{self.engine.name} did not start within {timeout:g} s.", "Set a longer timeout.")
+                raise NotRunError(f"{self.engine.name} did not start within {timeout:.3g} s.", "Set a longer timeout.")
             time.sleep(0.2)
         raise self.child.failure(self.engine, f"{self.engine.name} did not start")
 

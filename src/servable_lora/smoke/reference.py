@@ -40,7 +40,7 @@ def compute(
     }
     try:
         engine, script = checks[0].target, SCRIPTS / "probe.py"
-        replies = run_script(engine, sys.executable, script, request, timeout * len(paths), "Running the base model")
+        replies = run_script(engine, sys.executable, script, request, timeout, "Running the base model")
     except NotRunError as error:
         return [error.detail.rstrip(".")] * len(checks)
     return [_decode(replies[path], path) for path in paths]

@@ -50,6 +50,9 @@ class ServerTest:
         except _NotFiniteError:
             return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
         except HttpError as error:
+            if error.status != 500 or not error.from_api:  # which is how the engine rejects an adapter
+                raise NotRunError(f"The server answered {error.status} ({error}).", "Try again later.") from None
+            self._ask_base(reference.token_ids if isinstance(reference, Probe) else (1, 2, 3))  # or it has died
             return rejection(check, str(error), "effect")
 
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:

@@ -22,7 +22,7 @@ class Smoke:
         python: The interpreter that has vLLM. By default this one.
         devices: The GPUs for the engine, as `nvidia-smi` numbers them. By default, those with the most free memory.
         gpu_memory: The share of each GPU that the engine may take. By default, what the model needs.
-        timeout: The seconds that vLLM gets to start, and to answer each request.
+        timeout: The seconds that vLLM gets to start, and for the test of each adapter.
     """
 
     level: str

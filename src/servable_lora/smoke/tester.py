@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import math
 import os
 import shutil
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +25,9 @@ from servable_lora.smoke.gpus import NoRoomError
 from servable_lora.smoke.local_server import LocalServer
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.smoke.settings import Smoke, find_python
-from servable_lora.storage import atomic
+from servable_lora.storage import temporary
+
+OUT_OF_TIME = NotRunError("Its time ran out.", "Run `servable-lora verify --smoke`, or set a longer timeout.")
 
 
 class SmokeTester:
@@ -34,13 +38,16 @@ class SmokeTester:
     ) -> None:
         self._smoke, self._trusts, self._fall_back, self._parent = smoke, trust_remote_code, fall_back, scratch
         self._python, self.only_idle_gpus = find_python(smoke.python), False
+        self.deadline = self._step_deadline = math.inf
+        """For all tests together, by `time.monotonic`. Each step also has the timeout from `smoke`."""
         key = os.environ.get("VLLM_API_KEY")
-        self._remote = DEFAULT_ENGINE.connect(smoke.level, key, smoke.timeout) if smoke.kind == "server" else None
+        self._remote = DEFAULT_ENGINE.connect(smoke.level, key, self._seconds_left) if smoke.kind == "server" else None
         self._local: LocalServer | None = None
         self._scratch: Path | None = None
 
     def version(self) -> str:
         """Of the engine that will run."""
+        self._begin_step()
         try:
             return self._remote.version() if self._remote else find_installation(self._python).version
         except HttpError as error:
@@ -77,6 +84,15 @@ class SmokeTester:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = None
 
+    def _begin_step(self, timeouts: int = 1) -> float:
+        self._step_deadline = time.monotonic() + timeouts * self._smoke.timeout
+        return self._seconds_left()
+
+    def _seconds_left(self) -> float:
+        if (seconds := min(self.deadline, self._step_deadline) - time.monotonic()) <= 0:
+            raise NotRunError(OUT_OF_TIME.detail, OUT_OF_TIME.remedy)
+        return seconds
+
     def _stop_server(self) -> None:
         local, self._local = self._local, None
         if local:
@@ -91,15 +107,15 @@ class SmokeTester:
     def _test_group(self, checks: list[Check]) -> list[SmokeResult]:
         level, version = self._smoke.kind, None
         engine = checks[0].target.for_smoke_test(checks, trust_remote_code=self._trusts)
-        load = functools.partial(loader_test.run, engine, self._python, checks, self._smoke.timeout)
+        load = functools.partial(loader_test.run, engine, self._python, checks)
         try:
             version = self.version()
             try:
-                results = load() if level == "loader" else self._serve(engine, checks)
+                results = load(self._begin_step()) if level == "loader" else self._serve(engine, checks)
             except NoRoomError as error:
                 if not self._fall_back:
                     raise
-                level, results = "loader", [_loader_only(each, error) for each in load()]
+                level, results = "loader", [_loader_only(each, error) for each in load(self._begin_step())]
         except NotRunError as error:
             results = [SmokeResult("not-run", error.detail, error.remedy)] * len(checks)
         return [msgspec.structs.replace(result, level=level, vllm=version) for result in results]
@@ -111,11 +127,14 @@ class SmokeTester:
             ids = test.probe_ids() if lacking else []
         except HttpError as error:
             raise NotRunError(f"The server does not tokenize ({error}).", "Allow requests to /tokenize.") from None
-        computed = iter(reference.compute(lacking, ids, self._smoke.timeout, self._trusts) if lacking else ())
+        computed = iter(
+            reference.compute(lacking, ids, self._begin_step(len(lacking)), self._trusts) if lacking else ()
+        )
         return [self._try(test, check, check.probe or next(computed)) for check in checks]
 
     def _try(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
         try:
+            self._begin_step()
             result = test.run(check, probe)
         except NotRunError as error:
             result = SmokeResult("not-run", error.detail, error.remedy)
@@ -128,12 +147,13 @@ class SmokeTester:
         if self._scratch is None:
             if self._parent:
                 self._parent.mkdir(parents=True, exist_ok=True)
-            self._scratch = Path(tempfile.mkdtemp(prefix=atomic.TEMPORARY, dir=self._parent))
+            self._scratch = Path(tempfile.mkdtemp(prefix=temporary.PREFIX, dir=self._parent))
             self._scratch.chmod(0o755)
         try:
             if self._remote:
                 return ServerTest(self._remote, self._scratch)
             local = self._running_server(engine, check)
+            self._begin_step()
             return ServerTest(local.client, self._scratch, local.in_float32)
         except HttpError as error:
             raise NotRunError(f"The server does not list its models ({error}).", "Check its URL.") from None
@@ -145,9 +165,11 @@ class SmokeTester:
             return local
         self._stop_server()
         installation = find_installation(self._python)
-        self._local = LocalServer(engine, installation, base, self._smoke, only_idle_gpus=self.only_idle_gpus)
+        self._local = LocalServer(
+            engine, installation, base, self._smoke, self._seconds_left, only_idle_gpus=self.only_idle_gpus
+        )
         try:
-            self._local.wait_until_ready(self._smoke.timeout)
+            self._local.wait_until_ready(self._begin_step())
         except BaseException:
             self._stop_server()
             raise

@@ -1,18 +1,19 @@
-"""Files that appear whole or not at all: write, sync, rename."""
+"""Files that appear whole or not at all: write, sync, rename.
+
+Object storage that is mounted as a folder may not sync or rename. There a file is copied into place, and it is the
+manifest, written last, that shows a folder to be complete.
+"""
 
 import contextlib
+import errno
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-TEMPORARY = ".servable-"
+from servable_lora.storage.temporary import temporary_name
 
-
-def temporary_name() -> str:
-    """Hidden from `verify`, and new each time, without drawing on the random state that training has seeded."""
-    return f"{TEMPORARY}{uuid.uuid4().hex[:12]}"
+_LOST_DATA = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 def write(path: Path, content: bytes) -> None:
@@ -34,16 +35,24 @@ def link(path: Path, target: str) -> None:
         temporary.replace(path)
 
 
-def move(source: Path, destination: Path, *, replace: bool = True) -> None:
-    """Put a finished file in place. Without `replace`, a file that is already there stays."""
-    with source.open("rb+") as file:
+def move(source: Path, destination: Path) -> None:
+    """Put a finished file in place."""
+    with unless_unsupported(), source.open("rb+") as file:
         os.fsync(file.fileno())
-    if not replace:
-        with contextlib.suppress(OSError):  # it exists, or the file system has no hard links
-            os.link(source, destination)
-        if destination.exists():
-            return
-    source.replace(destination)
+    with unless_unsupported():
+        source.replace(destination)
+        return
+    shutil.copyfile(source, destination)
+
+
+@contextlib.contextmanager
+def unless_unsupported() -> Iterator[None]:
+    """Go on if the file system lacks an operation. Mounts report that with many different errors."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _LOST_DATA:
+            raise
 
 
 @contextlib.contextmanager
@@ -54,7 +63,8 @@ def keeping_times(folders: Iterable[Path]) -> Iterator[None]:
         yield
     finally:
         for folder, status in before.items():
-            os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
+            with unless_unsupported():
+                os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @contextlib.contextmanager
@@ -65,4 +75,5 @@ def beside(path: Path) -> Iterator[Path]:
     try:
         yield temporary
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()

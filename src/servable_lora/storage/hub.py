@@ -1,15 +1,24 @@
-"""The Hugging Face Hub. Its client is slow to import, so its parts are imported on first use."""
+"""The Hugging Face Hub. Its client sets no total time limit, so each call to it gets a deadline here."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
+import huggingface_hub  # its parts are slow to import, and it imports them on first use
 
 from servable_lora.errors import ReadError
+from servable_lora.storage.deadlines import DeadlineError, in_background, within
+
+ANSWER_SECONDS = 20
+SLOWEST_BYTES_PER_SECOND = 100_000
 
 _ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_MAY_BE_LARGE = (".safetensors", ".bin", ".pt", ".model", "tokenizer.json", ".index.json")
+_AT_ONCE = 8
 
 
 def is_id(name: str) -> bool:
@@ -43,7 +52,7 @@ def snapshots(name: str, cache: Path | None = None) -> list[Path]:
 def fetch(name: str, revision: str | None, file: str) -> Path:
     """Download one file into the cache, and give its snapshot, whose name is the commit."""
     with _explained():
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision)).parent
+        return _download(name, revision, file).parent
 
 
 def fetch_present(name: str, snapshot: Path, files: Iterable[str]) -> None:
@@ -55,22 +64,43 @@ def fetch_present(name: str, snapshot: Path, files: Iterable[str]) -> None:
             if is_offline() or huggingface_hub.try_to_load_from_cache(name, file, revision=snapshot.name) is not None:
                 continue  # it is there, or known not to exist
             try:
-                huggingface_hub.hf_hub_download(name, file, revision=snapshot.name)
+                _download(name, snapshot.name, file)
             except errors.EntryNotFoundError as error:
                 status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
                 if isinstance(error, errors.LocalEntryNotFoundError) and status != 404:  # as a mirror may put it
                     raise
 
 
+def _download(name: str, revision: str | None, file: str) -> Path:
+    size = 0
+    if file.endswith(_MAY_BE_LARGE):
+        url = huggingface_hub.hf_hub_url(name, file, revision=revision)
+        metadata = in_background(partial(huggingface_hub.get_hf_file_metadata, url))
+        if within(ANSWER_SECONDS, metadata.exception) is None:  # the download will meet any error again
+            size = metadata.result().size or 0
+    download = partial(huggingface_hub.hf_hub_download, name, file, revision=revision)
+    return Path(within(ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND, download))
+
+
 def fetch_shapes(name: str, snapshot: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The dtype and shape of each of a model's tensors, from the headers of its weights files."""
-    with _explained():
-        files = huggingface_hub.get_safetensors_metadata(name, revision=snapshot.name).files_metadata.values()
-    return {key: (t.dtype, tuple(t.shape)) for file in files for key, t in file.tensors.items()}
+    fetch_present(name, snapshot, [(index := snapshot / "model.safetensors.index.json").name])
+    header = partial(huggingface_hub.parse_safetensors_file_metadata, name, revision=snapshot.name)
+    tensors: dict[str, Any] = {}
+    with _explained("the Hub shows shapes only for safetensors weights (get the model with `hf download`)"):
+        files = (
+            sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            if index.exists()
+            else ["model.safetensors"]
+        )
+        for first in range(0, len(files), _AT_ONCE):
+            for pending in [in_background(partial(header, file)) for file in files[first : first + _AT_ONCE]]:
+                tensors |= within(ANSWER_SECONDS, pending.result).tensors
+    return {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explained(if_missing: str = "its repository on the Hub lacks the config file") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -79,11 +109,11 @@ def _explained() -> Iterator[None]:
         raise ReadError("it is gated (accept its licence on the Hub and run `hf auth login`)") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
         raise ReadError("the Hub does not show it (if it is private, run `hf auth login`)") from error
-    except errors.NotASafetensorsRepoError as error:
-        raise ReadError("the Hub shows shapes only for safetensors weights (get it with `hf download`)") from error
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         raise ReadError("it is not in the Hub cache, and the Hub cannot be reached") from error
     except errors.EntryNotFoundError as error:
-        raise ReadError("its repository on the Hub lacks the config file") from error
+        raise ReadError(if_missing) from error
+    except DeadlineError as error:
+        raise ReadError(f"the Hub gave {error} (HF_HUB_OFFLINE=1 uses only the cache)") from error
     except Exception as error:  # the HTTP library, and so the type of a network error, depends on the client's version
         raise ReadError(f"the request to the Hub failed ({type(error).__name__})") from error

@@ -1,26 +1,30 @@
 """A place in which finished folders are published."""
 
 import contextlib
+import errno
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from servable_lora.storage import atomic
+from servable_lora.storage import atomic, temporary
+
+_CLAIM = f"{temporary.PREFIX}publishing"
 
 
 class Store(Protocol):
-    """A reader sees a published folder whole or not at all, and publishing never replaces one."""
+    """A reader never takes a folder for complete before it is, and publishing never replaces one."""
 
     def path(self, name: str) -> Path:
         """Where this machine can read the folder, if it exists."""
 
-    def publish(self, name: str) -> AbstractContextManager[Path]:
+    def publish(self, name: str, last: Sequence[str]) -> AbstractContextManager[Path]:
         """Give an empty folder to fill, and then publish it. One that is left empty is discarded.
 
-        Raises `OSError` if another writer has published that name first.
+        Where the files cannot appear all at once, those named in `last` come last, in that order.
+        Raises `FileExistsError` if another writer has published that name first.
         """
 
     def link(self, name: str, target: str | None) -> None:
@@ -35,18 +39,47 @@ class LocalStore:
         return self.root / name
 
     @contextlib.contextmanager
-    def publish(self, name: str) -> Iterator[Path]:
-        hidden = self.root / atomic.temporary_name()
-        try:
-            hidden.mkdir(parents=True)
-            yield hidden
-            if any(hidden.iterdir()):
-                hidden.replace(self.root / name)  # which fails if that folder holds anything
-        finally:
-            shutil.rmtree(hidden, ignore_errors=True)
+    def publish(self, name: str, last: Sequence[str]) -> Iterator[Path]:
+        """An empty folder that is already there is kept: it may be a mount point, or have its own owner and mode."""
+        destination = self.root / name
+        exists = destination.is_dir()
+        with temporary.hidden_folder(destination if exists else self.root) as stage:
+            stage.mkdir(parents=True)
+            yield stage
+            if not any(stage.iterdir()):
+                return
+            with atomic.unless_unsupported():
+                if not destination.exists():
+                    stage.rename(destination)  # which fails if another writer has filled it since
+                    return
+            _move_files(stage, destination, last)
 
     def link(self, name: str, target: str | None) -> None:
         if target is None:
             (self.root / name).unlink()
         else:
             atomic.link(self.root / name, target)
+
+
+def is_empty(folder: Path) -> bool:
+    """Apart from unfinished work of ours, and from what a new file system comes with."""
+    return all(path.name.startswith(temporary.PREFIX) or path.name == "lost+found" for path in folder.iterdir())
+
+
+def _move_files(stage: Path, destination: Path, last: Sequence[str]) -> None:
+    destination.mkdir(exist_ok=True)
+    (claim := destination / _CLAIM).mkdir()  # only one writer can
+    try:
+        if not is_empty(destination):
+            raise FileExistsError(errno.EEXIST, "it is no longer empty")
+        files = [path.relative_to(stage) for path in stage.rglob("*") if path.is_file()]
+        with contextlib.ExitStack() as undo:
+            for file in sorted(files, key=lambda file: last.index(str(file)) if str(file) in last else -1):
+                if not (destination / file).parent.exists():
+                    undo.callback(shutil.rmtree, destination / file.parts[0], ignore_errors=True)
+                    (destination / file).parent.mkdir(parents=True)
+                undo.callback((destination / file).unlink, missing_ok=True)
+                atomic.move(stage / file, destination / file)
+            undo.pop_all()
+    finally:
+        claim.rmdir()

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import time
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -12,6 +14,8 @@ from servable_lora.engines.choice import TargetOptions
 from servable_lora.errors import PreflightError, UsageError
 from servable_lora.smoke.settings import Smoke, as_smoke
 from servable_lora.smoke.tester import SmokeTester
+from servable_lora.storage import temporary
+from servable_lora.storage.deadlines import within
 from servable_lora.storage.paths import expanded
 from servable_lora.text import choices_hint
 from servable_lora.training import initial_adapter, live_model
@@ -19,9 +23,11 @@ from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import calling_trainer
 from servable_lora.training.preflight import check_setup, without_lora
 from servable_lora.training.run_info import Framework, RunInfo
+from servable_lora.training.saving import exports
 from servable_lora.training.saving.history import OnFailure
 from servable_lora.training.saving.wrappers import SaveWrappers
 from servable_lora.training.sharding.ranks import from_every_rank
+from servable_lora.training.smoke_scheduler import time_to_spare
 from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import Arguments, State
 
@@ -93,41 +99,56 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             return
         training.base_vocab_size = vocab_size
         training.history.logged.update(result.findings if result else ())
-        initial_adapter.keep(training)
+        with log_failure("keep the initial adapter"):
+            initial_adapter.keep(training)
         if training.probes:
             training.probes.begin()
-        if training.smoke and args.should_save:
-            with log_failure("check that the smoke test can run"):
-                training.smoke.warn_if_unable()
+        if args.should_save:
+            with log_failure("prepare for the first save"):
+                temporary.remove_abandoned(Path(args.output_dir))
+                if self._export_dir:
+                    exports.prepare(self._export_dir, is_resumed=bool(state.global_step))
+                training.prepare_writer()
+                if training.smoke:
+                    training.smoke.warn_if_unable()
 
     def on_step_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         if self._training:
-            self._training.release()
+            with log_failure("release the gathered adapter"):
+                self._training.release()
+
+    def on_optimizer_step(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
+        if self._training:
+            self._training.changed_at = time.time()
 
     def on_save(self, args: Arguments, state: State, control: Any, **kwargs: object) -> None:
         if self._training:
-            self._training.history.act_on_checkpoint(calling_trainer(), control)
+            self._training.history.act_on_checkpoint(control)
 
     def on_train_end(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         """This is the last point that every rank is sure to pass."""
         if (training := self._training) is None:
             return
-        if args.load_best_model_at_end and state.best_model_checkpoint and args.should_save:
+        best_step = state.best_global_step if args.load_best_model_at_end and state.best_model_checkpoint else None
+        if args.should_save:
             with log_failure("note the best step"):
-                training.record.best_step = state.best_global_step
+                training.record.best_step = best_step
         probe = training.probes.record() if training.probes else None
         with log_failure("gather the final adapter"):
             training.gather()
         if training.probes and training.smoke:
             if training.smoke.settings.kind == "engine" and args.device.type == "cuda":
-                gc.collect()
-                torch.cuda.empty_cache()
+                with log_failure("release GPU memory"):
+                    gc.collect()
+                    torch.cuda.empty_cache()
             from_every_rank(None)  # so that the server finds every rank's memory released
             if args.should_save:
                 with log_failure("run the smoke test"):
                     training.probes.keep_final(probe, training.current_weights())
                     training.smoke.test_checkpoints()
-        training.history.finish()
+            from_every_rank(None)  # so that the others wait here, and not in a group with a shorter timeout
+        with log_failure("sum up the checkpoints"):
+            training.history.finish(best_step)
 
     def _attach(self) -> None:
         if earlier := self._training:
@@ -140,7 +161,9 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             self._lacks_lora = model is None
             if self._smoke and trainer.args.should_save:
                 with log_failure("ask the smoke test's engine for its version"):
-                    target = SmokeTester(self._smoke).with_its_version(target)
+                    target = within(
+                        time_to_spare(trainer.args), partial(SmokeTester(self._smoke).with_its_version, target)
+                    )
             if model is not None:
                 info = RunInfo.of(trainer, model, self._framework)
                 training = TrainingRun(trainer, info, target.engine(), self._on_failure, self._smoke, self._export_dir)

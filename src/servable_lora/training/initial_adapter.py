@@ -18,6 +18,7 @@ from servable_lora.repair.arrays import Array, LazyArray
 from servable_lora.repair.base_weights import BaseWeights
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
+from servable_lora.training.sharding.ranks import together
 from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import LoraModel, StateDict
 
@@ -40,12 +41,16 @@ class _Wanted:
 def keep(training: TrainingRun) -> None:
     """Every rank must call it, before the first step."""
     model = training.info.model
-    for adapter in () if training.info.is_model_parallel else live_model.active_adapters(model):
-        if changes_base(model.peft_config[adapter].init_lora_weights):
+    with together(training.info.args.device):
+        active = () if training.info.is_model_parallel else live_model.active_adapters(model)
+        adapters = {
+            name: _Wanted(model, name) for name in active if changes_base(model.peft_config[name].init_lora_weights)
+        }
+    for adapter, wanted in adapters.items():
+        state = training.gather(wanted)
+        if training.info.writes:
             with log_failure("keep the initial adapter"):
-                state = training.gather(wanted := _Wanted(model, adapter))
-                if training.info.writes:
-                    _choose(training, adapter, wanted, state)
+                _choose(training, adapter, wanted, state)
 
 
 def _choose(training: TrainingRun, adapter: str, wanted: _Wanted, state: StateDict) -> None:

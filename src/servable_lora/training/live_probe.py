@@ -14,14 +14,18 @@ from servable_lora.smoke.scripts import probe
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_info import RunInfo
+from servable_lora.training.sharding.gather import Gather
+from servable_lora.training.sharding.ranks import forward_together
+from servable_lora.training.undisturbed import own_random_state
 from servable_lora.training.upstream import StateDict
 
 
 class ProbeRecorder:
     """For the one active adapter. A sharded model's forward pass needs every rank, so all must call `record`."""
 
-    def __init__(self, info: RunInfo, outermost: torch.nn.Module, *, sharded: bool) -> None:
-        self._info, self._takes_part = info, (sharded or info.writes) and not info.is_model_parallel
+    def __init__(self, info: RunInfo, outermost: torch.nn.Module, shards: Gather | None) -> None:
+        self._info, self._shards = info, shards
+        self._takes_part = (shards is not None or info.writes) and not info.is_model_parallel
         self._final: tuple[object, Probe | None] = (None, None)
         self._model: Any = outermost if info.sharding == "fsdp1" else info.model
         active = live_model.active_adapters(info.model)
@@ -52,12 +56,18 @@ class ProbeRecorder:
         if self.adapter is None or not self._takes_part:
             return None
         args = self._info.args
-        with log_failure("record the probe"), self._undisturbed():
-            fields = probe.record(self._model, self.adapter, self._token_ids(), args.device)
+        with log_failure("record the trained model's log-probabilities"):
+            with self._on_every_rank(), self._undisturbed():
+                fields = probe.record(self._model, self.adapter, self._token_ids(), args.device)
             mixed = "bfloat16" if args.bf16 else "float16" if args.fp16 else fields["dtype"]
             found = msgspec.convert({**fields, "dtype": mixed}, Probe)
             return found if found.is_finite else None
         return None
+
+    def _on_every_rank(self) -> contextlib.AbstractContextManager[None]:
+        if self._shards is None:
+            return contextlib.nullcontext()
+        return forward_together(self._shards.forward_units, self._info.args.device)
 
     def _token_ids(self) -> list[int]:
         rows = live_model.vocab_size(self._info.model) or 256
@@ -69,7 +79,7 @@ class ProbeRecorder:
     def _undisturbed(self) -> Iterator[None]:
         modes, device = {module: module.training for module in self._model.modules()}, self._info.args.device
         try:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with own_random_state(device):
                 self._model.eval()
                 yield
         finally:

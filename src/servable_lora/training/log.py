@@ -2,12 +2,13 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
 from servable_lora.artifacts.findings import Finding
+from servable_lora.text import printable
 
 logger = logging.getLogger("servable_lora")
 
@@ -24,20 +25,32 @@ class _Fallback(logging.Handler):
             self.handleError(record)
 
 
+def _escape(record: logging.LogRecord) -> bool:
+    """Messages hold names from files and replies from servers. Only our own indented lines stay lines."""
+    record.msg, record.args = "\n  ".join(map(printable, record.getMessage().split("\n  "))), ()
+    return True
+
+
+logger.addFilter(_escape)
 logger.addHandler(_Fallback())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 
 def format_findings(findings: Iterable[Finding]) -> str:
-    return "".join(f"\n  {finding.rule}: {finding.message} {finding.remedy}" for finding in findings)
+    return "".join("\n  " + printable(f"{finding.rule}: {finding.message} {finding.remedy}") for finding in findings)
 
 
 @contextmanager
-def log_failure(task: str) -> Iterator[None]:
-    """Log a failure of our own work and go on. It must not end the user's job, or leave one rank behind."""
+def log_failure(task: str, unless: Container[Exception] = ()) -> Iterator[None]:
+    """Log a failure of our own work and go on.
+
+    It must not end the user's job. A collective call inside must be guarded as `sharding/ranks.py` describes.
+    """
     try:
         yield
     except Exception as error:
+        if error in unless:
+            raise
         logger.error("Could not %s (%s: %s). Training is not affected.", task, type(error).__name__, error)
         logger.debug("The failure in full:", exc_info=True)

@@ -47,7 +47,7 @@ def check_setup(record: RunRecord, framework: Framework) -> PreflightResult | No
     else:
         headline = f"About serving this run's checkpoints on {record.engine}:"
     settings = "".join(
-        f"\nIn your config, {field} is set by {name}."
+        f"\n  In your config, {field} is set by {name}."
         for field, name in framework.setting_names.items()
         if any(getattr(check.config, field) for check in checks)
     )

@@ -16,6 +16,7 @@ from servable_lora.errors import ReadError
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.rules import CheckInput
 from servable_lora.training import live_model, trained_prompt
+from servable_lora.training.base_drift import BaseSample
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_info import RunInfo
 
@@ -35,6 +36,7 @@ class RunRecord:
         self.frozen_adapters = live_model.frozen_adapters(info.model)
         self._unsaved = live_model.unsaved_parameters(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
+        self._base_sample = BaseSample(info.model)
         self.libraries = _library_versions()
         self.initial_adapters: dict[str, dict[str, LazyArray]] = {}
         """For an initialization that changes the base weights, such as PiSSA: each adapter before the first step."""
@@ -62,6 +64,8 @@ class RunRecord:
             token_count=self._token_count,
             unsaved_parameters=self._unsaved,
             frozen_adapters=tuple(sorted(self.frozen_adapters)),
+            base_drift=self._base_sample.drift(),
+            merges_for_generation=bool(getattr(info.args, "use_vllm", False)),
         )
         base, error = self.base, self._base_error
         return CheckInput(

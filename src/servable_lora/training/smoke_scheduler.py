@@ -1,28 +1,34 @@
 """When the smoke tests of a run happen. Only the ranks that write files run any."""
 
 import contextlib
-import dataclasses
+import functools
 import os
 import queue
-import shlex
 import shutil
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.evidence import SmokeResult
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import NotRunError
 from servable_lora.smoke.settings import Smoke
-from servable_lora.smoke.tester import SmokeTester
-from servable_lora.storage import atomic
+from servable_lora.smoke.tester import OUT_OF_TIME, SmokeTester
+from servable_lora.storage import atomic, temporary
+from servable_lora.storage.deadlines import within
+from servable_lora.text import as_argument, shell_command, some
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.saving import exports, manifests
 from servable_lora.training.saving.history import SaveHistory
+from servable_lora.training.saving.manifests import SavedAdapter
+from servable_lora.training.sharding.ranks import patience
+from servable_lora.training.upstream import Arguments
 
+_STOP_SECONDS = 30  # past the deadline, to unload an adapter and stop a server
 SCRATCH = "_servable_smoke"  # in the output folder, which a server can see. Trainer uploads no name that starts with _
 
 
@@ -30,9 +36,9 @@ class SmokeScheduler:
     """A result belongs to the files' content, so the final save reuses that of a checkpoint with the same weights."""
 
     def __init__(self, info: RunInfo, smoke: Smoke, history: SaveHistory) -> None:
-        # The other ranks wait for this one at their next collective, and give up after `ddp_timeout`.
-        limit = min(smoke.timeout, info.args.ddp_timeout / 3) if info.args.world_size > 1 else smoke.timeout
-        self.settings, self._history = dataclasses.replace(smoke, timeout=limit), history
+        self.settings, self._info, self._history = smoke, info, history
+        self._checkpoints: list[SavedAdapter] = []
+        self._busy = threading.Lock()
         self._scratch = Path(info.args.output_dir).absolute() / SCRATCH
         self._tester = SmokeTester(self.settings, scratch=self._scratch, fall_back=True)
         self._results: dict[object, SmokeResult] = {}
@@ -42,14 +48,17 @@ class SmokeScheduler:
 
     def warn_if_unable(self) -> None:
         try:
-            self._tester.version()
+            within(time_to_spare(self._info.args), self._tester.version)
         except NotRunError as error:
             logger.warning("The smoke test will not run unless this changes. %s %s", error.detail, error.remedy)
 
-    def test_in_background(self, checks: Iterable[Check]) -> None:
-        """With `at="save"`, test a checkpoint from a copy that checkpoint rotation cannot delete."""
-        for check in checks if self.settings.at == "save" else ():
-            copy = self._scratch / atomic.temporary_name()
+    def add_checkpoint(self, saved: Sequence[SavedAdapter]) -> None:
+        """With `at="save"`, test it in the background, from a copy that checkpoint rotation cannot delete."""
+        if self._checkpoints and not self._checkpoints[0].place:  # rotation deletes the oldest first
+            self._checkpoints = [each for each in self._checkpoints if each.place]
+        self._checkpoints += saved
+        for check in [each.check for each in saved] if self.settings.at == "save" else ():
+            copy = self._scratch / temporary.temporary_name()
             for name in check.adapter.files:
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 try:
@@ -65,21 +74,34 @@ class SmokeScheduler:
     def test_checkpoints(self) -> None:
         """When training ends: test the checkpoints that are left, and put the results into their manifests."""
         self.training_has_ended = True
-        kept = [each for each in self._history.kept if each.place]
-        tested = self.test_now([each.check.updated(folder=each.place) for each in kept])
-        self._history.kept = []
-        for old, result in zip(kept, tested, strict=True):
+        kept = [each for each in self._checkpoints if each.place]
+        newest_first = [each.check.updated(folder=each.place) for each in reversed(kept)]  # in case time runs out
+        tested = self.test_now(newest_first, in_default_group=True)
+        self._checkpoints, revised = [], []
+        for old, result in zip(kept, reversed(tested), strict=True):
             with atomic.keeping_times([old.check.folder, *old.parents]):
                 new = manifests.write(
                     old.name, old.check.updated(smoke=result.smoke), old.parents, old.manifest.libraries
                 )
-            self._history.kept.append(new._replace(export=old.export))
+            revised.append(new._replace(export=old.export))
             self._history.add_smoke_result(new.check, while_training=False)
-        exports.update(self._history.kept)
+        exports.update(revised)
 
-    def test_now(self, checks: list[Check]) -> list[Check]:
-        """The adapters with their results. Only what has no complete result yet is run."""
-        with log_failure("run the smoke test"), contextlib.closing(self):
+    def test_now(self, checks: list[Check], *, in_default_group: bool = False) -> list[Check]:
+        """The adapters with their results. Only what has no result yet is run, and only for so long.
+
+        `in_default_group` says where the other ranks wait meanwhile. Otherwise it may be in any process group.
+        """
+        for_start_and_tests = 2 * self.settings.timeout
+        seconds = min(for_start_and_tests, time_to_spare(self._info.args, in_default_group=in_default_group))
+        self._tester.deadline = time.monotonic() + seconds
+        with log_failure("run the smoke test"):
+            within(seconds + min(seconds, _STOP_SECONDS), functools.partial(self._finish, checks))
+        late = SmokeResult("not-run", OUT_OF_TIME.detail, OUT_OF_TIME.remedy, level=self.settings.kind)
+        return [c.updated(smoke=self._results.get(_key(c), late if self._busy.locked() else None)) for c in checks]
+
+    def _finish(self, checks: list[Check]) -> None:
+        with self._busy, contextlib.closing(self):
             if self._worker:
                 self._waiting.put(None)
                 self._worker.join()
@@ -91,12 +113,11 @@ class SmokeScheduler:
                 }
             self._tester.only_idle_gpus = False
             if new := list({_key(each): each for each in checks if _key(each) not in self._results}.values()):
-                logger.info("Smoke test (%s) of %s", self.settings.kind, ", ".join(each.folder.name for each in new))
-                if later := [str(c.folder) for c in self._run(new) if c.smoke and c.smoke.level != self.settings.kind]:
+                logger.info("Smoke test (%s) of %s", self.settings.kind, some([each.folder.name for each in new]))
+                if later := [c.folder for c in self._run(new) if c.smoke and c.smoke.level != self.settings.kind]:
                     python = ["--vllm-python", str(self.settings.python)] if self.settings.python else []
-                    command = ["servable-lora", "verify", *later, "--smoke", "engine", *python]
-                    logger.warning("No GPU had room for a server. When one is free, run: %s", shlex.join(command))
-        return [check.updated(smoke=self._results.get(_key(check))) for check in checks]
+                    command = ["servable-lora", "verify", *map(as_argument, later), "--smoke", "engine", *python]
+                    logger.warning("No GPU had room for a server. When one is free, run: %s", shell_command(command))
 
     def _run(self, checks: list[Check]) -> list[Check]:
         tested = self._tester.test(checks)
@@ -125,6 +146,13 @@ class SmokeScheduler:
                 shutil.rmtree(item[1], ignore_errors=True)
         with contextlib.suppress(OSError):
             self._scratch.rmdir()
+
+
+def time_to_spare(args: Arguments, *, in_default_group: bool = False) -> float:
+    """For how long this rank may keep the others waiting."""
+    if args.world_size == 1:
+        return threading.TIMEOUT_MAX
+    return min(args.ddp_timeout, patience(args.device, in_every_group=not in_default_group)) / 3
 
 
 def _key(check: Check) -> object:

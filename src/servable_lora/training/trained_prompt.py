@@ -19,6 +19,7 @@ from servable_lora.artifacts.base_model import stop_ids
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, SERVING_FOLDER, Prompt, PromptFlag
 from servable_lora.formats.small_files import read_optional
 from servable_lora.training.log import logger
+from servable_lora.training.undisturbed import TEMPLATE_SECONDS, TemplateTimeout, own_random_state, template_time_limit
 from servable_lora.training.upstream import Trainer
 
 Tokenizer = Any  # transformers has several classes, and a processor may stand in for them
@@ -28,6 +29,9 @@ TokenIds = tuple[int, ...] | None
 QUESTION = {"role": "user", "content": "What is two plus two?"}
 ANSWER = {"role": "assistant", "content": "Four."}
 CONVERSATIONS = ([QUESTION], [QUESTION, ANSWER, {"role": "user", "content": "And three plus three?"}])
+
+_MAX_CHARACTERS = 100_000
+_endless: set[str] = set()  # the templates that have run out of time, and are not tried again
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ class Renderer:
 
 def record(renderer: Renderer, base_folder: Path | None) -> tuple[Prompt, dict[str, bytes]]:
     """The record, and the files that its flags need, by their path in an adapter's folder."""
+    _endless.clear()
     tokenizer, trained, stop = renderer.tokenizer, renderer.prompts(), renderer.stop_token_id()
     vocabulary = tokenizer.get_vocab()
     prompt = Prompt(
@@ -99,7 +104,7 @@ def record(renderer: Renderer, base_folder: Path | None) -> tuple[Prompt, dict[s
         token_ids=trained,
         saved_template_agrees=_agree(trained, _prompts(tokenizer, renderer.saved_template)),
     )
-    if base_folder is None or (served := _load_tokenizer(base_folder)) is None:
+    if base_folder is None or renderer.template in _endless or (served := _load_tokenizer(base_folder)) is None:
         return prompt, {}
 
     flags: list[PromptFlag] = []
@@ -129,16 +134,21 @@ def _template_of(holder: object) -> str | None:
 
 def _render(tokenizer: Tokenizer, template: str | None, messages: Messages, variables: dict[str, Any]) -> TokenIds:
     """As vLLM's chat route and TRL both do it: the template's text, with no special tokens added."""
-    if template is None:
+    if template is None or template in _endless:
         return None
     prompt = messages[-1]["role"] == "user"
     try:
-        text = tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=prompt, tokenize=False, **variables
-        )
+        with own_random_state(), template_time_limit():  # Jinja has loops, and a `random` filter
+            text = tokenizer.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=prompt, tokenize=False, **variables
+            )
+    except TemplateTimeout:
+        logger.warning("A chat template took more than %g s for a short conversation.", TEMPLATE_SECONDS)
+        _endless.add(template)
+        return None
     except Exception:  # a template is a program, and may refuse a conversation in any way
         return None
-    return tuple(tokenizer.encode(text, add_special_tokens=False))
+    return tuple(tokenizer.encode(text[:_MAX_CHARACTERS], add_special_tokens=False))
 
 
 def _prompts(

@@ -1,9 +1,11 @@
 """What lasts from one save to the next."""
 
 import functools
+import time
 from collections.abc import Container
 from pathlib import Path
 
+from servable_lora.artifacts import keys
 from servable_lora.engines.protocol import Engine
 from servable_lora.smoke.settings import Smoke
 from servable_lora.training.live_model import SavedNames
@@ -13,6 +15,7 @@ from servable_lora.training.run_record import RunRecord
 from servable_lora.training.saving.history import OnFailure, SaveHistory
 from servable_lora.training.saving.peft_writer import PeftWriter
 from servable_lora.training.sharding.gather import gather_for
+from servable_lora.training.sharding.ranks import RankError, together
 from servable_lora.training.smoke_scheduler import SmokeScheduler
 from servable_lora.training.upstream import StateDict, Trainer
 
@@ -31,10 +34,12 @@ class TrainingRun:
         self.shards = gather_for(trainer, info.model, info.sharding)
         self.writer = PeftWriter(info.model)
         self.history = SaveHistory(info, on_failure)
-        self.probes = ProbeRecorder(info, trainer.model_wrapped, sharded=bool(self.shards)) if smoke else None
+        self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards) if smoke else None
         self.smoke = SmokeScheduler(info, smoke, self.history) if smoke else None
         self.base_vocab_size: int | None = None
         """Agreed between the ranks, since it decides whether the embeddings are gathered."""
+        self.changed_at = time.time()
+        """When the weights were last updated."""
         self.enabled = True
         """False leaves every later save to the stock code."""
 
@@ -46,11 +51,29 @@ class TrainingRun:
         return SavedNames(self.info.model, self.base_vocab_size)
 
     def gather(self, names: Container[str] | None = None) -> StateDict:
-        """Give the writing ranks these tensors whole, by default the adapters'. Every rank must call it."""
-        names = self.saved_names() if names is None else names
-        if self.shards:
-            return self.shards.gather(names, keep=self.info.writes)
+        """Give the writing ranks these tensors whole, by default the adapters'.
+
+        Every rank must call it. If it fails on one, it raises `RankError` on all.
+        """
+        if self.shards is None:
+            return self._parameters(names or self.saved_names())
+        try:
+            with together(self.info.args.device) as failures:
+                state = self.shards.gather(names or self.saved_names(), failures, keep=self.info.writes)
+        except RankError:
+            self.shards.release()
+            raise
+        return state
+
+    def _parameters(self, names: Container[str]) -> StateDict:
         return {name: tensor for name, tensor in self.info.model.named_parameters() if name in names}
+
+    def prepare_writer(self) -> None:
+        """Let PEFT work out now, and not in the first save, which tensors are an adapter's."""
+        names, is_fsdp = self.saved_names(), self.info.sharding.startswith("fsdp")
+        if self.shards and self.base_vocab_size is not None and not names.has_embeddings:
+            with self.writer.sorted_sets():
+                self.writer.prepare([keys.without_wrappers(n) if is_fsdp else n for n in self._parameters(names)])
 
     def current_weights(self) -> StateDict | None:
         """The adapters as they are now, if this rank knows them. It does not communicate."""

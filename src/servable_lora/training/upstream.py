@@ -15,7 +15,6 @@ class Arguments(Protocol):
     device: torch.device
     world_size: int
     should_save: bool
-    save_on_each_node: bool
     load_best_model_at_end: bool
     ddp_timeout: int
     bf16: bool
@@ -49,7 +48,7 @@ class LoraModel(Protocol):
     def state_dict(self, *, keep_vars: bool) -> StateDict: ...
     def get_input_embeddings(self) -> torch.nn.Module: ...
     def get_output_embeddings(self) -> torch.nn.Module | None: ...
-    def save_pretrained(self, save_directory: str) -> None: ...
+    def save_pretrained(self, save_directory: str, **options: object) -> None: ...
 
 
 class Trainer(Protocol):

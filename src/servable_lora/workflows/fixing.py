@@ -6,7 +6,7 @@ from pathlib import Path
 
 from servable_lora.artifacts.adapter import Adapter, read_adapter
 from servable_lora.artifacts.discovery import Location, locate_last, state_of
-from servable_lora.artifacts.manifest import write_manifest
+from servable_lora.artifacts.manifest import PUBLISHED_LAST, write_manifest
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.artifacts.report import Report
 from servable_lora.engines.choice import TargetOptions
@@ -19,9 +19,9 @@ from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.merge import Merge
 from servable_lora.rules import CheckInput
 from servable_lora.rules.judging import errors_of
-from servable_lora.storage import atomic
+from servable_lora.storage import atomic, temporary
 from servable_lora.storage.paths import StrPath, expanded
-from servable_lora.storage.store import LocalStore
+from servable_lora.storage.store import LocalStore, is_empty
 from servable_lora.workflows.base_values import with_base_values
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_command import RepairCommands, RepairOptions
@@ -67,7 +67,9 @@ def fix(
     _check_paths(out, options, location.folder)
     found = reader.read_one(location).updated(repairs=())
     try:
-        with LocalStore(out.absolute().parent).publish(out.absolute().name) as stage:
+        for folder in (out, out.absolute().parent):
+            temporary.remove_abandoned(folder)
+        with LocalStore(out.absolute().parent).publish(out.absolute().name, PUBLISHED_LAST) as stage:
             result = _repair(reader, found, location, options, stage)
             written = result.folder == stage
             result = result.updated(folder=out) if written else result
@@ -75,7 +77,9 @@ def fix(
             if written:
                 write_manifest(stage, manifest_of(result, report))
     except OSError as error:
-        reason = "it is no longer empty" if out.is_dir() and any(out.iterdir()) else error.strerror
+        reason = (
+            "it is no longer empty" if isinstance(error, FileExistsError) and out.is_dir() else error.strerror or error
+        )
         raise UsageError(f"{out} cannot be written ({reason}). Nothing was changed.") from error
     if not merge:
         report = RepairCommands(reader, base, vllm, options).add_to(report, found, failed=options)
@@ -84,7 +88,7 @@ def fix(
 
 def _check_paths(out: Path, options: RepairOptions, folder: Path) -> None:
     try:
-        if os.path.lexists(out) and (out.is_symlink() or not out.is_dir() or any(out.iterdir())):
+        if os.path.lexists(out) and not (out.is_dir() and is_empty(out)):
             raise UsageError(f"{out} already holds something. Pass a new or empty folder with --out.")
         if out.resolve().is_relative_to(folder.resolve()) or not out.absolute().name:
             raise UsageError(f"{out} is inside the adapter's folder, which fix never changes. Choose another --out.")

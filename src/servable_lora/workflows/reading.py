@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from servable_lora.artifacts.adapter import Adapter, read_adapter
-from servable_lora.artifacts.base_lookup import find_base
-from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.base_lookup import find_base, may_exist
+from servable_lora.artifacts.base_model import BaseModel, read_folder
 from servable_lora.artifacts.discovery import Location, locate, look, state_of
 from servable_lora.artifacts.lora_config import LoraConfig
 from servable_lora.artifacts.manifest import Manifest
@@ -65,6 +65,9 @@ class Reader:
 
     def read_one(self, location: Location) -> Check:
         folder, manifest = location.folder, location.manifest
+        is_recorded = manifest and manifest.base and manifest.base.id == self._given
+        if self._given and not (is_recorded or may_exist(self._given)):
+            raise UsageError(f"The base model {self._given} is not a folder, and cannot be a Hub id. Check --base.")
         if location.error:
             return CheckInput(folder, Adapter(folder_error=location.error), self._options.engine(), location.step)
         progress = self._progress and partial(self._progress, str(folder))
@@ -112,11 +115,23 @@ def _may_be_incomplete(adapter: Adapter, location: Location) -> bool:
     return False
 
 
+def _with_merged_model(check: Check, manifest: Manifest) -> Check:
+    """That the manifest says so does not make a folder a model."""
+    try:
+        model = read_folder(check.folder, str(check.folder))
+        if not (model.modules and "config.json" in manifest.files):
+            raise ReadError("its weights are missing")
+    except ReadError as error:
+        errors = {"": ReadError(f"The manifest is for a merged model, but the folder does not hold one: {error}")}
+        return check.updated(adapter=dataclasses.replace(check.adapter, errors=check.adapter.errors | errors))
+    return check.updated(base=manifest.base or model)
+
+
 def _with_manifest(check: Check, manifest: Manifest) -> Check:
     """A recorded smoke test counts only while the files, the base model and the server are the same."""
     check, smoke = check.updated(repairs=manifest.repairs, recorded_files=manifest.files), manifest.smoke
     if check.is_merged:
-        return check.updated(base=manifest.base)
+        return _with_merged_model(check, manifest)
     same = (
         check.adapter.files == manifest.files
         and (str(check.target.version), check.target.args) == (manifest.target.vllm, manifest.target.args)

@@ -15,6 +15,7 @@ from servable_lora.formats.small_files import read_optional
 from servable_lora.rules.file_rules import repair_refused
 from servable_lora.rules.judging import conversions_for, errors_of
 from servable_lora.storage.paths import StrPath
+from servable_lora.text import as_argument
 from servable_lora.workflows.reading import Reader
 
 
@@ -78,7 +79,7 @@ class RepairCommands:
         }
         flags = [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
         out = self._new_folder(found.folder, "merged" if options.merge else "fixed")
-        return ("servable-lora", "fix", str(found.folder), *["--merge"] * options.merge, *flags, "--out", out)
+        return ("servable-lora", "fix", as_argument(found.folder), *["--merge"] * options.merge, *flags, "--out", out)
 
     def _new_folder(self, source: Path, stem: str) -> str:
         real = Path(os.path.realpath(source))

@@ -1,7 +1,6 @@
 """`serve`: one server command for several adapters."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import UsageError
 from servable_lora.formats.scanning import digest
+from servable_lora.text import shell_command
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.reporting import as_served, report_of, serve_command
 
@@ -48,7 +48,7 @@ def plan_serving(
     checks = [check for path, last in found for check in reader.read_found(path, last)]
     report = Report(tuple(map(report_of, checks)))
     if merged := next((check for check in checks if check.is_merged), None):
-        command = shlex.join(serve_command(merged).argv)
+        command = shell_command(serve_command(merged).argv)
         raise UsageError(f"{merged.folder} is a merged model, which needs no LoRA flags. Run: {command}")
     if report.verdict == "unservable" or not all(check.base for check in checks):
         return ServePlan(report)

@@ -15,8 +15,7 @@ import pytest
 import transformers
 
 from servable_lora import ServableLoRA, verify
-from tests.support import saved, systems, tiny
-from tests.support.adapters import Folder
+from tests.support import faults, saved, systems, tiny
 
 
 def live(trainer):
@@ -71,6 +70,12 @@ def test_a_kill_at_any_moment_leaves_the_old_adapter_or_the_new_or_no_pass(base,
         assert verify(root / "export/latest").verdict == "servable"
         if not killed:
             break
+        if moment % 6 == 0:  # the next run removes what the killed one has left
+            options = {"max_steps": 1, "save_strategy": "no"}
+            tiny.trainer(
+                tiny.lora_model(base), root / "out", [ServableLoRA(export_dir=root / "export")], **options
+            ).train()
+            assert not list(root.glob("*/.*"))
         shutil.rmtree(root)
         shutil.copytree(before, root, symlinks=True)
     assert moment > 15
@@ -93,15 +98,17 @@ def test_a_full_disk_fails_as_it_would_without_us_and_spares_the_earlier_adapter
     assert not list(tmp_path.glob(".*"))
 
 
-def test_a_file_system_that_cannot_sync_or_rename_still_gets_its_checkpoints(base, tmp_path, monkeypatch):
-    def unsupported(*args):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-
-    monkeypatch.setattr(Path, "replace", unsupported)
-    trainer = tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(export_dir=tmp_path / "export")])
+def test_a_mount_of_object_storage_gets_checkpoints_manifests_and_exports(base, tmp_path, monkeypatch):
+    faults.as_object_storage(monkeypatch, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = "Q: {{ messages[-1]['content'] }}"
+    callback = ServableLoRA(export_dir=tmp_path / "export")
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path / "out", [callback], tokenizer)
     trainer.train()
-    saved.assert_holds(tmp_path / "checkpoint-4", live(trainer))
-    assert Folder(tmp_path / "checkpoint-4").outcome() == ("servable",)
+    for name in ("out/checkpoint-4", "export/step-4"):
+        saved.assert_servable(tmp_path / name, live(trainer))
+        assert "servable/chat_template.jinja" in saved.manifest(tmp_path / name)["files"]
+    assert not list(tmp_path.rglob(".*"))
 
 
 def test_a_trainer_that_cannot_be_reached_trains_and_saves_as_usual(base, tmp_path, monkeypatch, caplog):

@@ -10,7 +10,7 @@ from peft import get_peft_model
 from trl import SFTConfig, SFTTrainer
 
 from servable_lora import PreflightError, ServableLoRA
-from servable_lora.training.sharding import buckets, zero3
+from servable_lora.training.sharding import buckets, ranks, zero3
 from tests.support import cpu_ranks, modes, scenarios, tiny
 from tests.support.modes import Witness, independent_gather
 
@@ -182,7 +182,8 @@ def mixed_dtypes(base, output):
     deepspeed.zero.Init(module=model, config_dict_or_path={"train_micro_batch_size_per_gpu": 1})
     assert all(parameter.numel() == 0 for parameter in model)
     shards = zero3.Zero3(model, torch.device("cpu"))
-    shards.gather(before, keep=True)
+    with ranks.together(torch.device("cpu")) as failures:
+        shards.gather(before, failures, keep=True)
     return {"before": before, "after": shards.whole(before)}
 
 

@@ -1,59 +1,42 @@
 """A vLLM server's HTTP routes."""
 
 import contextlib
-import http.client
 import json
 import math
-import urllib.error
-import urllib.request
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from servable_lora.engines.http_client import HttpClient
 from servable_lora.errors import HttpError, NotRunError
+
+_UNLOAD_SECONDS = 10
 
 
 class VllmServer:
-    def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        self._url, self._key, self._timeout = url.rstrip("/").removesuffix("/v1"), key, timeout
-        local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+    def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float]) -> None:
+        self._http, self._seconds_left = HttpClient(url.rstrip("/").removesuffix("/v1"), key), seconds_left
         self._reads_prompts = True
         self.left_loaded = False
 
-    def request(self, route: str, timeout: float | None = None, **body: Any) -> bytes:
-        request = urllib.request.Request(self._url + route, json.dumps(body).encode() if body else None)
-        request.add_header("Content-Type", "application/json")
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        try:
-            with self._opener.open(request, timeout=timeout or self._timeout) as reply:
-                return bytes(reply.read())
-        except urllib.error.HTTPError as error:
-            if error.code in (401, 403):
-                raise NotRunError("The server refused the API key.", "Put its key in VLLM_API_KEY.") from None
-            raise HttpError(error.code, _message(error.read())) from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            reason = "the key cannot be sent" if isinstance(error, ValueError) else cause
-            raise NotRunError(f"The server did not answer ({reason}).", "Check its URL, and that it is up.") from None
+    def request(self, route: str, timeout: float = math.inf, **body: Any) -> bytes:
+        return self._http.request(route, min(timeout, self._seconds_left()), body)
 
     def is_healthy(self) -> bool:
         with contextlib.suppress(NotRunError, HttpError):
-            self.request("/health", timeout=5)
+            self._http.request("/health", 5, {})
             return True
         return False
 
     def version(self) -> str:
         with _as_vllm():
-            return str(json.loads(self.request("/version", min(self._timeout, 30)))["version"])
+            return self._http.without_key(str(json.loads(self.request("/version", 30))["version"]))[:100]
 
     def base_model(self) -> tuple[str, str]:
         with _as_vllm():
             model = next(each for each in json.loads(self.request("/v1/models"))["data"] if not each.get("parent"))
-            return str(model["id"]), str(model.get("root") or model["id"])
+            return str(model["id"]), self._http.without_key(str(model.get("root") or model["id"]))
 
     def tokenize(self, model: str, text: str) -> list[int]:
         with _as_vllm():
@@ -69,7 +52,7 @@ class VllmServer:
             yield name
         finally:
             try:
-                self.request("/v1/unload_lora_adapter", min(self._timeout, 30), lora_name=name)
+                self._http.request("/v1/unload_lora_adapter", _UNLOAD_SECONDS, {"lora_name": name})  # even out of time
             except (HttpError, NotRunError) as error:
                 self.left_loaded |= getattr(error, "status", None) != 404
 
@@ -87,8 +70,6 @@ class VllmServer:
                     "The server's routes for loading adapters are switched off.",
                     "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
                 ) from None
-            if error.status != 500:  # which is how vLLM rejects an adapter
-                raise NotRunError(f"The server answered {error.status} ({error}).", "Try again.") from None
             raise
 
     def log_probabilities(self, model: str, token_ids: Sequence[int]) -> list[float]:
@@ -129,12 +110,5 @@ def _number(value: float | None) -> float:
 def _as_vllm() -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, StopIteration):
+    except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError, OverflowError):
         raise NotRunError("The server does not answer as vLLM does.", "Pass the URL of vLLM itself.") from None
-
-
-def _message(body: bytes) -> str:
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        content = json.loads(body)
-        return str(content.get("error", content)["message"])
-    return body.decode(errors="replace")[:300]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from servable_lora.engines.diagnosis import KnownError
@@ -67,7 +67,7 @@ class Vllm(VllmTarget):
     def for_smoke_test(self, checks: Sequence[Check], *, trust_remote_code: bool) -> "Vllm":
         return self.with_args([*smoke_setup.flags_for(self, checks), *["--trust-remote-code"] * trust_remote_code])
 
-    def connect(self, url: str, key: str | None, timeout: float) -> Server:
+    def connect(self, url: str, key: str | None, seconds_left: Callable[[], float]) -> Server:
         from servable_lora.engines.vllm.client import VllmServer  # a static check should start quickly
 
-        return VllmServer(url, key, timeout)
+        return VllmServer(url, key, seconds_left)

@@ -3,19 +3,32 @@
 An export's files are never changed or removed, because a server reads an adapter's folder again after evicting it.
 """
 
+import bisect
 import contextlib
 import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from servable_lora.artifacts.manifest import Manifest, read_manifest, write_manifest
+from servable_lora.artifacts.manifest import PUBLISHED_LAST, Manifest, read_manifest, write_manifest
 from servable_lora.errors import ReadError
-from servable_lora.storage import atomic
+from servable_lora.storage import atomic, temporary
 from servable_lora.storage.store import LocalStore, Store
-from servable_lora.training.log import log_failure
+from servable_lora.training.log import log_failure, logger
 from servable_lora.training.saving.manifests import SavedAdapter
 
 LATEST = "latest"
+_ATTEMPTS = 100
+
+
+def prepare(export_dir: Path, *, is_resumed: bool) -> None:
+    temporary.remove_abandoned(export_dir)
+    if not is_resumed and any(export_dir.glob("step-*")):
+        logger.warning(
+            "%s holds the exports of an earlier run. They are kept, and this run's are added beside them. Until its "
+            "first servable save, `latest` is still the earlier run's. To keep the runs apart, use a new export_dir.",
+            export_dir,
+        )
 
 
 def export(saved: SavedAdapter, export_dir: Path | None, *, is_first: bool) -> SavedAdapter:
@@ -26,24 +39,33 @@ def export(saved: SavedAdapter, export_dir: Path | None, *, is_first: bool) -> S
         store = LocalStore(export_dir if is_first else export_dir / saved.name)
         name = _publish(store, saved)
         if saved.report.verdict == "servable":
-            store.link(LATEST, name)
+            with log_failure(f"point {store.path(LATEST)} to {name}"):  # some file systems have no links
+                store.link(LATEST, name)
         return saved._replace(export=store.path(name))
     return saved
 
 
 def _publish(store: Store, saved: SavedAdapter) -> str:
-    """A step can be saved with other weights again: after resuming, or once the best checkpoint is loaded."""
-    stem = f"step-{saved.report.step}"
-    names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
-    name = next(name for name in names if not store.path(name).exists() or _holds(store.path(name), saved.manifest))
-    try:
-        if not store.path(name).exists():
-            with store.publish(name) as folder:
-                copy_served_files(saved.check.folder, saved.manifest, folder)
-    except OSError:
-        if not _holds(store.path(name), saved.manifest):  # or else another node's writer came first
-            raise
-    return name
+    """A step can be saved with other weights again: after resuming, by another run, or at the user's call."""
+
+    def name(number: int) -> str:
+        return f"step-{saved.report.step}" + f".{number}" * (number > 1)
+
+    def is_free(number: int) -> bool:
+        return not os.path.lexists(store.path(name(number)))
+
+    checked = 0
+    for _ in range(_ATTEMPTS):
+        limit = next(2**power for power in itertools.count() if is_free(2**power))
+        free = bisect.bisect_left(range(limit), True, lo=1, key=is_free)
+        since = range(checked or max(free - 1, 1), free)  # what other writers have added meanwhile, or else the last
+        if same := next((n for n in (1, *since) if _holds(store.path(name(n)), saved.manifest)), None):
+            return name(same)
+        with contextlib.suppress(FileExistsError), store.publish(name(checked := free), PUBLISHED_LAST) as folder:
+            copy_served_files(saved.check.folder, saved.manifest, folder)
+        if _holds(store.path(name(free)), saved.manifest):
+            return name(free)
+    raise OSError(f"other writers took each of {_ATTEMPTS} names first")
 
 
 def _holds(folder: Path, manifest: Manifest) -> bool:

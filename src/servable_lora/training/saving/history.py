@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-import shlex
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import transformers
@@ -13,13 +13,12 @@ from servable_lora.engines.protocol import Check
 from servable_lora.errors import NotServableError
 from servable_lora.rules.judging import errors_of
 from servable_lora.rules.tensor_rules import zero_update
-from servable_lora.text import count
+from servable_lora.text import as_argument, count, printable, shell_command
 from servable_lora.training.log import format_findings, log_failure, logger
-from servable_lora.training.patching import replaced
+from servable_lora.training.patching import calling_trainer, replaced
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.sharding.ranks import from_every_rank
-from servable_lora.training.upstream import Trainer
 from servable_lora.workflows.reporting import report_of
 
 OnFailure = Literal["warn", "stop", "raise"]
@@ -40,8 +39,8 @@ class SaveHistory:
         self.halted = False
         """Whether a bad checkpoint has ended the run. The same on every rank."""
         self.logged: set[Finding | str] = set()
-        self.kept: list[SavedAdapter] = []
-        """The adapters of the checkpoints, as long as their files exist."""
+        self._places: dict[int | None, tuple[Path, Path | None]] = {}
+        """Each checkpoint's first adapter, and its export."""
         self._checkpoints: dict[int | None, _Checkpoint] = {}
         self._late_failures: list[str] = []
         self._unshared: _Checkpoint | None = None
@@ -58,7 +57,7 @@ class SaveHistory:
         errors = sum(len(_errors(each)) for each in report.adapters)
         self._unshared = _Checkpoint(report.verdict, errors, "\n".join(failures) or None)
         self._checkpoints[saved[0].report.step] = self._unshared
-        self.kept = [each for each in [*self.kept, *saved] if each.place]
+        self._places[saved[0].report.step] = (saved[0].check.folder, saved[0].export)
         if failures and self._on_failure != "warn":
             # The checkpoint completes, so that it resumes, but it must not displace a good one here or on the Hub.
             self._changed_arguments.enter_context(replaced(self._info.args, "save_total_limit", None))
@@ -75,7 +74,7 @@ class SaveHistory:
         if is_final and report.verdict != "servable" and self._checkpoints[report.step].verdict != "unservable":
             self._checkpoints[report.step] = _Checkpoint(report.verdict, len(_errors(report)), _headline(check, report))
 
-    def act_on_checkpoint(self, trainer: Trainer, control: Any) -> None:
+    def act_on_checkpoint(self, control: Any) -> None:
         """Called on every rank once a checkpoint is complete, so that they log it and end together."""
         shared = [each for each in from_every_rank(self._unshared) if each]
         self._unshared = None
@@ -86,32 +85,43 @@ class SaveHistory:
             "servable_errors": float(max(each.errors for each in shared)),
         }
         with log_failure("log the verdict"):
-            transformers.Trainer.log(trainer, metrics)  # with its own `log`, TRL would flush its running averages
+            transformers.Trainer.log(calling_trainer(), metrics)  # TRL's own `log` would flush its running averages
         failure = next((each.failure for each in shared if each.failure), None)
         if failure is None or self._on_failure == "warn":
             return
         self.halted = True
         if self._on_failure == "raise":
-            self.finish()
+            with log_failure("sum up the checkpoints"):
+                self.finish(None)
             raise NotServableError(failure)
         control.should_training_stop = True
         if self._info.writes:
             logger.error('Training stops at this checkpoint (on_failure="stop").')
 
-    def finish(self) -> None:
+    def finish(self, best_step: int | None) -> None:
+        """`best_step` is that of the checkpoint that `load_best_model_at_end` has loaded."""
         self._changed_arguments.close()
         if not (checkpoints := self._checkpoints):
             return
         good = sum(each.verdict == "servable" for each in checkpoints.values())
-        usable = [each for each in self.kept if each.place and checkpoints[each.report.step].verdict == "servable"]
-        last = max(usable, key=lambda each: each.report.step or 0, default=None)
-        newest = last and (last.check.folder if last.check.folder.is_dir() else last.export)
-        ending = f" The newest is {newest}." if newest else " Checkpoint rotation has deleted them." if good else ""
+        places = {
+            step: found
+            for step, paths in self._places.items()
+            if checkpoints[step].verdict == "servable" and (found := [p for p in paths if p and p.is_dir()])
+        }
+        chosen = best_step if best_step in places else max(places, key=lambda step: step or 0, default=None)
+        ending = ""
+        if best_step and chosen != best_step:
+            ending = f" The best one, from step {best_step}, is not known to be servable."
+        if places:
+            ending += f" The {'best' if chosen == best_step else 'newest'} is {places[chosen][0]}."
+        elif good:
+            ending += " Checkpoint rotation has deleted them."
         if unsure := sum(each.verdict == "inconclusive" for each in checkpoints.values()):
             ending += f" No error was found in {unsure}, but something could not be checked."
-        if last:
-            ending += f" Serve it with: servable-lora serve {shlex.quote(str(last.place))}"
-        level = logging.WARNING if any(each.failure for each in checkpoints.values()) or not newest else logging.INFO
+        if places:
+            ending += f" Serve it with: {shell_command(['servable-lora', 'serve', as_argument(places[chosen][-1])])}"
+        level = logging.WARNING if any(each.failure for each in checkpoints.values()) or not places else logging.INFO
         logger.log(level, "Servable: %d of %s.%s", good, count(len(checkpoints), "checkpoint"), ending)
 
     def warn_once(self, message: str) -> None:
@@ -141,7 +151,7 @@ class SaveHistory:
 
 
 def _headline(check: Check, report: AdapterReport) -> str:
-    return f"{report.path} is {VERDICT_WORDS[report.verdict]} on {check.target}"
+    return f"{printable(report.path)} is {VERDICT_WORDS[report.verdict]} on {check.target}"
 
 
 def _errors(report: AdapterReport) -> list[Finding]:

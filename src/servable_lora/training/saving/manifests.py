@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from servable_lora.artifacts.adapter import digests_in
+from servable_lora.artifacts.adapter import digests_in, holds_adapter
+from servable_lora.artifacts.discovery import look
 from servable_lora.artifacts.manifest import Manifest, write_manifest
+from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.artifacts.report import AdapterReport
 from servable_lora.engines.protocol import Check
 from servable_lora.training.log import log_failure
@@ -33,11 +35,18 @@ def write_all(
     folder: Path, subfolders: Mapping[str, str], checks: Mapping[str, Check], libraries: dict[str, str]
 ) -> list[SavedAdapter]:
     """Beside each adapter, and in each folder that a user might give for it."""
-    first = None if any(subfolders[name] == "." for name in checks) else next(iter(checks), None)
+    has_own = any(subfolders[name] == "." for name in checks) or (holds_adapter(folder) and _has_own_manifest(folder))
+    first = None if has_own else next(iter(checks), None)
     places = {name: [folder / subfolders[name], *[folder] * (name == first)] for name in checks}
     return [
         write(name, check, [p for p in places[name] if p != check.folder], libraries) for name, check in checks.items()
     ]
+
+
+def _has_own_manifest(folder: Path) -> bool:
+    """Whether an earlier save has verified the adapter in the folder itself, which a pointer would hide."""
+    manifest = look(folder, (), None).manifest
+    return manifest is not None and manifest.adapter_path in (".", f"{SERVING_FOLDER}/default")
 
 
 def write(name: str, check: Check, parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:

@@ -6,17 +6,19 @@ The answer changes only if the model or the call does.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from peft import PeftModel, get_peft_model_state_dict, peft_model
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE
 from servable_lora.training import live_model
-from servable_lora.training.patching import Call, argument, invoke, replaced
+from servable_lora.training.patching import Call, argument, replaced
 from servable_lora.training.upstream import LoraModel, StateDict
 
 _DEFAULTS = {"safe_serialization": True, "is_main_process": True}
@@ -43,33 +45,30 @@ class PeftWriter:
 
     @contextlib.contextmanager
     def sorted_sets(self) -> Iterator[None]:
-        """PEFT writes a set in its process's order. Nodes that share a folder would then spoil each other's hashes."""
+        """PEFT writes a set in its process's order. Ranks that share a folder would then write different bytes."""
         with contextlib.ExitStack() as stack:
             for config in self._model.peft_config.values():
                 for name in [name for name, value in vars(config).items() if isinstance(value, set)]:
                     stack.enter_context(replaced(config, name, sorted(getattr(config, name))))
             yield
 
-    def write(
-        self,
-        save_pretrained: Callable[..., Any],
-        call: Call,
-        changes: dict[str, Any],
-        folder: Path,
-        *,
-        may_repeat: bool,
-    ) -> None:
-        """Make the user's call with `changes` to its arguments, into `folder`."""
+    def prepare(self, names: Sequence[str]) -> None:
+        """Watch PEFT save a state dict of these names, with one value in each tensor."""
+        stock, options = type(self._model).save_pretrained, {"save_embedding_layers": False}
+        if is_stock(stock):
+            state = {name: torch.zeros(1, 1, device="cpu") for name in names}
+            with tempfile.TemporaryDirectory() as folder:
+                self.save(
+                    Path(folder), state, options, lambda to: stock(self._model, str(to), state_dict=state, **options)
+                )
 
-        def stock(to: Path) -> None:
-            invoke(save_pretrained, call, save_directory=str(to), **changes)
-
-        if may_repeat and is_stock(save_pretrained):
-            options = {**call.arguments, **call.kwargs, **changes}
-            others = {name: options[name] for name in options.keys() - {"save_directory", "state_dict", "kwargs"}}
-            self.save(folder, options["state_dict"], others, stock)
-        else:
-            stock(folder)
+    def write(self, stock: Callable[..., object], options: dict[str, Any] | None, folder: Path) -> None:
+        """`stock` is the user's call. `options` are its arguments, if it may be repeated without PEFT."""
+        if options is None:
+            stock(save_directory=str(folder))
+            return
+        others = {name: options[name] for name in options.keys() - {"save_directory", "state_dict", "kwargs"}}
+        self.save(folder, options["state_dict"], others, lambda to: stock(save_directory=str(to)))
 
     def save(self, folder: Path, state: StateDict, options: dict[str, Any], stock: Callable[[Path], object]) -> None:
         """`stock` calls PEFT's own `save_pretrained` with `state` and `options`."""
@@ -84,7 +83,7 @@ class PeftWriter:
                 self._files = self._learn(folder, state)
 
     def _describe(self, state: StateDict) -> object:
-        return list(state), repr(self._model.peft_config)
+        return set(state), repr(self._model.peft_config)
 
     def _write(self, folder: Path, state: StateDict) -> None:
         for name, content in self._files.items():

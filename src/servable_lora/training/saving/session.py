@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,19 +10,23 @@ from typing import Any, TypeVar
 
 import torch
 
-from servable_lora.artifacts.adapter import holds_adapter
+from servable_lora.artifacts.adapter import WEIGHTS_FILES, holds_adapter
+from servable_lora.storage import temporary
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, argument, invoke, replaced
 from servable_lora.training.saving import exports, manifests
 from servable_lora.training.saving.conversion import read_in_servable_form
+from servable_lora.training.saving.peft_writer import is_stock
 from servable_lora.training.saving.staging import EmptyWeightsError, save_staged
-from servable_lora.training.sharding.buckets import GatherMemoryError
+from servable_lora.training.sharding.ranks import RankError
 from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import StateDict
 
 T = TypeVar("T")
 
+_WRITER_WAIT_SECONDS = 5
+_CLOCK_STEP = 0.01  # the kernel's clock for file times lags by up to this much
 _NO_COPY = (
     "the model is sharded, and this rank holds no current copy of the adapter. "
     "Call trainer.save_model() on every rank, which gathers one (under FSDP, with FULL_STATE_DICT)"
@@ -42,22 +47,25 @@ class SaveSession:
     """The initial adapter, if PEFT was asked to convert to plain LoRA as it saves."""
     verifies: bool = True
     """False once it is clear that the folder gets no new adapter from this session."""
+    _gathered: bool = False
+    _written: bool = False
 
     def run(self, write: Callable[[], T]) -> T:
         """`write` is the stock save. It calls `save_pretrained`, which leads to `write_adapters` below."""
         training, probes, smoke = self.training, self.training.probes, self.training.smoke
 
         # 1. Gather and write, on every rank that the user or the trainer called.
-        probe = probes.record() if probes and self.is_checkpoint else None
+        started, probe = time.time(), probes.record() if probes and self.is_checkpoint else None
         with self._gathering_only_adapters():
             result = write()
-        if not training.info.writes or not (self.verifies or (self.is_checkpoint and not holds_adapter(self.folder))):
+        if not training.info.writes:
             return result
 
         # The rest is for the ranks that write files. It does not communicate, and its failure does not fail the save.
         with log_failure(f"verify {self.folder}"):
             record, folders = training.record, live_model.adapter_folders(training.info.model)
-            names = [name for name in self.selected_adapters or folders if name not in record.frozen_adapters]
+            trained = [name for name in folders if name not in record.frozen_adapters]
+            names = [name for name in trained if self._has_saved(name, self.folder / folders[name], started)]
 
             # 2. Read each adapter back, check it, and convert it if the engine needs another form.
             checks = {
@@ -73,12 +81,19 @@ class SaveSession:
 
             # 4. Write the manifests, and 5. export.
             saved = manifests.write_all(self.folder, folders, checks, record.libraries)
-            saved = [exports.export(each, training.export_dir, is_first=each is saved[0]) for each in saved]
+            saved = [exports.export(each, training.export_dir, is_first=each.name == trained[0]) for each in saved]
 
             training.history.add(saved, is_checkpoint=self.is_checkpoint)
             if smoke and self.is_checkpoint:
-                smoke.test_in_background(checks.values())
+                smoke.add_checkpoint(saved)
         return result
+
+    def _has_saved(self, name: str, folder: Path, since: float) -> bool:
+        """An earlier save's files must not get this one's manifest. A checkpoint without an adapter is reported."""
+        if self.is_checkpoint and not holds_adapter(folder):
+            return True
+        is_new = self._written or not holds_adapter(folder) or _is_being_saved(folder, since)  # a subclass may save
+        return self.verifies and is_new and name in (self.selected_adapters or [name])
 
     @contextlib.contextmanager
     def _gathering_only_adapters(self) -> Iterator[None]:
@@ -91,47 +106,92 @@ class SaveSession:
     def _gather(self, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         try:
             adapters = self.training.gather()
-        except (GatherMemoryError, AttributeError, TypeError) as error:  # these occur on every rank alike
+        except RankError as error:
             self.training.history.warn_once(
                 f"Could not gather only the adapter ({error}). The trainer's own gather is used."
             )
             return stock(*args, **kwargs)
+        finally:
+            self._gathered = True
         # The stock trainer only hands the result to `save_pretrained`. Others may need the whole model.
         return adapters if self.training.info.saves_only_adapters else stock(*args, **kwargs)
 
     def write_adapters(self, save_pretrained: Callable[..., Any], call: Call) -> Any:
         """It does not communicate, because users call `save_pretrained` on one rank as often as on all."""
+        stock_errors: list[Exception] = []
+        changes: dict[str, Any] = {}
+
+        def stock(**more: Any) -> Any:
+            try:
+                return invoke(save_pretrained, call, **changes, **more)
+            except Exception as error:
+                stock_errors.append(error)
+                raise
+
+        with log_failure(f"save to {self.folder} through a hidden folder", unless=stock_errors):
+            return self._write_staged(stock, call, changes, may_repeat=is_stock(save_pretrained))
+        # A fault of ours must not cost the save.
+        if self.training.shards and not (self._gathered or changes.get("state_dict")):
+            return self._refuse(_NO_COPY)
+        self._written = True
+        return stock()
+
+    def _write_staged(self, stock: Callable[..., Any], call: Call, changes: dict[str, Any], *, may_repeat: bool) -> Any:
+        """`changes` gets the arguments that `stock` must add to the user's call."""
         training, names = self.training, self.training.saved_names()
         is_main = argument(call, "is_main_process", True)
-        writes = is_main and training.info.writes
-        self.verifies &= writes
-        changes = training.writer.embedding_choice(
+        self.verifies &= bool(is_main)
+        changes |= training.writer.embedding_choice(
             call, resized=training.base_vocab_size is None or names.has_embeddings
         )
 
         if training.shards and not _is_whole(argument(call, "state_dict"), names):
-            if not writes:
-                return None
+            if not (is_main and training.info.writes):
+                return self._report_if_left_stale() if is_main and not self._gathered else None
             changes["state_dict"] = training.shards.whole(names)
             if changes["state_dict"] is None:
                 return self._refuse(_NO_COPY)
         if not is_main:
-            return invoke(save_pretrained, call, **changes)
-        write = functools.partial(
-            training.writer.write, save_pretrained, call, changes, may_repeat=bool(training.shards)
-        )
+            return stock()
+        options = {**call.arguments, **call.kwargs, **changes} if may_repeat and training.shards else None
         try:
-            # When every rank saves to one folder, the others must not replace what the writing rank has verified.
-            with training.writer.sorted_sets() if training.info.args.save_on_each_node else contextlib.nullcontext():
-                save_staged(self.folder, write, replace=writes)
+            with training.writer.sorted_sets() if training.info.args.world_size > 1 else contextlib.nullcontext():
+                save_staged(
+                    self.folder,
+                    functools.partial(training.writer.write, stock, options),
+                    is_writer=training.info.writes,
+                )
         except EmptyWeightsError:
-            self._refuse("the adapter's tensors were empty or missing")
+            return self._refuse("the adapter's tensors were empty or missing")
+        self._written = True
         return None
 
+    def _report_if_left_stale(self) -> None:
+        """This rank has no weights to write. That is harmless if the writing rank makes the same call."""
+        deadline = time.monotonic() + _WRITER_WAIT_SECONDS
+        folders = [self.folder / inner for inner in live_model.adapter_folders(self.training.info.model).values()]
+        while any(map(holds_adapter, folders)):
+            if any(_is_being_saved(folder, self.training.changed_at) for folder in [self.folder, *folders]):
+                return
+            if time.monotonic() > deadline:
+                self._refuse("the model is sharded, so only rank 0 can save it, and rank 0 has not begun to")
+                return
+            time.sleep(0.02)
+
     def _refuse(self, reason: str) -> None:
-        earlier = " The adapter in that folder is from an earlier save." if holds_adapter(self.folder) else ""
+        earlier = " Any adapter in that folder is from an earlier save." if self.folder.exists() else ""
         logger.error("No weights were written to %s: %s.%s", self.folder, reason, earlier)
         self.verifies = False
+
+
+def _is_being_saved(folder: Path, since: float) -> bool:
+    """Whether a save into it is running, or has been made since then."""
+    with contextlib.suppress(OSError):
+        ours = [
+            path for path in folder.iterdir() if path.name in WEIGHTS_FILES or path.name.startswith(temporary.PREFIX)
+        ]
+        return any(path.stat().st_mtime >= since - _CLOCK_STEP for path in ours)
+    return False
 
 
 def _is_whole(state: StateDict | None, names: live_model.SavedNames) -> bool:

@@ -1,39 +1,41 @@
 """Letting PEFT write to a hidden folder, so that its files reach their place whole or not at all."""
 
+import contextlib
+import filecmp
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from servable_lora.artifacts.adapter import SAFETENSORS_FILE
+from servable_lora.artifacts.adapter import SAFETENSORS_FILE, WEIGHTS_FILES
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.manifest import MANIFEST_FILE
 from servable_lora.formats.headers import read_header
-from servable_lora.storage import atomic
+from servable_lora.storage import atomic, temporary
+from servable_lora.training.log import logger
 
 
 class EmptyWeightsError(Exception):
     """The save would have written weights without values."""
 
 
-def save_staged(folder: Path, save: Callable[[Path], object], *, replace: bool) -> None:
-    """Run `save` on a hidden folder and move its files into `folder`. Without `replace`, existing files stay."""
-    hidden = folder / atomic.temporary_name()
-    stage = hidden / "adapter"  # on resuming, Trainer loads every direct subfolder that holds weights
-    try:
-        try:
-            stage.mkdir(parents=True)
-            if (folder / "README.md").is_file():  # PEFT updates the model card that it finds
-                shutil.copyfile(folder / "README.md", stage / "README.md")
-        except OSError:
-            save(folder)  # to succeed or fail as it would without us
-            return
+def save_staged(folder: Path, save: Callable[[Path], object], *, is_writer: bool) -> None:
+    """Run `save` on a hidden folder and move its files into `folder`.
+
+    When every rank saves to one folder, they all have the same bytes. The writing rank may already have verified its
+    files, so another rank replaces only what differs.
+    """
+    temporary.remove_abandoned(folder)
+    with temporary.hidden_folder(folder) as hidden:
+        stage = hidden / "adapter"  # on resuming, Trainer loads every direct subfolder that holds weights
+        stage.mkdir(parents=True)
+        if (folder / "README.md").is_file():  # PEFT updates the model card that it finds
+            shutil.copyfile(folder / "README.md", stage / "README.md")
         save(stage)
         files = sorted(path for path in stage.rglob("*") if path.is_file())
         if any(_is_empty(path) for path in files if path.name == SAFETENSORS_FILE):
             raise EmptyWeightsError
-        _publish({path: folder / path.relative_to(stage) for path in files}, replace)
-    finally:
-        shutil.rmtree(hidden, ignore_errors=True)
+        for parent in {path.parent for path in files}:
+            _publish([path for path in files if path.parent == parent], folder / parent.relative_to(stage), is_writer)
 
 
 def _is_empty(path: Path) -> bool:
@@ -41,17 +43,42 @@ def _is_empty(path: Path) -> bool:
     return not entries or any(0 in entry.shape for entry in entries)
 
 
-def _publish(moves: dict[Path, Path], replace: bool) -> None:
+def _publish(files: list[Path], folder: Path, is_writer: bool) -> None:
     """In an order that never shows new weights beside an old config, or the reverse, if the process is killed."""
-    configs = {source: destination for source, destination in moves.items() if source.name == CONFIG_FILE}
-    for source, destination in configs.items():
-        if replace and destination.is_file() and destination.read_bytes() != source.read_bytes():
-            destination.unlink()
-    for source, destination in sorted(moves.items(), key=lambda move: move[0] in configs):
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            atomic.move(source, destination, replace=replace)
-        except OSError:  # object stores mounted as folders may not sync or rename
-            shutil.copyfile(source, destination)
-    for destination in configs.values() if replace else ():
-        destination.with_name(MANIFEST_FILE).unlink(missing_ok=True)  # it describes the files that have gone
+    folder.mkdir(parents=True, exist_ok=True)
+    config, manifest = files[0].with_name(CONFIG_FILE), folder / MANIFEST_FILE
+    manifest_then = _identity(manifest)
+    changed = [path for path in files if is_writer or not _is_same(path, folder / path.name)]
+    if is_writer and config in files and not _is_same(config, folder / CONFIG_FILE):
+        (folder / CONFIG_FILE).unlink(missing_ok=True)
+    for path in sorted(changed, key=lambda path: path == config):
+        if path.name in WEIGHTS_FILES and config in files:
+            with atomic.unless_unsupported():
+                shutil.copymode(config, path)  # safetensors ignores the umask, and lets only the owner read
+        atomic.move(path, folder / path.name)
+        if path.name in WEIGHTS_FILES:
+            _set_aside(folder, WEIGHTS_FILES[: WEIGHTS_FILES.index(path.name)])
+    if any(path.name in (CONFIG_FILE, *WEIGHTS_FILES) for path in changed) and _identity(manifest) == manifest_then:
+        manifest.unlink(missing_ok=True)  # it describes the files that have gone
+
+
+def _set_aside(folder: Path, names: tuple[str, ...]) -> None:
+    """PEFT and the engines would load these files of an earlier save, and not the new one."""
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.move(folder / name, folder / f"{name}.old")
+            logger.warning(
+                "%s is from an earlier save, and would hide the new weights. It now ends in .old.", folder / name
+            )
+
+
+def _is_same(new: Path, old: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return filecmp.cmp(new, old, shallow=False)
+    return False
+
+
+def _identity(path: Path) -> object:
+    with contextlib.suppress(OSError):
+        return (status := path.stat()).st_ino, status.st_mtime_ns
+    return None

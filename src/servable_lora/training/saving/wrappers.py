@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts.adapter import PISSA_HELPERS
-from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, argument, invoke, replaced, wrap_method
 from servable_lora.training.saving import hub_push
@@ -29,7 +28,7 @@ class SaveWrappers:
 
     def _save_model(self, trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
         training = self._training
-        if not training.enabled or live_model.lora_model(trainer.model) is not training.info.model:  # merged, say
+        if not training.enabled or id(training.info.model) not in map(id, trainer.model.modules()):  # merged, say
             return invoke(original, call)
         folder = Path(argument(call, "output_dir") or trainer.args.output_dir)
         by_trainer = argument(call, "_internal_call", False)
@@ -63,9 +62,14 @@ class SaveWrappers:
             folder,
             selected_adapters=argument(call, "selected_adapters"),
             converted_against=initial and Path(initial),
-            verifies=folder.name not in PISSA_HELPERS,
+            verifies=folder.name not in PISSA_HELPERS and not _is_weight_sync(folder, call),
         )
         return session.run(functools.partial(session.write_adapters, original, call))
+
+
+def _is_weight_sync(folder: Path, call: Call) -> bool:
+    """TRL's asynchronous trainers hand vLLM the adapter at every step, in a hidden folder that they soon delete."""
+    return folder.name.startswith(".") and argument(call, "state_dict") is not None
 
 
 def _save_what_stock_omits(trainer: Trainer, session: SaveSession) -> None:

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from servable_lora.training.sharding.ranks import Failures
+
 BUCKET_BYTES = 64 << 20
-
-
-class GatherMemoryError(Exception):
-    """A rank lacks the memory for the gather. Every rank raises it."""
 
 
 class _Piece(NamedTuple):
@@ -20,38 +18,35 @@ class _Piece(NamedTuple):
 
 
 def all_gather(
-    shards: Sequence[torch.Tensor], *, group: Any, device: torch.device, keep: bool, bucket_bytes: int
+    shards: Sequence[torch.Tensor], failures: Failures, *, group: Any, device: torch.device, keep: bool
 ) -> list[torch.Tensor] | None:
     """Join each flat shard with its peers, in rank order, in host memory. A shard has one size on all ranks.
 
     The shards travel as bytes, so they may differ in dtype, and in buckets, so the device needs at most
-    `bucket_bytes` more. Every rank must call this. Those that do not `keep` the result get None.
+    `BUCKET_BYTES` more. Every rank must call this within `together`. Those that do not `keep` the result get None.
     """
     world = dist.get_world_size(group)
     sources = [shard.detach().view(torch.uint8) for shard in shards]
     # A bucket holds what is sent, what is received, the backend's own copy of that, and a little to spare.
-    capacity = min(max(bucket_bytes // (2 * world + 2), 1), sum(map(len, sources)))
-    failures = torch.zeros(1, device=device)
-    try:
-        sent = torch.empty(capacity, dtype=torch.uint8, device=device)
-        received = torch.empty(world * capacity, dtype=torch.uint8, device=device)
-        results = [torch.empty(world, len(s), dtype=torch.uint8, device="cpu") for s in sources] if keep else None
-    except (MemoryError, RuntimeError):
-        failures += 1  # raising alone would leave the other ranks waiting
-    dist.all_reduce(failures)
-    if failures.item():
-        raise GatherMemoryError("a rank is out of memory")
+    capacity = min(max(BUCKET_BYTES // (2 * world + 2), 1), sum(map(len, sources)))
+    sent = torch.empty(capacity, dtype=torch.uint8, device=device)
+    received = torch.empty(world * capacity, dtype=torch.uint8, device=device)
+    results = [torch.empty(world, len(s), dtype=torch.uint8, device="cpu") for s in sources] if keep else None
+    buckets = list(_buckets([len(source) for source in sources], capacity))
+    failures.agree()
 
-    for pieces in _buckets([len(source) for source in sources], capacity):
+    for pieces in buckets:
         size = pieces[-1].in_bucket.stop
-        for piece in pieces:
-            sent[piece.in_bucket] = sources[piece.shard][piece.in_shard]
         rows = received[: world * size].view(world, size)
+        with failures:
+            for piece in pieces:
+                sent[piece.in_bucket] = sources[piece.shard][piece.in_shard]
         dist.all_gather(list(rows), sent[:size], group=group)
         if results is not None:
-            rows = rows.cpu()
-            for piece in pieces:
-                results[piece.shard][:, piece.in_shard] = rows[:, piece.in_bucket]
+            with failures:
+                rows = rows.cpu()
+                for piece in pieces:
+                    results[piece.shard][:, piece.in_shard] = rows[:, piece.in_bucket]
     if results is None:
         return None
     return [result.view(-1).view(shard.dtype) for result, shard in zip(results, shards, strict=True)]

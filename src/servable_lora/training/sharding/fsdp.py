@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from servable_lora.artifacts import keys
 from servable_lora.training.sharding.gather import Gather, same_bits
+from servable_lora.training.sharding.ranks import Failures
 from servable_lora.training.upstream import LoraModel, StateDict, Trainer
 
 
@@ -37,9 +38,12 @@ class _Fsdp(ABC):
         state_dict_type = str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
         return [(trainer.accelerator, "get_state_dict")] if "FULL_STATE_DICT" in state_dict_type else []
 
-    def gather(self, names: Container[str], *, keep: bool) -> StateDict:
+    def gather(self, names: Container[str], failures: Failures, *, keep: bool) -> StateDict:
         self.release()
-        copy = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._wholes(names) if keep}
+        copy: StateDict = {}
+        for name, tensor in self._wholes(names, failures):
+            with failures:
+                copy |= {name: tensor.detach().to("cpu", copy=True)} if keep else {}
         if keep:
             self._copy = copy
             self._shards_then = {name: shard.detach().to("cpu", copy=True) for name, shard in self._shards(names)}
@@ -54,7 +58,10 @@ class _Fsdp(ABC):
         self._copy, self._shards_then = None, {}
 
     @abstractmethod
-    def _wholes(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]: ...
+
+    @abstractmethod
+    def _wholes(self, names: Container[str], failures: Failures) -> Iterator[tuple[str, torch.Tensor]]:
         """Assemble each tensor in turn, with the other ranks."""
 
     @abstractmethod
@@ -65,10 +72,14 @@ class _Fsdp(ABC):
 class Fsdp1(_Fsdp):
     """The parameters of each wrapped unit are flattened into one. `model` is the outermost wrapper."""
 
-    def _wholes(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
+        return {unit: unit.module for unit in FullyShardedDataParallel.fsdp_modules(self._model)}
+
+    def _wholes(self, names: Container[str], failures: Failures) -> Iterator[tuple[str, torch.Tensor]]:
         self._model.check_is_root()  # before any forward pass, an inner unit would take itself for the root
         for unit, modules in self._units(names).items():
-            with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+            failures.agree()
+            with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False), failures:
                 yield from ((name, tensor) for name, tensor in _own_tensors(modules) if name in names)
 
     def _shards(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -103,10 +114,14 @@ class Fsdp2(_Fsdp):
 
     _sharded: Mapping[str, Any] = {}
 
-    def _wholes(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
+        return {module: module for module in self._model.modules() if hasattr(module, "reshard")}
+
+    def _wholes(self, names: Container[str], failures: Failures) -> Iterator[tuple[str, torch.Tensor]]:
         self._sharded = _among(self._model.state_dict(keep_vars=True).items(), names)
         for name, tensor in ((name, tensor.detach()) for name, tensor in self._sharded.items()):
             on_device = tensor.to(self._device)  # it may be offloaded
+            failures.agree()
             yield name, on_device.full_tensor() if isinstance(on_device, DTensor) else tensor
 
     def _shards(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:

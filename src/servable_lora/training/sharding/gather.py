@@ -1,10 +1,11 @@
 """What a save needs from a sharded model."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Protocol
 
 import torch
 
+from servable_lora.training.sharding.ranks import Failures
 from servable_lora.training.upstream import LoraModel, StateDict, Trainer
 
 
@@ -20,11 +21,15 @@ class Gather(Protocol):
         There are none where it saves no model at all.
         """
 
-    def gather(self, names: Container[str], *, keep: bool) -> StateDict:
+    def gather(self, names: Container[str], failures: Failures, *, keep: bool) -> StateDict:
         """Copy these entries of the state dict to the ranks that `keep` them; the others get nothing.
 
-        Every rank must call it.
+        Every rank must call it, within `together`. It must `agree` before its first collective call, and must hold
+        back in `failures` whatever can fail between that and its last.
         """
+
+    def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
+        """For `forward_together`."""
 
     def whole(self, names: Container[str]) -> StateDict | None:
         """These entries as they are now, or None if this rank cannot know them all."""
@@ -38,7 +43,7 @@ def gather_for(trainer: Trainer, model: LoraModel, sharding: str) -> Gather | No
     if sharding == "zero3":
         from servable_lora.training.sharding import zero3
 
-        return zero3.Zero3(model, trainer.args.device) if zero3.can_gather(trainer) else None
+        return zero3.Zero3(model, trainer.args.device, trainer.deepspeed) if zero3.can_gather(trainer) else None
     if sharding.startswith("fsdp"):
         from servable_lora.training.sharding import fsdp
 

@@ -6,7 +6,8 @@ every rank's has the same size (deepspeed/runtime/zero/partition_parameters.py, 
 
 import contextlib
 import functools
-from collections.abc import Callable, Container
+import weakref
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -18,6 +19,7 @@ from servable_lora.training.log import logger
 from servable_lora.training.patching import replaced
 from servable_lora.training.sharding import buckets
 from servable_lora.training.sharding.gather import same_bits
+from servable_lora.training.sharding.ranks import Failures
 from servable_lora.training.upstream import LoraModel, StateDict, Trainer
 
 if TYPE_CHECKING:
@@ -45,8 +47,9 @@ class _Copy:
 class Zero3:
     """The `Gather` of a model under ZeRO-3."""
 
-    def __init__(self, model: LoraModel, device: torch.device) -> None:
+    def __init__(self, model: LoraModel, device: torch.device, engine: object = None) -> None:
         self._model, self._device = model, device
+        self._engine = weakref.ref(engine) if engine else lambda: None  # the model must not keep the optimizer alive
         self._copies: dict[torch.Tensor, _Copy] = {}
         self._watch = contextlib.ExitStack()
         self._warned = False
@@ -56,11 +59,15 @@ class Zero3:
         routes = [(trainer.accelerator, "get_state_dict"), (trainer.deepspeed, "_zero3_consolidated_16bit_state_dict")]
         return [route for route in routes if hasattr(*route)]
 
-    def gather(self, names: Container[str], *, keep: bool) -> StateDict:
+    def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
+        """DeepSpeed may prefetch parameters as it enters any module."""
+        return {module: module for module in self._model.modules()}
+
+    def gather(self, names: Container[str], failures: Failures, *, keep: bool) -> StateDict:
         self.release()
         entries = self._entries(names)
         if parameters := [tensor for tensor in dict.fromkeys(entries.values()) if _is_partitioned(tensor)]:
-            self._copy(parameters, keep)
+            self._copy(parameters, failures, keep)
         return {n: self._copies[t].whole if t in self._copies else t.detach() for n, t in entries.items() if keep}
 
     def whole(self, names: Container[str]) -> StateDict | None:
@@ -81,38 +88,43 @@ class Zero3:
     def _entries(self, names: Container[str]) -> StateDict:
         return {name: tensor for name, tensor in self._model.state_dict(keep_vars=True).items() if name in names}
 
-    def _copy(self, parameters: list["_Parameter"], keep: bool) -> None:
+    def _copy(self, parameters: list["_Parameter"], failures: Failures, keep: bool) -> None:
         if all(map(_has_plain_shard, parameters)) and len({p.ds_process_group for p in parameters}) == 1:
-            wholes = self._gather_flat(parameters, keep)
+            wholes = self._gather_flat(parameters, failures, keep)
         else:
-            wholes = self._gather_singly(parameters, keep)
+            wholes = self._gather_singly(parameters, failures, keep)
         if wholes is not None:
             for parameter, whole in zip(parameters, wholes, strict=True):
                 shard = parameter.ds_tensor.to("cpu", copy=True) if _has_plain_shard(parameter) else None
                 self._copies[parameter] = _Copy(whole, shard, _version(parameter))
             self._watch_write_backs()
 
-    def _gather_flat(self, parameters: list["_Parameter"], keep: bool) -> list[torch.Tensor] | None:
+    def _gather_flat(self, parameters: list["_Parameter"], failures: Failures, keep: bool) -> list[torch.Tensor] | None:
         """One all-gather per bucket, which changes nothing of DeepSpeed's state."""
         padded = buckets.all_gather(
             [parameter.ds_tensor for parameter in parameters],
+            failures,
             group=parameters[0].ds_process_group,
             device=self._device,
             keep=keep,
-            bucket_bytes=buckets.BUCKET_BYTES,
         )
         return padded and [flat[: p.ds_numel].view(p.ds_shape) for flat, p in zip(padded, parameters, strict=True)]
 
-    def _gather_singly(self, parameters: list["_Parameter"], keep: bool) -> list[torch.Tensor] | None:
+    def _gather_singly(
+        self, parameters: list["_Parameter"], failures: Failures, keep: bool
+    ) -> list[torch.Tensor] | None:
         """DeepSpeed's public route, for shards on NVMe, quantized, or kept in a way that is new to us."""
         if keep and not self._warned:
             logger.warning("ZeRO-3's shards cannot be read directly, so the adapter is gathered a tensor at a time.")
             self._warned = True
-        wholes = []
+        wholes, optimizer = [], getattr(self._engine(), "optimizer", None)
+        failures.agree()
+        # As DeepSpeed's own save does: a forward pass leaves prefetches running, which a gather would corrupt.
+        getattr(optimizer, "checkpoint_event_prologue", lambda: None)()
         for parameter in parameters:
-            with deepspeed.zero.GatheredParameters([parameter]):
-                if keep:
-                    wholes.append(parameter.detach().to("cpu", copy=True))
+            with deepspeed.zero.GatheredParameters([parameter]), failures:
+                wholes += [parameter.detach().to("cpu", copy=True)] if keep else []
+        getattr(optimizer, "checkpoint_event_epilogue", lambda: None)()
         return wholes if keep else None
 
     def _watch_write_backs(self) -> None:
