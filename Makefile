@@ -60,6 +60,7 @@ bench: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## The fig
 	$(BIN)/python -m benchmarks.catches
 	$(BIN)/python -m benchmarks.smoke
 	$(BIN)/python -m benchmarks.repairs
+	$(BIN)/python -m benchmarks.conversions
 
 docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
 	$(BIN)/python tools/write_docs.py

@@ -1,5 +1,6 @@
 """What `servable-lora verify` costs, as a whole process: python -m benchmarks.verify"""
 
+import shutil
 import sys
 import tempfile
 from functools import partial
@@ -9,7 +10,7 @@ from benchmarks import shapes
 from benchmarks.measure import medians, run, show, timed
 
 COMMAND = Path(sys.executable).with_name("servable-lora")
-SHA256 = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
+SHA256 = "import hashlib, sys; [hashlib.file_digest(open(path, 'rb'), 'sha256') for path in sys.argv[1:]]"
 
 
 def llama(folder: Path, rank: int, **sizes: int) -> Path:
@@ -26,6 +27,15 @@ def large(folder: Path) -> None:
     show(what, f"{ours:.2f} s", f"{once:.2f} s for SHA-256", f"{ours / once:.2f} times", ours <= 1.3 * once)
     peak = timed(COMMAND, "verify", adapter)[1] / 1e6
     show("Its peak memory", f"{peak:.0f} MB", "", "of 200 MB allowed", peak < 200)
+
+
+def whole_run(folder: Path) -> None:
+    adapter = llama(folder, 32, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
+    copies = [shutil.copytree(adapter, folder / f"run/checkpoint-{step}") for step in range(10)]
+    sha256 = partial(run, sys.executable, "-c", SHA256, *(copy / "adapter_model.safetensors" for copy in copies))
+    ours, once = medians(partial(run, COMMAND, "verify", folder / "run"), sha256, rounds=7)
+    what = "Ten checkpoints of 170 MB"
+    show(what, f"{ours:.2f} s", f"{once:.2f} s for SHA-256", f"{ours / once:.2f} times", ours <= 0.7 * once)
 
 
 def small(folder: Path) -> None:
@@ -57,7 +67,15 @@ def mixture(folder: Path, tensors: int) -> Path:
 
 def many(folder: Path) -> None:
     adapters = [mixture(folder / str(tensors), tensors) for tensors in (0, 25_000, 100_000)]
-    start, quarter, whole = medians(*(partial(run, COMMAND, "verify", adapter) for adapter in adapters), rounds=5)
+    commands = [*([COMMAND, "verify", adapter] for adapter in adapters), [sys.executable, "-c", "import numpy"]]
+    start, quarter, whole, floor = medians(*(partial(run, *command) for command in commands), rounds=5)
+    show(
+        "100,000 tensors",
+        f"{whole:.2f} s",
+        f"{floor:.3f} s to import numpy",
+        f"{whole / floor:.0f} times",
+        whole <= 12 * floor,
+    )
     growth = (whole - start) / (quarter - start)
     show(
         "100,000 tensors, per expert",
@@ -69,6 +87,6 @@ def many(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for measure in (large, small, many):
+    for measure in (large, whole_run, small, many):
         with tempfile.TemporaryDirectory() as scratch:
             measure(Path(scratch))

@@ -63,7 +63,7 @@ def test_pickled_weights_give_the_same_modules(base, tmp_path):
 @pytest.mark.slow
 def test_the_hub_gives_shapes_without_the_weights(tmp_path):
     code = (
-        "import msgspec; from servable_lora.model.sources import find_base;"
+        "import msgspec; from servable_lora.artifacts.base_lookup import find_base;"
         "print(msgspec.json.encode(find_base('HuggingFaceTB/SmolLM2-135M-Instruct', None, None)).decode())"
     )
     environment = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path)}

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 
 from tests.support import tiny, zoo
-from tests.support.adapters import Folder, as_if_trained
+from tests.support.adapters import Folder, as_if_trained, nudged
 
 TOWER = re.compile(r"vis(ion|ual)|connector|projector")
 TOLERANCE = 5e-3
@@ -69,7 +69,7 @@ ANY_MODEL = {
     "unpaired": ({}, lambda a: a.put({_first(a, "lora_B.weight"): None})),
 }
 NEEDS_OUTPUTS = {  # a loader sees nothing wrong with these
-    "pissa": ({"init_lora_weights": "pissa"}, None),
+    "pissa": ({"init_lora_weights": "pissa", "train": nudged}, None),
     "narrow": ({}, lambda a: a.put({_first(a, "lora_A.weight"): a.tensors[_first(a, "lora_A.weight")][:, :32]})),
 }
 TEXT_MODEL = {"multimodal names": ({}, lambda a: a.rename("model.layers.", "model.language_model.layers."))}
@@ -119,7 +119,7 @@ def make(base, folder, kinds):
         yield Sample(name, damage(adapter) if damage else adapter, tiny.log_probabilities(model), scales)
 
 
-def _train(network, targets=lambda name: True, also=None, towers=False, after=None, **lora):
+def _train(network, targets=lambda name: True, also=None, towers=False, train=as_if_trained, after=None, **lora):
     names = [
         name
         for name, module in network.named_modules()
@@ -127,9 +127,7 @@ def _train(network, targets=lambda name: True, also=None, towers=False, after=No
         or (isinstance(module, torch.nn.Linear) and name != "lm_head" and (towers or not TOWER.search(name)))
     ]
     pattern = "|".join(re.escape(name) for name in names if targets(name))
-    model = as_if_trained(
-        get_peft_model(network, LoraConfig(**{"r": 7, "lora_alpha": 14} | lora, target_modules=pattern))
-    )
+    model = train(get_peft_model(network, LoraConfig(**{"r": 7, "lora_alpha": 14} | lora, target_modules=pattern)))
     if after:
         after(model)
     return model

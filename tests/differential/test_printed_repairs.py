@@ -18,6 +18,7 @@ def test_a_command_is_printed_exactly_where_fix_can_help_and_its_result_is_serva
     monkeypatch.chdir(tmp_path)
     base = zoo.save(architecture, tmp_path / "base")
     kinds = samples.kinds_for(architecture, engine=True) | samples.kinds_for(architecture, engine=False)
+    kinds["pissa of another base"] = ({"init_lora_weights": "pissa"}, None)
     repaired, missed = set(), set()
     for sample in samples.make(base, tmp_path, kinds):
         call = (sample.adapter.path, "--vllm", version)

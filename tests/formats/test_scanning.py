@@ -12,8 +12,9 @@ from servable_lora.formats.headers import read_header
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
+@pytest.fixture(autouse=True, params=[1, 1000], ids=["all tensors of a block at once", "one by one"])
+def small_chunks(monkeypatch, request):
+    monkeypatch.setattr(scanning, "_MANY_PARTS", request.param)
     monkeypatch.setattr(stored, "CHUNK_VALUES", 16)
     monkeypatch.setattr(scanning, "BLOCK_BYTES", 37)
 
@@ -30,6 +31,16 @@ def test_max_abs_is_the_largest_magnitude(tmp_path, dtype):
     tensors |= {"negative": -torch.rand(40).to(dtype), "positive": torch.rand(40).to(dtype)}
     tensors |= {"zero": torch.zeros(3, dtype=dtype), "minus_zero": -torch.zeros(3, dtype=dtype)}
     found, _ = scanning.scan(saved(tmp_path / "w", **tensors))
+    assert {name: t.max_abs for name, t in found.items()} == {name: t.abs().max().item() for name, t in tensors.items()}
+
+
+def test_views_of_one_storage_and_other_types_in_one_block(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "BLOCK_BYTES", 1 << 20)
+    whole = torch.randn(50)
+    tensors = {f"view{start}": whole[start : start + 9] for start in range(0, 40, 3)}
+    tensors |= {str(dtype): torch.randn(7).to(dtype) for dtype in FLOATS}
+    torch.save(tensors, tmp_path / "w.bin")
+    found, _ = scanning.scan(tmp_path / "w.bin")
     assert {name: t.max_abs for name, t in found.items()} == {name: t.abs().max().item() for name, t in tensors.items()}
 
 

@@ -42,7 +42,7 @@ class LoraPair(NamedTuple):
 
     @property
     def is_matrices(self) -> bool:
-        return all(len(matrix.shape) == 2 and not matrix.empty for matrix in (self.a, self.b))
+        return len(self.a.shape) == len(self.b.shape) == 2 and 0 not in self.a.shape + self.b.shape
 
     @property
     def weight_shape(self) -> tuple[int, int]:

@@ -56,9 +56,11 @@ def split_expert(module: str) -> tuple[str, int, str] | None:
 
 def fused_experts(module: str) -> tuple[str, str] | None:
     """The layer and the parameter that vLLM takes a pair from PEFT's `target_parameters` to be on."""
-    if module.endswith(".experts.base_layer"):
-        return module.removesuffix(".base_layer"), "gate_up_proj"
-    return (module, "down_proj") if module.endswith(".experts") else None
+    if not module.endswith((".experts", ".experts.base_layer")):
+        return None
+    return (
+        (module, "down_proj") if module.endswith(".experts") else (module.removesuffix(".base_layer"), "gate_up_proj")
+    )
 
 
 def expert_layer(module: str) -> str | None:

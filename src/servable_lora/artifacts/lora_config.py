@@ -41,7 +41,7 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     """The other fields that switch on a variant of LoRA, such as `use_dora`."""
 
     def rank(self, module: str) -> int:
-        return self._ranks.get(_pattern_name(module), self.r)
+        return self._ranks.get(_pattern_name(module), self.r) if self.rank_pattern else self.r
 
     @property
     def max_rank(self) -> int:
@@ -50,7 +50,9 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     def scale(self, module: str | None = None) -> float:
         """The factor on a module's update. Without a module, the factor that ignores the patterns."""
         rank = self.r if module is None else self.rank(module)
-        alpha = self.lora_alpha if module is None else self._alphas.get(_pattern_name(module), self.lora_alpha)
+        alpha = self.lora_alpha
+        if module is not None and self.alpha_pattern:
+            alpha = self._alphas.get(_pattern_name(module), alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     @cached_property

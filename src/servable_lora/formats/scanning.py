@@ -1,7 +1,8 @@
 """Hashing a weights file and scanning its values, in one pass and in bounded memory."""
 
 import hashlib
-from collections import deque
+import struct
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,9 +12,14 @@ import numpy as np
 
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.small_files import unreadable
-from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, as_values, chunks, shrank
+from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, chunks, shrank
 
 BLOCK_BYTES = 1 << 21
+_MANY_PARTS = 64  # from here on, one numpy call for each tensor costs more than a copy of the block
+_STRUCT_FORMATS = {"F16": "<e", "BF16": "<f", "F32": "<f", "F64": "<d"}
+
+_Part = tuple[str, int, int]
+"""A tensor's name, and the range of a block's bytes that belongs to it."""
 
 Progress = Callable[[int, int], None]
 """Told how many bytes of a file have been read, and its size."""
@@ -51,10 +57,8 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
                 if len(block := memoryview(file.read(end - start))) < end - start:
                     raise shrank(path)
                 hashing.append(hasher.submit(sha.update, block))
-                for name, first, last in parts:
-                    largest[name] = max(
-                        largest[name], _max_abs_bits(block[first - start : last - start], floats[name].dtype)
-                    )
+                for name, bits in _scan_block(block, parts, floats):
+                    largest[name] = max(largest[name], bits)
                 if len(hashing) > 4:
                     hashing.popleft().result()
                 if progress:
@@ -83,7 +87,7 @@ def digest(path: Path) -> Digest:
         return Digest(file.tell(), sha.hexdigest())
 
 
-def _blocks(entries: dict[str, StoredTensor], size: int) -> Iterator[tuple[int, int, list[tuple[str, int, int]]]]:
+def _blocks(entries: dict[str, StoredTensor], size: int) -> Iterator[tuple[int, int, list[_Part]]]:
     """The file as consecutive blocks, each with the byte ranges of the tensors in it. No value is cut in two."""
     rows = [(entry.start, name) for name, entry in entries.items() if entry.end > entry.start and not entry.strides]
     waiting = deque(name for _, name in sorted(rows))
@@ -95,9 +99,27 @@ def _blocks(entries: dict[str, StoredTensor], size: int) -> Iterator[tuple[int, 
             inside.append(waiting.popleft())
         if cut := next((entries[name] for name in inside if entries[name].end > end), None):
             end += (cut.start - end) % FLOAT_BYTES[cut.dtype]
-        yield start, end, [(name, max(entries[name].start, start), min(entries[name].end, end)) for name in inside]
+        yield start, end, [(n, max(entries[n].start - start, 0), min(entries[n].end, end) - start) for n in inside]
         inside = [name for name in inside if entries[name].end > end]
         start = end
+
+
+def _scan_block(block: memoryview, parts: list[_Part], entries: dict[str, StoredTensor]) -> Iterator[tuple[str, int]]:
+    """`_max_abs_bits` of each part."""
+    alike = defaultdict(list)
+    for part in parts:
+        width = FLOAT_BYTES[entries[part[0]].dtype]
+        if len(parts) < _MANY_PARTS or part[2] - part[1] < width:
+            yield part[0], _max_abs_bits(block[part[1] : part[2]], entries[part[0]].dtype)
+        else:
+            alike[width, part[1] % width].append(part)
+    for (width, offset), group in alike.items():
+        names, *ranges = zip(*group, strict=True)
+        bits = np.frombuffer(block, f"<u{width}", (len(block) - offset) // width, offset)
+        magnitudes = np.zeros(len(bits) + 1, bits.dtype)  # reduceat takes no index past the last value
+        np.bitwise_and(bits, bits.dtype.type((1 << (8 * width - 1)) - 1), out=magnitudes[:-1])
+        bounds = (np.array(ranges).T.ravel() - offset) // width
+        yield from zip(names, np.maximum.reduceat(magnitudes, bounds)[::2].tolist(), strict=True)
 
 
 def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
@@ -114,4 +136,5 @@ def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
 
 
 def _as_float(bits: int, dtype: str) -> float:
-    return float(as_values(bits.to_bytes(8, "little"), dtype)[0])
+    whole = bits << 16 if dtype == "BF16" else bits  # the upper half of a float32
+    return float(struct.unpack_from(_STRUCT_FORMATS[dtype], whole.to_bytes(8, "little"))[0])

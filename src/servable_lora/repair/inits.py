@@ -24,6 +24,7 @@ from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
 
 _ASK = "Pass the adapter as it was before the first step with --initial-adapter."
+_MAX_SAMPLE_WIDTH = 1024  # a dry run computes only a few narrow layers
 _MIN_SIMILARITY = 0.1  # a trained adapter stays close to its initial value, and is orthogonal to an unrelated model's
 
 
@@ -43,7 +44,10 @@ def convert(adapter: EditableAdapter, base_weights: BaseWeights, initial: Mappin
         return
     converted, similarity, transposed = {}, [], adapter.fields.get("fan_in_fan_out")
     linear = (pair for pair in check.adapter.pairs if not pair.embedding)  # PEFT initializes embeddings as usual
-    for module, update in updates.unpack(adapter, linear).items():
+    unpacked = updates.unpack(adapter, linear)
+    widths = {module: min(update.b.shape[1], update.a.shape[2]) for module, update in unpacked.items()}
+    sample = sorted((module for module in widths if widths[module] <= _MAX_SAMPLE_WIDTH), key=widths.__getitem__)[:3]
+    for module, update in unpacked.items():
         if keys.fused_experts(module):
             raise RefusalError(f"What {check.init} did to fused experts is not known.", "Merge it with PEFT.")
         entry = None if check.base and check.base.quantization else base_weights.find(f"{module}.weight")
@@ -55,7 +59,7 @@ def convert(adapter: EditableAdapter, base_weights: BaseWeights, initial: Mappin
             raise RefusalError(
                 f"The {check.init} initialization depends on {reason}, and cannot be repeated here.", _ASK
             )
-        if adapter.dry_run:  # the rest reads all base weights, and can take hours
+        if adapter.dry_run and module not in sample:  # for all layers, the rest can take hours
             a, b = np.broadcast_to(update.a[:, :1], (1, 2 * update.rank, update.a.shape[2])), update.b[:, :, :1]
             converted[module] = update._replace(a=a, b=np.broadcast_to(b, (*b.shape[:2], 2 * update.rank)))
             continue

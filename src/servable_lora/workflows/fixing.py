@@ -102,14 +102,15 @@ def _check_paths(out: Path, options: RepairOptions, folder: Path) -> None:
 def _repair(reader: Reader, found: Check, location: Location, options: RepairOptions, stage: Path) -> Check:
     """The result, in `stage`. If there is none, `stage` stays empty and this gives what is still wrong."""
     adapter = None
+    refusal = RefusalError("The adapter's files changed during the repair.", "Run fix again when the save is done.")
     try:
         adapter = recover(reader, found, options)
         result = _merged(adapter, options, stage) if options.merge else _converted(adapter, found, options, stage)
-        if state_of(location.home) != location.state:
-            raise RefusalError("The adapter's files changed during the repair.", "Run fix again when the save is done.")
-        return result
+        if state_of(location.home) == location.state:
+            return result
     except (RefusalError, ReadError) as error:
-        refusal = _as_refusal(error)
+        if state_of(location.home) == location.state:
+            refusal = _as_refusal(error)
     for path in stage.iterdir():
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     return (adapter.check if adapter and adapter.repairs else found).updated(refusal=refusal)

@@ -5,7 +5,9 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from servable_lora.artifacts.adapter import Adapter, read_adapter
 from servable_lora.artifacts.base_lookup import find_base, may_exist
@@ -17,6 +19,7 @@ from servable_lora.artifacts.versions import parse_version
 from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, UsageError
+from servable_lora.formats.scanning import Progress
 from servable_lora.rules import CheckInput
 from servable_lora.storage.paths import StrPath
 from servable_lora.workflows.base_values import with_base_values
@@ -26,6 +29,8 @@ NamedProgress = Callable[[str, int, int], None]
 
 _WRITE_WAIT_SECONDS = 0.5
 _READS = 4
+_READ_AHEAD = min(os.cpu_count() or 1, 4)
+_READ_AHEAD_BYTES = 1 << 24  # a smaller adapter's time goes to Python code, which threads do not speed up
 
 
 class Reader:
@@ -35,6 +40,7 @@ class Reader:
         self._given = None if base is None else os.path.expanduser(base)  # noqa: PTH111 - it may be a Hub id
         self._options, self._progress = options, progress
         self._bases: dict[tuple[str, str | None, bool], BaseModel | ReadError] = {}
+        self._ahead: dict[Path, Future[Adapter]] = {}
 
     def read(self, path: StrPath | Iterable[StrPath]) -> Iterator[Check]:
         paths = [path] if isinstance(path, str | os.PathLike) else list(path)
@@ -44,10 +50,19 @@ class Reader:
             yield from self.read_found(name, locations)
 
     def read_found(self, name: StrPath, locations: list[Location]) -> Iterator[Check]:
-        check = None
-        for check in filter(None, map(self._read_when_stable, locations)):
-            yield check
-        if check is None:
+        found, pool = False, ThreadPoolExecutor(_READ_AHEAD)
+        try:
+            for number, location in enumerate(locations):
+                for later in locations[number + 1 : number + _READ_AHEAD]:
+                    if later.home not in self._ahead and _is_large(later):
+                        self._ahead[later.home] = pool.submit(_read_files, later, None)
+                if check := self._read_when_stable(location):
+                    found = True
+                    yield check
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            self._ahead.clear()
+        if not found:
             raise UsageError(f"The adapters in {name} were deleted while they were being read.")
 
     def _read_when_stable(self, location: Location) -> Check | None:
@@ -70,13 +85,22 @@ class Reader:
             raise UsageError(f"The base model {self._given} is not a folder, and cannot be a Hub id. Check --base.")
         if location.error:
             return CheckInput(folder, Adapter(folder_error=location.error), self._options.engine(), location.step)
-        progress = self._progress and partial(self._progress, str(folder))
-        adapter = read_adapter(folder, manifest.files if manifest else (), progress)
+        adapter = self._adapter_at(location)
         engine = self._options.engine(parse_version(manifest.target.vllm) if manifest else None)
         check = CheckInput(folder, adapter, engine, location.step, manifest_error=location.manifest_error)
         if adapter.config and adapter.tensors:  # otherwise no rule asks for the base model
             check = self.with_base(check, adapter.config, manifest)
         return with_base_values(_with_manifest(check, manifest) if manifest else check)
+
+    def _adapter_at(self, location: Location) -> Adapter:
+        """`progress` is called on the caller's thread only."""
+        progress = self._progress and partial(self._progress, str(location.folder))
+        if location.home not in self._ahead:
+            return _read_files(location, progress)
+        adapter = self._ahead.pop(location.home).result()
+        if progress and (weights := adapter.files.get(adapter.weights_file or "")):
+            progress(weights.size, weights.size)
+        return adapter
 
     def with_base(self, check: Check, config: LoraConfig, manifest: Manifest | None) -> Check:
         found = self._find_base(config, manifest)
@@ -104,6 +128,14 @@ class Reader:
             except ReadError as error:
                 self._bases[key] = type(error)(f"The base model {name} could not be read: {error}")
         return self._bases[key]
+
+
+def _read_files(location: Location, progress: Progress | None) -> Adapter:
+    return read_adapter(location.folder, location.manifest.files if location.manifest else (), progress)
+
+
+def _is_large(location: Location) -> bool:
+    return not location.error and sum(size for *_, size, _ in location.state) > _READ_AHEAD_BYTES
 
 
 def _may_be_incomplete(adapter: Adapter, location: Location) -> bool:

@@ -181,7 +181,7 @@ def random_faults(base, output, mode, seed, saves, kind="fail"):
             dist.barrier()
             rank, (function, call) = int(draw.random() < 0.3), (draw.random(), draw.random())
             target = None
-            if state.global_step > 2 and rank == scenarios.rank():
+            if state.global_step > 2 and rank == scenarios.rank() and self.steps:  # under DDP, rank 1 has none
                 name = sorted(self.steps)[int(function * len(self.steps))]
                 target = (name, 1 + int(call * self.steps[name]))
                 print("Fault at", state.global_step, target, flush=True)
