@@ -111,7 +111,7 @@ def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterRe
     console.print(Text.assemble(mark, " ", path, "  ", verdict), soft_wrap=True)
     rows = [(Text(f"  {repair.name}", "green"), f"Repair: {repair.detail}", "") for repair in adapter.repairs]
     for finding in adapter.findings:
-        label = "Unchecked: " if finding.unchecked else _LABELS[finding.severity]
+        label = "Could not check: " if finding.unchecked else _LABELS[finding.severity]
         rows.append((Text(f"  {finding.rule}", _COLOURS[finding.severity]), label + finding.message, finding.remedy))
     if (smoke := adapter.smoke) and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
         rows.append((Text("  parity", "green"), smoke.parity.in_words(), ""))

@@ -103,7 +103,13 @@ def save(path: Path, tensors: Mapping[str, LazyArray]) -> None:
         atomic.move(temporary, path)
 
 
-def write(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
+def write_and_hash(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
+    sha = hashlib.sha256()
+    write(path, tensors, sha.update)
+    return Digest(path.stat().st_size, sha.hexdigest())
+
+
+def write(path: Path, tensors: Mapping[str, LazyArray], also: Callable[[memoryview], None] = lambda _: None) -> None:
     """A safetensors file, one tensor at a time. The library's own writer needs them all in memory."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -114,7 +120,7 @@ def write(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
         header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    sha = hashlib.sha256(lead := len(text).to_bytes(8, "little") + text)
+    also(lead := memoryview(len(text).to_bytes(8, "little") + text))
     with path.open("wb") as file:
         file.write(lead)
         for name in names:
@@ -122,9 +128,8 @@ def write(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
             assert (array.dtype, array.shape) == (tensors[name].dtype, tensors[name].shape), name
             raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             file.write(raw)
-            sha.update(raw)
+            also(raw)
             del array, raw
         file.flush()
         with atomic.unless_unsupported():
             os.fsync(file.fileno())
-        return Digest(file.tell(), sha.hexdigest())

@@ -98,7 +98,7 @@ class Merge:
             "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors": tensors
             for number, tensors in enumerate(shards.values(), start=1)
         }
-        digests = {name: arrays.write(out / name, tensors) for name, tensors in files.items()}
+        digests = {name: arrays.write_and_hash(out / name, tensors) for name, tensors in files.items()}
         if len(files) > 1:
             places = {key: name for name, tensors in files.items() for key in tensors}
             index = {"metadata": {"total_size": sum(each.size for each in digests.values())}, "weight_map": places}

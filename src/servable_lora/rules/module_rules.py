@@ -57,8 +57,8 @@ def unmatched_module(check: CheckInput[Target]) -> Problems:
     if pairs := _select(check, is_unmatched):
         cause = _cause_of_unmatched(check, pairs[0])
         yield Problem(
-            f"{among_modules(check, pairs)} match no layer of the base model. {cause}"
-            f"{check.target.name} ignores them or rejects the adapter.",
+            f"{among_modules(check, pairs)} match no layer of the model in {check.target.name}. {cause}"
+            f"{check.target.name} ignores these modules or rejects the adapter.",
             Remedy(
                 "" if cause else f"That helps only if the start of the names is wrong. {_CHECK_BASE}",
                 Fix(Conversion.RENAME),
@@ -125,7 +125,7 @@ def rejected_module(check: CheckInput[Target]) -> Problems:
     if pairs := _select(check, lambda placed: placed.support == "rejected"):
         yield Problem(
             f"{check.target} does not support LoRA on {among_modules(check, pairs)}, and rejects the adapter.",
-            Remedy("Leave them out of target_modules.", MERGE),
+            Remedy("To serve an adapter, train again without these modules in target_modules.", MERGE),
             keys_of(pairs),
         )
 
@@ -144,7 +144,11 @@ def ignored_module(check: CheckInput[Target]) -> Problems:
     if pairs := _select(check, is_ignored):
         yield Problem(
             f"{check.target} loads the adapter but ignores {among_modules(check, pairs)}.",
-            Remedy(f"Leave them out of target_modules, or try another version of {check.target.name}.", MERGE),
+            Remedy(
+                "To serve an adapter, train again without these modules in target_modules, or try another version of "
+                f"{check.target.name}.",
+                MERGE,
+            ),
             keys_of(pairs),
         )
 

@@ -80,7 +80,8 @@ class ProbeRecorder:
         modes, device = {module: module.training for module in self._model.modules()}, self._info.args.device
         try:
             with own_random_state(device):
-                self._model.eval()
+                for module in modes:  # `eval()` would also make transformers exchange the layers' kernels
+                    module.training = False
                 yield
         finally:
             for module, mode in modes.items():

@@ -34,7 +34,7 @@ def stock(base, output, mode, steps="4"):
 def probe_fails(base, output, mode, rank):
     """One rank runs out of memory in the middle of the third forward pass of the first checkpoint."""
     trainer, calls = build(base, output, mode, [ServableLoRA(smoke=nobody_listening())]), []
-    layer = next(module for name, module in trainer.model.named_modules() if name.endswith("1.mlp.act_fn"))
+    layer = next(module for name, module in trainer.model.named_modules() if name.endswith("1.mlp.up_proj.base_layer"))
     forward = layer.forward
 
     def failing(*args):

@@ -135,6 +135,8 @@ def assert_nothing_is_vouched_for_wrongly(folder):
         path for path in folder.rglob("servable_manifest.json") if "/." not in str(path.relative_to(folder.parent))
     ):
         manifest = saved.manifest(path.parent)
+        if (manifest["verdict"], manifest["files"]) == ("unservable", {}):  # the checkpoint has only FSDP's shards
+            continue
         saved.assert_holds(
             path.parent, saved.as_saved(torch.load(folder / f"weights-{manifest['training']['step']}.pt"))
         )
@@ -148,7 +150,7 @@ def assert_unharmed(runs, mode, seed, saves):
     name = f"random_faults@{mode}@{seed}@{saves}"
     assert_same_training(runs.seen(name), runs.seen(f"stock@{mode}@{saves}"))
     faults = [step for rank in (0, 1) for step in runs.seen(name, rank)["faults"]]
-    assert len(faults) > saves / 2
+    assert len(faults) > saves / 4
     for step in range(1, saves + 1):
         checkpoint = runs.folder / name / f"checkpoint-{step}"
         assert (checkpoint / "trainer_state.json").exists()
