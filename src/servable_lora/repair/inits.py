@@ -43,11 +43,10 @@ def convert(adapter: EditableAdapter, base_weights: BaseWeights, initial: Mappin
     if not (check.init and changes_base(check.init)):
         return
     converted, similarity, transposed = {}, [], adapter.fields.get("fan_in_fan_out")
-    linear = (pair for pair in check.adapter.pairs if not pair.embedding)  # PEFT initializes embeddings as usual
-    unpacked = updates.unpack(adapter, linear)
-    widths = {module: min(update.b.shape[1], update.a.shape[2]) for module, update in unpacked.items()}
+    linear = [pair for pair in check.adapter.pairs if not pair.embedding]  # PEFT initializes embeddings as usual
+    widths = {pair.module: min(pair.weight_shape) for pair in linear if pair.is_matrices}
     sample = sorted((module for module in widths if widths[module] <= _MAX_SAMPLE_WIDTH), key=widths.__getitem__)[:3]
-    for module, update in unpacked.items():
+    for module, update in updates.unpack(adapter, linear, sample).items():
         if keys.fused_experts(module):
             raise RefusalError(f"What {check.init} did to fused experts is not known.", "Merge it with PEFT.")
         entry = None if check.base and check.base.quantization else base_weights.find(f"{module}.weight")

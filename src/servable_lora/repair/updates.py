@@ -58,12 +58,13 @@ class _Module(NamedTuple):
         )
 
 
-def unpack(adapter: EditableAdapter, pairs: Iterable[LoraPair]) -> dict[str, Update]:
-    """Load these modules. In a dry run, each tensor is its largest magnitude, repeated."""
+def unpack(adapter: EditableAdapter, pairs: Iterable[LoraPair], sample: Container[str] = ()) -> dict[str, Update]:
+    """Load these modules. In a dry run, each tensor outside the `sample` is its largest magnitude, repeated."""
     config, updates = adapter.check.config, {}
     for pair in pairs:
+        loads = not adapter.dry_run or pair.module in sample
         a, b = (
-            np.broadcast_to(np.float32(lazy.summary.max_abs), lazy.shape) if adapter.dry_run else lazy.load()
+            lazy.load() if loads else np.broadcast_to(np.float32(lazy.summary.max_abs), lazy.shape)
             for lazy in (adapter.tensors[key] for key in pair.keys)
         )
         rank = config.rank(pair.module)

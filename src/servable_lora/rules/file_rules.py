@@ -13,7 +13,7 @@ def recover_weights(check: CheckInput[Target], otherwise: str = "") -> Remedy:
     """For weights that were lost when a sharded model was saved."""
     names = check.adapter.file_names
     shards = [name for name in names if name.startswith(("global_step", "pytorch_model_fsdp_"))]
-    ask = "The weights can be rebuilt from the checkpoint-N folder of the same step. Pass that folder with --shards."
+    ask = "Pass the checkpoint-N folder of the same training step with --shards."
     where = f"The shards are in {shards[-1]}/." if shards else ask
     config = "" if CONFIG_FILE in names else f" Pass the run's {CONFIG_FILE} with --config."
     return Remedy(f"{where}{config} {otherwise}".strip(), Fix(Conversion.REBUILD))

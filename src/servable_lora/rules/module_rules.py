@@ -19,7 +19,7 @@ rules = RuleGroup("Modules")
 NO_TEXT_LORA = ("unsupported-architecture", "pooling-task")
 """Where one of these rules reports, the layers of the text generation model do not matter."""
 
-_CHECK_BASE = "Check that this is the base model, and the model class, that the adapter was trained on."
+_CHECK_BASE = "Check that training used this base model and the same model class. Pass another model with --base."
 
 
 def _select(check: CheckInput[Target], test: Callable[[Placement], object]) -> list[LoraPair]:
@@ -109,8 +109,8 @@ def shape_mismatch(check: CheckInput[Target]) -> Problems:
         first, pairs = wrong[0], [placed.pair for placed in wrong]
         swapped = first.fused and first.size == first.pair.weight_shape[::-1]
         yield Problem(
-            f"{among_modules(check, pairs)} do not fit the base model. The first is for a weight of shape "
-            f"{first.pair.weight_shape}, and the base model's has {first.size}"
+            f"{among_modules(check, pairs)} do not fit the base model. The first expects a weight of shape "
+            f"{first.pair.weight_shape}. In the base model, that weight has {first.size}"
             f"{' values' * isinstance(first.size, int)}. "
             f"{'PEFT swapped the input and output dimensions of these experts. ' * swapped}"
             f"{check.target.name} rejects the adapter or applies it wrongly.",

@@ -106,7 +106,10 @@ def saved_module(check: CheckInput[VllmTarget]) -> Problems:
     if modules := sorted(name for name in check.config.modules_to_save or () if name not in allowed):
         yield Problem(
             f"The adapter holds the full weights of {some(modules)} (modules_to_save), so {check.target} rejects it.",
-            Remedy("To serve an adapter, train without modules_to_save.", Fix(Conversion.DROP_COPIES, merge=True)),
+            Remedy(
+                "If it did and you need an adapter, train again without modules_to_save.",
+                Fix(Conversion.DROP_COPIES, merge=True),
+            ),
             [key for key in check.tensors if any(f".{module}." in key for module in modules)],
         )
 
