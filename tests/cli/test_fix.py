@@ -85,6 +85,14 @@ def test_what_a_killed_run_has_left_is_removed_by_the_next(adapter, tmp_path, ex
     assert list(tmp_path.rglob(".*")) == [running]
 
 
+def test_the_mark_of_a_killed_writer_is_named_and_later_removed(adapter, tmp_path):
+    (claim := tmp_path / "out" / temporary.CLAIM).mkdir(parents=True)
+    with pytest.raises(UsageError, match=f"remove {claim.name}"):
+        fix(adapter.path, out=claim.parent)
+    os.utime(claim, (0, 0))
+    assert fix(adapter.path, out=claim.parent).verdict == "servable"
+
+
 @pytest.mark.parametrize("name", [WEIGHTS, "adapter_model.bin", "tokenizer.json", "x.index.json", "latest"])
 def test_a_named_pipe_is_never_opened(adapter, tmp_path, name):
     (adapter.path / WEIGHTS).unlink()

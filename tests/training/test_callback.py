@@ -105,6 +105,25 @@ def test_base_weights_that_were_changed_for_good_are_no_pass(base, tmp_path):
     assert Folder(tmp_path / "checkpoint-4").outcome() == ("inconclusive", "changed-base")
 
 
+def test_a_small_change_of_a_float32_base_between_two_runs_is_no_pass(base, tmp_path):
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA()], max_steps=2)
+    trainer.train()
+    for name, weight in trainer.model.named_parameters():
+        weight.data *= 1.002 if "base_layer" in name else 1
+    trainer.train()
+    assert Folder(tmp_path / "checkpoint-2").outcome() == ("inconclusive", "changed-base")
+
+
+def test_an_older_file_that_was_set_aside_is_never_replaced(base, tmp_path):
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA()], max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    weights = (tmp_path / "adapter_model.safetensors").read_bytes()
+    (tmp_path / "adapter_model.safetensors.old").write_bytes(b"a backup")
+    trainer.model.save_pretrained(tmp_path, safe_serialization=False)
+    assert [path.read_bytes() for path in sorted(tmp_path.glob("*.safetensors*"))] == [b"a backup", weights]
+
+
 def test_control_characters_from_files_do_not_reach_the_log(base, tmp_path, caplog):
     model = tiny.lora_model(base)
     model.config.name_or_path = "a\x1b[2J\n  forged: line"

@@ -88,5 +88,7 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """Adapters that were saved with this one but not trained, such as DPO's reference. They are not checked."""
     base_drift: float | None = None
     """How much a sample of the frozen base weights has changed since training began, relative to their size."""
+    base_in_16_bits: bool = False
+    """Whether training held the base weights in a type that merging rounds noticeably."""
     merges_for_generation: bool = False
     """Whether the trainer generates with vLLM, for which it may merge and unmerge the adapter."""

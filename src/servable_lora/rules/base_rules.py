@@ -7,6 +7,8 @@ from servable_lora.text import some
 
 rules = RuleGroup("The base model")
 
+_FLOAT32_ROUNDING = 1e-4
+_REPEATED_ROUNDING = 0.05  # for a trainer that merges and unmerges at every step
 _ROUNDING = 0.004  # one step between neighbouring values in bfloat16
 
 
@@ -99,9 +101,10 @@ def uncompared_embedding(check: CheckInput[Target]) -> Problems:
 
 def _drift(check: CheckInput[Target], *, by_rounding: bool) -> str | None:
     training = check.training
-    if not (training and training.base_drift) or by_rounding != (
-        training.merges_for_generation or training.base_drift < _ROUNDING
-    ):
+    if not (training and training.base_drift):
+        return None
+    in_16_bits = _REPEATED_ROUNDING if training.merges_for_generation else _ROUNDING
+    if by_rounding != (training.base_drift < (in_16_bits if training.base_in_16_bits else _FLOAT32_ROUNDING)):
         return None
     return (
         f"The frozen base weights changed by {training.base_drift:.2%} during training, and {check.target.name} serves "

@@ -11,8 +11,6 @@ from typing import Protocol
 
 from servable_lora.storage import atomic, temporary
 
-_CLAIM = f"{temporary.PREFIX}publishing"
-
 
 class Store(Protocol):
     """A reader never takes a folder for complete before it is, and publishing never replaces one."""
@@ -68,7 +66,11 @@ def is_empty(folder: Path) -> bool:
 
 def _move_files(stage: Path, destination: Path, last: Sequence[str]) -> None:
     destination.mkdir(exist_ok=True)
-    (claim := destination / _CLAIM).mkdir()  # only one writer can
+    try:
+        (claim := destination / temporary.CLAIM).mkdir()  # only one writer can
+    except FileExistsError:
+        reason = f"it is no longer empty. If no other process is writing to it, remove {temporary.CLAIM} from it"
+        raise FileExistsError(errno.EEXIST, reason) from None
     try:
         if not is_empty(destination):
             raise FileExistsError(errno.EEXIST, "it is no longer empty")

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PREFIX = ".servable-"
+CLAIM = f"{PREFIX}publishing"
+"""The folder that marks a destination as being filled."""
 ABANDONED_AFTER_SECONDS = 6 * 3600
 """Without a change, for work whose process cannot be seen from here."""
 
@@ -49,9 +51,9 @@ def remove_abandoned(folder: Path) -> None:
 
 
 def is_abandoned(path: Path) -> bool:
-    if (name := _NAME.fullmatch(path.name)) is None:
+    if (name := _NAME.fullmatch(path.name)) is None and path.name != CLAIM:
         return False
-    if name["host"] == _host() and os.name == "posix":
+    if name and name["host"] == _host() and os.name == "posix":
         try:
             os.kill(int(name["pid"]), 0)
         except OSError as error:

@@ -31,6 +31,10 @@ class BaseSample:
             and not (weight.requires_grad or weight.is_meta)
         ]
 
+    @property
+    def in_16_bits(self) -> bool:
+        return any(weight.element_size() <= 2 for _, weight, _ in self._samples)
+
     def drift(self) -> float | None:
         """The change since training began, relative to the size of the weights. None if there is none to see."""
         change = size = 0.0

@@ -167,6 +167,8 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             if model is not None:
                 info = RunInfo.of(trainer, model, self._framework)
                 training = TrainingRun(trainer, info, target.engine(), self._on_failure, self._smoke, self._export_dir)
+                if earlier:
+                    training.continue_from(earlier)
                 SaveWrappers(trainer, training)
                 self._training = training
         if earlier and self._training is None:

@@ -24,7 +24,7 @@ _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "trl", "deepspeed",
 
 
 class RunRecord:
-    def __init__(self, info: RunInfo, engine: Engine) -> None:
+    def __init__(self, info: RunInfo, engine: Engine, base_sample: BaseSample | None) -> None:
         self._info, self.engine = info, engine
         self.base: BaseModel | None = None
         self._base_error: ReadError | None = None
@@ -36,7 +36,7 @@ class RunRecord:
         self.frozen_adapters = live_model.frozen_adapters(info.model)
         self._unsaved = live_model.unsaved_parameters(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
-        self._base_sample = BaseSample(info.model)
+        self.base_sample = base_sample or BaseSample(info.model)
         self.libraries = _library_versions()
         self.initial_adapters: dict[str, dict[str, LazyArray]] = {}
         """For an initialization that changes the base weights, such as PiSSA: each adapter before the first step."""
@@ -64,7 +64,8 @@ class RunRecord:
             token_count=self._token_count,
             unsaved_parameters=self._unsaved,
             frozen_adapters=tuple(sorted(self.frozen_adapters)),
-            base_drift=self._base_sample.drift(),
+            base_drift=self.base_sample.drift(),
+            base_in_16_bits=self.base_sample.in_16_bits,
             merges_for_generation=bool(getattr(info.args, "use_vllm", False)),
         )
         base, error = self.base, self._base_error

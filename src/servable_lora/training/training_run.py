@@ -8,6 +8,7 @@ from pathlib import Path
 from servable_lora.artifacts import keys
 from servable_lora.engines.protocol import Engine
 from servable_lora.smoke.settings import Smoke
+from servable_lora.training.base_drift import BaseSample
 from servable_lora.training.live_model import SavedNames
 from servable_lora.training.live_probe import ProbeRecorder
 from servable_lora.training.run_info import RunInfo
@@ -42,10 +43,16 @@ class TrainingRun:
         """When the weights were last updated."""
         self.enabled = True
         """False leaves every later save to the stock code."""
+        self._base_sample: BaseSample | None = None
+
+    def continue_from(self, earlier: "TrainingRun") -> None:
+        """A change of the base weights counts from the first `train()` of this model."""
+        if earlier.info.model is self.info.model:
+            self._base_sample = earlier.record.base_sample if "record" in vars(earlier) else earlier._base_sample
 
     @functools.cached_property
     def record(self) -> RunRecord:
-        return RunRecord(self.info, self._engine)
+        return RunRecord(self.info, self._engine, self._base_sample)
 
     def saved_names(self) -> SavedNames:
         return SavedNames(self.info.model, self.base_vocab_size)

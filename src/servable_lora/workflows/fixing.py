@@ -77,10 +77,7 @@ def fix(
             if written:
                 write_manifest(stage, manifest_of(result, report))
     except OSError as error:
-        reason = (
-            "it is no longer empty" if isinstance(error, FileExistsError) and out.is_dir() else error.strerror or error
-        )
-        raise UsageError(f"{out} cannot be written ({reason}). Nothing was changed.") from error
+        raise UsageError(f"{out} cannot be written ({error.strerror or error}). Nothing was changed.") from error
     if not merge:
         report = RepairCommands(reader, base, vllm, options).add_to(report, found, failed=options)
     return Report((report,))

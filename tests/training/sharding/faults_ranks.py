@@ -94,6 +94,16 @@ def over_an_older_adapter(base, output, mode):
     return outcome(trainer)
 
 
+def own_gather_and_staging_fails(base, output, mode):
+    trainer = build(base, output, mode, [ServableLoRA()], max_steps=2, save_strategy="no")
+    trainer.train()
+    state = trainer.model_wrapped._zero3_consolidated_16bit_state_dict()
+    if scenarios.rank() == 0:
+        with mock.patch("servable_lora.training.saving.session.save_staged", side_effect=OSError("injected")):
+            trainer.model.save_pretrained(output, state_dict=state)
+    return outcome(trainer)
+
+
 def selected_adapters(base, output, mode):
     settings, model = modes.settings(mode, output, max_steps=2), tiny.lora_model(base)
     model.add_adapter("second", tiny.lora_config())

@@ -19,6 +19,7 @@ SCENARIOS = [
     *(f"pissa_start_fails@{mode}" for mode in ("zero3", "fsdp2-sharded")),
     *(f"evaluation_then_public_gather@{who}" for who in ("stock", "ours")),
     *(f"over_an_older_adapter@{mode}" for mode in ("ddp", "zero3")),
+    "own_gather_and_staging_fails@zero3",
     "selected_adapters@ddp",
     *(f"chat_template@{run}" for run in ("random@stock", "random@ours", "endless@ours")),
     "slow_smoke_test@ddp",
@@ -86,6 +87,11 @@ def test_a_pickle_is_not_hidden_by_an_older_safetensors_file(runs, mode):
     saved.assert_bit_equal(torch.load(folder / "adapter_model.bin"), saved.as_saved(runs.seen(name)["weights"]))
     assert (folder / f"{WEIGHTS}.old").read_bytes() == (runs.folder / name / "checkpoint-2" / WEIGHTS).read_bytes()
     assert Folder(folder).outcome() == ("servable",)
+
+
+def test_our_own_fault_does_not_cost_weights_that_the_user_has_gathered(runs):
+    name = "own_gather_and_staging_fails@zero3"
+    saved.assert_servable(runs.folder / name, saved.as_saved(runs.seen(name)["weights"]))
 
 
 def test_saving_one_adapter_leaves_the_other_s_manifest_and_export(runs):

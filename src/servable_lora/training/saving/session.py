@@ -128,10 +128,15 @@ class SaveSession:
                 stock_errors.append(error)
                 raise
 
+        is_given = False
+        with log_failure("inspect the state dict"):
+            is_given = bool(self.training.shards) and _is_whole(
+                argument(call, "state_dict"), self.training.saved_names()
+            )
         with log_failure(f"save to {self.folder} through a hidden folder", unless=stock_errors):
             return self._write_staged(stock, call, changes, may_repeat=is_stock(save_pretrained))
         # A fault of ours must not cost the save.
-        if self.training.shards and not (self._gathered or changes.get("state_dict")):
+        if self.training.shards and not (is_given or self._gathered or changes.get("state_dict")):
             return self._refuse(_NO_COPY)
         self._written = True
         return stock()

@@ -2,6 +2,8 @@
 
 import contextlib
 import filecmp
+import itertools
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -65,10 +67,12 @@ def _publish(files: list[Path], folder: Path, is_writer: bool) -> None:
 def _set_aside(folder: Path, names: tuple[str, ...]) -> None:
     """PEFT and the engines would load these files of an earlier save, and not the new one."""
     for name in names:
+        endings = itertools.chain([".old"], (f".old.{number}" for number in itertools.count(2)))
+        free = next(name + ending for ending in endings if not os.path.lexists(folder / (name + ending)))
         with contextlib.suppress(FileNotFoundError):
-            shutil.move(folder / name, folder / f"{name}.old")
+            shutil.move(folder / name, folder / free)
             logger.warning(
-                "%s is from an earlier save, and would hide the new weights. It now ends in .old.", folder / name
+                "%s is from an earlier save, and would hide the new weights. It is now named %s.", folder / name, free
             )
 
 
