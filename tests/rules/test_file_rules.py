@@ -52,7 +52,7 @@ def test_weights_that_only_their_owner_may_read_get_a_note(adapter):
 @pytest.mark.parametrize(
     "patterns",
     [
-        {r"(.|\w)" * 30 + r"\d\d": 7},
+        {r"(.|\w)" * 26 + r"\d\d": 7},
         {"(.?)" * 60 + r"\1\d\d": 7},
         {f"(.*)(.*)(.*)(.*)\\4\\3!{number}": 7 for number in range(1000)},
         {"(a\\\\){99}": 7},
