@@ -140,7 +140,12 @@ def cannot_attach(base, output, mode):
 def full_disk(base, output, mode):
     """It ends the launch."""
     trainer = build(base, output, mode, [ServableLoRA()], max_steps=8)
-    writes = [mock.DEFAULT, OSError(errno.ENOSPC, "No space left on device")]
+
+    def writes(*args, **kwargs):
+        if trainer.state.global_step > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return mock.DEFAULT
+
     with mock.patch("safetensors.torch.serialize_file", wraps=safetensors.serialize_file, side_effect=writes):
         trainer.train()
 
