@@ -81,7 +81,8 @@ class ProbeRecorder:
         try:
             with own_random_state(device):
                 for module in modes:  # `eval()` would also make transformers exchange the layers' kernels
-                    module.training = False
+                    # On some CPUs, a bitsandbytes layer repacks its weight for good when it runs in evaluation mode.
+                    module.training &= type(module).__module__.startswith("bitsandbytes.")
                 yield
         finally:
             for module, mode in modes.items():
