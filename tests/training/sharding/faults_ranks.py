@@ -70,7 +70,9 @@ def pissa_start_fails(base, output, mode):
 def evaluation_then_public_gather(base, output, with_callback):
     zero = {"stage3_prefetch_bucket_size": 50_000, "stage3_param_persistence_threshold": 0}
     callbacks = [ServableLoRA()] * (with_callback == "ours")
-    trainer = build(base, output, "zero3", callbacks, zero=zero, max_steps=6, eval_strategy="steps", eval_steps=2)
+    zero |= {"stage3_max_reuse_distance": 0}  # or a tiny model stays gathered, and nothing is left to prefetch
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_only_model": True}  # DeepSpeed then does not save
+    trainer = build(base, output, "zero3", callbacks, zero=zero, max_steps=6, **settings)
     with mock.patch.object(zero3, "_has_plain_shard", return_value=False):
         trainer.train()
     return outcome(trainer)
