@@ -68,14 +68,20 @@ def pissa_start_fails(base, output, mode):
 
 
 def evaluation_then_public_gather(base, output, with_callback):
-    zero = {"stage3_prefetch_bucket_size": 50_000, "stage3_param_persistence_threshold": 0}
-    callbacks = [ServableLoRA()] * (with_callback == "ours")
-    zero |= {"stage3_max_reuse_distance": 0}  # or a tiny model stays gathered, and nothing is left to prefetch
-    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_only_model": True}  # DeepSpeed then does not save
-    trainer = build(base, output, "zero3", callbacks, zero=zero, max_steps=6, **settings)
+    # With a larger bucket or reuse distance, a tiny model stays gathered and nothing is left to prefetch.
+    zero = {"stage3_prefetch_bucket_size": 5000, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    in_flight = []
+
+    class Looks(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, model, **kwargs):
+            in_flight.extend(name for name, each in model.named_parameters() if each.ds_status.name == "INFLIGHT")
+
+    callbacks = [Looks(), *[ServableLoRA()] * (with_callback == "ours")]
+    settings = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3}
+    trainer = build(base, output, "zero3", callbacks, zero=zero, max_steps=6, save_only_model=True, **settings)
     with mock.patch.object(zero3, "_has_plain_shard", return_value=False):
         trainer.train()
-    return outcome(trainer)
+    return outcome(trainer, in_flight=in_flight)
 
 
 def over_an_older_adapter(base, output, mode):

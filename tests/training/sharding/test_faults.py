@@ -59,6 +59,7 @@ def test_a_failure_before_the_initial_adapter_is_gathered(runs, mode):
 
 def test_the_public_gather_right_after_an_evaluation(runs):
     ours, stock = (runs.seen(f"evaluation_then_public_gather@{who}") for who in ("ours", "stock"))
+    assert any(".lora_" in name for name in ours["in_flight"]), "the evaluation left no prefetch running"
     assert_same_training(ours, stock)
     saved.assert_servable(
         runs.folder / "evaluation_then_public_gather@ours/checkpoint-6", saved.as_saved(ours["weights"])
