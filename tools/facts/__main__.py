@@ -1,6 +1,6 @@
 """Record what the installed vLLM does with LoRA on each architecture.
 
-    python -m tools.facts FOLDER [ARCHITECTURE ...]      (or: make facts VLLM=0.35.0)
+    python -m tools.facts FOLDER [--only-flags | ARCHITECTURE ...]      (or: make facts VLLM=0.35.0)
 
 Class attributes do not say which layers get LoRA, so each model is built on the meta device and its LoRA manager is
 asked. No GPU or weights are needed.
@@ -25,7 +25,7 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_lora
 
-from tools.facts import configs, layouts
+from tools.facts import configs, flags, layouts
 
 # Drafters run no LoRA, and pooling models match names in further ways, which are not recorded.
 GENERATIVE = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
@@ -46,13 +46,17 @@ def describe(architecture: str, folder: Path) -> dict[str, Any]:
 
 
 def main(output: str, *architectures: str) -> None:
+    file = f"{vllm.__version__.partition('+')[0]}.json"
+    flags.write(Path(output, "flags", file))
+    if architectures == ("--only-flags",):
+        return
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = scratch
         names = sorted(architectures or registry.ModelRegistry.models)
         facts = {name: describe(name, Path(scratch, name)) for name in names}
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(known)}" for name, known in facts.items())
     text = f'{{"quantizations": {json.dumps(sorted(QUANTIZATION_METHODS))},\n"architectures": {{\n{lines}\n}}}}\n'
-    Path(output, f"{vllm.__version__.partition('+')[0]}.json").write_text(text)
+    Path(output, file).write_text(text)
     counts = [sum(bool(known.get(key)) for known in facts.values()) for key in ("lora", "layout")]
     print(f"vLLM {vllm.__version__}: {len(facts)} architectures, {counts[0]} with LoRA, {counts[1]} built")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servable_lora.artifacts import keys
-from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig, decode_config
+from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig, NotLoraError, decode_config
 from servable_lora.errors import ReadError
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.scanning import Digest, Progress, Tensor, digest, scan
@@ -28,6 +28,16 @@ PISSA_HELPERS = ("pissa_init", "pissa_backup")
 
 FLOAT16_MAX = 65504.0
 
+_OTHER_FORMATS = {
+    "consolidated/lora.safetensors": "mistral-finetune's",  # the rows of its q and k are in another order
+    "lora.safetensors": "mistral-finetune's",
+    "*[lL]o[rR][aA]*.gguf": "llama.cpp's GGUF",
+    "*.nemo": "NeMo's",
+    "lit_model.pth.lora": "LitGPT's",
+    "adapter_[0-9]*.pt": "torchtune's own",
+    "adapters.npz": "an early MLX",
+    "pytorch_lora_weights.*": "Diffusers'",
+}
 _WEIGHTS_NAME = re.compile(r".+\.safetensors|(pytorch|adapter)_model.*\.bin")
 
 
@@ -150,6 +160,8 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
             adapter.errors[name] = error
     if adapter.weights_file is None:
         adapter.misnamed = _find_misnamed(folder, file_names)
+        if CONFIG_FILE not in file_names and (name := _other_format(folder)):
+            adapter.errors[CONFIG_FILE] = NotLoraError(f"This adapter is in {name} format")
     try:
         if adapter.config and (adapter.config.rank_pattern or adapter.config.alpha_pattern):
             for pair in adapter.pairs:  # so that no rule meets the time limit of the patterns
@@ -172,6 +184,12 @@ def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | Non
         adapter.tensors, adapter.files[name] = scan(path, progress)
     else:
         adapter.files[name] = digest(path)
+
+
+def _other_format(folder: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return next((name for pattern, name in _OTHER_FORMATS.items() if any(folder.glob(pattern))), None)
+    return None
 
 
 def _find_misnamed(folder: Path, names: Iterable[str]) -> MisnamedWeights | None:

@@ -1,19 +1,26 @@
 """Finding a base model: a folder, the Hub cache, a manifest, or the Hub's metadata."""
 
+import contextlib
+import math
 import os
+import random
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 
 from servable_lora.artifacts.adapter import holds_adapter
-from servable_lora.artifacts.base_model import BaseModel, describe, read_entries, read_folder
+from servable_lora.artifacts.base_model import BaseModel, describe, input_embedding, read_entries, read_folder
+from servable_lora.artifacts.fingerprint import VALUES
 from servable_lora.errors import ReadError
 from servable_lora.formats import tokenizer_files
 from servable_lora.formats.scanning import Tensor
+from servable_lora.formats.stored import FLOAT_BYTES, Values, as_values, read_start
 from servable_lora.storage import hub
 from servable_lora.text import some
 
+_HUB_READS = 64  # each is a request
 _SNAPSHOT = re.compile(r"models--(\w[\w.-]*)/snapshots/([0-9a-f]{40})/?$")
 
 
@@ -93,5 +100,26 @@ def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> Ba
     except ReadError as error:
         raise ReadError(f"there is no such folder, and {error}") from error
     hub.fetch_present(name, snapshot, [*tokenizer_files.SMALL_FILES, "generation_config.json"])
-    tensors = {key: Tensor(*found) for key, found in hub.fetch_shapes(name, snapshot).items()}
+    tensors = {key: Tensor(found.dtype, found.shape) for key, found in hub.fetch_tensors(name, snapshot).items()}
     return describe(snapshot, name, snapshot.name, tensors)
+
+
+def read_starts(base: BaseModel, names: Collection[str], *, from_hub: bool = False) -> dict[str, Values]:
+    """The first values of those of these tensors that are within reach. No weights file is downloaded."""
+    if base.quantization:  # a quantizer may also rescale the layers that it leaves as floats
+        names = [name for name in names if input_embedding({name: None}) or name.endswith("lm_head.weight")]
+    folder = local_folder(base.id, base.revision)
+    with contextlib.suppress(OSError, ReadError):
+        if folder and (entries := read_entries(folder)):
+            found = {name: read_start(entries[name], VALUES) for name in names if name in entries}
+            return {name: values for name, values in found.items() if values is not None}
+        if folder and from_hub and base.revision:
+            tensors = hub.fetch_tensors(base.id, folder)
+            known = [name for name in names if name in tensors and tensors[name].dtype in FLOAT_BYTES]
+            chosen = random.Random(0).sample(known, min(len(known), _HUB_READS))
+            sizes = [
+                (tensors[n], min(VALUES, math.prod(tensors[n].shape)) * FLOAT_BYTES[tensors[n].dtype]) for n in chosen
+            ]
+            starts = hub.fetch_starts(base.id, folder, sizes)
+            return {name: as_values(raw, tensors[name].dtype) for name, raw in zip(chosen, starts, strict=True)}
+    return {}

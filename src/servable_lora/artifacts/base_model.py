@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from servable_lora.artifacts import model_config
 from servable_lora.artifacts.base_layers import Experts, Size, Stored, find_layers
 from servable_lora.errors import ReadError
 from servable_lora.formats.headers import read_header
@@ -34,10 +35,14 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     """The size of its tokenizer, which need not equal `vocab_size`."""
     chat_templates: tuple[str, ...] | None = None
     """The SHA-256 of each of its templates. Null if it has no tokenizer."""
+    tokenizer_error: str | None = None
+    """Why one of its tokenizer's files could not be read."""
     eos_token: str | None = None
     stop_ids: tuple[int, ...] = ()
     """The further tokens at which its generation config stops."""
     tied_embeddings: bool = False
+    settings: dict[str, Any] = {}
+    """The entries of its config that decide what the language model computes."""
     experts: dict[str, Experts] = {}
     modules: dict[str, Size] = {}
     """Each linear or embedding layer's weight shape. Where quantization hides it, the number of values, or null."""
@@ -96,6 +101,8 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
         "chat_templates": tokenizer and tokenizer.templates,
         "eos_token": tokenizer and tokenizer.eos_token,
         "stop_ids": stop_ids(folder),
+        "tokenizer_error": tokenizer and tokenizer.error,
+        "settings": model_config.settings(config),
         "tied_embeddings": headless or bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
     }
     try:

@@ -1,12 +1,14 @@
 """What is known about an adapter apart from its files: its training, its smoke test and its repairs."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 Evidence = Literal["static", "loader", "effect", "parity"]
-Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "not-run"]
+Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "other-prompt", "not-run"]
+MOSTLY_KEPT = 0.9
+"""The share of an update that must survive rounding, or there is a warning."""
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,6 +60,8 @@ class SmokeResult(msgspec.Struct, frozen=True):
     level: Literal["loader", "engine", "server"] = "loader"
     vllm: str | None = None
     """The version that ran."""
+    same_prompts: bool = False
+    """Whether the server turned the recorded conversations into the token ids of training."""
 
 
 class Repair(msgspec.Struct, frozen=True):
@@ -65,6 +69,8 @@ class Repair(msgspec.Struct, frozen=True):
 
     name: str
     detail: str
+    kept: dict[str, float] = {}
+    """For a merge, the share of the update that survives rounding to each type."""
 
 
 class Training(msgspec.Struct, frozen=True, kw_only=True):
@@ -92,3 +98,11 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """Whether training held the base weights in a type that merging rounds noticeably."""
     merges_for_generation: bool = False
     """Whether the trainer generates with vLLM, for which it may merge and unmerge the adapter."""
+    lora_modules: int | None = None
+    """How many modules of the live model had this adapter's LoRA weights."""
+    config_overrides: dict[str, Any] = {}
+    """Where the live model's config differed from the base model's config.json."""
+    merged_adapters: tuple[str, ...] = ()
+    """The SHA-256 of the weights of each adapter that was merged before training, and that this one now includes."""
+    other_active_adapters: tuple[str, ...] = ()
+    """Adapters that the model applied together with this one."""

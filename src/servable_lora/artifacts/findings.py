@@ -29,6 +29,8 @@ class Conversion(Enum):
     REWRITE_FILES = "writes the files in the standard format"
     RENAME = "renames the tensors"
     PLAIN_LORA = "converts the adapter to plain LoRA"
+    FROM_MLX = "converts it to PEFT's format"
+    TOKEN_LORA = "converts the trained tokens to LoRA on the embedding"
     FOLD_SCALES = "gives all modules one rank and one alpha, and rescales lora_B to match"
     EXPERT_LAYOUT = "rewrites the LoRA weights of the experts in a supported layout"
     FILL_EXPERTS = "adds zeros for the missing weights"

@@ -22,6 +22,10 @@ class NotLoraError(ReadError):
     """The config is sound, but for another method or library."""
 
 
+class MlxError(NotLoraError):
+    """The config is mlx-lm's."""
+
+
 class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     """The fields of PEFT's `LoraConfig` that bear on serving. vLLM requires the first three."""
 
@@ -37,8 +41,14 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     task_type: str | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
+    target_parameters: list[str] | None = None
     variants: tuple[str, ...] = ()
     """The other fields that switch on a variant of LoRA, such as `use_dora`."""
+    unknown_fields: tuple[str, ...] = ()
+    """Those that are set, and that no known release of PEFT has."""
 
     def rank(self, module: str) -> int:
         return self._ranks.get(_pattern_name(module), self.r) if self.rank_pattern else self.r
@@ -77,13 +87,20 @@ def _pattern_name(module: str) -> str:
     return ".".join(keys.fused_experts(module) or [module])
 
 
-# PEFT switches a variant on through a field named `use_*` or `*_config`, or through one of these. Going by the name
-# means that a variant newer than this code is noticed too.
-_SWITCHES = re.compile(
-    r"use_.+|.+_config|lora_bias|alora_invocation_tokens|layer_replication|trainable_token_indices|enable_lora"
-)
-_HARMLESS = {"use_rslora", "runtime_config", "megatron_config"}
-_INIT_SETTINGS = {"eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"}
+# Every field of PEFT's `LoraConfig` is a field of ours, a variant or irrelevant. A test holds these lists to that.
+VARIANT_FIELDS = {
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
+    *("trainable_token_indices", "arrow_config", "kasa_config", "velora_config", "monteclora_config"),
+    "enable_lora",  # PEFT 0.2
+}
+IRRELEVANT_FIELDS = {
+    *("peft_type", "peft_version", "auto_mapping", "inference_mode", "runtime_config", "lora_dropout"),
+    *("megatron_config", "megatron_core", "qalora_group_size", "merge_weights"),
+    *("fan_in_fan_out", "ensure_weight_tying"),  # the tensors are the same, or show the effect
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # see `init_lora_weights`
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's settings for training
+}
+_LIKE_A_VARIANT = re.compile(r"use_.+|.+_config")  # as PEFT names them, so that a new one is not converted either
 
 
 def decode_config(raw: bytes) -> LoraConfig:
@@ -91,13 +108,18 @@ def decode_config(raw: bytes) -> LoraConfig:
 
 
 def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
+    if is_mlx(fields):
+        raise MlxError("This is an MLX adapter")
     if other := _other_kind(fields):
         raise NotLoraError(other)
-    variants = {name for name, value in fields.items() if value and _SWITCHES.fullmatch(name)}
+    own = set(LoraConfig.__struct_fields__) - {"variants", "unknown_fields"}
+    given = {name for name, value in fields.items() if value or type(value) in (int, float)} - own - IRRELEVANT_FIELDS
+    switches = {name for name in given if name in VARIANT_FIELDS or _LIKE_A_VARIANT.fullmatch(name)}
+    others = {"variants": sorted(name for name in switches if fields[name]), "unknown_fields": sorted(given - switches)}
     if isinstance(rank := fields.get("r"), float) and rank.is_integer():  # vLLM only divides by it
         fields = {**fields, "r": int(rank)}
     try:
-        config = msgspec.convert({**fields, "variants": sorted(variants - _HARMLESS - _INIT_SETTINGS)}, LoraConfig)
+        config = msgspec.convert({**fields, **others}, LoraConfig)
         if not all(map(math.isfinite, [config.lora_alpha, *(config.alpha_pattern or {}).values()])):
             raise ValueError("an alpha is not a finite number")
         config.scale("")  # compiles the patterns
@@ -106,14 +128,16 @@ def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
     return config
 
 
+def is_mlx(fields: Mapping[str, Any]) -> bool:
+    return bool(fields.keys() & {"lora_parameters", "lora_layers", "fine_tune_type"}) and "lora_alpha" not in fields
+
+
 def _other_kind(fields: Mapping[str, Any]) -> str | None:
     method = fields.get("peft_type") or "LORA"  # which vLLM does not read, so its spelling does not matter
     if not isinstance(method, str) or method.strip().upper() != "LORA":
         return f"This is a PEFT adapter of type {method}"
     if fields.keys() & {"peft_type", "r", "lora_alpha", "target_modules"}:
         return None
-    if fields.keys() & {"lora_parameters", "lora_layers", "fine_tune_type"}:
-        return "This is an MLX adapter"
     if "config" in fields and fields.keys() & {"model_name", "model_class"}:
         return "This is an AdapterHub adapter"
     return f"{CONFIG_FILE} has none of PEFT's fields, so it comes from another tool"

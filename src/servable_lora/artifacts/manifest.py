@@ -9,6 +9,7 @@ import msgspec
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.evidence import Evidence, Probe, Repair, SmokeResult, Training
 from servable_lora.artifacts.findings import Finding, Verdict
+from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig
 from servable_lora.artifacts.prompt_record import Prompt
 from servable_lora.artifacts.report import Serve
@@ -29,6 +30,7 @@ class TargetRecord(msgspec.Struct, frozen=True):
     vllm: str
     source: VersionSource
     args: tuple[str, ...] | None
+    cpu_build: bool = False
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +57,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     probe: Probe | None = None
     libraries: dict[str, str]
     base: BaseModel | None
+    base_weights: WeightComparison | None = None
+    """How `fingerprint` compared with the files of `base`."""
+    fingerprint: Fingerprint = {}
 
 
 class _Versioned(msgspec.Struct):

@@ -1,14 +1,15 @@
-"""PEFT's `rank_pattern` and `alpha_pattern`: the first key that matches the end of a module's name wins."""
+"""The regular expressions of an adapter's config, matched within a time limit."""
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from servable_lora.errors import UncheckedError
 from servable_lora.formats.small_files import MAX_NAME_LENGTH
 
 MAX_EXPRESSIONS = 1000
+MAX_EXPRESSION_LENGTH = 100_000
 MAX_SECONDS = 2.0
 """Of processor time, to compile a pattern's regular expressions and match them against all modules."""
 
@@ -17,10 +18,14 @@ T = TypeVar("T")
 _PLAIN = re.compile(r"(\^?)(\w+(?:\\?\.\w+)*)\$?")
 # A repeated group, a large count, or verbose mode, in which the first two can be hidden. Compiling has no time limit.
 _EXPANDS = re.compile(r"\)[*+{]|\{[^}]*\d{3}|\(\?[\w-]*x")
+_HUGE = re.compile(r"\{[\d,]{0,20}\d{3}|\)\{[\d,]{0,20}\d{2}|\(\?[\w-]{0,20}x")
 
 
 class Patterns(Generic[T]):
-    """EVA writes a key for every module, so plain names are looked up, and only true expressions are tried in turn."""
+    """`rank_pattern` or `alpha_pattern`: the first key that matches the end of a module's name wins.
+
+    EVA writes a key for every module, so plain names are looked up, and only true expressions are tried in turn.
+    """
 
     def __init__(self, patterns: Mapping[str, T] | None) -> None:
         self._values = list((patterns or {}).values())
@@ -63,6 +68,22 @@ class Patterns(Generic[T]):
             if match:
                 return order
         return best
+
+
+def matching(expression: str, names: Sequence[str]) -> set[str]:
+    """The names that `target_modules` or `exclude_modules` matches as a whole, where it is one regular expression."""
+    if not names:
+        return set()
+    import regex
+
+    bare, deadline = re.sub(r"\\.", "x", expression, flags=re.DOTALL), time.monotonic() + MAX_SECONDS
+    if len(expression) > MAX_EXPRESSION_LENGTH or bare.count(")+") + bare.count("){") > 4 or _HUGE.search(bare):
+        raise UncheckedError(f"The regular expression {expression[:80]!r} could take very long to match")
+    try:
+        compiled = regex.compile(expression)
+        return {name for name in names if compiled.fullmatch(name, timeout=max(deadline - time.monotonic(), 1e-6))}
+    except (TimeoutError, regex.error, RecursionError) as error:
+        raise UncheckedError(f"The regular expression {expression[:80]!r} could not be matched ({error})") from None
 
 
 def _compile(key: str) -> Any:

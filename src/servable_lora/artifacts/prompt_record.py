@@ -1,6 +1,9 @@
 """How training turned a conversation into tokens, set beside how vLLM would."""
 
-from typing import Literal, NamedTuple
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -38,6 +41,37 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     """Null if the base model's tokenizer could not be loaded."""
     flags: tuple[PromptFlag, ...] = ()
     """What vLLM needs in order to render and stop as training did."""
+    chats_sha256: tuple[str | None, ...] = ()
+    """Of the token ids of each conversation that was given as `chats`."""
+    unmatched: tuple[str, ...] = ()
+    """The conversations for which vLLM gives other tokens than training did, even with `flags`."""
+    date: str | None = None
+    """The day on which the prompts were rendered, if the template puts that into them."""
+
+
+def ids_digest(ids: Sequence[int]) -> str:
+    return hashlib.sha256(json.dumps(list(ids)).encode()).hexdigest()
+
+
+class PromptOptions(NamedTuple):
+    """What a server's flags say about prompts. None stands for the base model's."""
+
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    generation_config: str | None = None
+    variables: Mapping[str, Any] = {}
+    unchecked: tuple[str, ...] = ()
+    """Further flags that can change a prompt."""
+
+
+class PromptComparison(NamedTuple):
+    """Between training and the server."""
+
+    other_vocabulary: bool = False
+    """Whether the tokenizer that was saved with the adapter has other tokens than the base model's."""
+    differences: tuple[tuple[PromptFlag, str], ...] = ()
+    """Each with the flag that decides it."""
+    unchecked: tuple[str, ...] = ()
 
 
 class PromptNeed(NamedTuple):
@@ -47,7 +81,9 @@ class PromptNeed(NamedTuple):
     reason: str
 
 
-def prompt_needs(recorded: Prompt | None, saved: Tokenizer | None, base: BaseModel | None) -> tuple[PromptNeed, ...]:
+def prompt_needs(
+    recorded: Prompt | None, saved: Tokenizer | None, base: BaseModel | None, other_vocabulary: bool
+) -> tuple[PromptNeed, ...]:
     """From the record of training. Without one, from the tokenizer files beside the adapter."""
     if recorded:
         reasons = {
@@ -60,6 +96,10 @@ def prompt_needs(recorded: Prompt | None, saved: Tokenizer | None, base: BaseMod
         return ()
     needs = []
     folder = "." if saved.has_vocabulary else None
+    if other_vocabulary:
+        needs.append(
+            PromptNeed("--tokenizer", folder, "The adapter's tokenizer has other tokens than the base model's.")
+        )
     if saved.templates and saved.templates[0] not in base.chat_templates:
         reason = "The chat template saved with the adapter is not the base model's."
         in_file = PromptNeed("--chat-template", TEMPLATE_FILE, reason)

@@ -17,6 +17,13 @@ class Serve(msgspec.Struct, frozen=True):
     argv: tuple[str, ...]
 
 
+class Checks(msgspec.Struct, frozen=True):
+    """What stands behind a verdict. docs/verify.md explains each name."""
+
+    compared: tuple[str, ...] = ()
+    not_compared: tuple[str, ...] = ()
+
+
 class AdapterReport(msgspec.Struct, frozen=True):
     path: str
     verdict: Verdict
@@ -29,6 +36,8 @@ class AdapterReport(msgspec.Struct, frozen=True):
     step: int | None = None
     smoke: SmokeResult | None = None
     repairs: tuple[Repair, ...] = ()
+    engine: str = "vllm"
+    checks: Checks = Checks()
 
 
 class Report(msgspec.Struct, frozen=True):

@@ -17,16 +17,19 @@ from servable_lora.text import printable
 
 @click.command()
 @click.argument("path", type=PATH)
+@click.argument("more", metavar="", type=PATH, nargs=-1)
 @click.option("--out", type=PATH, metavar="DIR", required=True, help="A new or empty folder for the result.")
 @options.base
 @options.vllm
 @options.vllm_args
 @click.option("--merge", is_flag=True, help="Write a full model instead of an adapter.")
+@click.option("--dtype", metavar="TYPE", help="The merged model's type, such as float32. Default: the base model's.")
+@click.option("--stack", type=PATH, metavar="EARLIER...", multiple=True, help="Adapters merged before this training.")
 @options.as_json
 @click.option("--shards", type=PATH, metavar="DIR", help="A DeepSpeed or FSDP checkpoint of the same step.")
 @click.option("--config", type=PATH, metavar="FILE", help="The adapter_config.json that training used.")
 @click.option("--initial-adapter", type=PATH, metavar="DIR", help="For PiSSA and similar: the adapter before step 1.")
-def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
+def fix(path: str, more: tuple[str, ...], stack: tuple[str, ...], out: str, as_json: bool, **arguments: Any) -> None:
     """Repair an adapter exactly, into a new folder.
 
     PATH is an adapter's folder or Hub id, or a checkpoint. It is never changed. Exits 0 only if the result is servable.
@@ -35,10 +38,13 @@ def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
     Examples:
       servable-lora fix broken --out fixed
       servable-lora fix runs/dora --merge --out merged
+      servable-lora fix runs/dpo --stack runs/sft --out joined
     """
     from servable_lora.workflows import fixing  # the other commands should start quickly
 
-    report = fixing.fix(path, out=out, **arguments)
+    if more and not stack:
+        raise click.UsageError(f"Got unexpected extra argument ({printable(more[0])})")
+    report = fixing.fix(path, out=out, stack=stack + more, **arguments)
     render(report, as_json=as_json)
     if not (expanded(out) / MANIFEST_FILE).exists():
         say("Nothing was written.", always=True)

@@ -48,11 +48,14 @@ def render(report: Report, *, as_json: bool = False, quiet: bool = False, strict
     if len(report.adapters) == 1:
         for adapter in shown:
             _details(console, adapter)
+            _not_compared(console, adapter)
     else:
         _table(console, shown)
         for *others, last in _alike(shown):
             console.print()
             _details(console, last, others)
+        if lacking := dict.fromkeys(name for adapter in shown for name in _lacking(adapter)):
+            console.print(f"\nNot compared: {', '.join(lacking)}.", style="dim", soft_wrap=True)
         verdicts = Counter(VERDICT_WORDS[adapter.verdict] for adapter in report.adapters)
         console.print("\n" * bool(shown) + ", ".join(f"{number} {words}" for words, number in verdicts.items()) + ".")
     if report.exit_code(strict=strict) != report.exit_code():
@@ -120,10 +123,20 @@ def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterRe
     _hanging(console, rows)
 
 
+def _not_compared(console: Console, adapter: AdapterReport) -> None:
+    if lacking := _lacking(adapter):
+        console.print(f"  Not compared: {', '.join(lacking)}.", style="dim", soft_wrap=True)
+
+
+def _lacking(adapter: AdapterReport) -> tuple[str, ...]:
+    return () if adapter.verdict == "unservable" else adapter.checks.not_compared
+
+
 def render_findings(report: Report) -> None:
     """On standard error, beside a command that may be piped."""
     for adapter in report.adapters:
-        _details(_console(stderr=True), adapter)
+        _details(console := _console(stderr=True), adapter)
+        _not_compared(console, adapter)
 
 
 def render_checks(checks: Sequence["Check"]) -> None:

@@ -10,7 +10,7 @@ import click
 from servable_lora.cli import options
 from servable_lora.cli.render import render_findings
 from servable_lora.cli.terminal import progress_bar, say
-from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
 from servable_lora.errors import NotRunError, UsageError
 from servable_lora.smoke.settings import find_python
 from servable_lora.text import shell_command
@@ -47,7 +47,9 @@ def serve(
                 raise UsageError(
                     f"{error.detail} Pass a Python that has it with --vllm-python, or add --print."
                 ) from None
-        found = plan_serving(words[:split], words[split:], base, vllm or (installed and installed.version), progress)
+        target = TargetOptions.of(vllm, None)
+        target = target.with_installation(installed) if installed else target
+        found = plan_serving(words[:split], words[split:], base, target, progress)
     render_findings(found.report)
     if found.report.verdict != "servable":
         if found.shown:

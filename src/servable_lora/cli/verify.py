@@ -63,8 +63,10 @@ def verify(
         test = Smoke(smoke, python=vllm_python, devices=devices, gpu_memory=gpu_memory, timeout=timeout)
         if test.kind != "server":
             say("Starting vLLM for the smoke test, which can take minutes.")
-    elif (vllm_python, devices, gpu_memory) != (None, None, None):
-        raise UsageError("--vllm-python, --devices and --gpu-memory are for a smoke test. Add --smoke engine.")
+    elif (devices, gpu_memory) != (None, None):
+        raise UsageError("--devices and --gpu-memory are for a smoke test. Add --smoke engine.")
+    else:
+        arguments["vllm_python"] = vllm_python
     with progress_bar() as progress:
         report = verification.verify(paths, smoke=test, progress=progress, **arguments)
     render(report, as_json=as_json, quiet=quiet, strict=strict)

@@ -1,15 +1,15 @@
 """Choosing the engine and its version. No other module outside `engines/vllm/` imports from there."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from packaging.version import Version
 
 from servable_lora.artifacts.versions import VersionSource, installed_version, parse_version
-from servable_lora.engines.protocol import Engine
+from servable_lora.engines.protocol import Engine, Installation
 from servable_lora.engines.vllm.engine import Vllm
-from servable_lora.engines.vllm.flags import ServerFlags, parse_flags
+from servable_lora.engines.vllm.flag_words import Option, split_text
 from servable_lora.engines.vllm.records import KNOWN_VERSIONS
 
 DEFAULT_ENGINE: Engine = Vllm(KNOWN_VERSIONS[-1], "newest")
@@ -21,13 +21,20 @@ class TargetOptions:
     """What the user has said about the server."""
 
     version: Version | None = None
-    flags: ServerFlags | None = None
+    flags: tuple[Option, ...] | None = None
     smoke_version: Version | None = None
-    """The version that a smoke test will run."""
+    """The version that a smoke test will run, or that the given interpreter has."""
+    is_cpu_build: bool = False
 
     @classmethod
     def of(cls, vllm: str | None, vllm_args: str | None) -> "TargetOptions":
-        return cls(None if vllm is None else parse_version(vllm), None if vllm_args is None else parse_flags(vllm_args))
+        flags = (
+            None if vllm_args is None else Vllm(KNOWN_VERSIONS[-1], "newest").with_args(split_text(vllm_args)).options
+        )
+        return cls(None if vllm is None else parse_version(vllm), flags)
+
+    def with_installation(self, found: Installation) -> "TargetOptions":
+        return replace(self, smoke_version=parse_version(found.version), is_cpu_build=found.is_cpu_build)
 
     def engine(self, recorded: Version | None = None) -> Engine:
         """`recorded` is the version in the adapter's manifest."""
@@ -36,10 +43,12 @@ class TargetOptions:
             "smoke": self.smoke_version,
             "manifest": recorded,
         }
-        for source, version in choices.items():
-            if version:
-                return Vllm(version, source, self.flags)
-        with contextlib.suppress(ModuleNotFoundError, ValueError):
-            if find_spec("vllm"):
-                return Vllm(parse_version(installed_version("vllm")), "installed", self.flags)
-        return Vllm(KNOWN_VERSIONS[-1], "newest", self.flags)
+        source, version = next(((s, v) for s, v in choices.items() if v), None) or _installed_or_newest()
+        return Vllm(version, source, self.flags, self.is_cpu_build or version.local == "cpu")
+
+
+def _installed_or_newest() -> tuple[VersionSource, Version]:
+    with contextlib.suppress(ModuleNotFoundError, ValueError):
+        if find_spec("vllm"):
+            return "installed", parse_version(installed_version("vllm"))
+    return "newest", KNOWN_VERSIONS[-1]

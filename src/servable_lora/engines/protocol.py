@@ -1,6 +1,6 @@
 """What the rest of the package needs from an inference engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.versions import VersionSource
 from servable_lora.engines.diagnosis import KnownError
+from servable_lora.formats.chat_templates import Chat
 from servable_lora.rules import CheckInput, Target
 
 Check = CheckInput["Engine"]
@@ -58,6 +59,9 @@ class Server(Protocol):
     def version(self) -> str: ...
     def tokenize(self, model: str, text: str) -> list[int]: ...
 
+    def chat_prompt(self, model: str, chat: Chat) -> list[int]:
+        """The token ids into which it turns a chat request."""
+
     def base_model(self) -> tuple[str, str]:
         """The name under which it serves its base model, and where it loaded that from."""
 
@@ -85,11 +89,22 @@ class Engine(Target, Protocol):
     @property
     def accepts_both_expert_layouts(self) -> bool: ...
     @property
-    def quantizes_base(self) -> bool: ...
+    def has_only_irrelevant_flags(self) -> bool:
+        """Whether it answers as it would without any flag."""
+
+    @property
+    def is_cpu_build(self) -> bool: ...
+
+    @property
+    def served_names(self) -> Mapping[str, str]:
+        """The names that the given server already has, each with its path if it is an adapter's."""
+
     @property
     def gpu_count(self) -> int: ...
 
     def with_args(self, args: Sequence[str]) -> "Engine": ...
+    def as_cpu_build(self) -> "Engine": ...
+
     def recorded_versions(self) -> Sequence["Engine"]: ...
 
     # How it starts

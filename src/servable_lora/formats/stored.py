@@ -62,6 +62,17 @@ def read_row(entry: StoredTensor, row: int) -> Values | None:
     return as_values(b"".join(chunks(part)), entry.dtype)
 
 
+def read_start(entry: StoredTensor, count: int) -> Values | None:
+    """The first values of a plain float tensor, and not a byte more: the file may be on a network."""
+    if entry.strides or entry.dtype not in FLOAT_BYTES:
+        return None
+    with entry.path.open("rb", buffering=0) as file:
+        file.seek(entry.start)
+        if len(raw := file.read(size := min(count * FLOAT_BYTES[entry.dtype], entry.end - entry.start))) < size:
+            raise shrank(entry.path)
+    return as_values(raw, entry.dtype)
+
+
 def is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
     """Whether `copy` holds `original`'s values, up to one rounding to a 16-bit type."""
     if copy.shape != original.shape or not {copy.dtype, original.dtype} <= FLOAT_BYTES.keys():

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from servable_lora.repair import experts, inits, names, updates
+from servable_lora.errors import RefusalError
+from servable_lora.repair import experts, inits, names, other_tools, tokens, updates
 from servable_lora.repair.arrays import LazyArray, as_float
 from servable_lora.repair.base_weights import BaseWeights, drop_copies, drop_zero_pairs
 from servable_lora.repair.editable import EditableAdapter
-from servable_lora.rules import Conversion, tensor_rules
+from servable_lora.rules import Conversion, module_rules, tensor_rules
 from servable_lora.rules.judging import conversions_for
-from servable_lora.text import count
+from servable_lora.text import count, some
 
 _DAMAGE = (tensor_rules.empty_tensor, tensor_rules.flat_tensor, tensor_rules.unpaired_tensor, tensor_rules.non_finite)
 
@@ -22,12 +23,29 @@ def has_whole_weights(adapter: EditableAdapter) -> bool:
     return all_matrices and not check.layers.wrong_ranks and not any(rule.fires(check) for rule in _DAMAGE)
 
 
+def refuse_lost_modules(adapter: EditableAdapter) -> None:
+    """A repair makes the config name the modules that are there, which would hide that some were lost."""
+    if lost := module_rules.lost_modules(adapter.check, names.moves(adapter.check)):
+        raise RefusalError(
+            f"The config targets {some(lost)}, for which the file has no tensors."
+            if isinstance(lost, list)
+            else f"{lost}.",
+            "Use a complete save, or pass a checkpoint with --shards. Or list the modules that it has in the config.",
+        )
+
+
 def convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
     """Make it servable as an adapter, as far as that can be done exactly."""
     base_weights = BaseWeights(adapter.source)
     names.clean(adapter)
+    other_tools.split_experts(adapter)
     drop_copies(adapter, base_weights)
-    if not has_whole_weights(adapter) or adapter.check.config.variants:
+    if not has_whole_weights(adapter):
+        return
+    refuse_lost_modules(adapter)
+    if adapter.check.config.variants and Conversion.TOKEN_LORA in conversions_for(adapter.check):
+        tokens.convert(adapter, base_weights)
+    if adapter.check.config.variants:
         return
     inits.convert(adapter, base_weights, initial)
     names.relocate(adapter)

@@ -11,20 +11,23 @@ from pathlib import Path
 import numpy as np
 
 from servable_lora.artifacts import keys
+from servable_lora.artifacts.evidence import Repair
 from servable_lora.artifacts.lora_config import MERGEABLE_VARIANTS, changes_base
 from servable_lora.errors import RefusalError
 from servable_lora.formats.scanning import Digest
-from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor
-from servable_lora.repair import arrays, experts, inits, model_files, names, updates
+from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, read_start
+from servable_lora.repair import arrays, experts, inits, model_files, names, other_tools, rounding, tokens, updates
 from servable_lora.repair.arrays import Array, LazyArray, as_float
 from servable_lora.repair.base_weights import USE_TRAINED_BASE, BaseWeights, wrong_shape
-from servable_lora.repair.convert import has_whole_weights
+from servable_lora.repair.convert import has_whole_weights, refuse_lost_modules
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules import module_rules, tensor_rules
+from servable_lora.rules import base_rules, module_rules, tensor_rules
 
 _WITH_PEFT = "Try PEFT's merge_and_unload()."
 _BLOCK_VALUES = 1 << 20
+_SAMPLED_MODULES, _SAMPLED_VALUES = 32, 1 << 15
+_LEAST_KEPT = 0.5
 
 
 @dataclass
@@ -44,7 +47,9 @@ class _Change:
         return isinstance(self.start, StoredTensor) and all(x is None for x in (self.rows, self.update, self.offset))
 
     def apply(self, dtype: np.dtype[np.generic]) -> Array:
-        result = arrays.read(self.start) if isinstance(self.start, StoredTensor) else self.start.load().astype(dtype)
+        is_stored = isinstance(self.start, StoredTensor)
+        loaded = arrays.read(self.start) if isinstance(self.start, StoredTensor) else self.start.load()
+        result = loaded.astype(dtype, copy=not is_stored)
         if self.rows:
             result[self.rows[0]] = self.rows[1]
         if self.offset is not None:
@@ -56,6 +61,19 @@ class _Change:
             ):
                 self._add(weight, as_float(a), as_float(b) * update.scale)
         return result
+
+    def sample(self, original: StoredTensor) -> tuple[Array, Array] | None:
+        """Its first rows in the base model, and with the update before any rounding."""
+        start, width = self.start if isinstance(self.start, StoredTensor) else self.start.stored, original.shape[-1]
+        rows = min(_SAMPLED_VALUES // width + 1, *(original.shape[-2:-1] or (1,)))
+        before, after = read_start(original, rows * width), read_start(start, rows * width) if start else None
+        if before is None or after is None or len(before) != len(after):
+            return None
+        after = after.astype(np.float64)
+        if update := self.update:
+            a, b = as_float(update.a[0]), as_float(update.b[0])
+            after += update.scale * ((b @ a[:, :rows]).T if self.transposed else b[:rows] @ a).ravel()
+        return before.astype(np.float64), after
 
     def _add(self, weight: Array, a: Array, b: Array) -> None:
         step = max(1, _BLOCK_VALUES // weight.shape[1])
@@ -73,15 +91,34 @@ class _Change:
 class Merge:
     """Creating one plans the merge, and raises `RefusalError` if there is no exact one."""
 
-    def __init__(self, adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
-        self._adapter, self._base = adapter, BaseWeights(adapter.source)
+    def __init__(self, adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None, dtype: str | None) -> None:
+        self._adapter, self._base, self._dtype = adapter, BaseWeights(adapter.source), dtype
         names.clean(adapter)
+        other_tools.split_experts(adapter)
         _check(adapter, self._base)
+        refuse_lost_modules(adapter)
         inits.convert(adapter, self._base, initial)
         if not adapter.check.config.variants:
             names.relocate(adapter)
-        self._changes, self._tied_head = _plan(adapter, self._base)
+        placements = [each for each in adapter.check.layers.placements if not each.experts]
+        sample = [each.pair.module for each in placements[:: len(placements) // _SAMPLED_MODULES + 1]]
+        self._changes, self._tied_head = _plan(adapter, self._base, sample)
         self._rows = _vocabulary(adapter, self._base, self._changes)
+        self._kept, self._kept_in = self._measure({self._base.key(f"{module}.weight") for module in sample})
+        if dtype is None and (kept := self._kept.get(self._kept_in, 1)) < _LEAST_KEPT:
+            raise RefusalError(
+                f"The update is so small that only {kept:.0%} of it survives rounding to {self._kept_in}.",
+                "Serve the adapter without merging it, or pass --dtype float32.",
+            )
+
+    def _measure(self, sampled: set[str | None]) -> tuple[dict[str, float], str]:
+        """The share of the update that survives in each type, and the type that will be written."""
+        entries = self._base.entries
+        changed = [key for key, change in self._changes.items() if key in entries and not change.is_none]
+        chosen = [key for key in changed if key in sampled or not self._changes[key].update] if sampled else changed
+        samples = (self._changes[key].sample(entries[key]) for key in chosen[:: len(chosen) // 64 + 1])
+        own = max((arrays.dtype_of(entries[key]).name for key in changed), default="", key=lambda name: "16" in name)
+        return rounding.kept_shares(filter(None, samples)), self._dtype or own
 
     def write(self, out: Path) -> dict[str, Digest]:
         """Write the model into `out`, and give the digests of its weights files."""
@@ -92,7 +129,8 @@ class Merge:
         shards: dict[Path, dict[str, LazyArray]] = defaultdict(dict)
         for key, change in changes.items():
             entry = base.entries.get(key) or base.entries[base.embedding or ""]
-            dtype = arrays.dtype_of(entry)
+            is_converted = self._dtype and entry.dtype in FLOAT_BYTES
+            dtype = rounding.DTYPES[self._dtype or ""] if is_converted else arrays.dtype_of(entry)
             shards[entry.path][key] = LazyArray(dtype, change.start.shape, functools.partial(change.apply, dtype))
         files = {
             "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors": tensors
@@ -104,9 +142,14 @@ class Merge:
             index = {"metadata": {"total_size": sum(each.size for each in digests.values())}, "weight_map": places}
             (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         assert base.folder is not None
-        model_files.write(self._adapter.source, base.folder, out, vocab_size=self._rows, untied=untied)
+        model_files.write(
+            self._adapter.source, base.folder, out, vocab_size=self._rows, untied=untied, dtype=self._dtype
+        )
         changed = sum(not change.is_none for change in changes.values())
-        self._adapter.record("merge", f"Merged the adapter into {changed} of the base model's {len(changes)} tensors.")
+        detail = f"Merged the adapter into {changed} of the base model's {len(changes)} tensors."
+        if self._kept_in in self._kept:
+            detail += f" {self._kept[self._kept_in]:.1%} of the update survives rounding to {self._kept_in}."
+        self._adapter.repairs.append(Repair("merge", detail, self._kept))
         return digests
 
 
@@ -118,10 +161,14 @@ def _check(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
         raise RefusalError(
             "The base model is quantized.", "Pass the unquantized one with --base, and quantize the result."
         )
-    losses = (tensor_rules.zero_update, tensor_rules.unsaved_weights, module_rules.duplicate_module)
+    if any(rule.fires(check) for rule in (base_rules.other_base_weights, base_rules.other_base_config)):
+        raise RefusalError("This is not the base model that was trained on.", USE_TRAINED_BASE)
+    losses = [tensor_rules.zero_update, tensor_rules.unsaved_weights, module_rules.duplicate_module]
+    losses += [base_rules.changed_base, base_rules.other_active_adapter]
     if any(rule.fires(check) for rule in losses) or not has_whole_weights(adapter):
         raise RefusalError("The files do not hold the model that was trained.", "Solve the other errors first.")
-    others = sorted(set(config.variants) - set(MERGEABLE_VARIANTS)) or (["loftq"] if check.init == "loftq" else [])
+    others = sorted({*config.variants, *config.unknown_fields} - set(MERGEABLE_VARIANTS))
+    others += ["loftq"] * (check.init == "loftq")
     if others or (config.variants and changes_base(check.init)):
         raise RefusalError(f"There is no exact merge here for {', '.join(others) or check.init}.", _WITH_PEFT)
     if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
@@ -137,7 +184,9 @@ def _check(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
         raise RefusalError("Older PEFT scaled LoRA on this model's embedding in another way.", _WITH_PEFT)
 
 
-def _plan(adapter: EditableAdapter, base_weights: BaseWeights) -> tuple[dict[str, _Change], str | None]:
+def _plan(
+    adapter: EditableAdapter, base_weights: BaseWeights, sample: list[str]
+) -> tuple[dict[str, _Change], str | None]:
     """A change for every tensor of the merged model, and the name of lm_head if the base model ties it."""
     changes = {key: _Change(entry) for key, entry in base_weights.entries.items()}
     check, tensors = adapter.check, dict(adapter.tensors)
@@ -165,16 +214,15 @@ def _plan(adapter: EditableAdapter, base_weights: BaseWeights) -> tuple[dict[str
         and changes[head].is_none
     ):
         changes[head].start = embedding.start  # resized while tied
-    for key in [key for key in tensors if key.endswith(".token_adapter.trainable_tokens_delta")]:
-        module, ids = key.partition(".token_adapter.")[0], adapter.fields["trainable_token_indices"]
-        ids = next(ids[name] for name in ids if module.endswith(name)) if isinstance(ids, dict) else ids
+    for key in [key for key in tensors if key.endswith(tokens.ROWS)]:
+        module, ids = key.removesuffix(tokens.ROWS), tokens.trained_ids(adapter, key)
         change = target(f"{module}.weight")
         change.start = tensors.pop(f"{module}.token_adapter.base_layer.weight", change.start)
         change.rows = (ids, tensors.pop(key).load())
         if tied and changes[head].is_none:  # PEFT keeps such a head tied
             changes[head] = _Change(change.start, change.rows)
 
-    for module, update in _in_base_layout(adapter, base_weights).items():
+    for module, update in _in_base_layout(adapter, base_weights, sample).items():
         change = target(".".join(keys.fused_experts(module) or (module, "weight")))
         magnitude = tensors.pop(f"{keys.PREFIX}{module}.lora_magnitude_vector", None)
         change.update, change.magnitude = update, magnitude.load() if magnitude else None
@@ -204,9 +252,9 @@ def _stay_equal(embedding: _Change, head: _Change) -> bool:
     return arrays.same(as_float(embedding.apply(dtype)), as_float(head.apply(dtype)))
 
 
-def _in_base_layout(adapter: EditableAdapter, base_weights: BaseWeights) -> dict[str, Update]:
+def _in_base_layout(adapter: EditableAdapter, base_weights: BaseWeights, sample: list[str]) -> dict[str, Update]:
     check = adapter.check
-    found = updates.unpack(adapter, (placed.pair for placed in check.layers.placements if not placed.experts))
+    found = updates.unpack(adapter, (placed.pair for placed in check.layers.placements if not placed.experts), sample)
     if len(found) == len(check.layers.placements):
         return found
     if experts.has_wrong_shapes(check):

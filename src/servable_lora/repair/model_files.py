@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+from servable_lora.artifacts import model_config
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.formats.small_files import read_object, read_optional
 from servable_lora.formats.tokenizer_files import FILES, TEMPLATE_FILE, read_tokenizer
@@ -15,7 +16,9 @@ _SMALL_FILE = re.compile(
 )
 
 
-def write(check: CheckInput[Target], base: Path, out: Path, *, vocab_size: int | None, untied: bool) -> None:
+def write(
+    check: CheckInput[Target], base: Path, out: Path, *, vocab_size: int | None, untied: bool, dtype: str | None
+) -> None:
     for path in base.iterdir():
         if _SMALL_FILE.fullmatch(path.name) and path.is_file():
             shutil.copyfile(path, out / path.name)
@@ -26,6 +29,12 @@ def write(check: CheckInput[Target], base: Path, out: Path, *, vocab_size: int |
     for section in (config, config.get("text_config") or {}):
         section |= {"tie_word_embeddings": False} if untied else {}
         section |= {"vocab_size": vocab_size} if vocab_size and "vocab_size" in section else {}
+        section |= dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype) if dtype else {}
+    text, overrides = config.get("text_config") or config, model_config.settings(check.config_overrides)
+    if model_config.ROPE in overrides and model_config.ROPE not in text:  # the config is in transformers 4's form
+        rope = overrides["rope_scaling"] = overrides.pop(model_config.ROPE)
+        overrides |= {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
+    text |= overrides
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     tokenizer, path = read_tokenizer(out), out / "generation_config.json"

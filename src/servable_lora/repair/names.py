@@ -21,6 +21,7 @@ _LANGUAGE_LAYER = re.compile(r"(?:(?:model|language_model|text_model)\.)*(layers
 # Renamed in transformers 5, and not in checkpoints or in vLLM.
 _FORMER_NAMES = {".mlp.experts": ".block_sparse_moe.experts", ".mlp.gate": ".block_sparse_moe.gate"}
 _FORMER_NAMES |= {"vision_tower.encoder": "vision_tower.vision_model.encoder"}
+_FORMER_NAMES |= {".attn": ".self_attn"}  # as Tinker names it in GPT-OSS
 
 
 def adapter_name(key: str) -> str | None:
@@ -46,8 +47,8 @@ def clean(adapter: EditableAdapter) -> None:
     if changed := {key: saved_name(key) for key in adapter.tensors if saved_name(key) != key}:
         old, new = next(iter(changed.items()))
         adapter.rename(changed)
-        if any(keys.without_wrappers(name) != name for name in adapter.check.config.target_modules or ()):
-            updates.update_target_modules(adapter)
+        if isinstance(targets := adapter.check.config.target_modules, list):
+            adapter.fields |= {"target_modules": list(map(keys.without_wrappers, targets))}
         adapter.record("clean-names", f"Renamed {count(len(changed), 'tensor')}, for example {old} to {new}.")
     if spare := [
         key for key in map(saved_name, base_weights) if key.replace(".original_module.", ".") in adapter.tensors
@@ -60,6 +61,7 @@ def clean(adapter: EditableAdapter) -> None:
 
 def other_names(module: str) -> Iterator[str]:
     """The same layer in a model's other classes, text-only or multimodal, and in other versions of transformers."""
+    module = "lm_head" if module.rpartition(".")[2] == "unembed_tokens" else module  # Tinker's name
     layer = _LANGUAGE_LAYER.fullmatch(module)
     prefixes = _PREFIXES[::-1] if module.endswith("lm_head") else _PREFIXES
     for name in [module, *(home + layer[1] for home in prefixes)] if layer else [module]:

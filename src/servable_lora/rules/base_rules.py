@@ -1,6 +1,6 @@
 """Is the base model known, and is it the one that was trained on?"""
 
-from servable_lora.artifacts import keys
+from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_lookup import AdapterAsBaseError
 from servable_lora.rules import MERGE, CheckInput, Problem, Problems, Remedy, RuleGroup, Target
 from servable_lora.text import some
@@ -34,6 +34,48 @@ def unknown_base(check: CheckInput[Target]) -> Problems:
             f"{check.base_error}. The adapter's module names and shapes were not compared with it.",
             Remedy("Pass the base model's folder or Hub id with --base."),
         )
+
+
+@rules.rule("error", unless=["unsaved-weights", "shape-mismatch"], stops_preflight=True)
+def other_base_weights(check: CheckInput[Target]) -> Problems:
+    """The base model's files hold other weights than training did. The server loads the adapter on them regardless.
+
+    Most often an earlier adapter was merged into the model before this one was trained, as in SFT followed by DPO.
+    Or this is another model of the same shapes, such as the instruct version, or its folder has been overwritten.
+    """
+    if (found := check.base_weights) and found.differing and check.base:
+        yield Problem(
+            f"The adapter was trained on other weights than {check.base.id} has: {found.differing} of {found.compared} "
+            f"tensors differ, by {found.distance:.2%} ({', '.join(map(keys.short, found.examples))}). "
+            f"{check.target.name} would apply it to the wrong model.",
+            Remedy(
+                "If an earlier adapter was merged before training, join the two: give the callback stack=[EARLIER], or "
+                "run `servable-lora fix --stack EARLIER`. Otherwise pass the model that was trained on with --base."
+            ),
+        )
+
+
+@rules.rule("unchecked")
+def other_active_adapter(check: CheckInput[Target]) -> Problems:
+    """Several adapters were active together in training. The server applies one to each request."""
+    if check.training and (names := check.training.other_active_adapters):
+        yield Problem(
+            f"Training applied this adapter together with {some(names)}. Its effect without them was not checked.",
+            Remedy("To serve the model that was trained, join them with PEFT's add_weighted_adapter(), as 'cat'."),
+        )
+
+
+@rules.rule("error", unless=["other-base-weights", "shape-mismatch", "missing-module", "unmatched-module"])
+def other_base_config(check: CheckInput[Target]) -> Problems:
+    """The base model's `config.json` has other settings than it had in training, such as another RoPE base."""
+    if check.base and check.recorded_base:
+        then, overridden = check.recorded_base.settings, model_config.settings(check.config_overrides)
+        if names := sorted(model_config.changes(then, check.base.settings).keys() - overridden.keys()):
+            yield Problem(
+                f"The config of {check.base.id} has another {some(names)} than in training, so {check.target.name} "
+                "computes something else.",
+                Remedy("Restore its config.json, or pass the model that was trained on with --base."),
+            )
 
 
 @rules.rule("error", stops_preflight=True)
@@ -71,7 +113,7 @@ def _copies(check: CheckInput[Target]) -> list[str]:
     return [key for key, tensor in check.tensors.items() if keys.copied_module(key) and tensor.max_abs is not None]
 
 
-@rules.rule("error", unless=["new-vocabulary", "empty-tensor"])
+@rules.rule("error", unless=["new-vocabulary", "empty-tensor", "other-base-weights"])
 def changed_embedding(check: CheckInput[Target]) -> Problems:
     """PEFT saves a copy of an embedding that has LoRA on it. The server ignores it, so it must equal the base's."""
     if changed := [key for key in _copies(check) if check.equals_base.get(key) is False]:
@@ -147,13 +189,20 @@ def remote_code(check: CheckInput[Target]) -> Problems:
 
 @rules.rule("warning")
 def quantized_training(check: CheckInput[Target]) -> Problems:
-    """The adapter was trained on a quantized base model (QLoRA) and is served on an unquantized one.
+    """The base model is quantized in training (QLoRA) and not on the server, or on the server and not in training.
 
     That is common and works, but the served model is only close to the trained one.
     """
-    if check.training and check.training.quantization and check.base and not check.base.quantization:
-        yield Problem(
-            f"The base model was quantized with {check.training.quantization} for training, and the served one is "
-            "not. Its answers can differ a little from the trained model's.",
-            Remedy("Evaluate the served model."),
-        )
+    if check.base is None:
+        return
+    trained = check.training.quantization if check.training else check.base.quantization
+    served = check.base.quantization or check.target.quantization
+    if trained and not served:
+        difference = f"The base model was quantized with {trained} for training, and the served one is not."
+    elif served and served != trained and not (check.recorded_base and check.recorded_base.quantization == served):
+        difference = f"The served base model is quantized with {served}, and the one in training was not."
+    else:
+        return
+    yield Problem(
+        f"{difference} Its answers can differ a little from the trained model's.", Remedy("Evaluate the served model.")
+    )

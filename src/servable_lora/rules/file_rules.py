@@ -1,7 +1,7 @@
 """Are the files there, complete, and the same ones that were verified?"""
 
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE
-from servable_lora.artifacts.lora_config import CONFIG_FILE, NotLoraError
+from servable_lora.artifacts.lora_config import CONFIG_FILE, MlxError, NotLoraError
 from servable_lora.errors import UncheckedError
 from servable_lora.formats.small_files import ByteOrderMarkError
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
@@ -39,7 +39,9 @@ def not_lora(check: CheckInput[Target]) -> Problems:
     if isinstance(error := check.adapter.errors.get(CONFIG_FILE), NotLoraError):
         yield Problem(
             f"{error}, and {check.target.name} serves only PEFT LoRA adapters.",
-            Remedy("Train with PEFT's LoraConfig, or merge it with the library that made it and serve the result."),
+            Remedy(fix=Fix(Conversion.FROM_MLX))
+            if isinstance(error, MlxError)
+            else Remedy("Train with PEFT's LoraConfig, or merge it with the library that made it and serve that."),
         )
 
 
@@ -65,7 +67,7 @@ def misnamed_weights(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("error", unless=["misnamed-weights", "unread-folder"])
+@rules.rule("error", unless=["misnamed-weights", "unread-folder", "not-lora"])
 def no_adapter(check: CheckInput[Target]) -> Problems:
     """The folder holds neither an adapter's config nor its weights."""
     names = check.adapter.file_names

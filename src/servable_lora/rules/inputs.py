@@ -11,10 +11,12 @@ from packaging.version import Version
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.evidence import Probe, Repair, SmokeResult, Training
+from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.layout import Layout
 from servable_lora.artifacts.lora_config import LoraConfig, changes_base
-from servable_lora.artifacts.prompt_record import Prompt, PromptNeed, prompt_needs
+from servable_lora.artifacts.prompt_record import Prompt, PromptComparison, PromptNeed, PromptOptions, prompt_needs
 from servable_lora.errors import ReadError, RefusalError
+from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.scanning import Digest, Tensor
 from servable_lora.rules.placement import LayerMap
 from servable_lora.rules.rule import RuleGroup
@@ -29,6 +31,14 @@ class Target(Protocol):
     def version(self) -> Version: ...
     @property
     def rule_groups(self) -> Sequence[RuleGroup]: ...
+
+    @property
+    def quantization(self) -> str | None:
+        """The method by which a flag makes it quantize the base model."""
+
+    @property
+    def prompt_options(self) -> PromptOptions | None:
+        """None if it will be started with whatever the adapter needs."""
 
     def layout(self, base: BaseModel) -> Layout | None:
         """None if its handling of this architecture is not known."""
@@ -51,11 +61,18 @@ class CheckInput(Generic[TargetT]):
     equals_base: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     """Whether each saved copy of an embedding equals the base model's. Empty without the base model's weights."""
     untrained_stop_token: str | None = None
-    """The stop token, if the base model's embedding of it is zero."""
+    """The stop token, if the base model has never learned it."""
+    base_weights: WeightComparison | None = None
+    """None if there is no fingerprint, or the base model's weights are out of reach."""
+    prompts: PromptComparison = dataclasses.field(default_factory=PromptComparison)
 
     # From the training run, or from its manifest
     training: Training | None = None
     prompt: Prompt | None = None
+    chats: Sequence[Chat] = ()
+    """The user's own conversations, of which `prompt` has only hashes."""
+    fingerprint: Fingerprint = dataclasses.field(default_factory=dict)
+    recorded_base: BaseModel | None = None
     probe: Probe | None = None
     smoke: SmokeResult | None = None
     repairs: tuple[Repair, ...] = ()
@@ -97,4 +114,13 @@ class CheckInput(Generic[TargetT]):
 
     @property
     def prompt_needs(self) -> tuple[PromptNeed, ...]:
-        return prompt_needs(self.prompt, self.adapter.tokenizer, self.base)
+        return prompt_needs(self.prompt, self.adapter.tokenizer, self.base, self.prompts.other_vocabulary)
+
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        """What a server must change in the base model's config. A merged model has it in its own."""
+        return self.training.config_overrides if self.training and not self.is_merged else {}
+
+    @property
+    def kept_by_dtype(self) -> dict[str, float]:
+        return next((repair.kept for repair in self.repairs if repair.name == "merge"), {})

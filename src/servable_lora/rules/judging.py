@@ -14,6 +14,11 @@ class RuleResult(NamedTuple):
     rule: Rule
     problem: Problem
 
+    @property
+    def decides(self) -> bool:
+        """Whether it keeps the verdict from being servable."""
+        return self.rule.kind in ("error", "unchecked")
+
     def finding(self, **fixes_to_mention: bool) -> Finding:
         (message, remedy, tensors), kind = self.problem, self.rule.kind
         words = remedy.in_words(**fixes_to_mention)
@@ -21,7 +26,7 @@ class RuleResult(NamedTuple):
         return Finding(self.rule.name, severity, message, tuple(tensors), words, kind == "unchecked")
 
 
-@functools.lru_cache(maxsize=2)  # the steps of a save or a repair each ask about the same input
+@functools.lru_cache(maxsize=4)  # the steps of a save or a repair each ask about the same input
 def judge(check: CheckInput[Target]) -> Sequence[RuleResult]:
     """Every problem, the most serious first."""
     has_config, has_parity = check.adapter.config is not None, smoke_rules.parity_covers_adapter(check)

@@ -5,14 +5,16 @@ vLLM checks only the last part of a name, but attaches tensors by their full pat
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import LoraPair, keys_of
+from servable_lora.errors import UncheckedError
 from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.coverage import missing_modules
 from servable_lora.rules.placement import Placement
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
-from servable_lora.text import some
+from servable_lora.text import count, some
 
 rules = RuleGroup("Modules")
 
@@ -116,6 +118,45 @@ def shape_mismatch(check: CheckInput[Target]) -> Problems:
             f"{check.target.name} rejects the adapter or applies it wrongly.",
             Remedy(fix=Fix(Conversion.EXPERT_LAYOUT)) if swapped else Remedy(_CHECK_BASE),
             keys_of(pairs),
+        )
+
+
+def lost_modules(check: CheckInput[Target], new_names: Mapping[str, str] = {}) -> list[str] | UncheckedError:
+    training = check.training
+    if training and len(check.adapter.pairs) >= (training.lora_modules or 0):  # the live model had no more than these
+        return []
+    try:
+        return missing_modules(check.layers, new_names)
+    except UncheckedError as error:
+        return error
+
+
+@rules.rule("error", unless=[*NO_TEXT_LORA, "unpaired-tensor", "extra-tensor", "unsupported-feature", "shape-mismatch"])
+def missing_module(check: CheckInput[Target]) -> Problems:
+    """The config targets a layer of the base model, and the weights file has no tensors for it.
+
+    They were lost when the adapter was saved or filtered, or the adapter is for a model with fewer layers. The server
+    loads it without any message.
+    """
+    if isinstance(names := lost_modules(check), list) and names:
+        yield Problem(
+            f"The config targets {count(len(names), 'module')} for which the file has no tensors ({some(names)}). "
+            f"{check.target.name} serves those layers as in the base model.",
+            Remedy(
+                "Use a complete save, or rebuild it with `servable-lora fix --shards CHECKPOINT`. If you removed "
+                "them on purpose, list them in exclude_modules in the config."
+            ),
+        )
+
+
+@rules.rule("unchecked", unless=NO_TEXT_LORA)
+def unchecked_targets(check: CheckInput[Target]) -> Problems:
+    """A regular expression in `target_modules` or `exclude_modules` is past the limits in docs/security.md."""
+    has_expression = str in (type(check.config.target_modules), type(check.config.exclude_modules))
+    if has_expression and isinstance(error := lost_modules(check), UncheckedError):
+        yield Problem(
+            f"{error}, so it is not known whether every targeted layer has its tensors.",
+            Remedy("List the modules by name in the config."),
         )
 
 

@@ -1,20 +1,65 @@
 """Is there a chat template that renders the trained prompt, and can the model end an answer?"""
 
+from pathlib import PurePosixPath
+
+from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.text import some
 
 rules = RuleGroup("The prompt")
+
+
+@rules.rule("error", unless=["new-vocabulary", "invalid-flag", "manifest-mismatch"], server_setting=True)
+def missing_prompt_flag(check: CheckInput[Target]) -> Problems:
+    """The server renders another prompt than training did, or does not stop where training ended an answer.
+
+    Its tokenizer, chat template and stop tokens are the base model's unless a flag says otherwise. It ignores those
+    in an adapter's folder.
+    """
+    needs = {need.flag: need.path for need in check.prompt_needs if need.path}
+    for flag, difference in check.prompts.differences:
+        if chosen := flag if flag in needs else "--tokenizer" if "--tokenizer" in needs else None:
+            remedy = f"Start the server with {chosen} {PurePosixPath('ADAPTER', needs[chosen])}."
+        else:
+            remedy = (
+                f"Give the server what training used, with {flag}. If that was the base model's, leave the flag out."
+            )
+        yield Problem(difference, Remedy(remedy))
+
+
+@rules.rule("unchecked", unless=["missing-prompt-flag", "unreadable-tokenizer", "invalid-flag", "manifest-mismatch"])
+def unchecked_prompt(check: CheckInput[Target]) -> Problems:
+    """The server's prompts could not be compared with training's, most often because a file is on another machine."""
+    for reason in () if check.smoke and check.smoke.same_prompts else check.prompts.unchecked:
+        yield Problem(
+            f"The server's prompts were not compared with training's: {reason}.",
+            Remedy("Run the check where the server's files are, or compare on the server itself with --smoke URL."),
+        )
+
+
+@rules.rule("unchecked")
+def unreadable_tokenizer(check: CheckInput[Target]) -> Problems:
+    """A tokenizer file of the adapter or the base model is damaged, too large, or a Git LFS pointer."""
+    saved = None if check.prompt else check.adapter.tokenizer  # a manifest's record takes its place
+    for owner, error in [("adapter", saved and saved.error), ("base model", check.base and check.base.tokenizer_error)]:
+        if error:
+            yield Problem(
+                f"The {owner}'s tokenizer could not be read, so the two were not compared: {error}.",
+                Remedy("Copy or download the file again."),
+            )
 
 
 @rules.rule("warning", unless=["new-vocabulary"])
 def untrained_stop_token(check: CheckInput[Target]) -> Problems:
     """The base model has never learned the token that ends an answer, and the adapter does not train `lm_head`.
 
-    This is the usual result of training a pretrained model, such as Llama 3, with the chat template of its instruct
-    version. The model is served as it was trained, but it is unlikely ever to stop.
+    This is the usual result of training a pretrained model, such as Llama 3 or Qwen2.5, with the chat template of its
+    instruct version. The model is served as it was trained, but it is unlikely ever to stop.
     """
     if check.untrained_stop_token and not any(pair.module.endswith("lm_head") for pair in check.adapter.pairs):
         yield Problem(
-            f"The base model's embedding of {check.untrained_stop_token} is zero, so answers may never end.",
+            f"The base model has never learned {check.untrained_stop_token}: its weights for that token are zero, or "
+            "nearly equal to those of unused tokens. Answers may never end.",
             Remedy(
                 "Train on the instruct model, or with the base model's own EOS token. "
                 "Or train lm_head too, and merge the result with `servable-lora fix --merge`."
@@ -22,13 +67,31 @@ def untrained_stop_token(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("warning", unless=["new-vocabulary"])
+@rules.rule("warning", unless=["new-vocabulary", "missing-prompt-flag"])
 def no_chat_template(check: CheckInput[Target]) -> Problems:
     """The base model's chat template gives other tokens than training used, and so does every available template."""
-    if check.prompt and check.prompt.base_template_agrees is False and "--chat-template" not in check.prompt.flags:
+    if (prompt := check.prompt) is None:
+        return
+    in_own_chats = any(name not in CONVERSATIONS for name in prompt.unmatched)
+    if in_own_chats or (prompt.base_template_agrees is False and "--chat-template" not in prompt.flags):
         yield Problem(
             "No available chat template gives the tokens that training used, so chat requests get a different prompt.",
             Remedy("Write one for --chat-template, or build prompts as training did and send them to /v1/completions."),
+        )
+
+
+@rules.rule("note", unless=["no-chat-template", "missing-prompt-flag"])
+def partial_chat_template(check: CheckInput[Target]) -> Problems:
+    """The chat template renders plain conversations as training did, and no available one does so for all kinds.
+
+    LLaMA-Factory formats tools in its own code, and has no Jinja template for that.
+    """
+    if check.prompt and check.prompt.unmatched:
+        yield Problem(
+            f"For a conversation with {some(check.prompt.unmatched)}, the server's prompt is not training's.",
+            Remedy(
+                "If your data has such conversations, write a template for --chat-template, and test it with chats=."
+            ),
         )
 
 

@@ -64,6 +64,12 @@ def smoke_other_base(check: CheckInput[Target]) -> Problems:
     yield from _found(check, "other-base")
 
 
+@rules.rule("error", server_setting=True)
+def smoke_other_prompt(check: CheckInput[Target]) -> Problems:
+    """A real server turns a conversation into other token ids than training did."""
+    yield from _found(check, "other-prompt")
+
+
 @rules.rule("unchecked")
 def smoke_not_run(check: CheckInput[Target]) -> Problems:
     """The smoke test has no result. The cause is the environment or the server, and not the adapter."""

@@ -13,6 +13,7 @@ from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.engines.diagnosis import diagnose
 from servable_lora.engines.protocol import Check, Server
 from servable_lora.errors import HttpError, NotRunError
+from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.small_files import read_object
 from servable_lora.smoke import parity
 
@@ -39,13 +40,16 @@ class ServerTest:
     def probe_ids(self) -> list[int]:
         return self.server.tokenize(self._name, parity.PROBE_TEXT)[: parity.PROBE_TOKENS]
 
+    def chat_prompt(self, chat: Chat) -> list[int]:
+        return self.server.chat_prompt(self._name, chat)
+
     def run(self, check: Check, reference: Probe | str) -> SmokeResult:
         """`reference` is the trained model's log-probabilities, or why there are none."""
         try:
             if isinstance(reference, Probe):
                 return self._parity(check, reference)
             self._check_base_by_name(check)
-            remedy = "Train with the callback's `smoke` option, which records the trained model's log-probabilities."
+            remedy = "Train with the callback, which records the trained model's log-probabilities."
             return self._effect(check, tuple(self.probe_ids()), reference, remedy)
         except _NotFiniteError:
             return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
@@ -60,7 +64,7 @@ class ServerTest:
         quantized = (
             (check.training and check.training.quantization)
             or (check.base and check.base.quantization)
-            or check.target.quantizes_base
+            or check.target.quantization
         )
         exact = self.in_float32 and probe.dtype == "float32"
         gap = parity.distance(self._base(ids), probe.base)
@@ -89,7 +93,9 @@ class ServerTest:
             detail = f"On the server, the adapter {what} ({found.in_words()})."
             return SmokeResult("differs" if moved else "no-effect", detail, _LOOK, "parity", found)
         why = f"the effect is too close to the rounding noise ({found.in_words()})"
-        return self._effect(check, ids, why, gap_note or "Test it on a server that runs in float32.", found)
+        return self._effect(
+            check, ids, why, gap_note or "Test it on a CPU build of vLLM, which can run LoRA in float32.", found
+        )
 
     def _effect(
         self, check: Check, ids: tuple[int, ...], why: str, remedy: str, found: Parity | None = None

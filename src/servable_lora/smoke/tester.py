@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 import os
 import shutil
@@ -14,18 +15,21 @@ from pathlib import Path
 import msgspec
 
 from servable_lora.artifacts.evidence import Probe, SmokeResult
+from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.artifacts.versions import parse_version
 from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
 from servable_lora.engines.protocol import Check, Engine
 from servable_lora.errors import HttpError, NotRunError, UsageError
+from servable_lora.formats.scanning import Digest
 from servable_lora.rules.judging import errors_of
 from servable_lora.smoke import loader_test, reference
 from servable_lora.smoke.children import find_installation
 from servable_lora.smoke.gpus import NoRoomError
 from servable_lora.smoke.local_server import LocalServer
+from servable_lora.smoke.prompt_test import with_prompt_result
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.smoke.settings import Smoke, find_python
-from servable_lora.storage import temporary
+from servable_lora.storage import atomic, temporary
 
 OUT_OF_TIME = NotRunError("Its time ran out.", "Run `servable-lora verify --smoke`, or set a longer timeout.")
 
@@ -56,7 +60,10 @@ class SmokeTester:
     def with_its_version(self, options: TargetOptions) -> TargetOptions:
         """If the engine cannot be asked for its version, `test` says why."""
         try:
-            return dataclasses.replace(options, smoke_version=parse_version(self.version()))
+            version = parse_version(self.version())
+            # On a GPU, a server with flags that only a CPU build accepts would not have started.
+            is_cpu_build = options.flags is not None if self._remote else find_installation(self._python).is_cpu_build
+            return dataclasses.replace(options, smoke_version=version, is_cpu_build=is_cpu_build)
         except (NotRunError, UsageError):
             return options
 
@@ -70,7 +77,8 @@ class SmokeTester:
         groups: dict[object, list[int]] = defaultdict(list)
         for number, check in enumerate(checks):
             if check.base and self._is_safe(check):
-                groups[check.base.id, check.base.revision, check.layers.has_other_expert_layout].append(number)
+                server = (check.layers.has_other_expert_layout, check.config_overrides, _prompt_files(check))
+                groups[check.base.id, check.base.revision, repr(server)].append(number)
         merged = SmokeResult("not-run", "It is for adapters, and this is a full model.", "Serve the model to try it.")
         tested = [check.updated(smoke=merged) if check.is_merged else check for check in checks]
         for numbers in groups.values():
@@ -135,7 +143,7 @@ class SmokeTester:
     def _try(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
         try:
             self._begin_step()
-            result = test.run(check, probe)
+            result = with_prompt_result(test.run(check, probe), check, test.chat_prompt)
         except NotRunError as error:
             result = SmokeResult("not-run", error.detail, error.remedy)
         if self._local and result.outcome in ("rejected", "not-run") and not self._local.client.is_healthy():
@@ -152,7 +160,7 @@ class SmokeTester:
         try:
             if self._remote:
                 return ServerTest(self._remote, self._scratch)
-            local = self._running_server(engine, check)
+            local = self._running_server(_with_prompt_flags(engine, check, self._scratch), check)
             self._begin_step()
             return ServerTest(local.client, self._scratch, local.in_float32)
         except HttpError as error:
@@ -174,6 +182,22 @@ class SmokeTester:
             self._stop_server()
             raise
         return self._local
+
+
+def _prompt_files(check: Check) -> dict[str, Digest]:
+    files = check.adapter.files if check.prompt and check.target.args is None else {}
+    return {name: files[name] for name in sorted(files) if name.startswith(f"{SERVING_FOLDER}/")}
+
+
+def _with_prompt_flags(engine: Engine, check: Check, scratch: Path) -> Engine:
+    """As in the serve command, but on copies, so that the checkpoints of a run share one server."""
+    if not (files := _prompt_files(check)):
+        return engine
+    folder = scratch / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+    for name in files:
+        atomic.copy(check.folder / name, folder / name)
+    flags = (word for need in check.prompt_needs if need.path for word in (need.flag, str(folder / need.path)))
+    return engine.with_args([*(engine.args or ()), *flags])
 
 
 def _loader_only(result: SmokeResult, error: NoRoomError) -> SmokeResult:

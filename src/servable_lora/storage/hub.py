@@ -3,10 +3,10 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import huggingface_hub  # its parts are slow to import, and it imports them on first use
 
@@ -19,6 +19,8 @@ SLOWEST_BYTES_PER_SECOND = 100_000
 _ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MAY_BE_LARGE = (".safetensors", ".bin", ".pt", ".model", "tokenizer.json", ".index.json")
 _AT_ONCE = 8
+
+T = TypeVar("T")
 
 
 def is_id(name: str) -> bool:
@@ -82,21 +84,54 @@ def _download(name: str, revision: str | None, file: str) -> Path:
     return Path(within(ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND, download))
 
 
-def fetch_shapes(name: str, snapshot: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """The dtype and shape of each of a model's tensors, from the headers of its weights files."""
+class RemoteTensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    file: str
+    offset: int
+    """From the end of the file's header."""
+
+
+@lru_cache(maxsize=2)  # a commit never changes
+def fetch_tensors(name: str, snapshot: Path) -> dict[str, RemoteTensor]:
+    """A model's tensors, from the headers of its weights files."""
     fetch_present(name, snapshot, [(index := snapshot / "model.safetensors.index.json").name])
     header = partial(huggingface_hub.parse_safetensors_file_metadata, name, revision=snapshot.name)
-    tensors: dict[str, Any] = {}
     with _explained("the Hub shows shapes only for safetensors weights (get the model with `hf download`)"):
         files = (
             sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             if index.exists()
             else ["model.safetensors"]
         )
-        for first in range(0, len(files), _AT_ONCE):
-            for pending in [in_background(partial(header, file)) for file in files[first : first + _AT_ONCE]]:
-                tensors |= within(ANSWER_SECONDS, pending.result).tensors
-    return {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
+        return {
+            key: RemoteTensor(tensor.dtype, tuple(tensor.shape), file, tensor.data_offsets[0])
+            for file, found in zip(files, _in_parallel([partial(header, file) for file in files]), strict=True)
+            for key, tensor in found.tensors.items()
+        }
+
+
+def fetch_starts(name: str, snapshot: Path, sizes: Sequence[tuple[RemoteTensor, int]]) -> list[bytes]:
+    """The first so many bytes of each of these tensors."""
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    def read(file: str, start: int, size: int) -> bytes:
+        url = huggingface_hub.hf_hub_url(name, file, revision=snapshot.name)
+        headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + size - 1}"}
+        reply = huggingface_hub.get_session().get(url, headers=headers, timeout=ANSWER_SECONDS)
+        if reply.status_code != 206 or len(reply.content) != size:
+            raise OSError
+        return reply.content
+
+    with _explained():
+        files = sorted({tensor.file for tensor, _ in sizes})
+        lengths = _in_parallel([partial(read, file, 0, 8) for file in files])
+        data = {file: 8 + int.from_bytes(raw, "little") for file, raw in zip(files, lengths, strict=True)}
+        return _in_parallel([partial(read, t.file, data[t.file] + t.offset, size) for t, size in sizes])
+
+
+def _in_parallel(requests: Sequence[Callable[[], T]]) -> list[T]:
+    batches = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
+    return [within(ANSWER_SECONDS, each.result) for batch in batches for each in [in_background(r) for r in batch]]
 
 
 @contextlib.contextmanager

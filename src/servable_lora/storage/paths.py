@@ -1,7 +1,10 @@
 """Paths as users type them."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+
+from servable_lora.errors import UsageError
 
 StrPath = str | os.PathLike[str]
 
@@ -9,3 +12,11 @@ StrPath = str | os.PathLike[str]
 def expanded(path: StrPath) -> Path:
     """With `~` replaced by the home folder. `Path.expanduser` would raise on an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def as_names(argument: str, given: Sequence[StrPath] | StrPath | None) -> tuple[str, ...]:
+    """Folders or Hub ids: none, one, or a list."""
+    names = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(name, str | os.PathLike) and os.fspath(name) for name in names):
+        raise UsageError(f"{argument} is {given!r}. It must be a list of folders or Hub ids.")
+    return tuple(str(name) for name in names)

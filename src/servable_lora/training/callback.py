@@ -3,35 +3,35 @@
 import gc
 import os
 import time
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from transformers import TrainerCallback
 
 from servable_lora.engines.choice import TargetOptions
 from servable_lora.errors import PreflightError, UsageError
+from servable_lora.formats.chat_templates import as_chats
 from servable_lora.smoke.settings import Smoke, as_smoke
 from servable_lora.smoke.tester import SmokeTester
 from servable_lora.storage import temporary
 from servable_lora.storage.deadlines import within
-from servable_lora.storage.paths import expanded
+from servable_lora.storage.paths import StrPath, as_names, expanded
 from servable_lora.text import choices_hint
-from servable_lora.training import initial_adapter, live_model
+from servable_lora.training import ending, initial_adapter, live_model
 from servable_lora.training.log import log_failure, logger
+from servable_lora.training.options import OnFailure, Options, Preflight
 from servable_lora.training.patching import calling_trainer
 from servable_lora.training.preflight import check_setup, without_lora
 from servable_lora.training.run_info import Framework, RunInfo
 from servable_lora.training.saving import exports
-from servable_lora.training.saving.history import OnFailure
 from servable_lora.training.saving.wrappers import SaveWrappers
 from servable_lora.training.sharding.ranks import from_every_rank
 from servable_lora.training.smoke_scheduler import time_to_spare
 from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import Arguments, State
-
-Preflight = Literal["raise", "warn", "off"]
 
 
 class ServableLoRA(TrainerCallback):  # type: ignore[misc]
@@ -50,6 +50,10 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         on_failure: What to do about a checkpoint that is not servable.
         smoke: Also try the adapters in a real vLLM: `"loader"`, `"engine"`, a running server's URL, or a `Smoke`.
         export_dir: A folder for copies of the adapters, which checkpoint rotation never deletes.
+        chats: Conversations like those of your data, on which the server's prompts are also compared with training's.
+        stack: The adapters that you merged into the base model before this run. Each save is then joined with them.
+        merge: Also write a merged model when training ends, into `merged` in the output folder.
+        probe: Record the model's log-probabilities on a fixed text when training ends, for a later smoke test.
     """
 
     def __init__(
@@ -61,6 +65,10 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         on_failure: OnFailure = "warn",
         smoke: Smoke | str | None = None,
         export_dir: str | os.PathLike[str] | None = None,
+        chats: Sequence[Sequence[Mapping[str, Any]] | Mapping[str, Any]] | None = None,
+        stack: Sequence[StrPath] | StrPath | None = None,
+        merge: bool = False,
+        probe: bool = True,
     ) -> None:
         preflight = "off" if preflight is False else preflight  # type: ignore[comparison-overlap]  # YAML's bare `off`
         for name, value, choices in [("preflight", preflight, Preflight), ("on_failure", on_failure, OnFailure)]:
@@ -68,9 +76,21 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
                 raise UsageError(f"{name} cannot be {value!r}. {choices_hint(str(value), get_args(choices))}")
         if not isinstance(export_dir, str | os.PathLike | None) or (export_dir and Path(export_dir).is_file()):
             raise UsageError(f"export_dir is {export_dir!r}. It must be the path of a folder.")
-        self._preflight, self._on_failure = preflight, on_failure
-        self._export_dir = expanded(export_dir).absolute() if export_dir else None
-        self._target, self._smoke = TargetOptions.of(vllm, vllm_args), as_smoke(smoke)
+        if wrong := next(
+            (name for name, value in {"merge": merge, "probe": probe}.items() if type(value) is not bool), None
+        ):
+            raise UsageError(f"{wrong} must be true or false.")
+        self._options = Options(
+            target=TargetOptions.of(vllm, vllm_args),
+            preflight=preflight,
+            on_failure=on_failure,
+            smoke=as_smoke(smoke),
+            export_dir=expanded(export_dir).absolute() if export_dir else None,
+            chats=as_chats(chats),
+            stack=as_names("stack", stack),
+            merge=merge,
+            probe=probe,
+        )
         self._framework = Framework()
         self._training: TrainingRun | None = None
         self._lacks_lora = False
@@ -80,18 +100,21 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         self._attach()  # again: `add_callback` misses `on_init_end`, and `train()` can replace the model
-        training, vocab_size = self._training, None
-        result = without_lora(self._framework) if self._lacks_lora and self._preflight != "off" else None
+        training, options, vocab_size = self._training, self._options, None
+        result = without_lora(self._framework) if self._lacks_lora and options.preflight != "off" else None
+        if args.save_on_each_node and (starts := from_every_rank(training and training.base_starts)[0]) and training:
+            training.base_starts = starts
         if training and args.should_save:
             with log_failure("check the set-up"):
                 vocab_size = training.record.base.vocab_size if training.record.base else None
-                result = None if self._preflight == "off" else check_setup(training.record, self._framework)
+                if options.preflight != "off":
+                    result = check_setup(training.record, self._framework, merges=options.merge)
         views = from_every_rank((training is not None, vocab_size, result))
         _, vocab_size, result = views[0]
         if training and not all(attached for attached, *_ in views):  # or its gathers would wait for that rank
             training.enabled = False
             training = self._training = None
-        if result and result.fatal and self._preflight == "raise":
+        if result and result.fatal and options.preflight == "raise":
             raise PreflightError(f"{result.message}\n{self._framework.train_anyway}")
         if result and args.should_save:
             logger.warning("%s", result.message)
@@ -106,8 +129,8 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         if args.should_save:
             with log_failure("prepare for the first save"):
                 temporary.remove_abandoned(Path(args.output_dir))
-                if self._export_dir:
-                    exports.prepare(self._export_dir, is_resumed=bool(state.global_step))
+                if options.export_dir:
+                    exports.prepare(options.export_dir, is_resumed=bool(state.global_step))
                 training.prepare_writer()
                 if training.smoke:
                     training.smoke.warn_if_unable()
@@ -136,7 +159,10 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         probe = training.probes.record() if training.probes else None
         with log_failure("gather the final adapter"):
             training.gather()
-        if training.probes and training.smoke:
+        if args.should_save:
+            with log_failure("keep the trained model's log-probabilities"):
+                ending.keep_probe(training, probe)
+        if training.smoke:
             if training.smoke.settings.kind == "engine" and args.device.type == "cuda":
                 with log_failure("release GPU memory"):
                     gc.collect()
@@ -144,11 +170,15 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             from_every_rank(None)  # so that the server finds every rank's memory released
             if args.should_save:
                 with log_failure("run the smoke test"):
-                    training.probes.keep_final(probe, training.current_weights())
                     training.smoke.test_checkpoints()
             from_every_rank(None)  # so that the others wait here, and not in a group with a shorter timeout
         with log_failure("sum up the checkpoints"):
             training.history.finish(best_step)
+        if training.options.merge:
+            if args.process_index == 0 and not training.history.halted:
+                with log_failure("write the merged model"):
+                    ending.merge(training)
+            from_every_rank(None)
 
     def _attach(self) -> None:
         if earlier := self._training:
@@ -157,25 +187,18 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         with log_failure("wrap the trainer's save methods, so no save will be verified"):
             trainer = calling_trainer()
             others = [each for each in trainer.callback_handler.callbacks if isinstance(each, ServableLoRA)]
-            model, target = live_model.lora_model(trainer.model), self._target
+            model, target, smoke = live_model.lora_model(trainer.model), self._options.target, self._options.smoke
             self._lacks_lora = model is None
-            if self._smoke and trainer.args.should_save:
+            if smoke and trainer.args.should_save:
                 with log_failure("ask the smoke test's engine for its version"):
-                    target = within(
-                        time_to_spare(trainer.args), partial(SmokeTester(self._smoke).with_its_version, target)
-                    )
+                    target = within(time_to_spare(trainer.args), partial(SmokeTester(smoke).with_its_version, target))
             if model is not None:
                 info = RunInfo.of(trainer, model, self._framework)
-                training = TrainingRun(trainer, info, target.engine(), self._on_failure, self._smoke, self._export_dir)
-                if earlier:
-                    training.continue_from(earlier)
+                training = TrainingRun(trainer, info, self._options._replace(target=target))
+                training.sample_base(earlier)
                 SaveWrappers(trainer, training)
                 self._training = training
         if earlier and self._training is None:
             earlier.enabled = False
         if any(other._options != self._options for other in others):
             raise UsageError("The trainer has two ServableLoRA callbacks with different arguments. Keep one.")
-
-    @property
-    def _options(self) -> tuple[object, ...]:
-        return self._target, self._preflight, self._on_failure, self._smoke, self._export_dir

@@ -34,6 +34,14 @@ def lora_model(model: torch.nn.Module) -> LoraModel | None:
     return None
 
 
+def is_adapter_part(name: str) -> bool:
+    return bool(_ADAPTER_PART.search(name))
+
+
+def generates_text(model: LoraModel) -> bool:
+    return model.get_output_embeddings() is not None and not getattr(model.config, "is_encoder_decoder", False)
+
+
 def adapter_folders(model: LoraModel) -> dict[str, str]:
     """Where `save_pretrained` puts each adapter, relative to the folder that it is given."""
     if isinstance(model, PeftModel):
@@ -48,6 +56,10 @@ def active_adapters(model: LoraModel) -> list[str]:
 def frozen_adapters(model: LoraModel) -> set[str]:
     trained = {match["adapter"] for name in _trainable(model) if (match := _ADAPTER_PART.search(name))}
     return set(model.peft_config) - trained - set(active_adapters(model))
+
+
+def count_lora_modules(model: LoraModel, adapter: str) -> int:
+    return sum(isinstance(layer, LoraLayer) and adapter in layer.r for layer in model.modules())
 
 
 def unsaved_parameters(model: torch.nn.Module) -> tuple[str, ...]:

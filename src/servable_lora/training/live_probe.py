@@ -1,7 +1,8 @@
-"""Recording the live model's log-probabilities for a smoke test, without disturbing training."""
+"""Recording the live model's log-probabilities for a later smoke test, without disturbing training."""
 
 import contextlib
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -26,15 +27,18 @@ class ProbeRecorder:
     def __init__(self, info: RunInfo, outermost: torch.nn.Module, shards: Gather | None) -> None:
         self._info, self._shards = info, shards
         self._takes_part = (shards is not None or info.writes) and not info.is_model_parallel
-        self._final: tuple[object, Probe | None] = (None, None)
+        self._final: tuple[set[bytes], Probe | None] = (set(), None)
         self._model: Any = outermost if info.sharding == "fsdp1" else info.model
         active = live_model.active_adapters(info.model)
         self.adapter = active[0] if len(active) == 1 else None
-        self._changes_base = len(active) == 1 and changes_base(info.model.peft_config[active[0]].init_lora_weights)
+        config = info.model.peft_config.get(self.adapter or "")
+        self._changes_base = config is not None and bool(
+            changes_base(config.init_lora_weights) or getattr(config, "trainable_token_indices", None)
+        )
         self._original: Probe | None = None
 
     def begin(self) -> None:
-        """If the initialization moved base weights into the adapter, only the untrained model shows the base model."""
+        """With trained tokens, or base weights moved into the adapter, only the untrained model shows the base."""
         if self._changes_base and self._info.state.global_step == 0:
             self._original = self._run()
 
@@ -45,12 +49,12 @@ class ProbeRecorder:
         return found and original and msgspec.structs.replace(found, base=original.trained, gain=1.0, amplified=None)
 
     def keep_final(self, found: Probe | None, weights: StateDict | None) -> None:
-        self._final = (_fingerprint(weights), found)
+        self._final = (_digests(weights) if found else set(), found)
 
-    def final(self, weights: StateDict | None) -> Probe | None:
-        """The probe from the end of training, if the adapter still has the same weights."""
-        fingerprint, found = self._final
-        return found if fingerprint and fingerprint == _fingerprint(weights) else None
+    def final(self, weights: Callable[[], StateDict | None]) -> Probe | None:
+        """The probe from the end of training, if the model had these weights then."""
+        digests, found = self._final
+        return found if found and (now := _digests(weights())) and now <= digests else None
 
     def _run(self) -> Probe | None:
         if self.adapter is None or not self._takes_part:
@@ -91,5 +95,6 @@ class ProbeRecorder:
                     module.reshard()  # the root stays gathered after a forward pass
 
 
-def _fingerprint(weights: StateDict | None) -> object:
-    return weights and [tensor.detach().double().square().sum().item() for tensor in weights.values()]
+def _digests(weights: StateDict | None) -> set[bytes]:
+    flat = (tensor.detach().cpu().reshape(-1) for tensor in (weights or {}).values())
+    return {hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest() for tensor in flat}

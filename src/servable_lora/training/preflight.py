@@ -1,7 +1,9 @@
 """Checking the set-up before the first step, with the rules that will check its checkpoints."""
 
 import dataclasses
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -10,9 +12,11 @@ from servable_lora.artifacts import keys
 from servable_lora.artifacts.findings import Conversion, Finding
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.engines.protocol import Check
-from servable_lora.repair import names
+from servable_lora.errors import RefusalError
+from servable_lora.repair import names, stack
 from servable_lora.rules.judging import RuleResult, judge
 from servable_lora.rules.tensor_rules import rank_mismatch
+from servable_lora.storage import atomic
 from servable_lora.training.log import format_findings
 from servable_lora.training.run_info import Framework
 from servable_lora.training.run_record import RunRecord
@@ -31,15 +35,21 @@ def without_lora(framework: Framework) -> PreflightResult:
     return PreflightResult(f"The model has no LoRA adapter, so this run will not save one. {framework.add_lora}", True)
 
 
-def check_setup(record: RunRecord, framework: Framework) -> PreflightResult | None:
-    """What stands between this set-up and a servable adapter, if anything does."""
-    checks = [with_base_values(record.planned(name)) for name in record.inits if name not in record.frozen_adapters]
+def check_setup(record: RunRecord, framework: Framework, *, merges: bool) -> PreflightResult | None:
+    """What stands between this set-up and a servable adapter, or with `merges` a merged model, if anything does."""
+    with tempfile.TemporaryDirectory() as folder:
+        for file, content in record.prompt_files.items():
+            atomic.write(Path(folder, file), content)
+        planned = (record.planned(name) for name in record.inits if name not in record.frozen_adapters)
+        checks = [_after_stacking(with_base_values(each.updated(folder=Path(folder))), record) for each in planned]
     if not all(check.tensors for check in checks):
         return without_lora(framework)
-    findings = list(dict.fromkeys(result.finding() for check in checks for result in _after_conversion(check)))
+    merges = merges and record.base is not None and not record.base.quantization
+    results = (result for check in checks for result in _after_conversion(check))
+    findings = list(dict.fromkeys(each.finding() for each in results if not (merges and each.problem.remedy.fix.merge)))
     if not findings:
         return None
-    if fatal := any(map(_never_servable, checks)):
+    if fatal := any(_never_servable(check, merges) for check in checks):
         headline = f"{record.engine.name} cannot serve the adapter that this set-up trains."
         findings = [finding for finding in findings if finding.severity == "error"]
     elif any(finding.severity == "error" for finding in findings):
@@ -54,25 +64,44 @@ def check_setup(record: RunRecord, framework: Framework) -> PreflightResult | No
     return PreflightResult(headline + format_findings(findings) + settings, fatal, tuple(findings))
 
 
+def _after_stacking(check: Check, record: RunRecord) -> Check:
+    if not record.earlier:
+        return check
+    try:
+        check = stack.confirm(check, record.earlier)
+    except RefusalError as error:
+        return check.updated(refusal=error.with_traceback(None))
+    rank = check.config.max_rank + sum(each.check.config.max_rank for each in record.earlier)
+    return check.updated(
+        adapter=dataclasses.replace(check.adapter, config=msgspec.structs.replace(check.config, r=rank))
+    )
+
+
 def _after_conversion(check: Check) -> Sequence[RuleResult]:
     """The problems that will be left after the callback's conversions."""
     if check.config.variants:
-        return judge(check)
+        return [result for result in judge(check) if result.problem.remedy.fix.conversion != Conversion.TOKEN_LORA]
     moved, tensors, config = names.moves(check), dict(check.tensors), check.config
     for pair in (pair for pair in check.adapter.pairs if pair.module in moved):
         tensors |= zip(keys.lora_keys(moved[pair.module], pair.embedding), map(tensors.pop, pair.keys), strict=True)
-    if doubles := changes_base(check.init):
+    if changes_base(check.init):
         ranks = {key: 2 * rank for key, rank in (config.rank_pattern or {}).items()}
         config = msgspec.structs.replace(config, r=2 * config.r, rank_pattern=ranks)
     return [
         result
         for result in judge(check.updated(adapter=dataclasses.replace(check.adapter, config=config, tensors=tensors)))
         if result.problem.remedy.fix.conversion not in _ALWAYS_SUCCEED
-        and not (doubles and result.rule is rank_mismatch)
+        and result.rule is not rank_mismatch  # only the config has been given the final rank
     ]
 
 
-def _never_servable(check: Check) -> bool:
+def _never_servable(check: Check, merges: bool) -> bool:
     """The engine on a training host may not be the one that serves, so only a version that was given is relied on."""
     engines = [check.target] if check.target.source == "given" else check.target.recorded_versions()
-    return all(any(result.rule.stops_preflight for result in judge(check.updated(target=each))) for each in engines)
+    return all(
+        any(
+            r.rule.stops_preflight and not (merges and r.problem.remedy.fix.merge)
+            for r in judge(check.updated(target=e))
+        )
+        for e in engines
+    )

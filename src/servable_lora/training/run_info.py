@@ -23,6 +23,8 @@ class Framework(NamedTuple):
     train_anyway: str = 'To train anyway, give the callback preflight="warn".'
     setting_names: Mapping[str, str] = {}
     """Its own names for fields of `LoraConfig`."""
+    merged_adapters: tuple[str, ...] = ()
+    """Those that its config asks it to merge into the base model before training."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class RunInfo:
     is_model_parallel: bool
     """By tensor, context or expert parallelism, or by transformers' own sharding. One rank alone cannot run it."""
     loading: Mapping[str, Any]
+    merged_adapters: tuple[str, ...]
 
     @classmethod
     def of(cls, trainer: Trainer, model: LoraModel, framework: Framework) -> "RunInfo":
@@ -54,6 +57,7 @@ class RunInfo:
             sharding=_sharding(trainer),
             is_model_parallel=_is_model_parallel(trainer),
             loading={**(getattr(trainer.args, "model_init_kwargs", None) or {}), **framework.loading},  # TRL's
+            merged_adapters=framework.merged_adapters,
         )
 
     @property

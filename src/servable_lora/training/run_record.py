@@ -3,29 +3,40 @@
 import contextlib
 import platform
 import sys
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.artifacts.evidence import Training
+from servable_lora.artifacts.evidence import Probe, Training
+from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.prompt_record import Prompt
 from servable_lora.engines.protocol import Check, Engine
-from servable_lora.errors import ReadError
+from servable_lora.errors import ReadError, RefusalError, UsageError
+from servable_lora.repair import stack
 from servable_lora.repair.arrays import LazyArray
+from servable_lora.repair.editable import EditableAdapter
 from servable_lora.rules import CheckInput
-from servable_lora.training import live_model, trained_prompt
+from servable_lora.training import live_base, live_model, trained_prompt
 from servable_lora.training.base_drift import BaseSample
 from servable_lora.training.log import log_failure
+from servable_lora.training.options import Options
 from servable_lora.training.run_info import RunInfo
+from servable_lora.workflows.reading import Reader
+from servable_lora.workflows.repair_plan import read_earlier
 
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "trl", "deepspeed", "llamafactory", "bitsandbytes")
 
 
 class RunRecord:
-    def __init__(self, info: RunInfo, engine: Engine, base_sample: BaseSample | None) -> None:
-        self._info, self.engine = info, engine
+    def __init__(
+        self, info: RunInfo, options: Options, base_sample: BaseSample | None, starts: Mapping[str, live_base.Start]
+    ) -> None:
+        self._info, self._chats = info, options.chats
+        self.engine: Engine = options.target.engine()
         self.base: BaseModel | None = None
         self._base_error: ReadError | None = None
         try:
@@ -46,10 +57,47 @@ class RunRecord:
         self._token_count = len(info.renderer.tokenizer) if info.renderer else None
         self._prompt: Prompt | None = None
         self.prompt_files: dict[str, bytes] = {}
+        base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
         if info.renderer:
             with log_failure("record the trained prompt"):
-                base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
-                self._prompt, self.prompt_files = trained_prompt.record(info.renderer, base_folder)
+                self._prompt, self.prompt_files = trained_prompt.record(info.renderer, base_folder, options.chats)
+
+        self._active = live_model.active_adapters(info.model)
+        self._module_counts = {name: live_model.count_lora_modules(info.model, name) for name in self.inits}
+        self._fingerprint: Fingerprint = {}
+        self._base_weights: WeightComparison | None = None
+        self._overrides: dict[str, Any] | None = None
+        if base_folder:
+            with log_failure("compare the base model's weights with its files"):
+                on_base = CheckInput(base_folder, Adapter(), self.engine, base=self.base)
+                self._fingerprint, self._base_weights = live_base.compare(starts, on_base)
+            with log_failure("compare the base model's config with its file"):
+                self._overrides = live_base.config_overrides(info.model, base_folder)
+
+        self.earlier: list[EditableAdapter] = []
+        """The adapters that were merged before training. They stay in memory, since the run may replace their files."""
+        self.earlier_paths: tuple[str, ...] = ()
+        self._refusal: RefusalError | None = None
+        if self.base and (self._base_weights is None or self._base_weights.differing):
+            self.earlier_paths = options.stack or (info.merged_adapters if self._base_weights else ())
+            self._read_earlier(Reader(None, options.target).on_base(self.base))
+
+    def _read_earlier(self, reader: Reader) -> None:
+        try:
+            earlier = read_earlier(reader, self.earlier_paths)
+            for each in earlier:
+                each.tensors = {key: LazyArray.of(array.load()) for key, array in each.tensors.items()}
+            self.earlier = earlier
+        except RefusalError as error:
+            self._refusal = RefusalError(error.detail, error.remedy)
+        except (ReadError, UsageError, OSError) as error:
+            self._refusal = RefusalError(f"An earlier adapter could not be read: {error}", "Check its path.")
+
+    def with_probe(self, check: Check, probe: Probe | None) -> Check:
+        is_stacked = check.training and check.training.merged_adapters
+        return check.updated(
+            probe=stack.on_original_base(probe, self._fingerprint, self.earlier) if is_stacked else probe
+        )
 
     def check_input(self, folder: Path, adapter: Adapter, name: str, *, converted: bool = False) -> Check:
         """`converted` says that PEFT converted the adapter to plain LoRA as it saved."""
@@ -67,10 +115,24 @@ class RunRecord:
             base_drift=self.base_sample.drift(),
             base_in_16_bits=self.base_sample.in_16_bits,
             merges_for_generation=bool(getattr(info.args, "use_vllm", False)),
+            lora_modules=self._module_counts.get(name),
+            config_overrides=self._overrides or {},
+            other_active_adapters=tuple(other for other in self._active if other != name and name in self._active),
         )
-        base, error = self.base, self._base_error
         return CheckInput(
-            folder, adapter, self.engine, training.step, base, error, training=training, prompt=self._prompt
+            folder,
+            adapter,
+            self.engine,
+            training.step,
+            base=self.base,
+            base_error=self._base_error,
+            base_weights=self._base_weights,
+            training=training,
+            prompt=self._prompt,
+            chats=self._chats,
+            fingerprint=self._fingerprint,
+            recorded_base=None if self._overrides is None else self.base,
+            refusal=self._refusal,
         )
 
     def planned(self, name: str) -> Check:

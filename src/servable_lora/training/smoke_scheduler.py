@@ -17,7 +17,7 @@ from servable_lora.engines.protocol import Check
 from servable_lora.errors import NotRunError
 from servable_lora.smoke.settings import Smoke
 from servable_lora.smoke.tester import OUT_OF_TIME, SmokeTester
-from servable_lora.storage import atomic, temporary
+from servable_lora.storage import temporary
 from servable_lora.storage.deadlines import within
 from servable_lora.text import as_argument, shell_command, some
 from servable_lora.training.log import log_failure, logger
@@ -79,11 +79,7 @@ class SmokeScheduler:
         tested = self.test_now(newest_first, in_default_group=True)
         self._checkpoints, revised = [], []
         for old, result in zip(kept, reversed(tested), strict=True):
-            with atomic.keeping_times([old.check.folder, *old.parents]):
-                new = manifests.write(
-                    old.name, old.check.updated(smoke=result.smoke), old.parents, old.manifest.libraries
-                )
-            revised.append(new._replace(export=old.export))
+            revised.append(new := manifests.rewrite(old, old.check.updated(smoke=result.smoke)))
             self._history.add_smoke_result(new.check, while_training=False)
         exports.update(revised)
 

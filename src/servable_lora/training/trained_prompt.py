@@ -4,10 +4,11 @@ vLLM takes the tokenizer, the chat template and the stop tokens from the base, a
 """
 
 import contextlib
+import datetime
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,15 @@ import msgspec
 from transformers import AutoTokenizer
 
 from servable_lora.artifacts.base_model import stop_ids
-from servable_lora.artifacts.prompt_record import FLAG_PATHS, SERVING_FOLDER, Prompt, PromptFlag
+from servable_lora.artifacts.prompt_record import FLAG_PATHS, SERVING_FOLDER, Prompt, PromptFlag, ids_digest
+from servable_lora.formats.chat_templates import ANSWER, CONVERSATIONS, PLAIN, QUESTION, Chat, with_own
 from servable_lora.formats.small_files import read_optional
 from servable_lora.training.log import logger
 from servable_lora.training.undisturbed import TEMPLATE_SECONDS, TemplateTimeout, own_random_state, template_time_limit
 from servable_lora.training.upstream import Trainer
 
 Tokenizer = Any  # transformers has several classes, and a processor may stand in for them
-Messages = list[dict[str, str]]
 TokenIds = tuple[int, ...] | None
-
-QUESTION = {"role": "user", "content": "What is two plus two?"}
-ANSWER = {"role": "assistant", "content": "Four."}
-CONVERSATIONS = ([QUESTION], [QUESTION, ANSWER, {"role": "user", "content": "And three plus three?"}])
 
 _MAX_CHARACTERS = 100_000
 _endless: set[str] = set()  # the templates that have run out of time, and are not tried again
@@ -59,15 +56,17 @@ class Renderer:
             tokenizer, saved, _template_of(trainer) or saved, variables, own if hasattr(own, "encode_oneturn") else None
         )
 
-    def prompts(self) -> tuple[TokenIds, ...]:
+    def prompt(self, chat: Chat) -> TokenIds:
         if self.llamafactory is None:
-            return _prompts(self.tokenizer, self.template, self.variables)
-        return tuple(tuple(self.llamafactory.encode_oneturn(self.tokenizer, [*c, ANSWER])[0]) for c in CONVERSATIONS)
+            return _render(self.tokenizer, self.template, chat, self.variables)
+        with contextlib.suppress(Exception):  # not every template has a form for tools
+            return tuple(self.llamafactory.encode_oneturn(self.tokenizer, *_for_llamafactory(chat))[0])
+        return None
 
     def stop_token_id(self) -> int | None:
         """The first special token after an answer, or else the EOS that trainers append."""
         if self.llamafactory is None:
-            ids = _render(self.tokenizer, self.template, [QUESTION, ANSWER], self.variables)
+            ids = _render(self.tokenizer, self.template, {"messages": [QUESTION, ANSWER]}, self.variables)
         else:
             ids = self.llamafactory.encode_oneturn(self.tokenizer, [QUESTION, ANSWER])[1]
         ending = self.tokenizer.decode(ids or []).partition(ANSWER["content"])[2]
@@ -90,19 +89,40 @@ class Renderer:
                 yield self.llamafactory._get_jinja_template(self.tokenizer)
 
 
-def record(renderer: Renderer, base_folder: Path | None) -> tuple[Prompt, dict[str, bytes]]:
+def _for_llamafactory(chat: Chat) -> tuple[list[dict[str, str]], str | None, str | None]:
+    """The messages, system text and tools, as its converter for OpenAI's format gives them (data/converter.py)."""
+    messages, system = [], None
+    turns: list[dict[str, Any]] = [*chat["messages"], ANSWER]
+    for message in turns:
+        if message["role"] == "system":
+            system = message["content"]
+        elif calls := message.get("tool_calls"):
+            messages.append({"role": "function", "content": json.dumps([call["function"] for call in calls])})
+        else:
+            messages.append({"role": message["role"].replace("tool", "observation"), "content": message["content"]})
+    return messages, system, json.dumps(chat["tools"]) if chat.get("tools") else None
+
+
+def record(renderer: Renderer, base_folder: Path | None, own: Sequence[Chat]) -> tuple[Prompt, dict[str, bytes]]:
     """The record, and the files that its flags need, by their path in an adapter's folder."""
     _endless.clear()
-    tokenizer, trained, stop = renderer.tokenizer, renderer.prompts(), renderer.stop_token_id()
-    vocabulary = tokenizer.get_vocab()
+    tokenizer, chats, stop = renderer.tokenizer, with_own(own), renderer.stop_token_id()
+    trained, vocabulary = {name: renderer.prompt(chat) for name, chat in chats.items()}, tokenizer.get_vocab()
+
+    def misses(tokenizer: Tokenizer, template: str | None) -> set[str]:
+        return {name for name, ids in trained.items() if ids and ids != _render(tokenizer, template, chats[name], {})}
+
+    missed_by_saved = misses(tokenizer, renderer.saved_template)
     prompt = Prompt(
         source="tokenizer" if renderer.llamafactory is None else "llamafactory",
         vocabulary_sha256=_sha256(json.dumps(sorted(vocabulary.items()))),
         chat_template_sha256=_sha256(renderer.saved_template) if renderer.saved_template else None,
         eos_token=tokenizer.eos_token,
         stop_token=None if stop is None else tokenizer.convert_ids_to_tokens(stop),
-        token_ids=trained,
-        saved_template_agrees=_agree(trained, _prompts(tokenizer, renderer.saved_template)),
+        token_ids=tuple(trained[name] for name in CONVERSATIONS),
+        chats_sha256=tuple(ids_digest(ids) if ids else None for ids in list(trained.values())[len(CONVERSATIONS) :]),
+        saved_template_agrees=not missed_by_saved,
+        date=str(datetime.date.today()) if "strftime_now" in (renderer.template or "") else None,
     )
     if base_folder is None or renderer.template in _endless or (served := _load_tokenizer(base_folder)) is None:
         return prompt, {}
@@ -114,16 +134,23 @@ def record(renderer: Renderer, base_folder: Path | None) -> tuple[Prompt, dict[s
         flags.append("--tokenizer")
         files.update(_tokenizer_files(tokenizer))
         served, template = tokenizer, _template_of(tokenizer)
-    agrees = _agree(trained, _prompts(served, template))
-    if not agrees and (
-        right := next((t for t in renderer.candidate_templates() if _agree(trained, _prompts(served, t))), None)
-    ):
+    missed, better = misses(served, template), None
+    for candidate in renderer.candidate_templates() if missed else ():
+        if (found := misses(served, candidate)).isdisjoint(PLAIN) and (found < missed or not missed.isdisjoint(PLAIN)):
+            missed, better = found, candidate
+    if better:
         flags.append("--chat-template")
-        files[FLAG_PATHS["--chat-template"]] = right.encode()
+        files[FLAG_PATHS["--chat-template"]] = better.encode()
     if generation := _generation_config(base_folder, served.eos_token_id, stop):
         flags.append("--generation-config")
         files[f"{SERVING_FOLDER}/generation_config.json"] = json.dumps(generation, indent=2).encode()
-    return msgspec.structs.replace(prompt, base_template_agrees=agrees, flags=tuple(flags)), files
+    return msgspec.structs.replace(
+        prompt,
+        saved_template_agrees=missed_by_saved <= missed.difference(PLAIN),
+        base_template_agrees=not better and missed.isdisjoint(PLAIN),
+        flags=tuple(flags),
+        unmatched=tuple(name for name in chats if name in missed),
+    ), files
 
 
 def _template_of(holder: object) -> str | None:
@@ -132,15 +159,15 @@ def _template_of(holder: object) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def _render(tokenizer: Tokenizer, template: str | None, messages: Messages, variables: dict[str, Any]) -> TokenIds:
+def _render(tokenizer: Tokenizer, template: str | None, chat: Chat, variables: Mapping[str, Any]) -> TokenIds:
     """As vLLM's chat route and TRL both do it: the template's text, with no special tokens added."""
     if template is None or template in _endless:
         return None
-    prompt = messages[-1]["role"] == "user"
+    options = {"tools": chat.get("tools"), "add_generation_prompt": chat["messages"][-1]["role"] != "assistant"}
     try:
         with own_random_state(), template_time_limit():  # Jinja has loops, and a `random` filter
             text = tokenizer.apply_chat_template(
-                messages, chat_template=template, add_generation_prompt=prompt, tokenize=False, **variables
+                chat["messages"], chat_template=template, tokenize=False, **{**variables, **options}
             )
     except TemplateTimeout:
         logger.warning("A chat template took more than %g s for a short conversation.", TEMPLATE_SECONDS)
@@ -149,16 +176,6 @@ def _render(tokenizer: Tokenizer, template: str | None, messages: Messages, vari
     except Exception:  # a template is a program, and may refuse a conversation in any way
         return None
     return tuple(tokenizer.encode(text[:_MAX_CHARACTERS], add_special_tokens=False))
-
-
-def _prompts(
-    tokenizer: Tokenizer, template: str | None, variables: dict[str, Any] | None = None
-) -> tuple[TokenIds, ...]:
-    return tuple(_render(tokenizer, template, messages, variables or {}) for messages in CONVERSATIONS)
-
-
-def _agree(trained: tuple[TokenIds, ...], other: tuple[TokenIds, ...]) -> bool:
-    return all(ours is None or ours == theirs for ours, theirs in zip(trained, other, strict=True))
 
 
 def _generation_config(base_folder: Path, eos: int | None, stop: int | None) -> dict[str, Any] | None:

@@ -3,17 +3,18 @@
 import functools
 import time
 from collections.abc import Container
-from pathlib import Path
 
 from servable_lora.artifacts import keys
-from servable_lora.engines.protocol import Engine
-from servable_lora.smoke.settings import Smoke
+from servable_lora.training import live_base, live_model
 from servable_lora.training.base_drift import BaseSample
 from servable_lora.training.live_model import SavedNames
 from servable_lora.training.live_probe import ProbeRecorder
+from servable_lora.training.log import log_failure
+from servable_lora.training.options import Options
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.run_record import RunRecord
-from servable_lora.training.saving.history import OnFailure, SaveHistory
+from servable_lora.training.saving.history import SaveHistory
+from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.saving.peft_writer import PeftWriter
 from servable_lora.training.sharding.gather import gather_for
 from servable_lora.training.sharding.ranks import RankError, together
@@ -22,21 +23,17 @@ from servable_lora.training.upstream import StateDict, Trainer
 
 
 class TrainingRun:
-    def __init__(
-        self,
-        trainer: Trainer,
-        info: RunInfo,
-        engine: Engine,
-        on_failure: OnFailure,
-        smoke: Smoke | None,
-        export_dir: Path | None,
-    ) -> None:
-        self.info, self._engine, self.export_dir = info, engine, export_dir
+    def __init__(self, trainer: Trainer, info: RunInfo, options: Options) -> None:
+        self.info, self.options = info, options
         self.shards = gather_for(trainer, info.model, info.sharding)
         self.writer = PeftWriter(info.model)
-        self.history = SaveHistory(info, on_failure)
-        self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards) if smoke else None
-        self.smoke = SmokeScheduler(info, smoke, self.history) if smoke else None
+        self.history = SaveHistory(info, options)
+        has_probes = options.smoke or (options.probe and live_model.generates_text(info.model))
+        self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards) if has_probes else None
+        self.smoke = SmokeScheduler(info, options.smoke, self.history) if options.smoke else None
+        self.recent: list[SavedAdapter] = []
+        """The last checkpoint and the best one. Training ends with the weights of one of them, or of none."""
+        self.base_starts: dict[str, live_base.Start] = {}
         self.base_vocab_size: int | None = None
         """Agreed between the ranks, since it decides whether the embeddings are gathered."""
         self.changed_at = time.time()
@@ -45,14 +42,24 @@ class TrainingRun:
         """False leaves every later save to the stock code."""
         self._base_sample: BaseSample | None = None
 
-    def continue_from(self, earlier: "TrainingRun") -> None:
+    def sample_base(self, earlier: "TrainingRun | None") -> None:
         """A change of the base weights counts from the first `train()` of this model."""
-        if earlier.info.model is self.info.model:
+        if earlier and earlier.info.model is self.info.model:
             self._base_sample = earlier.record.base_sample if "record" in vars(earlier) else earlier._base_sample
+            self.base_starts = earlier.base_starts
+        is_flattened = self.info.sharding == "fsdp1" and self.shards  # the sample from before that is kept
+        if self.info.args.process_index == 0 and not (is_flattened or self._base_sample):
+            with log_failure("sample the base model's weights"):
+                self.base_starts = live_base.sample(self.info.model)
 
     @functools.cached_property
     def record(self) -> RunRecord:
-        return RunRecord(self.info, self._engine, self._base_sample)
+        return RunRecord(self.info, self.options, self._base_sample, self.base_starts)
+
+    def add_checkpoint(self, saved: list[SavedAdapter]) -> None:
+        self.recent = [each for each in self.recent if each.report.step == self.info.state.best_global_step] + saved
+        if self.smoke:
+            self.smoke.add_checkpoint(saved)
 
     def saved_names(self) -> SavedNames:
         return SavedNames(self.info.model, self.base_vocab_size)

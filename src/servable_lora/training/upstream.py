@@ -14,7 +14,9 @@ class Arguments(Protocol):
     output_dir: str
     device: torch.device
     world_size: int
+    process_index: int
     should_save: bool
+    save_on_each_node: bool
     load_best_model_at_end: bool
     ddp_timeout: int
     bf16: bool

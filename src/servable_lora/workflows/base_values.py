@@ -1,8 +1,10 @@
-"""The few checks that need the base model's values. They are made only if its weights are on this machine."""
+"""The checks that need more of the base model than its shapes. Each is made only if the files are within reach."""
 
 import contextlib
 import functools
 from pathlib import Path
+
+import numpy as np
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_lookup import local_folder
@@ -12,13 +14,18 @@ from servable_lora.errors import ReadError
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.stored import is_copy, read_row
 from servable_lora.formats.tokenizer_files import read_tokenizer
+from servable_lora.workflows.prompts import with_prompts
 
 _UNTRAINED = 1e-12  # Llama 3's untrained rows are near 1e-21, and a trained row's largest value is above 1e-3
+_ALIKE = 0.999  # as a cosine. Qwen2.5's untrained rows have 0.9999
+_OTHER_TOKENS = 32
 
 
 def with_base_values(check: Check) -> Check:
     if check.base is None:
         return check
+    check = with_prompts(check)
+    assert check.base is not None
     copies = {key: module for key in check.tensors if (module := keys.copied_module(key))}
     stop = check.prompt.stop_token if check.prompt else check.adapter.tokenizer and check.adapter.tokenizer.eos_token
     stop = None if stop == check.base.eos_token else stop
@@ -48,5 +55,13 @@ def _compare(check: Check, copies: dict[str, str], weights: Path, base_folder: P
 def _is_untrained(base_folder: Path, token: str) -> bool:
     tokenizer, entries = read_tokenizer(base_folder), read_entries(base_folder)
     embedding = entries.get(input_embedding(entries) or "")
-    row = read_row(embedding, tokenizer.added_tokens.get(token, -1)) if tokenizer and embedding else None
-    return row is not None and bool((abs(row) < _UNTRAINED).all() or not row.any())
+    head = next((entry for name, entry in entries.items() if name.endswith("lm_head.weight")), embedding)
+    number = tokenizer.added_tokens.get(token, -1) if tokenizer else -1
+    if not (tokenizer and embedding and head) or (row := read_row(embedding, number)) is None:
+        return False
+    if (abs(row) < _UNTRAINED).all() or not row.any():
+        return True
+    # LoRA on other layers can only move the hidden state, which cannot tell two equal rows of the head apart.
+    others = sorted({*tokenizer.added_tokens.values(), head.shape[0] - 1} - {number})[-_OTHER_TOKENS:]
+    rows = [found.astype(np.float64) for n in (number, *others) if (found := read_row(head, n)) is not None]
+    return any(rows[0] @ other > _ALIKE * np.linalg.norm(rows[0]) * np.linalg.norm(other) for other in rows[1:])

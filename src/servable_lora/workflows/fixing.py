@@ -2,7 +2,10 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+
+import msgspec
 
 from servable_lora.artifacts.adapter import Adapter, read_adapter
 from servable_lora.artifacts.discovery import Location, locate_last, state_of
@@ -17,12 +20,15 @@ from servable_lora.formats.scanning import digest
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.merge import Merge
+from servable_lora.repair.rounding import DTYPES
 from servable_lora.rules import CheckInput
 from servable_lora.rules.judging import errors_of
 from servable_lora.storage import atomic, temporary
-from servable_lora.storage.paths import StrPath, expanded
+from servable_lora.storage.paths import StrPath, as_names, expanded
 from servable_lora.storage.store import LocalStore, is_empty
+from servable_lora.text import choices_hint
 from servable_lora.workflows.base_values import with_base_values
+from servable_lora.workflows.prompts import has_other_prompt_files
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_command import RepairCommands, RepairOptions
 from servable_lora.workflows.repair_plan import initial_adapter, recover
@@ -41,6 +47,8 @@ def fix(
     config: StrPath | None = None,
     initial_adapter: StrPath | None = None,
     trust_remote_code: bool = False,
+    stack: Sequence[StrPath] | StrPath | None = None,
+    dtype: str | None = None,
 ) -> Report:
     """Repair an adapter exactly, into a new folder, and verify the result. The input is never changed.
 
@@ -55,17 +63,31 @@ def fix(
         config: The `adapter_config.json` that training used, if the one in `path` is missing or wrong.
         initial_adapter: The adapter as it was before the first step, for an initialization such as PiSSA.
         trust_remote_code: Has no effect, since no repair runs any of the base model's code.
+        stack: The adapters that were merged into the base model before this one was trained, the first one first.
+        dtype: With `merge`, the type of the weights, if not the base model's.
 
     Raises:
         UsageError: A path is wrong, or `out` holds something. A refused repair raises nothing.
     """
     if not (os.fspath(path) and os.fspath(out)):
         raise UsageError("A path is empty. Pass an adapter's folder, and a new folder for the result.")
-    options = RepairOptions(merge, *(None if p is None else expanded(p) for p in (shards, config, initial_adapter)))
+    if dtype is not None and not (merge and dtype in DTYPES):
+        raise UsageError(
+            f"--dtype is the type of a merged model, and needs --merge. {choices_hint(str(dtype), [*DTYPES])}"
+        )
+    shards, config, initial = (None if each is None else expanded(each) for each in (shards, config, initial_adapter))
+    options = RepairOptions(merge, shards, config, initial, as_names("stack", stack), dtype)
     reader, out = Reader(base, TargetOptions.of(vllm, vllm_args)), expanded(out)
-    location = locate_last(path, or_checkpoint=False)
-    _check_paths(out, options, location.folder)
-    found = reader.read_one(location).updated(repairs=())
+    location, earlier = (
+        locate_last(path, or_checkpoint=False),
+        [locate_last(p, or_checkpoint=True) for p in options.stack],
+    )
+    for source in (location, *earlier):
+        _check_paths(out, options, source.folder)
+    if len({os.path.realpath(source.folder) for source in (location, *earlier)}) <= len(earlier):
+        raise UsageError("An adapter is named twice. --stack takes the adapters that were merged before this one.")
+    reader = reader.on_base(reader.read_one(earlier[0]).base) if earlier else reader
+    found = _for_this_base(reader.read_one(location)).updated(repairs=())
     try:
         for folder in (out, out.absolute().parent):
             temporary.remove_abandoned(folder)
@@ -78,9 +100,15 @@ def fix(
                 write_manifest(stage, manifest_of(result, report))
     except OSError as error:
         raise UsageError(f"{out} cannot be written ({error.strerror or error}). Nothing was changed.") from error
-    if not merge:
-        report = RepairCommands(reader, base, vllm, options).add_to(report, found, failed=options)
-    return Report((report,))
+    return Report((RepairCommands(reader, base, vllm, options).add_to(report, found, failed=options),))
+
+
+def _for_this_base(check: Check) -> Check:
+    """The prompt was recorded against training's base model. On another, the saved tokenizer can stand for it."""
+    record, has_tokenizer = check.prompt, check.adapter.tokenizer is not None
+    if record and not record.flags and record.saved_template_agrees and has_tokenizer and has_other_prompt_files(check):
+        return with_base_values(check.updated(prompt=None))
+    return check
 
 
 def _check_paths(out: Path, options: RepairOptions, folder: Path) -> None:
@@ -139,11 +167,12 @@ def _converted(adapter: EditableAdapter, found: Check, options: RepairOptions, s
 
 def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> Check:
     _name_the_base(adapter)
-    weights = Merge(adapter, initial_adapter(adapter, options)).write(stage)
+    weights = Merge(adapter, initial_adapter(adapter, options), options.dtype).write(stage)
     files = weights | {path.name: digest(path) for path in sorted(stage.iterdir()) if path.name not in weights}
     source, model = adapter.source, Adapter(files=files, file_names=tuple(files))
+    base = source.base and msgspec.structs.replace(source.base, dtype=options.dtype or source.base.dtype)
     return CheckInput(
-        stage, model, source.target, source.step, source.base, training=source.training, repairs=tuple(adapter.repairs)
+        stage, model, source.target, source.step, base, training=source.training, repairs=tuple(adapter.repairs)
     )
 
 

@@ -9,8 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from servable_lora.artifacts import fingerprint
 from servable_lora.artifacts.adapter import Adapter, read_adapter
-from servable_lora.artifacts.base_lookup import find_base, may_exist
+from servable_lora.artifacts.base_lookup import find_base, may_exist, read_starts
 from servable_lora.artifacts.base_model import BaseModel, read_folder
 from servable_lora.artifacts.discovery import Location, locate, look, state_of
 from servable_lora.artifacts.lora_config import LoraConfig
@@ -20,6 +21,7 @@ from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.formats.scanning import Progress
+from servable_lora.formats.stored import Values
 from servable_lora.rules import CheckInput
 from servable_lora.storage.paths import StrPath
 from servable_lora.workflows.base_values import with_base_values
@@ -41,6 +43,13 @@ class Reader:
         self._options, self._progress = options, progress
         self._bases: dict[tuple[str, str | None, bool], BaseModel | ReadError] = {}
         self._ahead: dict[Path, Future[Adapter]] = {}
+        self._starts: dict[object, dict[str, Values]] = {}
+
+    def on_base(self, base: BaseModel | None) -> "Reader":
+        """One that takes this base model for every adapter, unless the user has named one."""
+        other = Reader(self._given or (base.id if base else None), self._options)
+        other._bases = {(base.id, None, True): base} if base and not self._given else self._bases
+        return other
 
     def read(self, path: StrPath | Iterable[StrPath]) -> Iterator[Check]:
         paths = [path] if isinstance(path, str | os.PathLike) else list(path)
@@ -87,6 +96,8 @@ class Reader:
             return CheckInput(folder, Adapter(folder_error=location.error), self._options.engine(), location.step)
         adapter = self._adapter_at(location)
         engine = self._options.engine(parse_version(manifest.target.vllm) if manifest else None)
+        if manifest and manifest.target.cpu_build and manifest.target.args == engine.args:
+            engine = engine.as_cpu_build()
         check = CheckInput(folder, adapter, engine, location.step, manifest_error=location.manifest_error)
         if adapter.config and adapter.tensors:  # otherwise no rule asks for the base model
             check = self.with_base(check, adapter.config, manifest)
@@ -104,11 +115,20 @@ class Reader:
 
     def with_base(self, check: Check, config: LoraConfig, manifest: Manifest | None) -> Check:
         found = self._find_base(config, manifest)
-        return (
-            check.updated(base_error=found)
-            if isinstance(found, ReadError)
-            else check.updated(base=found, base_error=None)
-        )
+        if isinstance(found, ReadError):
+            return check.updated(base_error=found)
+        compared = self._compare_weights(found, manifest) if manifest and manifest.fingerprint else None
+        return check.updated(base=found, base_error=None, base_weights=compared)
+
+    def _compare_weights(self, base: BaseModel, manifest: Manifest) -> fingerprint.WeightComparison | None:
+        """If the recorded base model is out of reach, what training found stands: a commit on the Hub never changes."""
+        then, earlier = manifest.base or base, manifest.base_weights
+        is_recorded = earlier is not None and (base.id, base.revision) == (then.id, then.revision)
+        if (key := (base.id, base.revision, tuple(manifest.fingerprint))) not in self._starts:
+            self._starts[key] = read_starts(base, manifest.fingerprint, from_hub=not is_recorded)
+        other_dtype = (base.dtype, base.quantization) != (then.dtype, then.quantization)
+        found = fingerprint.compare(manifest.fingerprint, self._starts[key], other_dtype=other_dtype)
+        return found or (earlier if is_recorded and earlier and (base.revision or earlier.differing) else None)
 
     def _find_base(self, config: LoraConfig, manifest: Manifest | None) -> BaseModel | ReadError:
         recorded = manifest.base if manifest else None
@@ -170,4 +190,11 @@ def _with_manifest(check: Check, manifest: Manifest) -> Check:
         and (check.base and check.base.id) == (manifest.base and manifest.base.id)
     )
     smoke = smoke if same and smoke and smoke.outcome != "not-run" else None
-    return check.updated(training=manifest.training, prompt=manifest.prompt, probe=manifest.probe, smoke=smoke)
+    return check.updated(
+        training=manifest.training,
+        prompt=manifest.prompt,
+        probe=manifest.probe,
+        smoke=smoke,
+        fingerprint=manifest.fingerprint,
+        recorded_base=manifest.base,
+    )

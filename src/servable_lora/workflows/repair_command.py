@@ -25,6 +25,8 @@ class RepairOptions:
     shards: Path | None = None
     config: Path | None = None
     initial_adapter: Path | None = None
+    stack: tuple[str, ...] = ()
+    dtype: str | None = None
 
 
 @dataclasses.dataclass
@@ -62,22 +64,27 @@ class RepairCommands:
         for attempt in attempts:
             if not (left := dry_run(self.reader, found, attempt)):
                 return attempt
-            merging = dataclasses.replace(attempt, merge=True)
-            if any(fix.merge for fix in [*fixes, *left]) and not dry_run(self.reader, found, merging):
-                return merging
+            for dtype in (attempt.dtype, "float32") if any(fix.merge for fix in [*fixes, *left]) else ():
+                if not dry_run(self.reader, found, merging := dataclasses.replace(attempt, merge=True, dtype=dtype)):
+                    return merging
         return None
 
     def _argv(self, found: Check, options: RepairOptions) -> tuple[str, ...]:
-        args = found.target.args
+        args, version = found.target.args, str(found.target.version)
+        if found.target.is_cpu_build and args is not None:  # which `fix` can learn only from the version
+            version = f"{found.target.version.public}+cpu"
+        is_implied = found.target.source != "smoke" and version == str(found.target.version)
         values = {
             "--shards": options.shards,
             "--config": options.config,
             "--initial-adapter": options.initial_adapter,
             "--base": self.base,
-            "--vllm": self.vllm or (found.target.version if found.target.source == "smoke" else None),
+            "--dtype": options.dtype,
+            "--vllm": self.vllm if is_implied else version,
             "--vllm-args": None if args is None else shlex.join(args),
         }
         flags = [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
+        flags += [word for earlier in options.stack for word in ("--stack", earlier)]
         out = self._new_folder(found.folder, "merged" if options.merge else "fixed")
         return ("servable-lora", "fix", as_argument(found.folder), *["--merge"] * options.merge, *flags, "--out", out)
 

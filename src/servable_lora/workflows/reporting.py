@@ -1,11 +1,12 @@
 """From an adapter that has been read to its report, its serve command and its manifest."""
 
+import itertools
 import re
 
 from servable_lora.artifacts.findings import verdict_of
 from servable_lora.artifacts.manifest import Manifest, TargetRecord
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
-from servable_lora.artifacts.report import AdapterReport, Serve
+from servable_lora.artifacts.report import AdapterReport, Checks, Serve
 from servable_lora.artifacts.versions import installed_version
 from servable_lora.engines.protocol import Check, ServedAdapter
 from servable_lora.rules.judging import judge
@@ -25,7 +26,30 @@ def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
         step=check.step,
         smoke=check.smoke,
         repairs=check.repairs,
+        checks=_checks(check),
     )
+
+
+def _checks(check: Check) -> Checks:
+    is_read = bool(check.adapter.config and check.adapter.tensors)
+    saved, base = check.adapter.tokenizer, check.base
+    has_prompts = (check.prompt and check.prompt.base_template_agrees is not None) or (
+        saved and not saved.error and base and base.chat_templates is not None and not base.tokenizer_error
+    )
+    made: dict[str, object] = {"file hashes": check.recorded_files is not None or check.training or check.repairs}
+    if not check.is_merged:
+        made |= {
+            "tensors": is_read,
+            "base layers": is_read and check.layers.layout,
+            "base weights": check.base_weights,
+            "base config": base and check.recorded_base and check.recorded_base.settings,
+            "prompt": (check.smoke and check.smoke.same_prompts)
+            or (base and has_prompts and not check.prompts.unchecked),
+        }
+    if check.target.args is not None:
+        made["server flags"] = is_read or check.is_merged
+    made["served output"] = evidence_of(check) == "parity"
+    return Checks(*(tuple(name for name, done in made.items() if bool(done) == wanted) for wanted in (True, False)))
 
 
 def serve_command(check: Check, path: str | None = None) -> Serve:
@@ -42,7 +66,9 @@ def as_served(check: Check, name: str | None = None, path: str | None = None) ->
     default += "-lora" * (check.base is not None and default == check.base.id)
     # A server reads the folder again after evicting the adapter, and by then a link such as `latest` may have moved.
     absolute = folder if check.folder.is_symlink() and not check.is_merged else check.folder.absolute()
-    return ServedAdapter(check, name or default, path or str(absolute))
+    path, taken = path or str(absolute), check.target.served_names
+    names = itertools.chain([default], (f"{default}-{number}" for number in itertools.count(2)))
+    return ServedAdapter(check, name or next(each for each in names if taken.get(each, path) == path), path)
 
 
 def manifest_of(
@@ -55,7 +81,7 @@ def manifest_of(
         findings=report.findings,
         adapter_path=adapter_path,
         files=check.adapter.files,
-        target=TargetRecord(report.target, check.target.source, check.target.args),
+        target=TargetRecord(report.target, check.target.source, check.target.args, check.target.is_cpu_build),
         serve=report.serve and serve_command(check, adapter_path),
         repairs=check.repairs,
         training=check.training,
@@ -65,4 +91,6 @@ def manifest_of(
         probe=check.probe,
         libraries=libraries or {"servable-lora": installed_version("servable-lora")},
         base=check.base,
+        base_weights=check.base_weights,
+        fingerprint=check.fingerprint,
     )

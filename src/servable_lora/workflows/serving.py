@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from servable_lora.artifacts.discovery import locate_last
-from servable_lora.artifacts.prompt_record import FLAG_PATHS
+from servable_lora.artifacts.prompt_record import FLAG_PATHS, PromptOptions
 from servable_lora.artifacts.report import Report
 from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.protocol import Check
+from servable_lora.engines.protocol import Check, Engine
 from servable_lora.errors import UsageError
 from servable_lora.formats.scanning import digest
 from servable_lora.text import shell_command
+from servable_lora.workflows.prompts import with_prompts
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.reporting import as_served, report_of, serve_command
 
@@ -35,15 +36,14 @@ def plan_serving(
     adapters: Sequence[str],
     more: Sequence[str],
     base: str | None,
-    vllm: str | None,
+    options: TargetOptions,
     progress: NamedProgress | None = None,
 ) -> ServePlan:
     """`adapters` are `[NAME=]PATH`, and `more` are the user's own flags, which come last and so win."""
     if not adapters:
         raise UsageError("Name an adapter before vLLM's flags.")
-    options = TargetOptions.of(vllm, None)
-    own, reader = options.engine().with_args(more).args or (), Reader(base, options, progress)
-    entries = [_split(word) for word in adapters]
+    reader = Reader(base, options, progress)
+    entries, given = [_split(word) for word in adapters], options.engine().with_args(more)
     found = [(path, [locate_last(path, or_checkpoint=True)]) for _, path in entries]
     checks = [check for path, last in found for check in reader.read_found(path, last)]
     report = Report(tuple(map(report_of, checks)))
@@ -54,17 +54,28 @@ def plan_serving(
         return ServePlan(report)
 
     _check_one_base(checks)
-    served = [as_served(check, name) for check, (name, _) in zip(checks, entries, strict=True)]
+    given = checks[0].target.with_args(more)  # the manifest may name another version
+    served = [as_served(check.updated(target=given), name) for check, (name, _) in zip(checks, entries, strict=True)]
     names = [adapter.name for adapter in served]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise UsageError(f"Two adapters would be called {twice}. Name them: NAME=PATH.")
+    taken = [name for name, path in given.served_names.items() if (name, path) not in [each[1:] for each in served]]
+    if twice := next((name for name in names if [*names, *taken].count(name) > 1), None):
+        raise UsageError(f"Two models would be called {twice}. Name the adapters: NAME=PATH.")
+
     # Check again for exactly this server: the user's flags, or another adapter's, may not suit.
-    engine = checks[0].target.with_args([*checks[0].target.required_flags(checks), *_prompt_flags(checks, own), *own])
-    report = Report(tuple(report_of(check.updated(target=engine)) for check in checks))
+    own = given.args or ()
+    engine = given.with_args([*given.required_flags(checks), *_prompt_flags(checks, own), *own])
+    report = Report(tuple(report_of(_on_server(check, engine, given)) for check in checks))
     if report.verdict == "unservable":
         return ServePlan(report)
     shown = engine.serve_command(served)
     return ServePlan(report, names, [*shown, *engine.secret_flags(more)], shown)
+
+
+def _on_server(check: Check, engine: Engine, given: Engine) -> Check:
+    """A smoke test says nothing about flags that it did not run with."""
+    found = with_prompts(check.updated(target=engine, smoke=check.smoke if given.has_only_irrelevant_flags else None))
+    is_as_verified = given.prompt_options == PromptOptions()  # then `_prompt_flags` has compared the adapters' files
+    return found.updated(prompts=check.prompts) if is_as_verified else found
 
 
 def _split(word: str) -> tuple[str | None, str]:
@@ -78,6 +89,12 @@ def _check_one_base(checks: Sequence[Check]) -> None:
         for base in (check.base for check in checks)
         if base
     }
+    if gone := next((name for name, _ in bases if os.path.isabs(name) and not os.path.isdir(name)), None):  # noqa: PTH112, PTH117
+        raise UsageError(f"The base model's folder {gone} is not on this machine. Pass its new place with --base.")
+    if any(check.config_overrides != checks[0].config_overrides for check in checks):
+        raise UsageError(
+            "These adapters were trained with different changes to the model's config. Serve them separately."
+        )
     if len(bases) > 1:
         names = ", ".join(sorted(f"{name} at {revision}" if revision else name for name, revision in bases))
         raise UsageError(

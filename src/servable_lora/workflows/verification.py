@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from servable_lora.artifacts.report import Report
 from servable_lora.engines.choice import TargetOptions
-from servable_lora.smoke.settings import Smoke, as_smoke
+from servable_lora.errors import NotRunError, UsageError
+from servable_lora.smoke.settings import Smoke, as_smoke, find_python
 from servable_lora.storage.paths import StrPath
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
@@ -21,6 +22,7 @@ def verify(
     smoke: Smoke | str | None = None,
     trust_remote_code: bool = False,
     progress: NamedProgress | None = None,
+    vllm_python: StrPath | None = None,
 ) -> Report:
     """Check whether vLLM serves an adapter, or each adapter of a training run, as it was trained.
 
@@ -32,11 +34,19 @@ def verify(
         smoke: Also try it in a real vLLM: `"loader"`, `"engine"`, a running server's URL, or a `Smoke`.
         trust_remote_code: Whether a smoke test may run code that comes with the base.
         progress: Called with an adapter's path, the bytes of its weights read so far, and their total.
+        vllm_python: The server's Python. It shows vLLM's version, and whether that is a CPU build.
 
     Raises:
         UsageError: A path does not exist, or an argument is malformed. A bad adapter raises nothing.
     """
     options, smoke = TargetOptions.of(vllm, vllm_args), as_smoke(smoke)
+    if vllm_python:
+        from servable_lora.smoke.children import find_installation
+
+        try:
+            options = options.with_installation(find_installation(find_python(vllm_python)))
+        except NotRunError as error:
+            raise UsageError(f"{error.detail} {error.remedy}") from None
     with contextlib.ExitStack() as stack:
         if smoke:
             from servable_lora.smoke.tester import SmokeTester  # a static check should start quickly

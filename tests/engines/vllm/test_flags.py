@@ -1,7 +1,6 @@
 import pytest
 
 from servable_lora import UsageError
-from servable_lora.engines.vllm.flags import parse_flags
 
 
 @pytest.mark.parametrize("text", ["--max-lora-rank 12", "--max-lora-rank", "--x 'open", "vllm serve m", "--model m"])

@@ -8,8 +8,11 @@ from packaging.version import Version
 
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.layout import Layout
+from servable_lora.artifacts.prompt_record import PromptOptions
 from servable_lora.artifacts.versions import VersionSource
 from servable_lora.engines.vllm import records
+from servable_lora.engines.vllm.flag_classes import FlagClass
+from servable_lora.engines.vllm.flag_words import Option
 from servable_lora.engines.vllm.flags import ServerFlags
 from servable_lora.rules import RuleGroup
 
@@ -22,12 +25,16 @@ def _since(*release: int) -> "cached_property[bool]":
 class VllmTarget:
     version: Version
     source: VersionSource
-    flags: ServerFlags | None = None
+    options: tuple[Option, ...] | None = None
     """None if the server is yet to be started, with whichever flags the adapter needs."""
+    is_cpu_build: bool = False
+    """Whether it is known to be one."""
     rule_groups: tuple[RuleGroup, ...] = ()
     name = "vLLM"
 
     # Each comment names the place in vLLM's source that shows it.
+    reads_rope_parameters = _since(0, 12)  # in --hf-overrides (transformers_utils/config.py)
+    splits_expert_lora = _since(0, 20)  # under --enable-expert-parallel (lora/layers/fused_moe.py)
     splits_fused_experts = _since(0, 19)  # in PEFT's order (lora/model_manager.py, `_stack_moe_lora_weights`)
     allows_larger_vocabulary = _since(0, 19)  # where lm_head gets LoRA (lora/layers/logits_processor.py)
     mixes_expert_layouts = _since(0, 26)  # --enable-mixed-moe-lora-format (config/lora.py)
@@ -45,6 +52,29 @@ class VllmTarget:
     def known(self) -> Version | None:
         """The recorded version that stands for this one. None for a version that is older than all records."""
         return records.nearest_known(self.version)
+
+    @cached_property
+    def flags(self) -> ServerFlags | None:
+        if self.options is None:
+            return None
+        return ServerFlags(self.options, records.flags(self.known or records.KNOWN_VERSIONS[0]))
+
+    @property
+    def quantization(self) -> str | None:
+        return self.flags.quantization if self.flags else None
+
+    @property
+    def prompt_options(self) -> PromptOptions | None:
+        if (flags := self.flags) is None:
+            return None
+        generation = flags.value("--generation-config")  # under `vllm` too, the stop tokens are the base model's
+        return PromptOptions(
+            tokenizer=flags.value("--tokenizer"),
+            chat_template=flags.value("--chat-template"),
+            generation_config=None if generation in ("auto", "vllm") else generation,
+            variables=flags.template_variables,
+            unchecked=tuple(flags.of_class(FlagClass.UNCHECKED_FOR_PROMPTS)),
+        )
 
     def architecture(self, base: BaseModel | None) -> records.Architecture | None:
         name = base and base.architecture

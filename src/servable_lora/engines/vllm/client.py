@@ -10,6 +10,7 @@ from typing import Any
 
 from servable_lora.engines.http_client import HttpClient
 from servable_lora.errors import HttpError, NotRunError
+from servable_lora.formats.chat_templates import Chat
 
 _UNLOAD_SECONDS = 10
 
@@ -41,6 +42,15 @@ class VllmServer:
     def tokenize(self, model: str, text: str) -> list[int]:
         with _as_vllm():
             return [int(token) for token in json.loads(self.request("/tokenize", model=model, prompt=text))["tokens"]]
+
+    def chat_prompt(self, model: str, chat: Chat) -> list[int]:
+        request: dict[str, Any] = {"model": model, "messages": list(map(_as_request, chat["messages"]))}
+        request |= {"tools": chat["tools"]} if chat.get("tools") else {}
+        with _as_vllm():
+            with contextlib.suppress(HttpError):  # the prompt may be too long, or the server may have no tool parser
+                reply = self.request("/v1/chat/completions", **request, max_tokens=1, return_token_ids=True)
+                return [int(token) for token in json.loads(reply)["prompt_token_ids"]]
+            return [int(token) for token in json.loads(self.request("/tokenize", **request))["tokens"]]
 
     @contextlib.contextmanager
     def adapter(self, folder: Path, *, fused_experts: bool) -> Iterator[str]:
@@ -100,6 +110,17 @@ class VllmServer:
 
     def _complete(self, **body: Any) -> Any:
         return json.loads(self.request("/v1/completions", **body))["choices"][0]
+
+
+def _as_request(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates get the arguments of a tool call as an object, and OpenAI's protocol sends them as text."""
+    calls = [
+        {"id": "call00000", **call, "function": {**call["function"], "arguments": json.dumps(arguments)}}
+        if isinstance(arguments := call["function"].get("arguments"), dict)
+        else call
+        for call in message.get("tool_calls") or ()
+    ]
+    return message | ({"tool_calls": calls} if calls else {})
 
 
 def _number(value: float | None) -> float:

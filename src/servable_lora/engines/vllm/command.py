@@ -3,9 +3,11 @@
 import json
 from collections.abc import Sequence
 
+from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.engines.protocol import Installation, ServedAdapter
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS, rank_limit, without
+from servable_lora.engines.vllm.flag_words import without
+from servable_lora.engines.vllm.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS, rank_limit
 from servable_lora.rules import CheckInput, Target
 
 
@@ -17,6 +19,15 @@ def needs_bfloat16(check: CheckInput[Target]) -> bool:
     return bool(check.adapter.beyond_float16) and not (check.base and check.base.dtype == "bfloat16")
 
 
+def merged_dtype(vllm: VllmTarget, check: CheckInput[Target]) -> str | None:
+    """The type in which a merged model is served. Left to itself, vLLM rounds float32 weights to 16 bits."""
+    if vllm.flags and vllm.flags.dtype != "auto":
+        return vllm.flags.dtype
+    written = check.base.dtype if check.base else None
+    is_enough = check.kept_by_dtype.get("bfloat16", 1) >= MOSTLY_KEPT
+    return "bfloat16" if written == "float32" and (vllm.flags or is_enough) else written
+
+
 def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
     rank = max(check.config.max_rank for check in checks)
     needed = {
@@ -26,6 +37,7 @@ def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> li
         ("--enable-tower-connector-lora",): any(check.layers.nonzero("tower") for check in checks),
         ("--enable-mixed-moe-lora-format",): any(check.layers.has_other_expert_layout for check in checks),
         ("--dtype", "bfloat16"): any(map(needs_bfloat16, checks)),
+        ("--hf-overrides", json.dumps(checks[0].config_overrides)): bool(checks[0].config_overrides),
     }
     return [word for words, is_needed in needed.items() if is_needed for word in words]
 
@@ -36,7 +48,8 @@ def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter]) -> list[s
     argv = list(vllm.flags.argv if vllm.flags else ())
     if check.is_merged:
         lora_flags = (word for word in argv if word.startswith("--") and "lora" in word)
-        return ["vllm", "serve", path, *without(argv, ("--revision", *lora_flags))]
+        wide = ["--dtype", "float32"] * (vllm.flags is None and merged_dtype(vllm, check) == "float32")
+        return ["vllm", "serve", path, *without(argv, ("--revision", *lora_flags)), *wide]
     assert check.base is not None
     if vllm.flags is None:
         argv = required_flags(vllm, [check])
@@ -44,7 +57,8 @@ def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter]) -> list[s
             argv += [flag, path if inner == "." else f"{path}/{inner}"]
     if check.base.revision and "--revision" not in argv:
         argv = ["--revision", check.base.revision, *argv]
-    entries = [_entry(adapter, "--enable-mixed-moe-lora-format" in argv) for adapter in adapters]
+    listed = vllm.flags.served_names if vllm.flags else []
+    entries = [_entry(a, "--enable-mixed-moe-lora-format" in argv) for a in adapters if (a.name, a.path) not in listed]
     if "--lora-modules" in argv:  # vLLM keeps only the last such flag
         after = len(argv) - argv[::-1].index("--lora-modules")
         argv[after:after] = entries

@@ -1,7 +1,6 @@
 """vLLM as an `Engine`."""
 
 import dataclasses
-import shlex
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -9,10 +8,18 @@ from servable_lora.engines.diagnosis import KnownError
 from servable_lora.engines.protocol import Check, Server
 from servable_lora.engines.vllm import command, smoke_setup
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.flags import parse_flags, secrets_in
+from servable_lora.engines.vllm.flag_classes import FlagClass
+from servable_lora.engines.vllm.flag_words import public_options, secrets_in
 from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
 from servable_lora.engines.vllm.records import KNOWN_VERSIONS
-from servable_lora.engines.vllm.rules import architecture_rules, expert_rules, feature_rules, flag_rules, version_rules
+from servable_lora.engines.vllm.rules import (
+    architecture_rules,
+    expert_rules,
+    feature_rules,
+    flag_rules,
+    server_rules,
+    version_rules,
+)
 from servable_lora.rules import (
     RuleGroup,
     base_rules,
@@ -25,7 +32,7 @@ from servable_lora.rules import (
 
 _RULE_MODULES = (  # in the order in which findings of the same severity are listed
     *(file_rules, feature_rules, tensor_rules, architecture_rules, base_rules, module_rules, expert_rules),
-    *(flag_rules, version_rules, prompt_rules, smoke_rules),
+    *(flag_rules, server_rules, version_rules, prompt_rules, smoke_rules),
 )
 
 
@@ -51,15 +58,24 @@ class Vllm(VllmTarget):
         return self.flags is not None and self.flags.mixed_experts
 
     @property
-    def quantizes_base(self) -> bool:
-        return not {"--quantization", "-q"}.isdisjoint(self.args or ())
+    def has_only_irrelevant_flags(self) -> bool:
+        return not (self.flags and self.flags.of_class(*set(FlagClass) - {FlagClass.IRRELEVANT}))
+
+    @property
+    def served_names(self) -> dict[str, str]:
+        return dict(self.flags.served_names) if self.flags else {}
 
     @property
     def gpu_count(self) -> int:
         return self.flags.tensor_parallel * self.flags.pipeline_parallel if self.flags else 1
 
     def with_args(self, args: Sequence[str]) -> "Vllm":
-        return dataclasses.replace(self, flags=parse_flags(shlex.join(args)))
+        engine = dataclasses.replace(self, options=public_options(args))
+        _ = engine.flags  # so that a malformed value is refused at once
+        return engine
+
+    def as_cpu_build(self) -> "Vllm":
+        return dataclasses.replace(self, is_cpu_build=True)
 
     def recorded_versions(self) -> list["Vllm"]:
         return [dataclasses.replace(self, version=version) for version in KNOWN_VERSIONS]

@@ -1,101 +1,126 @@
-"""The flags of a vLLM server that already exists."""
+"""The flags of a vLLM server that already exists, as one version of vLLM understands them."""
 
-import argparse
-import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from servable_lora.errors import UsageError
+from servable_lora.engines.vllm.flag_classes import CLASSES, HARMLESS_VALUES, FlagClass
+from servable_lora.engines.vllm.flag_words import Option
+from servable_lora.engines.vllm.records import Flag
+from servable_lora.errors import ReadError, UsageError
+from servable_lora.formats.small_files import decode_object
+from servable_lora.text import did_you_mean
 
 RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vllm/config/lora.py, `MaxLoRARanks` (0.11 to 0.35)
 DEFAULT_RANK_LIMIT = 16
-
-_SECRET = ("--api-key", "--hf-token")
-# These can change what is applied, in ways that no rule follows.
-_UNMODELLED = (
-    "--config",
-    "--convert",
-    "--enable-moe-shared-loras",
-    "--hf-config-path",
-    "--hf-overrides",
-    "--model-class-overrides",
-    "--model-impl",
-    "--runner",
-)
-_SWITCHES = {
-    "enable_lora": ["--enable-lora"],
-    "embedding_modules": ["--enable-lora-embedding-modules"],
-    "towers": ["--enable-tower-connector-lora"],
-    "language_model_only": ["--language-model-only"],
-    "mixed_experts": ["--enable-mixed-moe-lora-format"],
-    "fully_sharded": ["--fully-sharded-loras"],
-    "expert_parallel": ["--enable-expert-parallel", "-ep"],
-}
-_WITH_VALUES: dict[tuple[str, ...], dict[str, Any]] = {
-    ("--max-lora-rank",): {"type": int, "choices": RANK_LIMITS, "default": DEFAULT_RANK_LIMIT},
-    ("--max-expert-lora-rank",): {"dest": "max_expert_rank", "type": int},
-    ("--lora-target-modules",): {"dest": "target_modules", "nargs": "+"},
-    ("--tensor-parallel-size", "-tp"): {"dest": "tensor_parallel", "type": int, "default": 1},
-    ("--pipeline-parallel-size", "-pp"): {"dest": "pipeline_parallel", "type": int, "default": 1},
-    **{(flag,): {"default": "auto"} for flag in ("--model-impl", "--dtype", "--lora-dtype")},
-    ("--revision",): {},
-}
-_ON = [flag for flag, *_ in _SWITCHES.values()]
-_OFF = [f"--no-{flag[2:]}" for flag in _ON]
-_KNOWN = [*_ON, *_OFF, *_UNMODELLED, *(flags[0] for flags in _WITH_VALUES), "--model"]
-# From 0.35 on, `--disable-x` is `--no-enable-x`, and the reverse (vllm/utils/argparse_utils.py).
-_TWINS = {
-    flag.replace("-enable-", "-disable-"): opposite
-    for flag, opposite in zip(_ON + _OFF, _OFF + _ON, strict=True)
-    if "-enable-" in flag
-}
-_SPELLINGS = _TWINS | {flag: flag for flag in _KNOWN}
+_VALUE_COUNTS = {"0": range(1), "1": range(1, 2), "?": range(2), "+": range(1, 10**9), "*": range(10**9)}
 
 
-@dataclass(frozen=True)
 class ServerFlags:
-    argv: tuple[str, ...]
-    """The flags as given, without keys and tokens."""
-    unmodelled: tuple[str, ...]
-    enable_lora: bool
-    embedding_modules: bool
-    towers: bool
-    language_model_only: bool
-    mixed_experts: bool
-    fully_sharded: bool
-    expert_parallel: bool
-    max_lora_rank: int
-    max_expert_rank: int | None
-    target_modules: list[str] | None
-    tensor_parallel: int
-    pipeline_parallel: int
-    model_impl: str
-    dtype: str
-    lora_dtype: str
-    revision: str | None
+    def __init__(self, options: Sequence[Option], known: Mapping[str, Flag]) -> None:
+        self._known, self._values = known, dict[str, list[str]]()
+        self._objects: dict[str, dict[str, Any]] = {}
+        self._spellings = {word: name for name, flag in known.items() for word in (name, *flag.aliases, *flag.off)}
+        self.rejected: list[str] = []
+        """Why vLLM's argument parser would exit."""
+        self.argv = tuple(word for option in options for word in self._read(*option))
+        """The flags, with their names in full, and without keys and tokens."""
 
+        self.enable_lora = self.has("--enable-lora")
+        self.embedding_modules = self.has("--enable-lora-embedding-modules")
+        self.towers = self.has("--enable-tower-connector-lora")
+        self.language_model_only = self.has("--language-model-only")
+        self.mixed_experts = self.has("--enable-mixed-moe-lora-format")
+        self.fully_sharded = self.has("--fully-sharded-loras")
+        self.expert_parallel = self.has("--enable-expert-parallel")
+        self.max_lora_rank = self.number("--max-lora-rank") or DEFAULT_RANK_LIMIT
+        self.max_expert_rank = self.number("--max-expert-lora-rank")
+        self.tensor_parallel = self.number("--tensor-parallel-size") or 1
+        self.pipeline_parallel = self.number("--pipeline-parallel-size") or 1
+        self.data_parallel = self.number("--data-parallel-size") or 1
+        self.max_loras, self.max_cpu_loras = self.number("--max-loras") or 1, self.number("--max-cpu-loras")
+        self.target_modules = self._values.get("--lora-target-modules")
+        self.model_impl = self.value("--model-impl") or "auto"
+        self.dtype, self.lora_dtype = (_dtype(self.value(flag)) for flag in ("--dtype", "--lora-dtype"))
+        self.revision = self.value("--revision")
+        self.hf_overrides = self._object("--hf-overrides")
+        self.template_variables = self._object("--default-chat-template-kwargs")
+        self.served_names = [*((name, "") for name in self._values.get("--served-model-name", ())), *self._adapters()]
+        """Each name that requests can give as their model, with the adapter's path if it is an adapter's."""
+        if self.max_lora_rank not in RANK_LIMITS:
+            raise UsageError(f"The vLLM flags are not valid: --max-lora-rank must be one of {RANK_LIMITS}.")
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"The vLLM flags are not valid: {message}.")
+    def has(self, flag: str) -> bool:
+        return flag in self._values
 
+    def value(self, flag: str) -> str | None:
+        return next(iter(self._values.get(flag, ())), None)
 
-def parse_flags(text: str) -> ServerFlags:
-    if not isinstance(text, str):
-        raise UsageError('The vLLM flags must be one string, such as "--enable-lora --max-lora-rank 64".')
-    options = _options(text)
-    argv = [word for option in options if not _is_secret(option[0]) for word in option]
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    for field, names in _SWITCHES.items():
-        parser.add_argument(*names, dest=field, action=argparse.BooleanOptionalAction, default=False)
-    for flags, settings in _WITH_VALUES.items():
-        parser.add_argument(*flags, **settings)
-    parsed, _ = parser.parse_known_args(argv)
-    if min(parsed.tensor_parallel, parsed.pipeline_parallel) < 1:
-        parser.error("a parallel size must be at least 1")
-    unmodelled = (name for name, *values in options if name.split(".")[0] in _UNMODELLED and values != ["auto"])
-    return ServerFlags(tuple(argv), tuple(unmodelled), **vars(parsed))
+    def number(self, flag: str) -> int | None:
+        with contextlib.suppress(ValueError):
+            if not self.has(flag) or int(self.value(flag) or "") > 0:
+                return int(self._values[flag][0]) if self.has(flag) else None
+        raise UsageError(f"The vLLM flags are not valid: {flag} takes a whole number of at least 1.")
+
+    def of_class(self, *classes: FlagClass) -> list[str]:
+        """The given flags of these classes, unless their value is harmless. One without a class counts as unchecked."""
+        return [
+            flag
+            for flag in self._values
+            if CLASSES.get(flag, FlagClass.UNCHECKED) in classes
+            and self.value(flag) not in ("auto", *HARMLESS_VALUES.get(flag, ()))
+        ]
+
+    @property
+    def quantization(self) -> str | None:
+        in_4_bits = "bitsandbytes" if self.value("--load-format") == "bitsandbytes" else None
+        return in_4_bits if self.value("--quantization") in (None, "None") else self.value("--quantization")
+
+    def _read(self, typed: str, *values: str) -> Option:
+        """Note one flag, and give it as it is printed."""
+        if typed.startswith("-O"):  # `-O3`, in every version
+            return (typed, *values)
+        start, dot, field = typed.partition(".")
+        longer = [word for word in self._spellings if start.startswith("--") and word.startswith(start)]
+        spelling = start if start in self._spellings else longer[0] if len(longer) == 1 else None
+        if spelling is None:
+            hint = "It is the start of several. " if longer else did_you_mean(start, list(self._known))
+            self.rejected.append(f"It has no flag {start}. {hint}".strip())
+            return (typed, *values)
+        name, flag = self._spellings[spelling], self._known[self._spellings[spelling]]
+        self.rejected += _wrong_values(name, flag, values)
+        if spelling in flag.off:
+            self._values.pop(name, None)
+            return (f"--no-{name[2:]}",)
+        self._values[name] = list(values)
+        if field and values:  # `--hf-overrides.rope_parameters.factor 2`
+            *parents, leaf = field.split(".")
+            inner = self._objects.setdefault(name, {})
+            for parent in parents:
+                inner[parent] = inner[parent] if isinstance(inner.get(parent), dict) else {}
+                inner = inner[parent]
+            inner[leaf] = _json_or_text(values[0])
+        if name == "--model":  # from a config file. The printed command names the model in its own way
+            return ()
+        return ((name if spelling.startswith("--") else spelling) + dot + field, *values)
+
+    def _object(self, flag: str) -> dict[str, Any]:
+        try:
+            return self._objects.get(flag) or decode_object((self.value(flag) or "{}").encode(errors="replace"), flag)
+        except ReadError as error:
+            self.rejected.append(f"The value of {error}.")
+            return {}
+
+    def _adapters(self) -> Iterator[tuple[str, str]]:
+        """As `LoRAParserAction` reads them."""
+        for word in (word for word in self._values.get("--lora-modules", ()) if word):
+            is_plain = word.count("=") == 1 and "," not in word
+            entry = dict(zip(("name", "path"), word.split("="), strict=True)) if is_plain else _json_or_text(word)
+            if isinstance(entry, dict) and entry.keys() >= {"name", "path"}:
+                yield str(entry["name"]), str(entry["path"])
+            else:
+                self.rejected.append(f"{word} in --lora-modules is not NAME=PATH.")
 
 
 def rank_limit(rank: int) -> int | None:
@@ -103,43 +128,21 @@ def rank_limit(rank: int) -> int | None:
     return next((limit for limit in RANK_LIMITS if limit >= rank), None)
 
 
-def secrets_in(args: Sequence[str]) -> list[str]:
-    return [word for option in _options(shlex.join(args)) if _is_secret(option[0]) for word in option]
+def _wrong_values(name: str, flag: Flag, values: Sequence[str]) -> Iterator[str]:
+    depends_on_platform = name.endswith(("-backend", "-device"))
+    if len(values) not in _VALUE_COUNTS[flag.takes]:
+        yield f"{name} takes {'no value' if flag.takes == '0' else 'a value' if not values else 'only one value'}."
+    elif flag.choices and not depends_on_platform and name != "--collect-detailed-traces":  # which takes `a,b` too
+        wrong = (value for value in values if value.upper() not in map(str.upper, flag.choices))
+        yield from (f"{name} cannot be {value}. The choices are {', '.join(flag.choices)}." for value in wrong)
 
 
-def without(argv: Sequence[str], starts: tuple[str, ...]) -> list[str]:
-    """`argv` without the flags whose names start in one of these ways, and without their values."""
-    return [word for option in _options(shlex.join(argv)) if not option[0].startswith(starts) for word in option]
+def _dtype(name: str | None) -> str:
+    return {"half": "float16", "float": "float32"}.get(name or "", name or "auto")
 
 
-def _options(text: str) -> list[list[str]]:
-    """Each flag with its values. vLLM takes `--max_lora_rank=8` for `--max-lora-rank 8`."""
+def _json_or_text(text: str) -> Any:
     try:
-        words = shlex.split(text.replace("\\\n", " "))
-    except ValueError as error:
-        raise UsageError(f"The vLLM flags cannot be split into words ({error}). Check their quotes.") from None
-    options: list[list[str]] = []
-    for word in words:
-        if word.startswith("--"):
-            flag, equals, value = word.partition("=")
-            name, dot, field = flag.partition(".")
-            options.append([_in_full(name.replace("_", "-")) + dot + field, *([value] if equals else [])])
-        elif word[:1] == "-" and word[1:2].isalpha():
-            options.append(word.split("=", 1))
-        elif options:
-            options[-1].append(word)
-        else:
-            raise UsageError("The vLLM flags must start with a flag. Leave out `vllm serve` and the model.")
-    if any(option[0] == "--model" for option in options):
-        raise UsageError("Leave `--model` out of the vLLM flags: the model is the adapter's base.")
-    return options
-
-
-def _in_full(flag: str) -> str:
-    """vLLM takes any start of a flag that only one has."""
-    meant = {full for spelling, full in _SPELLINGS.items() if spelling.startswith(flag)}
-    return _SPELLINGS.get(flag) or (meant.pop() if len(meant) == 1 else flag)
-
-
-def _is_secret(flag: str) -> bool:
-    return len(flag) > 4 and any(secret.startswith(flag) for secret in _SECRET)  # vLLM accepts abbreviations
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

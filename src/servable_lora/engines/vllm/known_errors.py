@@ -83,6 +83,15 @@ KNOWN_ERRORS = [
         "--max-lora-rank that fits. `servable-lora serve ADAPTER --print` shows the command.",
     ),
     KnownError(
+        "no-model-config",
+        "command",
+        ("No supported config format found in", "Invalid repository ID or local directory specified"),
+        "The folder that was given as the model has no config.json. Most often it is an adapter's folder, which "
+        "holds no base model.",
+        "Give vLLM the base model as the model, and the adapter through --lora-modules. "
+        "`servable-lora serve ADAPTER --print` shows the command.",
+    ),
+    KnownError(
         "missing-prefix",
         "adapter",
         ('assert parts[0] == "base_model"',),

@@ -26,9 +26,36 @@ class Release(msgspec.Struct, frozen=True):
     architectures: dict[str, msgspec.Raw]
 
 
+class Flag(msgspec.Struct, frozen=True):
+    """One flag of `vllm serve`."""
+
+    aliases: list[str] = []
+    off: list[str] = []
+    """For a switch, the spellings that turn it off."""
+    takes: str = "1"
+    """How many values, as argparse's `nargs`."""
+    choices: list[str] = []
+
+
 def nearest_known(version: Version) -> Version | None:
-    """The newest recorded version that is not later than `version`."""
-    return next((known for known in reversed(KNOWN_VERSIONS) if known.release <= version.release), None)
+    """The record of its minor release, or else the one before. None for a version that is older than all records."""
+    if version.release < KNOWN_VERSIONS[0].release:
+        return None
+    return next(known for known in reversed(KNOWN_VERSIONS) if known.release[:2] <= version.release[:2])
+
+
+def other_side(version: Version) -> Version | None:
+    """For a version between two records, the one that `nearest_known` does not give."""
+    known = nearest_known(version)
+    if known is None or (known.release[:2] == version.release[:2] and known.release <= version.release):
+        return None
+    place = KNOWN_VERSIONS.index(known) + (1 if known.release < version.release else -1)
+    return KNOWN_VERSIONS[place] if place < len(KNOWN_VERSIONS) else None
+
+
+@cache
+def flags(known: Version) -> dict[str, Flag]:
+    return msgspec.json.decode((_FOLDER / "flags" / f"{known}.json").read_bytes(), type=dict[str, Flag])
 
 
 @cache

@@ -9,7 +9,8 @@ from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.engines.protocol import GpuChoice, Installation, Launch
 from servable_lora.engines.vllm import command
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.flags import parse_flags, without
+from servable_lora.engines.vllm.flag_words import without
+from servable_lora.engines.vllm.flags import ServerFlags
 from servable_lora.rules import CheckInput, Target
 
 # Of a given server's flags, those that say where it listens, what it serves and how much memory it takes.
@@ -27,7 +28,6 @@ _VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ALL
 
 
 def flags_for(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
-    """The test sends token ids, so the flags for the tokenizer and the chat template are not needed."""
     base, layout = checks[0].base, checks[0].layers.layout
     argv = list(vllm.flags.argv) if vllm.flags else command.required_flags(vllm, checks)
     if base and base.revision and "--revision" not in argv:
@@ -41,7 +41,7 @@ def flags_for(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[st
 def launch(
     vllm: VllmTarget, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
 ) -> Launch:
-    flags = vllm.flags or parse_flags("")
+    flags = vllm.flags or ServerFlags((), {})
     argv = [*without(flags.argv, _REPLACED), *_SMALL, "--host", "127.0.0.1", "--port", str(port)]
     if (base.architecture or "").endswith("ForCausalLM") or flags.language_model_only:
         argv += ["--max-num-batched-tokens", "256"]
@@ -51,7 +51,7 @@ def launch(
         if flags.tensor_parallel * flags.pipeline_parallel == 1:
             argv += ["--tensor-parallel-size", str(len(gpus.numbers))]
         argv += ["--gpu-memory-utilization", str(gpus.share)]
-    in_float32 = flags.dtype in ("float32", "float") or (gpus is None and flags.dtype == "auto")
+    in_float32 = flags.dtype == "float32" or (gpus is None and flags.dtype == "auto")
     return Launch(
         command.command_in(installation, ["vllm", "serve", base.id, *argv]),
         {**_VARIABLES, "VLLM_API_KEY": key},
@@ -60,7 +60,7 @@ def launch(
 
 
 def loader_job(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> tuple[Path, object]:
-    flags, base = vllm.flags or parse_flags(""), checks[0].base
+    flags, base = vllm.flags or ServerFlags((), {}), checks[0].base
     assert base is not None
     folder = local_folder(base.id, base.revision)
     options = {
@@ -74,7 +74,7 @@ def loader_job(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> tuple[
         "trust_remote_code": "--trust-remote-code" in flags.argv,
         "revision": None if folder else base.revision,
         # Quantized layers need a GPU's kernels, and have the same names as plain ones.
-        "hf_overrides": {"quantization_config": None} if base.quantization else {},
+        "hf_overrides": flags.hf_overrides | ({"quantization_config": None} if base.quantization else {}),
     }
     adapters = [
         {"path": str(each.folder.absolute()), "fused_experts": flags.mixed_experts and each.layers.has_fused_experts}

@@ -28,6 +28,7 @@ def run_with_entry(
                 add_lora=f"Set finetuning_type: lora, or remove the {ENTRY} entry.",
                 train_anyway=f"To train anyway, set {ENTRY}.preflight=warn.",
                 setting_names={"modules_to_save": "additional_target or resize_vocab"},
+                merged_adapters=_merged_adapters(config),
             )
             callbacks.append(callback)
         return run_exp(config, callbacks)
@@ -36,6 +37,13 @@ def run_with_entry(
             raise
         print(f"{ENTRY}: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def _merged_adapters(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """It merges all of them, or else trains the last one further (model/adapter.py, `_setup_lora_tuning`)."""
+    names, inner = str(config.get("adapter_name_or_path") or ""), config.get("adapter_folder")
+    paths = tuple(f"{name.strip()}/{inner}" if inner else name.strip() for name in names.split(",") if name.strip())
+    return paths if config.get("create_new_adapter") else paths[:-1]
 
 
 def callback_from(entry: object) -> ServableLoRA | None:

@@ -9,7 +9,7 @@ from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, RefusalError
-from servable_lora.repair import inits, names, recovery
+from servable_lora.repair import inits, names, recovery, stack
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
@@ -30,7 +30,7 @@ _OTHER_INITIAL = RefusalError(
 def read_in_servable_form(record: RunRecord, folder: Path, name: str, converted_against: Path | None) -> Check:
     initial = record.initial_adapters.get(name)
     converted = converted_against is not None and initial is not None and _holds(converted_against, initial)
-    saved = with_base_values(record.check_input(folder, _read(record, folder), name, converted=converted))
+    saved = read_as_saved(record, folder, name, converted=converted)
     if converted_against is not None and not converted:
         if changes_base(record.inits.get(name)):
             return saved.updated(refusal=_OTHER_INITIAL)
@@ -38,6 +38,10 @@ def read_in_servable_form(record: RunRecord, folder: Path, name: str, converted_
     with log_failure(f"convert {folder}"):
         return _converted(record, saved, name)
     return saved
+
+
+def read_as_saved(record: RunRecord, folder: Path, name: str, *, converted: bool = False) -> Check:
+    return with_base_values(record.check_input(folder, _read(record, folder), name, converted=converted))
 
 
 def _holds(folder: Path, initial: Mapping[str, LazyArray]) -> bool:
@@ -55,14 +59,14 @@ def _converted(record: RunRecord, saved: Check, name: str) -> Check:
     """The trainer's files stay, for resuming. The copy goes two levels down, where `Trainer` does not load it."""
     if not (saved.adapter.config and saved.adapter.tensors and saved.base):
         return saved
-    if not (
-        saved.layers.has_other_expert_layout or conversions_for(saved) or (errors_of(saved) and names.moves(saved))
-    ):
+    has_other_form = saved.layers.has_other_expert_layout or conversions_for(saved)
+    if not (record.earlier or has_other_form or (errors_of(saved) and names.moves(saved))):
         return saved
     repairs: list[Repair] = []
     fields = recovery.read_fields(saved.folder, None, repairs)
     adapter = EditableAdapter(saved, fields, recovery.read_tensors(saved.folder, saved.adapter, None, repairs), repairs)
     try:
+        stack.join(adapter, record.earlier, record.initial_adapters.get(name))
         convert(adapter, record.initial_adapters.get(name))
     except RefusalError as error:
         return saved.updated(refusal=error.with_traceback(None))

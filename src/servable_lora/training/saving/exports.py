@@ -82,10 +82,10 @@ def copy_served_files(folder: Path, manifest: Manifest, destination: Path) -> No
 
 
 def update(saved: Sequence[SavedAdapter]) -> None:
-    """After the smoke tests: record their results, and move `latest` back from an export that has failed."""
+    """Record the probes and the smoke tests' results, and move `latest` back from an export that has failed."""
     exported = {each.export: each for each in saved if each.export and each.export.is_dir()}
     for folder, each in exported.items():
-        if each.check.smoke:
+        if each.check.smoke or each.check.probe:
             write_manifest(folder, each.manifest)
         if each.report.verdict == "unservable" and folder.with_name(LATEST).resolve() == folder.resolve():
             good = [p.name for p, e in exported.items() if p.parent == folder.parent and e.report.verdict == "servable"]

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import transformers
 
@@ -15,13 +15,12 @@ from servable_lora.rules.judging import errors_of
 from servable_lora.rules.tensor_rules import zero_update
 from servable_lora.text import as_argument, count, printable, shell_command
 from servable_lora.training.log import format_findings, log_failure, logger
+from servable_lora.training.options import Options
 from servable_lora.training.patching import calling_trainer, replaced
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.sharding.ranks import from_every_rank
 from servable_lora.workflows.reporting import report_of
-
-OnFailure = Literal["warn", "stop", "raise"]
 
 _LEVELS = {"servable": logging.INFO, "inconclusive": logging.WARNING, "unservable": logging.ERROR}
 
@@ -34,8 +33,8 @@ class _Checkpoint(NamedTuple):
 
 
 class SaveHistory:
-    def __init__(self, info: RunInfo, on_failure: OnFailure) -> None:
-        self._info, self._on_failure = info, on_failure
+    def __init__(self, info: RunInfo, options: Options) -> None:
+        self._info, self._on_failure, self._merges = info, options.on_failure, options.merge
         self.halted = False
         """Whether a bad checkpoint has ended the run. The same on every rank."""
         self.logged: set[Finding | str] = set()
@@ -101,9 +100,10 @@ class SaveHistory:
     def finish(self, best_step: int | None) -> None:
         """`best_step` is that of the checkpoint that `load_best_model_at_end` has loaded."""
         self._changed_arguments.close()
-        if not (checkpoints := self._checkpoints):
-            return
+        checkpoints = self._checkpoints
         good = sum(each.verdict == "servable" for each in checkpoints.values())
+        if not checkpoints or (self._merges and not good):
+            return
         places = {
             step: found
             for step, paths in self._places.items()
@@ -133,6 +133,9 @@ class SaveHistory:
         """One line for the save, and why it counts as a failure. A finding is written out only the first time."""
         if self._is_warming_up(check):
             logger.info("%s has a zero update, as is usual during warm-up", report.path)
+            return None
+        if self._merges and (errors := errors_of(check)) and all(each.problem.remedy.fix.merge for each in errors):
+            logger.info("%s is not servable as an adapter. Use the merged model from the end of the run.", report.path)
             return None
         rules = ", ".join(dict.fromkeys(finding.rule for finding in report.findings))
         parity = report.smoke and report.smoke.parity

@@ -12,6 +12,7 @@ from servable_lora.artifacts.manifest import Manifest, write_manifest
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.artifacts.report import AdapterReport
 from servable_lora.engines.protocol import Check
+from servable_lora.storage import atomic
 from servable_lora.training.log import log_failure
 from servable_lora.workflows.reporting import manifest_of, report_of
 
@@ -47,6 +48,12 @@ def _has_own_manifest(folder: Path) -> bool:
     """Whether an earlier save has verified the adapter in the folder itself, which a pointer would hide."""
     manifest = look(folder, (), None).manifest
     return manifest is not None and manifest.adapter_path in (".", f"{SERVING_FOLDER}/default")
+
+
+def rewrite(old: SavedAdapter, check: Check) -> SavedAdapter:
+    """For an earlier checkpoint, of which more is known now."""
+    with atomic.keeping_times([old.check.folder, *old.parents]):
+        return write(old.name, check, old.parents, old.manifest.libraries)._replace(export=old.export)
 
 
 def write(name: str, check: Check, parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:

@@ -55,7 +55,7 @@ class SaveSession:
         training, probes, smoke = self.training, self.training.probes, self.training.smoke
 
         # 1. Gather and write, on every rank that the user or the trainer called.
-        started, probe = time.time(), probes.record() if probes and self.is_checkpoint else None
+        started, probe = time.time(), probes.record() if probes and smoke and self.is_checkpoint else None
         with self._gathering_only_adapters():
             result = write()
         if not training.info.writes:
@@ -74,18 +74,18 @@ class SaveSession:
 
             # 3. Add the live model's log-probabilities. After training, also run the smoke test.
             if probes and probes.adapter in checks:
-                probe = probe if self.is_checkpoint else probes.final(training.current_weights())
-                checks[probes.adapter] = checks[probes.adapter].updated(probe=probe)
+                probe = probe if self.is_checkpoint else probes.final(training.current_weights)
+                checks[probes.adapter] = record.with_probe(checks[probes.adapter], probe)
             if smoke and smoke.training_has_ended:
                 checks = dict(zip(checks, smoke.test_now(list(checks.values())), strict=True))
 
             # 4. Write the manifests, and 5. export.
             saved = manifests.write_all(self.folder, folders, checks, record.libraries)
-            saved = [exports.export(each, training.export_dir, is_first=each.name == trained[0]) for each in saved]
+            saved = [exports.export(s, training.options.export_dir, is_first=s.name == trained[0]) for s in saved]
 
             training.history.add(saved, is_checkpoint=self.is_checkpoint)
-            if smoke and self.is_checkpoint:
-                smoke.add_checkpoint(saved)
+            if self.is_checkpoint:
+                training.add_checkpoint(saved)
         return result
 
     def _has_saved(self, name: str, folder: Path, since: float) -> bool:

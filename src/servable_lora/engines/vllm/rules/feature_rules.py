@@ -52,6 +52,16 @@ def unsupported_feature(check: CheckInput[VllmTarget]) -> Problems:
         yield _unsupported("LoftQ, which replaces the base weights", "init_lora_weights='loftq'", mergeable=False)
 
 
+def _tokens_can_be_lora(check: CheckInput[VllmTarget]) -> bool:
+    layout, base = check.layers.layout, check.base
+    if not (layout and base and layout.knows_embedding_scale) or check.config.variants != ("trainable_token_indices",):
+        return False
+    if changes_base(check.init):
+        return False
+    names = layout.modules.get("embedding", ())
+    return len(names) == 2 and all(layout.support(name, tied=base.tied_embeddings) == "embedding" for name in names)
+
+
 @rules.rule("error", unless=["unsupported-feature"])
 def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
     """The adapter has an exact form as plain LoRA, but vLLM does not serve it as it was saved.
@@ -76,7 +86,9 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
             ),
         )
     for name in (name for name in config.variants if name in _HAS_PLAIN_FORM):
-        yield _unsupported(_HAS_PLAIN_FORM[name], name, mergeable=name in MERGEABLE_VARIANTS)
+        problem = _unsupported(_HAS_PLAIN_FORM[name], name, mergeable=name in MERGEABLE_VARIANTS)
+        as_lora = Remedy(fix=Fix(Conversion.TOKEN_LORA, merge=True))
+        yield problem._replace(remedy=as_lora) if _tokens_can_be_lora(check) else problem
     if not check.target.reads_patterns and (
         rescaled := [pair for pair in check.adapter.pairs if config.scale(pair.module) != config.scale()]
     ):
@@ -90,9 +102,9 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
 
 @rules.rule("unchecked", settled_by_parity=True)
 def unknown_feature(check: CheckInput[VllmTarget]) -> Problems:
-    """The config enables a variant of LoRA that this release of servable-lora does not know."""
+    """The config sets a field, or enables a variant of LoRA, that this release of servable-lora does not know."""
     known = _NO_PLAIN_FORM | _HAS_PLAIN_FORM
-    if unknown := [name for name in check.config.variants if name not in known]:
+    if unknown := [name for name in (*check.config.variants, *check.config.unknown_fields) if name not in known]:
         yield Problem(
             f"The config sets {some(unknown)}. vLLM ignores that, and the effect on this adapter is not known.",
             Remedy(RUN_SMOKE_TEST),
@@ -119,7 +131,8 @@ def classification_head(check: CheckInput[VllmTarget]) -> Problems:
     """The adapter holds a classification head that the server has no place for, or more than one. vLLM rejects it."""
     names = [key for key in check.tensors if key.rpartition(".")[0].rpartition(".")[2] in _HEADS]
     flags, architecture = check.target.flags, (check.base and check.base.architecture) or ""
-    generates = flags and not {"--convert", "--runner", "--config", "--hf-overrides"} & set(flags.unmodelled)
+    settings = ("--convert", "--runner", "--config", "--hf-overrides")
+    generates = flags and all(flags.value(flag) in (None, "auto", "generate") for flag in settings)
     if len({name.rpartition(".")[0] for name in names}) > 1:
         yield Problem(
             "The adapter holds several classification heads. vLLM supports one, and rejects the adapter.",

@@ -1,17 +1,14 @@
 """Can the server be set up for the adapter, or is the given one set up for it?"""
 
 from collections import defaultdict
-from pathlib import PurePosixPath
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import LoraPair, keys_of
-from servable_lora.artifacts.base_lookup import as_revision
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.command import needs_bfloat16, needs_embedding_flag
 from servable_lora.engines.vllm.flags import RANK_LIMITS, rank_limit
 from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.placement import LayerMap
-from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
 
 rules = RuleGroup("vLLM flags")
@@ -29,14 +26,16 @@ def rank_too_high(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
-@rules.rule("error", unless=["rank-too-high", "non-finite", "expert-layout", "old-version"], server_setting=True)
+@rules.rule(
+    "error", unless=["rank-too-high", "non-finite", "expert-layout", "old-version", "invalid-flag"], server_setting=True
+)
 def missing_flag(check: CheckInput[VllmTarget]) -> Problems:
     """The server given by `--vllm-args` lacks a flag that the adapter needs.
 
     Without `--vllm-args` this is never reported, because the printed command includes the flag.
     """
     flags, layers, rank = check.target.flags, check.layers, check.config.max_rank
-    if flags is None:
+    if flags is None or flags.has("--config"):  # a file that could not be read may hold any flag
         return
     if not flags.enable_lora:
         yield Problem("LoRA is disabled on the server, so it loads no adapter.", Remedy("Start it with --enable-lora."))
@@ -76,7 +75,7 @@ def missing_flag(check: CheckInput[VllmTarget]) -> Problems:
             Remedy("A server with --enable-mixed-moe-lora-format accepts them.", Fix(Conversion.EXPERT_LAYOUT)),
         )
     dtype = flags.dtype if flags.lora_dtype == "auto" else flags.lora_dtype
-    in_float16 = dtype in ("float16", "half") or (dtype == "auto" and needs_bfloat16(check))
+    in_float16 = dtype == "float16" or (dtype == "auto" and needs_bfloat16(check))
     if in_float16 and (large := check.adapter.beyond_float16):
         yield Problem(
             f"Values in {some([keys.short(key) for key in large])} overflow float16, so the server gives NaN.",
@@ -139,22 +138,6 @@ def uneven_sharding(check: CheckInput[VllmTarget]) -> Problems:
         yield Problem(f"{uneven[0]} is {uneven[1]}, which is not divisible by {gpus} GPUs, so vLLM fails.", remedy)
 
 
-@rules.rule("unchecked", needs_config=False, settled_by_parity=True)
-def unchecked_flag(check: CheckInput[VllmTarget]) -> Problems:
-    """The server has a flag that can change which tensors are applied, and whose effect is not checked."""
-    if (flags := check.target.flags) is None or not (check.adapter.config or check.is_merged):
-        return
-    architecture = check.target.architecture(check.base)
-    default = "transformers" if architecture and architecture.transformers_backend else "vllm"
-    names = [name for name in flags.unmodelled if name != "--model-impl" or flags.model_impl != default]
-    named = check.adapter.config and as_revision(check.adapter.config.revision)
-    trained = check.base.revision if check.base and (check.training or named) and not check.is_merged else None
-    if trained and flags.revision and flags.revision != named and not trained.startswith(flags.revision):
-        names.append(f"--revision {flags.revision}")
-    if names:
-        yield Problem(f"The effect of {some(names)} on the adapter was not checked.", Remedy(RUN_SMOKE_TEST))
-
-
 @rules.rule("note", unless=["new-vocabulary"])
 def prompt_flag(check: CheckInput[VllmTarget]) -> Problems:
     """Training used another tokenizer, chat template or stop token than the base model has.
@@ -168,7 +151,7 @@ def prompt_flag(check: CheckInput[VllmTarget]) -> Problems:
 
 @rules.rule("warning", unless=["new-vocabulary"])
 def tokenizer_drift(check: CheckInput[VllmTarget]) -> Problems:
-    """The chat template or EOS token that was saved with the adapter is not the base model's, and vLLM ignores it.
+    """The tokenizer or chat template that was saved with the adapter is not the base model's, and vLLM ignores it.
 
     No manifest records what training used, so the saved files are assumed to show it.
     """
@@ -176,14 +159,3 @@ def tokenizer_drift(check: CheckInput[VllmTarget]) -> Problems:
         for need in check.prompt_needs:
             lacking = f"Save the whole tokenizer beside the adapter, and pass that folder to vLLM with {need.flag}."
             yield Problem(need.reason, Remedy(_IN_COMMAND.format(need.flag) if need.path else lacking))
-
-
-@rules.rule("warning", unless=["new-vocabulary"])
-def missing_prompt_flag(check: CheckInput[VllmTarget]) -> Problems:
-    """The server given by `--vllm-args` uses the base model's tokenizer, template or stop tokens. Training did not."""
-    if server := check.target.flags:
-        for need in (need for need in check.prompt_needs if need.flag not in server.argv):
-            yield Problem(
-                f"{need.reason} The server uses the base model's.",
-                Remedy(f"Start the server with {need.flag} {PurePosixPath('ADAPTER', need.path or '.')}."),
-            )

@@ -1,21 +1,43 @@
 """vLLM versions that servable-lora has no record of."""
 
+from dataclasses import replace
+
 from servable_lora.artifacts import keys
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.records import KNOWN_VERSIONS
+from servable_lora.engines.vllm.records import KNOWN_VERSIONS, other_side
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.rules.judging import judge
+from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
+from servable_lora.text import some
 
 rules = RuleGroup("vLLM versions")
 
 
 @rules.rule("warning")
 def newer_version(check: CheckInput[VllmTarget]) -> Problems:
-    """servable-lora does not know this minor release, so the verdict is for the nearest earlier one that it knows."""
-    known = check.target.known
-    if known and known.release[:2] != check.target.version.release[:2]:
+    """This release is later than all that servable-lora knows, so the verdict is for the newest of those."""
+    if check.target.version.release[:2] > KNOWN_VERSIONS[-1].release[:2]:
         yield Problem(
-            f"servable-lora does not know {check.target}, so the adapter was checked for {known}.",
-            Remedy("Upgrade servable-lora." if known == KNOWN_VERSIONS[-1] else "Try the adapter on that server."),
+            f"servable-lora does not know {check.target}, so the adapter was checked for {KNOWN_VERSIONS[-1]}.",
+            Remedy("Upgrade servable-lora."),
+        )
+
+
+@rules.rule("unchecked", settled_by_parity=True)
+def unrecorded_version(check: CheckInput[VllmTarget]) -> Problems:
+    """This version lies between two that servable-lora knows, and only one of them serves the adapter."""
+    target = check.target
+    if target.known is None or (other := other_side(target.version)) is None:
+        return
+    here, there = (
+        {each.rule.name for each in judge(check.updated(target=replace(target, version=v), smoke=None)) if each.decides}
+        for v in (target.known, other)
+    )
+    if there and not here:
+        yield Problem(
+            f"servable-lora does not know {target}. Version {target.known} serves this adapter, and {other} is not "
+            f"known to ({some(sorted(there))}).",
+            Remedy(f"If the server has {target.known}, pass that with --vllm. {RUN_SMOKE_TEST}"),
         )
 
 

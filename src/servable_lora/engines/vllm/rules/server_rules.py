@@ -1,0 +1,220 @@
+"""Does the given server start with LoRA, and on the model that was trained on?"""
+
+import json
+import os
+from collections import Counter
+
+from servable_lora.artifacts import keys, model_config
+from servable_lora.artifacts.base_lookup import as_revision
+from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.command import merged_dtype
+from servable_lora.engines.vllm.flag_classes import FlagClass
+from servable_lora.engines.vllm.flags import ServerFlags
+from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup
+from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
+from servable_lora.text import shell_command, some
+
+rules = RuleGroup("The vLLM server", needs_config=False)
+
+# The models that split tokens between the GPUs of a tensor-parallel group (`use_sequence_parallel_moe` in models/).
+_SEQUENCE_PARALLEL = ("Qwen3", "Deepseek", "Glm4MoeLite", "GptOss", "Llama4", "GraniteMoe", "NemotronH")
+_WITHOUT_CALIBRATION = ("fp8", "bitsandbytes", "experts_int8", "mxfp8")
+
+
+def _flags(check: CheckInput[VllmTarget]) -> ServerFlags | None:
+    return check.target.flags if check.adapter.config or check.is_merged else None
+
+
+def _is_recorded(target: VllmTarget) -> bool:
+    return target.known is not None and target.known.release[:2] == target.version.release[:2]
+
+
+@rules.rule("error", server_setting=True)
+def invalid_flag(check: CheckInput[VllmTarget]) -> Problems:
+    """This version of vLLM does not start with the given flags: it lacks one, or does not accept its value."""
+    if (flags := _flags(check)) is None:
+        return
+    reasons = list(flags.rejected) if _is_recorded(check.target) else []
+    if flags.enable_lora and (flags.max_cpu_loras or flags.max_loras) < flags.max_loras:
+        reasons.append("--max-cpu-loras is below --max-loras.")
+    if flags.enable_lora and (flags.max_expert_rank or 0) > flags.max_lora_rank:
+        reasons.append("--max-expert-lora-rank is above --max-lora-rank.")
+    for reason in reasons:
+        yield Problem(
+            f"{check.target} does not start with these flags. {reason}",
+            Remedy("Correct the flag. If the server has another version, pass that with --vllm."),
+        )
+
+
+@rules.rule("error", server_setting=True)
+def duplicate_name(check: CheckInput[VllmTarget]) -> Problems:
+    """The server has two models of one name, in `--lora-modules` or `--served-model-name`. Requests reach only one."""
+    flags = _flags(check)
+    for name, uses in sorted(Counter(name for name, _ in set(flags.served_names if flags else ())).items()):
+        if uses > 1:
+            yield Problem(
+                f"The server has {uses} models named {name}, and only one of them answers.",
+                Remedy("Give each entry of --lora-modules a name of its own."),
+            )
+
+
+@rules.rule("error", server_setting=True)
+def dummy_weights(check: CheckInput[VllmTarget]) -> Problems:
+    """`--load-format dummy` fills the model with random values, for benchmarks."""
+    if (flags := _flags(check)) and flags.value("--load-format") == "dummy":
+        yield Problem(
+            "With --load-format dummy, the server uses random values instead of the base model's weights.",
+            Remedy("Start the server without that flag."),
+        )
+
+
+@rules.rule("error", unless=["invalid-flag"], server_setting=True)
+def unsupported_dtype(check: CheckInput[VllmTarget]) -> Problems:
+    """vLLM's LoRA kernels for GPUs need the model and the adapter in the same 16-bit type, and fail on an assertion.
+
+    A CPU build has no such limit. `--vllm-python`, a smoke test, or a version such as `0.32.0+cpu` shows one.
+    """
+    flags = _flags(check)
+    if flags is None or not flags.enable_lora or check.is_merged or check.target.is_cpu_build:
+        return
+    on_a_cpu = "If the server is a CPU build of vLLM, pass its Python with --vllm-python."
+    own = "float16" if check.base and check.base.dtype == "float16" else "bfloat16"
+    dtype = own if flags.dtype == "auto" else flags.dtype
+    if dtype == "float32":
+        yield Problem(
+            "With --dtype float32, vLLM's LoRA kernels for GPUs fail: they accept only 16-bit types.",
+            Remedy(f"Start the server with --dtype bfloat16. {on_a_cpu}"),
+        )
+    elif check.base and flags.lora_dtype not in ("auto", dtype):
+        yield Problem(
+            f"--lora-dtype is {flags.lora_dtype} and the model runs in {dtype}, so vLLM's LoRA kernels for GPUs fail.",
+            Remedy(f"Start the server without --lora-dtype. {on_a_cpu}"),
+        )
+
+
+def _wraps_experts(check: CheckInput[VllmTarget], flags: ServerFlags) -> bool:
+    """vLLM prepares the experts for LoRA whether or not an adapter has any there."""
+    wanted = flags.target_modules is None or any("experts" in name for name in flags.target_modules)
+    return flags.enable_lora and wanted and not check.is_merged and bool(check.base and check.base.experts)
+
+
+def _splits_experts(flags: ServerFlags) -> bool:
+    return flags.expert_parallel and flags.tensor_parallel * flags.data_parallel > 1
+
+
+def _splits_tokens(flags: ServerFlags) -> bool:
+    return flags.expert_parallel and min(flags.tensor_parallel, flags.data_parallel) > 1
+
+
+@rules.rule("error", unless=["unsupported-architecture", "invalid-flag"], server_setting=True)
+def unsupported_expert_flags(check: CheckInput[VllmTarget]) -> Problems:
+    """On a mixture-of-experts model, vLLM does not start with both LoRA and these flags, whatever the adapter holds."""
+    flags, target = _flags(check), check.target
+    if flags is None or not _wraps_experts(check, flags):
+        return
+    architecture = (check.base and check.base.architecture) or ""
+    exchange = flags.value("--all2all-backend")
+    if "mega" in (backend := flags.value("--moe-backend") or "") or "moe_ep" in backend:  # config/lora.py
+        culprit = f"--moe-backend {backend}"
+    elif not _splits_experts(flags):  # the rest is in lora/layers/fused_moe.py
+        return
+    elif not target.splits_expert_lora:
+        culprit = "--enable-expert-parallel"
+    elif exchange not in (None, "auto", "allgather_reducescatter"):
+        culprit = f"--all2all-backend {exchange}"
+    elif _splits_tokens(flags) and architecture.startswith(_SEQUENCE_PARALLEL):
+        culprit = "--enable-expert-parallel together with both tensor and data parallelism"
+    else:
+        return
+    yield Problem(
+        f"With --enable-lora, {target} does not start on this model with {culprit}.",
+        Remedy("Start the server without that."),
+    )
+
+
+def _overrides(check: CheckInput[VllmTarget], flags: ServerFlags) -> tuple[list[str], list[str]]:
+    """The settings of training that `--hf-overrides` does not restore, and those that it changes further."""
+    base, trained = check.base.settings if check.base else {}, model_config.settings(check.config_overrides)
+    served = model_config.settings(flags.hf_overrides)
+    missing = [name for name, value in trained.items() if served.get(name) != value]
+    others = [name for name in served.keys() - trained.keys() if name not in base or served[name] != base[name]]
+    return missing, others + model_config.unread(flags.hf_overrides)
+
+
+@rules.rule("error", server_setting=True)
+def missing_override(check: CheckInput[VllmTarget]) -> Problems:
+    """Training changed the model's config as it loaded it, for example its RoPE scaling, and the server does not."""
+    if (flags := _flags(check)) and (names := _overrides(check, flags)[0]):
+        yield Problem(
+            f"Training used another {some(names)} than the server will, so the model computes something else.",
+            Remedy(f"Start the server with {shell_command(['--hf-overrides', json.dumps(check.config_overrides)])}."),
+        )
+
+
+@rules.rule("note")
+def config_override(check: CheckInput[VllmTarget]) -> Problems:
+    """Training changed the model's config as it loaded it, for example its RoPE scaling. vLLM reads the saved one."""
+    if check.target.flags is None and (overrides := check.config_overrides):
+        flag, names = shell_command(["--hf-overrides", json.dumps(overrides)]), list(model_config.settings(overrides))
+        yield Problem(
+            f"Training used another {some(names)} than the base model's config.json has.",
+            Remedy(f"The serve command includes {flag}, which applies to every model on that server."),
+        )
+
+
+@rules.rule("unchecked", settled_by_parity=True)
+def unchecked_override(check: CheckInput[VllmTarget]) -> Problems:
+    """Training changed the model's config in a way that `--hf-overrides` is not known to reproduce."""
+    settings = model_config.settings(check.config_overrides)
+    kind = settings.get(model_config.ROPE, {}).get("rope_type")
+    is_known = check.target.reads_rope_parameters and kind in ("default", "linear", "yarn", "llama3")
+    if names := sorted(settings.keys() - ({model_config.ROPE, model_config.LENGTH} if is_known else set())):
+        message = f"It is not known whether {check.target} follows {some(names)} as training did."
+        yield Problem(message, Remedy(RUN_SMOKE_TEST))
+
+
+@rules.rule("warning")
+def rounded_update(check: CheckInput[VllmTarget]) -> Problems:
+    """Merging rounded away more than a tenth of the update, or the server will, as it loads the weights in 16 bits."""
+    types = {check.base and check.base.dtype, merged_dtype(check.target, check)}
+    kept, dtype = min(((kept, t) for t, kept in check.kept_by_dtype.items() if t in types), default=(1, ""))
+    if kept < MOSTLY_KEPT:
+        yield Problem(
+            f"In {dtype}, only {kept:.0%} of the update survives rounding.",
+            Remedy("Serve the adapter without merging it, or merge and serve with --dtype float32."),
+        )
+
+
+@rules.rule("unchecked", unless=["dummy-weights", "invalid-flag", "unsupported-expert-flags"], settled_by_parity=True)
+def unchecked_flag(check: CheckInput[VllmTarget]) -> Problems:
+    """The server has a flag that can change what is served, and whose effect is not checked."""
+    if (flags := _flags(check)) and (names := _unchecked(check, flags)):
+        remedy = "Pass a --config file that is on this machine. " * ("--config" in names) + RUN_SMOKE_TEST
+        yield Problem(f"The effect of {some(names)} on the adapter was not checked.", Remedy(remedy))
+    if flags and flags.rejected and not _is_recorded(check.target):
+        yield Problem(
+            f"The flags of {check.target} are not known, and the nearest known version does not accept these. "
+            f"{flags.rejected[0]}",
+            Remedy(RUN_SMOKE_TEST),
+        )
+
+
+def _unchecked(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
+    base, architecture, experts = check.base, check.target.architecture(check.base), _wraps_experts(check, flags)
+    classes = [FlagClass.UNCHECKED, *[FlagClass.UNCHECKED_FOR_EXPERTS] * experts]
+    classes += [FlagClass.UNCHECKED_FOR_TOWERS] * any(keys.is_tower(pair.module) for pair in check.adapter.pairs)
+    named = check.adapter.config and as_revision(check.adapter.config.revision)
+    commit = base.revision if base and (check.training or named) and not check.is_merged else None
+    method, own, model = flags.quantization, base and base.quantization, flags.value("--model")
+    backend, revision = "transformers" if architecture and architecture.transformers_backend else "vllm", flags.revision
+    is_other = {
+        "--model-impl": flags.model_impl not in ("auto", backend),
+        "--hf-overrides": _overrides(check, flags)[1],
+        **{flag: check.is_merged and flags.has(flag) for flag in ("--tokenizer", "--chat-template")},
+        "--enable-expert-parallel": experts and _splits_tokens(flags),
+        f"--revision {revision}": commit and revision and revision != named and not commit.startswith(revision),
+        f"--quantization {method}": method and not (method.startswith(own) if own else method in _WITHOUT_CALIBRATION),
+        f"`model: {model}`": model and base and base.id not in (model, os.path.abspath(model)),  # noqa: PTH100
+    }
+    return flags.of_class(*classes) + [name for name, differs in is_other.items() if differs]

@@ -1,0 +1,96 @@
+"""The conversations on which chat templates are compared, and rendering a template without transformers."""
+
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from servable_lora.errors import UncheckedError, UsageError
+
+Chat = dict[str, Any]
+"""`messages`, and perhaps `tools`, as transformers' `apply_chat_template` takes them."""
+
+RENDER_SECONDS = 10
+MAX_CHAT_CHARACTERS = 50_000
+QUESTION = {"role": "user", "content": "What is two plus two?"}
+ANSWER = {"role": "assistant", "content": "Four."}
+_NEXT = {"role": "user", "content": "And three plus three?"}
+_TOOL = {
+    "name": "add",
+    "description": "Add two numbers.",
+    "parameters": {
+        "type": "object",
+        "properties": {"sum": {"type": "string", "description": "The sum to work out."}},
+        "required": ["sum"],
+    },
+}
+_CALL = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"sum": "2+2"}}}
+
+CONVERSATIONS: dict[str, Chat] = {  # manifests hold their token ids in this order, so a new one goes last
+    "one question": {"messages": [QUESTION]},
+    "two turns": {"messages": [QUESTION, ANSWER, _NEXT]},
+    "a system turn": {"messages": [{"role": "system", "content": "Answer briefly."}, QUESTION]},
+    "tools": {
+        "messages": [
+            QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+            {"role": "tool", "content": "4", "tool_call_id": _CALL["id"]},
+        ],
+        "tools": [{"type": "function", "function": _TOOL}],
+    },
+    "a reasoning turn": {
+        "messages": [
+            QUESTION,
+            {"role": "assistant", "content": "<think>\nCount up.\n</think>\n\nFour."},
+            _NEXT,
+            {"role": "assistant", "content": "Six.", "reasoning_content": "Count on.", "reasoning": "Count on."},
+            QUESTION,
+        ]
+    },
+}
+PLAIN = ("one question", "two turns")
+"""The conversations that every chat model gets."""
+
+
+def with_own(chats: Sequence[Chat]) -> dict[str, Chat]:
+    return CONVERSATIONS | {f"chats[{number}]": chat for number, chat in enumerate(chats)}
+
+
+def as_chats(given: object) -> tuple[Chat, ...]:
+    """The user's conversations, each as a request would send it: without the answers at its end."""
+    try:
+        chats = [each if isinstance(each, dict) else {"messages": each} for each in json.loads(json.dumps(given or []))]
+        for chat in chats:
+            while [(m["role"], m.get("content")) for m in chat["messages"]][-1][0] == "assistant":
+                chat["messages"].pop()
+    except (TypeError, ValueError, LookupError, AttributeError):
+        raise UsageError(
+            'chats must be a list of conversations, such as [[{"role": "user", "content": "Hello"}]]. '
+            'One with tools is {"messages": [...], "tools": [...]}.'
+        ) from None
+    if any(len(json.dumps(chat)) > MAX_CHAT_CHARACTERS for chat in chats):
+        raise UsageError(f"A conversation in chats has more than {MAX_CHAT_CHARACTERS:,} characters. Shorten it.")
+    return tuple({key: chat[key] for key in ("messages", "tools") if chat.get(key)} for chat in chats)
+
+
+def render(template: str, variables: Mapping[str, Any], chats: Sequence[Chat]) -> list[str | None]:
+    """Each prompt's SHA-256, or None where the template refuses the conversation.
+
+    A template is a program from a file, so it runs in Jinja's sandbox, in a process with a time and memory limit.
+    """
+    return _render(json.dumps({"template": template, "variables": variables, "chats": chats}))
+
+
+@functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
+def _render(request: str) -> list[str | None]:
+    command = [sys.executable, str(Path(__file__).parent / "scripts/render.py")]
+    try:
+        done = subprocess.run(
+            command, input=request, text=True, capture_output=True, timeout=RENDER_SECONDS, check=True
+        )
+        return list(json.loads(done.stdout))
+    except (subprocess.SubprocessError, OSError, ValueError):
+        raise UncheckedError(f"a chat template could not be rendered within {RENDER_SECONDS} s and 1 GB") from None

@@ -1,0 +1,47 @@
+"""Render a chat template as transformers does (utils/chat_template_utils.py): python render.py < REQUEST.json"""
+
+import datetime
+import hashlib
+import json
+import random
+import sys
+from typing import Any
+
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks the answer for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _digest(template: str, variables: dict[str, Any]) -> str | None:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.globals["strftime_now"] = datetime.datetime(2025, 1, 2).strftime
+    random.seed(0)
+    try:
+        return hashlib.sha256(environment.from_string(template).render(variables).encode()).hexdigest()
+    except MemoryError:
+        raise
+    except Exception:  # such as a call of `raise_exception`
+        return None
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+    request = json.load(sys.stdin)
+    common = {"add_generation_prompt": True, "tools": None, "documents": None, **request["variables"]}
+    print(json.dumps([_digest(request["template"], common | chat) for chat in request["chats"]]))

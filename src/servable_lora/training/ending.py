@@ -1,0 +1,83 @@
+"""What the writing ranks do when training has ended: keep the probe, and write a merged model."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from servable_lora.artifacts.adapter import SAFETENSORS_FILE
+from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.prompt_record import INITIAL_FOLDER
+from servable_lora.artifacts.report import VERDICT_WORDS
+from servable_lora.storage import temporary
+from servable_lora.text import shell_command
+from servable_lora.training import live_model
+from servable_lora.training.log import logger
+from servable_lora.training.saving import exports, manifests
+from servable_lora.training.saving.conversion import read_as_saved
+from servable_lora.training.smoke_scheduler import time_to_spare
+from servable_lora.training.training_run import TrainingRun
+
+MERGE_SECONDS = 2 * 3600
+
+
+def keep_probe(training: TrainingRun, probe: Probe | None) -> None:
+    """For the saves that follow, and in the checkpoint that has the final weights."""
+    if (probes := training.probes) is None:
+        return
+    probes.keep_final(probe, training.current_weights())
+    for old in () if training.smoke else training.recent:  # with a smoke test, each checkpoint has its own
+        weights = next(iter(old.parents), old.check.folder) / SAFETENSORS_FILE
+        if old.name == probes.adapter and weights.is_file() and probes.final(partial(load_file, weights)):
+            exports.update([manifests.rewrite(old, training.record.with_probe(old.check, probe))])
+
+
+def merge(training: TrainingRun) -> None:
+    """`fix --merge` runs in a process of its own, which can be stopped, and whose memory is not the trainer's."""
+    info, record = training.info, training.record
+    output, name = Path(info.args.output_dir).absolute(), live_model.active_adapters(info.model)[0]
+    names = itertools.chain(["merged"], (f"merged-{number}" for number in itertools.count(2)))
+    out = next(output / each for each in names if not os.path.lexists(output / each))
+    seconds = min(MERGE_SECONDS, time_to_spare(info.args, in_default_group=True))
+    if not (weights := training.current_weights()):
+        raise RuntimeError("the final adapter was not gathered")
+    logger.info("Merging the adapter into the base model.")
+    with temporary.hidden_folder(output) as hidden:
+        info.model.save_pretrained(str(hidden), state_dict=weights)
+        folder = hidden / live_model.adapter_folders(info.model)[name]
+        manifests.write(name, read_as_saved(record, folder, name), (), record.libraries)
+        command = [sys.executable, "-m", "servable_lora", "fix", str(folder), "--merge", "--json", f"--out={out}"]
+        command += [f"--stack={path}" for path in record.earlier_paths]
+        command += [f"--initial-adapter={output / INITIAL_FOLDER / name}"] * (name in record.initial_adapters)
+        deadline = time.monotonic() + seconds
+        try:
+            for dtype in ([], ["--dtype=float32"]):  # the first is refused if rounding would lose the update
+                done = subprocess.run(
+                    command + dtype, stdin=subprocess.DEVNULL, capture_output=True, timeout=deadline - time.monotonic()
+                )
+                if out.exists() or done.returncode != 1:
+                    break
+        except subprocess.TimeoutExpired:
+            temporary.remove_abandoned(output)
+            logger.error(
+                "Merging took more than %.3g s. Run `servable-lora fix --merge` on the saved adapter.", seconds
+            )
+            return
+    if not done.stdout:
+        raise RuntimeError(done.stderr.decode(errors="replace").strip()[-500:] or f"status {done.returncode}")
+    (report,) = json.loads(done.stdout)["adapters"]
+    findings = "".join(f"\n  {f['rule']}: {f['message']} {f['remedy']}" for f in report["findings"])
+    if report["serve"]:
+        logger.info(
+            "The merged model is in %s. Serve it with: %s%s", out, shell_command(report["serve"]["argv"]), findings
+        )
+    elif out.exists():
+        logger.warning("The merged model in %s is %s.%s", out, VERDICT_WORDS[report["verdict"]], findings)
+    else:
+        logger.error("No merged model was written.%s", findings)
