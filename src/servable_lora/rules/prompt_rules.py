@@ -80,13 +80,13 @@ def no_chat_template(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("note", unless=["no-chat-template", "missing-prompt-flag"])
+@rules.rule("note", unless=["missing-prompt-flag"])
 def partial_chat_template(check: CheckInput[Target]) -> Problems:
     """The chat template renders plain conversations as training did, and no available one does so for all kinds.
 
     LLaMA-Factory formats tools in its own code, and has no Jinja template for that.
     """
-    if check.prompt and check.prompt.unmatched:
+    if check.prompt and check.prompt.unmatched and not no_chat_template.fires(check):
         yield Problem(
             f"For a conversation with {some(check.prompt.unmatched)}, the server's prompt is not training's.",
             Remedy(

@@ -21,8 +21,8 @@ from servable_lora.storage.deadlines import within
 from servable_lora.storage.paths import StrPath, as_names, expanded
 from servable_lora.text import choices_hint
 from servable_lora.training import ending, initial_adapter, live_model
+from servable_lora.training.arguments import OnFailure, Options, Preflight
 from servable_lora.training.log import log_failure, logger
-from servable_lora.training.options import OnFailure, Options, Preflight
 from servable_lora.training.patching import calling_trainer
 from servable_lora.training.preflight import check_setup, without_lora
 from servable_lora.training.run_info import Framework, RunInfo

@@ -21,9 +21,9 @@ from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.rules import CheckInput
 from servable_lora.training import live_base, live_model, trained_prompt
+from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
 from servable_lora.training.log import log_failure
-from servable_lora.training.options import Options
 from servable_lora.training.run_info import RunInfo
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_plan import read_earlier

@@ -6,11 +6,11 @@ from collections.abc import Container
 
 from servable_lora.artifacts import keys
 from servable_lora.training import live_base, live_model
+from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
 from servable_lora.training.live_model import SavedNames
 from servable_lora.training.live_probe import ProbeRecorder
 from servable_lora.training.log import log_failure
-from servable_lora.training.options import Options
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.run_record import RunRecord
 from servable_lora.training.saving.history import SaveHistory

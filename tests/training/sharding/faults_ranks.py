@@ -69,7 +69,11 @@ def pissa_start_fails(base, output, mode):
 
 def evaluation_then_public_gather(base, output, with_callback):
     # With a larger bucket or reuse distance, a tiny model stays gathered and nothing is left to prefetch.
-    zero = {"stage3_prefetch_bucket_size": 5000, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    zero = {
+        "stage3_prefetch_bucket_size": 5000,
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+    }
     in_flight = []
 
     class Looks(transformers.TrainerCallback):

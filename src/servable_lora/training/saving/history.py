@@ -14,8 +14,8 @@ from servable_lora.errors import NotServableError
 from servable_lora.rules.judging import errors_of
 from servable_lora.rules.tensor_rules import zero_update
 from servable_lora.text import as_argument, count, printable, shell_command
+from servable_lora.training.arguments import Options
 from servable_lora.training.log import format_findings, log_failure, logger
-from servable_lora.training.options import Options
 from servable_lora.training.patching import calling_trainer, replaced
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.saving.manifests import SavedAdapter

@@ -37,6 +37,7 @@ def prepare() -> None:
     import torch
     import vllm.platforms
 
+    vars(torch._C._cpu).setdefault("_is_avx512_supported", lambda: False)  # 0.17 asks for it, and later torch lacks it
     vllm.platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cpu.CpuPlatform"
     vllm.platforms._current_platform = None  # 0.26 has already chosen one
     type(vllm.platforms.current_platform).check_and_update_config = classmethod(lambda cls, config: None)
