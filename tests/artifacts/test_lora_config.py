@@ -1,7 +1,10 @@
+import dataclasses
 import json
 
+import peft
 import pytest
 
+from servable_lora.artifacts import lora_config
 from servable_lora.artifacts.lora_config import decode_config
 from servable_lora.errors import ReadError
 from tests.support import tiny
@@ -63,3 +66,15 @@ def test_what_vllm_accepts_is_read():
 def test_a_bad_config_is_named(content, cause):
     with pytest.raises(ReadError, match=cause):
         decode_config(content)
+
+
+def test_every_field_of_peft_s_config_has_a_class():
+    classed = {*lora_config.LoraConfig.__struct_fields__, *lora_config.VARIANT_FIELDS, *lora_config.IRRELEVANT_FIELDS}
+    assert sorted({field.name for field in dataclasses.fields(peft.LoraConfig)} - classed) == []
+
+
+@pytest.mark.parametrize("value", [True, 0, 0.5, "sigmoid", ["q_proj"], None, False, "", [], {}], ids=repr)
+def test_an_unknown_field_is_unchecked_unless_it_is_off(adapter, value):
+    is_off = not value and type(value) is not int
+    want = ("servable",) if is_off else ("inconclusive", "unknown-feature")
+    assert adapter.configure(gated_update=value).outcome() == want

@@ -6,10 +6,12 @@ import jsonschema
 import pytest
 import transformers
 
-from servable_lora import ServableLoRA
+from servable_lora import ServableLoRA, UsageError, verify
+from servable_lora.engines.choice import TargetOptions
 from servable_lora.workflows.serving import plan_serving
 from tests.support import saved, systems, tiny, vllm
 from tests.support.adapters import Q_B, Folder
+from tests.support.repairs import fixed, refusal
 
 MANIFEST = "servable_manifest.json"
 
@@ -46,7 +48,7 @@ def test_what_it_records(trained):
         assert manifest["files"][name] == {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     assert (manifest["verdict"], manifest["adapter_path"], manifest["training"]["step"]) == ("servable", ".", 4)
     assert (manifest["lora"]["r"], manifest["base"]["architecture"]) == (7, "LlamaForCausalLM")
-    assert manifest["target"] == {"vllm": "0.33.0", "source": "given", "args": ["--enable-lora"]}
+    assert manifest["target"] == {"vllm": "0.33.0", "source": "given", "args": ["--enable-lora"], "cpu_build": False}
     assert manifest["serve"]["argv"][3:] == ["--enable-lora", "--lora-modules", "checkpoint-4=."]
     assert manifest["prompt"]["chat_template_sha256"] == hashlib.sha256(tiny.CHAT_TEMPLATE.encode()).hexdigest()
     assert manifest["libraries"]["transformers"] == transformers.__version__
@@ -99,8 +101,22 @@ def test_a_manifest_that_cannot_be_used_prevents_a_pass(moved, base, changes):
 def test_nothing_in_a_manifest_becomes_a_flag(moved, fields):
     manifest = saved.manifest(moved.path)
     (moved.path / MANIFEST).write_text(json.dumps(manifest | {"base": manifest["base"] | fields}))
-    argv = plan_serving([str(moved.path)], [], None, None).argv
+    argv = [word for each in verify(moved.path).adapters if each.serve for word in each.serve.argv]
     assert {word for word in argv if word.startswith("-")} <= {"--enable-lora", "--lora-modules"}
+
+
+def test_serve_refuses_a_base_that_is_gone(moved):
+    with pytest.raises(UsageError, match="not on this machine"):
+        plan_serving([str(moved.path)], [], None, TargetOptions())
+
+
+def test_a_given_config_does_not_excuse_other_changes(trained, tmp_path):
+    copy = trained.copy(tmp_path / "copy")
+    other = trained.copy(tmp_path / "other").configure(lora_alpha=1)
+    assert "another lora_alpha" in refusal(copy.path, tmp_path / "out", config=other.path)
+    assert fixed(other.path, tmp_path / "restored", config=trained.path)[0].config["lora_alpha"] == 14
+    copy.put({Q_B: 2 * copy.tensors[Q_B]})
+    assert "not those that were saved" in refusal(copy.path, tmp_path / "out", config=trained.path)
 
 
 def test_fields_from_a_later_release_are_passed_over(moved):

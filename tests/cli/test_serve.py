@@ -9,6 +9,7 @@ import transformers
 from click.testing import CliRunner
 
 from examples import cpu_vllm
+from servable_lora import ServableLoRA
 from servable_lora.cli import app
 from tests.support import systems, tiny, vllm
 from tests.support.adapters import Q_B, Folder, as_if_trained, save_adapter
@@ -50,10 +51,23 @@ def test_adapters_that_cannot_share_a_server(base, adapter, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.chat_template = "{{ messages[0]['content'] }}"
     tokenizer.save_pretrained(templated.path)
-    for second, reason in [(other, "one base"), (adapter, "Name them"), (templated, "values of --chat-template")]:
+    for second, reason in [
+        (other, "one base"),
+        (adapter, "Name the adapters"),
+        (templated, "values of --chat-template"),
+    ]:
         code, _, said = printed(adapter.path, second.path)
         assert (code, reason in said) == (2, True)
     assert str(templated.path / "chat_template.jinja") in printed(f"a={templated.path}", f"b={templated.path}")[1]
+
+
+@pytest.mark.slow
+def test_a_parity_result_is_not_reused_under_flags_that_it_did_not_run_with(base, engine, tmp_path):
+    tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(smoke=engine.url)], max_steps=2).train()
+    code, _, said = printed(tmp_path, "--", "--port", "9000")
+    assert (code, "parity check" in said) == (0, True)
+    code, _, said = printed(tmp_path, "--", "--hf-overrides", '{"rms_norm_eps": 1}')
+    assert (code, "static check" in said) == (3, True)
 
 
 @pytest.mark.slow

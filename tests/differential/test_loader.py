@@ -7,7 +7,9 @@ import json
 import os
 
 import pytest
+from packaging.version import Version
 
+from servable_lora.engines.vllm import records
 from tests.differential import samples
 from tests.support import systems, zoo
 
@@ -65,6 +67,9 @@ def applies_all(sample, seen):
 def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, architecture, server):
     version, made, replies = loaded
     reply = replies[architecture, server]
+    flags = {word for word in SERVERS[server][0].split() if word.startswith("--")}
+    if lacking := flags - records.flags(records.nearest_known(Version(version))).keys():
+        pytest.skip(f"{version} has no {min(lacking)}")
     assert "error" not in reply, reply["error"]
     ours, theirs = {}, {}
     for sample, seen in zip(made[architecture], reply["adapters"], strict=True):

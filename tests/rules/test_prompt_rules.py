@@ -1,8 +1,9 @@
-"""What the files alone show. `tests/training/test_prompt.py` covers the callback's record."""
+"""What the files alone show. `tests/training/test_trained_prompt.py` covers the callback's record."""
 
 import json
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -33,8 +34,68 @@ def test_another_template_goes_into_the_command(chat, in_file, flag, path):
     tokenizer.save_pretrained(adapter.path, save_jinja_files=bool(in_file))
     assert adapter.outcome() == ("servable", "tokenizer-drift")
     assert adapter.report().serve.argv[4:6] == (flag, str(adapter.path / path))
-    assert adapter.outcome(vllm_args="--enable-lora") == ("servable", "missing-prompt-flag")
-    assert adapter.outcome(vllm_args=f"--enable-lora {flag} x") == ("servable",)
+    assert adapter.outcome(vllm_args="--enable-lora") == ("unservable", "missing-prompt-flag")
+    assert adapter.outcome(vllm_args=f"--enable-lora {flag} {adapter.path / path}") == ("servable",)
+    assert adapter.outcome(vllm_args=f"--enable-lora {flag} /elsewhere") == ("inconclusive", "unchecked-prompt")
+
+
+@pytest.mark.parametrize(
+    ("addition", "conversation"),
+    [
+        ("{% if tools %}{{ tools | tojson }}{% endif %}", "tools"),
+        ("{% if messages[0].role == 'system' %}!{% endif %}", "a system turn"),
+        ("{% for m in messages %}{{ m.reasoning_content }}{% endfor %}", "a reasoning turn"),
+    ],
+)
+def test_a_template_that_differs_in_one_kind_of_conversation(chat, addition, conversation):
+    _, adapter, tokenizer = chat
+    tokenizer.chat_template = addition + tiny.CHAT_TEMPLATE
+    tokenizer.save_pretrained(adapter.path)
+    report = adapter.report(vllm_args="--enable-lora")
+    assert (report.verdict, report.findings[0].message.endswith(f" for {conversation}.")) == ("unservable", True)
+
+
+@pytest.mark.parametrize(
+    ("template", "last"),
+    [
+        ("{# the same #}" + tiny.CHAT_TEMPLATE, "servable"),
+        ("Hello", "missing-prompt-flag"),
+        ("{{ 'x' * 10**10 }}", "unchecked-prompt"),
+    ],
+)
+def test_the_server_s_own_template_is_rendered(chat, tmp_path, template, last):
+    _, adapter, tokenizer = chat
+    tokenizer.save_pretrained(adapter.path)
+    (tmp_path / "server.jinja").write_text(template)
+    assert adapter.outcome(vllm_args=f"--enable-lora --chat-template {tmp_path}/server.jinja")[-1] == last
+
+
+def test_the_server_s_own_tokenizer_is_compared(chat, tmp_path):
+    base, adapter, tokenizer = chat
+    tokenizer.save_pretrained(tmp_path / "same")
+    tiny.save_tokenizer(tmp_path / "other", specials=["<start>"])
+    outcomes = [adapter.outcome(vllm_args=f"--enable-lora --tokenizer {tmp_path / n}") for n in (base, "same", "other")]
+    assert outcomes == [("servable",), ("servable",), ("unservable", "missing-prompt-flag")]
+
+
+@pytest.mark.parametrize("side", ["adapter", "base"])
+@pytest.mark.parametrize("damage", ["pointer", "cut", "oversized"])
+def test_a_tokenizer_that_cannot_be_read(chat, tmp_path, side, damage):
+    _, adapter, tokenizer = chat
+    tokenizer.save_pretrained(adapter.path)
+    with (tmp_path / side / "tokenizer.json").open("r+b") as file:
+        file.write(b"version https://git-lfs.github.com/spec/v1\n" * (damage == "pointer"))
+        file.truncate(101_000_000 if damage == "oversized" else 100)
+    assert adapter.outcome() == ("inconclusive", "unreadable-tokenizer")
+
+
+def test_a_new_token_that_fits_in_the_padded_embedding(tmp_path):
+    base = tiny.save_base(tmp_path / "base", vocab_size=270)
+    adapter, tokenizer = save_adapter(base, tmp_path / "adapter"), transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(adapter.path)
+    assert adapter.report().serve.argv[4:6] == ("--tokenizer", str(adapter.path))
+    assert adapter.outcome(vllm_args="--enable-lora") == ("unservable", "missing-prompt-flag")
 
 
 def test_another_end_token_matters_unless_the_base_stops_there_too(chat):
@@ -52,5 +113,16 @@ def test_an_end_token_that_the_base_never_learned(chat):
     tokenizer.save_pretrained(adapter.path)
     weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
     weights["model.embed_tokens.weight"][tokenizer.eos_token_id] = 1e-21
+    save_file(weights, base / "model.safetensors")
+    assert adapter.outcome() == ("servable", "tokenizer-drift", "untrained-stop-token")
+
+
+def test_an_end_token_whose_row_is_nearly_that_of_a_reserved_one(tmp_path):
+    base = tiny.save_base(tmp_path / "base", specials=["<end>", "<reserved>"])
+    adapter, tokenizer = save_adapter(base, tmp_path / "adapter"), transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.eos_token = "<end>"
+    tokenizer.save_pretrained(adapter.path)
+    weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
+    weights["lm_head.weight"][259] = weights["lm_head.weight"][260] + 0.0008 * torch.randn(64)
     save_file(weights, base / "model.safetensors")
     assert adapter.outcome() == ("servable", "tokenizer-drift", "untrained-stop-token")

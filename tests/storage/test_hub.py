@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from servable_lora import fix
+from servable_lora import ServableLoRA, fix
 from tests.support import tiny
 
 pytestmark = pytest.mark.slow
@@ -117,3 +117,14 @@ def test_a_base_model_in_shards(hub, adapter, base, tmp_path):
 def test_a_failed_request_is_not_taken_for_a_file_that_does_not_exist(hub, adapter):
     code, out, _ = hub(adapter.path, "--base", "acme/ailing")
     assert (code, "cannot be reached" in out) == (3, True)
+
+
+def test_the_weights_are_compared_through_range_reads(hub, base, tmp_path):
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path / "run", [ServableLoRA()], max_steps=2)
+    trainer.train()
+    trainer.model.merge_and_unload().save_pretrained(tmp_path / "repository", max_shard_size="200KB")
+    code, out, _ = hub(tmp_path / "run", "--base", "acme/tiny")
+    assert (code, "base weights" in json.loads(out)["adapters"][0]["checks"]["compared"]) == (0, True)
+    code, out, sent = hub(tmp_path / "run", "--base", "acme/converted")
+    assert (code, "other-base-weights" in out) == (1, True)
+    assert not [name for name in sent if name.endswith("safetensors")]

@@ -9,11 +9,12 @@ from datasets import Dataset
 from tokenizers import normalizers
 from trl import SFTConfig, SFTTrainer
 
-from servable_lora import ServableLoRA
-from servable_lora.training.trained_prompt import CONVERSATIONS
-from tests.support import saved, tiny
+from servable_lora import ServableLoRA, Smoke, UsageError
+from servable_lora.formats.chat_templates import CONVERSATIONS
+from tests.support import saved, systems, tiny
 from tests.support.adapters import Folder
 
+TWO_TURNS = CONVERSATIONS["two turns"]["messages"]
 OTHER_TEMPLATE = "{% for m in messages %}{{ m['role'] + ': ' + m['content'] + eos_token }}{% endfor %}"
 
 
@@ -28,8 +29,8 @@ def tokenizer(base):
     return transformers.AutoTokenizer.from_pretrained(base)
 
 
-def checkpoint(base, output, tokenizer):
-    tiny.trainer(tiny.lora_model(base), output, [ServableLoRA()], tokenizer, max_steps=2).train()
+def checkpoint(base, output, tokenizer, **options):
+    tiny.trainer(tiny.lora_model(base), output, [ServableLoRA(**options)], tokenizer, max_steps=2).train()
     return Folder(output / "checkpoint-2")
 
 
@@ -57,7 +58,7 @@ def test_trl_s_template_and_eos_settings_reach_the_command(base, tokenizer, tmp_
     trainer = SFTTrainer(
         model=tiny.lora_model(base),
         args=SFTConfig(**settings, chat_template_path=str(tmp_path / "other.jinja"), eos_token="<end>"),
-        train_dataset=Dataset.from_dict({"messages": [CONVERSATIONS[1]] * 4}),
+        train_dataset=Dataset.from_dict({"messages": [TWO_TURNS] * 4}),
         callbacks=[ServableLoRA()],
     )
     trainer.train()
@@ -65,12 +66,13 @@ def test_trl_s_template_and_eos_settings_reach_the_command(base, tokenizer, tmp_
     assert flags(folder) == {"--chat-template": "./servable/chat_template.jinja", "--generation-config": "./servable"}
     # The server renders with the base's tokenizer, whose `eos_token` is another.
     template = (folder.path / "servable/chat_template.jinja").read_text()
-    served = tokenizer.apply_chat_template(CONVERSATIONS[1], chat_template=template, return_dict=False)
+    served = tokenizer.apply_chat_template(TWO_TURNS, chat_template=template, return_dict=False)
     assert served == trainer.train_dataset[0]["input_ids"] == saved.manifest(folder.path)["prompt"]["token_ids"][1]
     assert json.loads((folder.path / "servable/generation_config.json").read_text())["eos_token_id"] == [2, 259]
 
     assert folder.outcome() == ("servable", "prompt-flag", "prompt-flag")
-    assert folder.outcome(vllm_args="--enable-lora --chat-template x") == ("servable", "missing-prompt-flag")
+    assert folder.outcome(vllm_args="--enable-lora") == ("unservable", "missing-prompt-flag", "missing-prompt-flag")
+    assert folder.outcome(vllm_args=" ".join(folder.report().serve.argv[3:])) == ("servable",)
     (folder.path / "servable/chat_template.jinja").unlink()
     assert folder.outcome()[:2] == ("unservable", "manifest-mismatch")
 
@@ -91,3 +93,66 @@ def test_a_prompt_that_no_template_renders_is_a_warning(base, tokenizer, tmp_pat
 def test_a_base_without_a_tokenizer_is_noted(base, tokenizer, tmp_path):
     bare = shutil.copytree(base, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     assert checkpoint(bare, tmp_path, tokenizer).outcome() == ("servable", "uncompared-prompt")
+
+
+def test_a_template_that_differs_only_with_tools(base, tokenizer, tmp_path, caplog):
+    tokenizer.chat_template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.CHAT_TEMPLATE
+    assert flags(checkpoint(base, tmp_path, tokenizer)) == {"--chat-template": "./servable/chat_template.jinja"}
+    folder = checkpoint(base, tmp_path / "given", tokenizer, vllm_args="--enable-lora")
+    assert saved.manifest(folder.path)["verdict"] == "unservable"
+    assert "will not be servable" in caplog.text
+
+
+def test_the_user_s_own_chats_are_compared_and_kept_only_as_hashes(base, tokenizer, tmp_path):
+    tokenizer.chat_template = "{% if 'Marigold' in messages[0].content %}!{% endif %}" + tiny.CHAT_TEMPLATE
+    assert flags(checkpoint(base, tmp_path / "without", tokenizer)) == {}
+    chats = [[{"role": "user", "content": "Project Marigold"}, {"role": "assistant", "content": "Yes."}]]
+    folder = checkpoint(base, tmp_path, tokenizer, chats=chats)
+    assert list(flags(folder)) == ["--chat-template"]
+    assert len(saved.manifest(folder.path)["prompt"]["chats_sha256"][0]) == 64
+    assert "Marigold" not in (folder.path / "servable_manifest.json").read_text()
+
+
+@pytest.mark.parametrize("chats", ["Hello", [[]], [["Hello"]], [[{"role": "user", "content": "x" * 60_000}]]])
+def test_chats_in_another_form_are_refused(chats):
+    with pytest.raises(UsageError, match="chats"):
+        ServableLoRA(chats=chats)
+
+
+def test_the_base_s_template_has_changed_since(base, tokenizer, tmp_path):
+    own = shutil.copytree(base, tmp_path / "base")
+    folder = checkpoint(own, tmp_path, tokenizer)
+    (own / "chat_template.jinja").write_text(OTHER_TEMPLATE)
+    assert folder.outcome() == ("unservable", "missing-prompt-flag")
+
+
+def test_preflight_names_a_stop_token_that_cannot_be_learned(tmp_path, caplog):
+    base = tiny.save_base(tmp_path / "base", specials=["<end>", "<reserved>"], tie_word_embeddings=True)
+    network = tiny.load(base)
+    network.lm_head.weight.data[259] = network.lm_head.weight.data[260] * 1.01
+    network.save_pretrained(base)
+    checkpoint(base, tmp_path, transformers.AutoTokenizer.from_pretrained(base, eos_token="<end>"))
+    assert "untrained-stop-token" in next(each.message for each in caplog.records if each.name == "servable_lora")
+
+
+RICH_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<s>{{ m.role }}\n{{ m.reasoning_content }}"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+    "{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def test_a_smoke_test_compares_the_token_ids_of_the_server_s_chat_route(base, tokenizer, tmp_path):
+    tokenizer.chat_template = RICH_TEMPLATE
+    chats = [[{"role": "user", "content": "Grüße"}]]
+    folder = checkpoint(base, tmp_path, tokenizer, chats=chats, smoke=Smoke("engine", python=systems.python_of("vllm")))
+    smoke = saved.manifest(folder.path)["smoke"]
+    assert (smoke["outcome"], smoke["evidence"], smoke["same_prompts"]) == ("passed", "parity", True), smoke
+
+
+def test_a_running_server_with_another_template_fails_the_smoke_test(engine, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(engine.base, chat_template=RICH_TEMPLATE)
+    tokenizer.chat_template = RICH_TEMPLATE
+    report = checkpoint(engine.base, tmp_path, tokenizer).report(smoke=engine.url)
+    assert (report.verdict, report.findings[0].rule) == ("unservable", "smoke-other-prompt")
+    assert "tools, a reasoning turn" in report.findings[0].message

@@ -47,6 +47,13 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     return changed if ROPE in changed else {name: value for name, value in changed.items() if name != LENGTH}
 
 
+def set_in_only_one(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The settings that `changes` leaves out. Those that transformers works out and adds as it saves do not count."""
+    flat = [{**each, **(rope if isinstance(rope := each.get(ROPE), dict) else {})} for each in (first, second)]
+    names = (flat[0].keys() ^ flat[1].keys()) - {"head_dim", "layer_types", ROPE}
+    return sorted(name for name in names if (flat[0] | flat[1])[name])
+
+
 def _agree(before: Any, after: Any) -> bool:
     if isinstance(before, dict) and isinstance(after, dict):
         return all(_agree(before[name], after[name]) for name in before.keys() & after.keys())

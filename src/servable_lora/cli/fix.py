@@ -15,9 +15,17 @@ from servable_lora.storage.paths import expanded
 from servable_lora.text import printable
 
 
-@click.command()
+class _SeveralAfterStack(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """click has no option with any number of values, so `--stack a b` becomes `--stack a --stack b`."""
+        words: list[str] = []
+        for word in args:
+            words += ["--stack"] * (words[-2:-1] == ["--stack"] and not word.startswith("-")) + [word]
+        return super().parse_args(ctx, words)
+
+
+@click.command(cls=_SeveralAfterStack)
 @click.argument("path", type=PATH)
-@click.argument("more", metavar="", type=PATH, nargs=-1)
 @click.option("--out", type=PATH, metavar="DIR", required=True, help="A new or empty folder for the result.")
 @options.base
 @options.vllm
@@ -29,7 +37,7 @@ from servable_lora.text import printable
 @click.option("--shards", type=PATH, metavar="DIR", help="A DeepSpeed or FSDP checkpoint of the same step.")
 @click.option("--config", type=PATH, metavar="FILE", help="The adapter_config.json that training used.")
 @click.option("--initial-adapter", type=PATH, metavar="DIR", help="For PiSSA and similar: the adapter before step 1.")
-def fix(path: str, more: tuple[str, ...], stack: tuple[str, ...], out: str, as_json: bool, **arguments: Any) -> None:
+def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
     """Repair an adapter exactly, into a new folder.
 
     PATH is an adapter's folder or Hub id, or a checkpoint. It is never changed. Exits 0 only if the result is servable.
@@ -42,9 +50,7 @@ def fix(path: str, more: tuple[str, ...], stack: tuple[str, ...], out: str, as_j
     """
     from servable_lora.workflows import fixing  # the other commands should start quickly
 
-    if more and not stack:
-        raise click.UsageError(f"Got unexpected extra argument ({printable(more[0])})")
-    report = fixing.fix(path, out=out, stack=stack + more, **arguments)
+    report = fixing.fix(path, out=out, **arguments)
     render(report, as_json=as_json)
     if not (expanded(out) / MANIFEST_FILE).exists():
         say("Nothing was written.", always=True)

@@ -86,7 +86,7 @@ def render(template: str, variables: Mapping[str, Any], chats: Sequence[Chat]) -
 
 @functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
 def _render(request: str) -> list[str | None]:
-    command = [sys.executable, str(Path(__file__).parent / "scripts/render.py")]
+    command = [sys.executable, str(Path(__file__).parent / "scripts/render_template.py")]
     try:
         done = subprocess.run(
             command, input=request, text=True, capture_output=True, timeout=RENDER_SECONDS, check=True

@@ -3,6 +3,7 @@
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_lookup import AdapterAsBaseError
 from servable_lora.rules import MERGE, CheckInput, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
 
 rules = RuleGroup("The base model")
@@ -70,7 +71,9 @@ def other_base_config(check: CheckInput[Target]) -> Problems:
     """The base model's `config.json` has other settings than it had in training, such as another RoPE base."""
     if check.base and check.recorded_base:
         then, overridden = check.recorded_base.settings, model_config.settings(check.config_overrides)
-        if names := sorted(model_config.changes(then, check.base.settings).keys() - overridden.keys()):
+        names = sorted(model_config.changes(then, check.base.settings).keys() - overridden.keys())
+        names += ["tie_word_embeddings"] * (check.base.tied_embeddings != check.recorded_base.tied_embeddings)
+        if names and then:
             yield Problem(
                 f"The config of {check.base.id} has another {some(names)} than in training, so {check.target.name} "
                 "computes something else.",
@@ -78,11 +81,28 @@ def other_base_config(check: CheckInput[Target]) -> Problems:
             )
 
 
+@rules.rule("unchecked", unless=["other-base-weights", "other-base-config", "shape-mismatch"], settled_by_parity=True)
+def unchecked_base_config(check: CheckInput[Target]) -> Problems:
+    """The base model's `config.json` has gained or lost a setting since training, or names another model class."""
+    base, then = check.base, check.recorded_base
+    if not (base and then and then.settings) or (check.training and check.training.merged_adapters):
+        return
+    if base.architecture == then.architecture:
+        names = model_config.set_in_only_one(then.settings, base.settings)
+    else:  # a model's text-only and multimodal classes have different layers
+        names = ["architectures"] * (base.modules.keys() == then.modules.keys())
+    if names:
+        yield Problem(
+            f"The config of {base.id} differs from training's in {some(names)}, and the effect of that is not known.",
+            Remedy(f"Restore its config.json. {RUN_SMOKE_TEST}"),
+        )
+
+
 @rules.rule("error", stops_preflight=True)
 def new_vocabulary(check: CheckInput[Target]) -> Problems:
     """Training used more or fewer embedding rows than the base model has. An adapter cannot change the vocabulary.
 
-    vLLM once read new tokens from a file named `new_embeddings`, and ignores that file from 0.13 on.
+    vLLM once read new tokens from a file named `new_embeddings`, and ignores that file from 0.12 on.
     """
     rows, trained = check.base.vocab_size if check.base else None, _trained_rows(check)
     record = check.training or check.adapter.tokenizer

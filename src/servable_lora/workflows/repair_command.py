@@ -64,7 +64,9 @@ class RepairCommands:
         for attempt in attempts:
             if not (left := dry_run(self.reader, found, attempt)):
                 return attempt
-            for dtype in (attempt.dtype, "float32") if any(fix.merge for fix in [*fixes, *left]) else ():
+            for dtype in (
+                (attempt.dtype, "float32") if attempt.merge or any(fix.merge for fix in [*fixes, *left]) else ()
+            ):
                 if not dry_run(self.reader, found, merging := dataclasses.replace(attempt, merge=True, dtype=dtype)):
                     return merging
         return None

@@ -5,11 +5,12 @@ import os
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 
 from examples.cpu_vllm import free_port
 from servable_lora import UsageError, verify
+from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
-from servable_lora.training.trained_prompt import CONVERSATIONS
 from tests.support import saved, systems, tiny, vllm
 from tests.support.docs import block_with
 
@@ -26,6 +27,9 @@ RUNS = {
     "qwen2-dpo": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=dpo dataset=pirate_preferences",
     "qwen2-dpo-zero3": "qwen2_5_lora_zero3.yaml stage=dpo dataset=pirate_preferences",
 }
+
+
+SECOND_STAGE = f"{RUNS['qwen2-dpo']} servable_lora.vllm=0.32 lora_rank=4 create_new_adapter=true adapter_name_or_path"
 
 
 def start(words, folder, **variables):
@@ -58,7 +62,7 @@ def trained(bases, tmp_path_factory):
         folder = root / name
         if not folder.exists():
             folder.mkdir()
-            config, *overrides = RUNS[name].split()
+            config, *overrides = (RUNS | {"qwen2-second": f"{SECOND_STAGE}={root}/qwen2/out"})[name].split()
             overrides += [*QUICK.split(), f"model_name_or_path={bases[name[:5]]}", f"output_dir={folder}/out"]
             variables = {"LIVE_WEIGHTS": str(folder / "live.pt")}
             if "zero3" in name:
@@ -95,15 +99,24 @@ def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
     tokenizer = transformers.AutoTokenizer.from_pretrained(bases["qwen2"])
     assert tokenizer.decode(manifest["prompt"]["token_ids"][0]).endswith("two?<|im_end|>\n<|im_start|>assistant\n")
 
-    with vllm.engine(verify(checkpoint).adapters[0].serve.argv, cwd=trained("qwen2")) as engine:
+    with vllm.engine(
+        [*verify(checkpoint).adapters[0].serve.argv, "--max-lora-rank", "64"], cwd=trained("qwen2")
+    ) as engine:
         served = {"qwen2": "checkpoint-4", "qwen2-zero3": engine.load(trained("qwen2-zero3") / "out/checkpoint-4")}
         for name, model_name in served.items():
             model = tiny.lora_model(bases["qwen2"], r=32, lora_alpha=64)
             model.load_state_dict(torch.load(trained(name) / "live.pt"))
             assert engine.error(model_name, tiny.log_probabilities(model)) < 1e-3
-        assert [engine.prompt("checkpoint-4", messages) for messages in CONVERSATIONS] == manifest["prompt"][
-            "token_ids"
-        ]
+        assert manifest["prompt"]["unmatched"] == ["tools"]
+        for (name, chat), ids in zip(CONVERSATIONS.items(), manifest["prompt"]["token_ids"], strict=True):
+            assert name == "tools" or engine.prompt("checkpoint-4", chat["messages"]) == ids
+
+        first, second = checkpoint.parent, trained("qwen2-second") / "out"
+        network = PeftModel.from_pretrained(tiny.load(bases["qwen2"]), first).merge_and_unload()
+        want = tiny.log_probabilities(PeftModel.from_pretrained(network, second))
+        assert engine.error(engine.load(second / "servable/default"), want) < 0.05  # it merges in bfloat16
+        (report,) = verify(second / "servable/default", smoke=engine.url).adapters
+        assert (report.verdict, report.evidence, report.repairs[0].name) == ("servable", "parity", "stack")
         assert engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_end|>"))
         assert not engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_start|>"))
 
@@ -161,7 +174,7 @@ def test_the_command_line_gets_advice_in_the_config_s_words(base, tmp_path, caps
 def test_values_as_yaml_gives_them():
     assert callback_from(False) is callback_from(None) is None
     callback = callback_from({"preflight": False, "vllm": 0.32})
-    assert (callback._preflight, str(callback._target.version)) == ("off", "0.32.0")
+    assert (callback._options.preflight, str(callback._options.target.version)) == ("off", "0.32.0")
 
 
 @pytest.mark.parametrize(

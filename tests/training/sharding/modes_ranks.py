@@ -6,7 +6,7 @@ from unittest import mock
 
 import safetensors
 import torch
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 
 from servable_lora import NotServableError, ServableLoRA, Smoke
 from servable_lora.training import callback
@@ -67,6 +67,15 @@ def pissa(base, output, mode):
     settings, lora = modes.settings(mode, output, max_steps=2), {"init_lora_weights": "pissa_niter_4"}
     model = tiny.lora_model(base, dtype=modes.dtype(mode), **lora)
     trainers.build("trainer", lambda: model, base, settings, [ServableLoRA(smoke=os.environ["SMOKE_URL"])]).train()
+    return {}
+
+
+def second_stage(base, output, mode):
+    first = output.with_name(f"pissa@{mode}") / "checkpoint-2/servable/default"
+    cpu_ranks.forget_the_last_trainer()
+    network = PeftModel.from_pretrained(tiny.load(base, modes.dtype(mode)), first).merge_and_unload()
+    model, settings = get_peft_model(network, tiny.lora_config(r=1)), modes.settings(mode, output, max_steps=2)
+    trainers.build("trainer", lambda: model, base, settings, [ServableLoRA(stack=first, merge=True)]).train()
     return {}
 
 

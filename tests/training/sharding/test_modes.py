@@ -35,6 +35,7 @@ SCENARIOS = [
     "between_evaluations@fsdp2-full",
     "tensor_parallel",
     "cannot_attach@zero3",
+    *(f"second_stage@{mode}" for mode in PISSA),
 ]
 
 
@@ -69,6 +70,8 @@ def test_every_save_equals_the_live_weights(runs, mode):
     saved.assert_holds(folder, saved.as_saved(seen["weights"]))
     assert saved.manifest(folder)["training"]["sharding"] == mode.split("-")[0]
     assert (folder / "tokenizer.json").exists()
+    compared = saved.manifest(folder)["base_weights"]
+    assert (compared["compared"], compared["differing"]) == (21, 0)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -115,6 +118,14 @@ def test_pissa_is_converted_from_a_sharded_model(runs, mode):
     manifest = saved.manifest(runs.folder / f"pissa@{mode}/checkpoint-2")
     assert (manifest["verdict"], manifest["adapter_path"]) == ("servable", "servable/default")
     assert manifest["evidence"] == "parity"
+
+
+@pytest.mark.parametrize("mode", PISSA)
+def test_a_second_stage_is_joined_with_the_first_and_merged(runs, mode):
+    folder = runs.folder / f"second_stage@{mode}"
+    manifest = saved.manifest(folder / "checkpoint-2")
+    assert (manifest["verdict"], manifest["lora"]["r"], manifest["repairs"][0]["name"]) == ("servable", 15, "stack")
+    assert [repair["name"] for repair in saved.manifest(folder / "merged")["repairs"]] == ["stack", "merge"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

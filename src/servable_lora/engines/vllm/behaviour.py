@@ -34,11 +34,11 @@ class VllmTarget:
 
     # Each comment names the place in vLLM's source that shows it.
     reads_rope_parameters = _since(0, 12)  # in --hf-overrides (transformers_utils/config.py)
-    splits_expert_lora = _since(0, 20)  # under --enable-expert-parallel (lora/layers/fused_moe.py)
-    splits_fused_experts = _since(0, 19)  # in PEFT's order (lora/model_manager.py, `_stack_moe_lora_weights`)
-    allows_larger_vocabulary = _since(0, 19)  # where lm_head gets LoRA (lora/layers/logits_processor.py)
-    mixes_expert_layouts = _since(0, 26)  # --enable-mixed-moe-lora-format (config/lora.py)
-    targets_packed_parts = _since(0, 26)  # `q_proj` selects `qkv_proj` (lora/utils.py, `is_in_target_modules`)
+    splits_fused_experts = _since(0, 14)  # in PEFT's order (lora/model_manager.py, `_stack_moe_lora_weights`)
+    allows_larger_vocabulary = _since(0, 17)  # where lm_head gets LoRA (lora/layers/logits_processor.py)
+    targets_packed_parts = _since(0, 20)  # `q_proj` selects `qkv_proj` (lora/utils.py, `is_in_target_modules`)
+    splits_expert_lora = _since(0, 21)  # under --enable-expert-parallel (lora/layers/fused_moe.py)
+    mixes_expert_layouts = _since(0, 22)  # --enable-mixed-moe-lora-format (config/lora.py)
     serves_classification_heads = _since(0, 31)  # in modules_to_save (lora/peft_helper.py)
     reads_patterns = _since(0, 32)  # rank_pattern and alpha_pattern (lora/peft_helper.py)
     checks_init = _since(0, 32)  # it rejects an init_lora_weights that it does not know (lora/peft_helper.py)
@@ -89,4 +89,4 @@ class VllmTarget:
     @property
     def scales_experts_for_rslora(self) -> bool:
         """lora/lora_weights.py, `pack_moe`"""
-        return not (0, 13) <= (self.known or self.version).release < (0, 30)
+        return not (0, 12) <= (self.known or self.version).release < (0, 30)

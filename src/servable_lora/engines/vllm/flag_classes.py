@@ -122,7 +122,8 @@ _NAMES = {
         sse-keep-alive-interval ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile stream-interval
         structured-outputs-config swa-bounded-replay swap-space tool-call-parser tool-parser-plugin tool-server
         tool-strict-level trust-remote-code trust-request-chat-template trust-request-mm-kwargs uds use-fp64-gumbel
-        use-replayssm use-tqdm-on-load uvicorn-log-level video-pruning-method watchdog-config watermark
+        use-gpu-for-pooling-score use-replayssm use-tqdm-on-load uvicorn-log-level video-pruning-method watchdog-config
+        watermark
     """,
 }
 CLASSES = {f"--{name}": kind for kind, names in _NAMES.items() for name in names.split()}

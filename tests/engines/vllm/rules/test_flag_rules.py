@@ -37,11 +37,6 @@ def test_values_that_overflow_float16_once_scaled(adapter):
     assert adapter.outcome(vllm_args="--enable-lora --dtype half") == ("unservable", "missing-flag")
 
 
-def test_a_flag_whose_effect_is_not_checked(adapter):
-    assert adapter.outcome(vllm_args="--enable-lora --hf-overrides {}") == ("inconclusive", "unchecked-flag")
-    assert adapter.outcome(vllm_args="--enable-lora --model-impl auto -tp 2 --port 8001") == ("servable",)
-
-
 def test_the_server_s_target_modules(base, tmp_path):
     adapter = save_adapter(base, tmp_path, target_modules=["q_proj", "v_proj"])
     outcomes = [

@@ -25,7 +25,7 @@ def _keys(check: CheckInput[VllmTarget]) -> list[str]:
 def expert_layout(check: CheckInput[VllmTarget]) -> Problems:
     """The LoRA weights of the experts have a layout that this version of vLLM does not support for this architecture.
 
-    They are either *fused*, with one tensor for all experts of a layer, or stored *per expert*. From 0.26,
+    They are either *fused*, with one tensor for all experts of a layer, or stored *per expert*. From 0.22,
     `--enable-mixed-moe-lora-format` lets most models take either, and the serve command includes it. Up to 0.13, vLLM
     splits a fused `lora_B` among the experts in another order than PEFT does.
     """
@@ -35,7 +35,7 @@ def expert_layout(check: CheckInput[VllmTarget]) -> Problems:
     if layers.has_fused_experts and not target.splits_fused_experts:
         yield Problem(
             f"The LoRA weights of the experts are fused. {target} rejects them, or gives each expert a wrong part.",
-            Remedy("vLLM 0.26 and later support this layout.", Fix(Conversion.EXPERT_LAYOUT, merge=True)),
+            Remedy("vLLM 0.22 and later support this layout.", Fix(Conversion.EXPERT_LAYOUT, merge=True)),
             _keys(check),
         )
     elif layers.has_other_expert_layout and not (target.mixes_expert_layouts and layout.parts):
@@ -75,7 +75,7 @@ def partial_experts(check: CheckInput[VllmTarget]) -> Problems:
 def expert_scale(check: CheckInput[VllmTarget]) -> Problems:
     """vLLM gives per-expert LoRA another scale than training did.
 
-    It uses the rank and scale of a layer's first expert for all of them. From 0.13 to 0.26 it also ignores rsLoRA.
+    It uses the rank and scale of a layer's first expert for all of them. From 0.12 to 0.29 it also ignores rsLoRA.
     """
     config, remedy = check.config, Remedy(fix=Fix(Conversion.FOLD_SCALES))
     settings = defaultdict(set)

@@ -1,4 +1,4 @@
-"""Render a chat template as transformers does (utils/chat_template_utils.py): python render.py < REQUEST.json"""
+"""Render a chat template as transformers does (utils/chat_template_utils.py). The request is on standard input."""
 
 import datetime
 import hashlib

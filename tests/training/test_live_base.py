@@ -1,0 +1,138 @@
+"""The base model in memory, against its files. `sharding/test_modes.py` covers sharded models."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from peft import get_peft_model
+from safetensors.torch import load_file, save_file
+
+from servable_lora import PreflightError, ServableLoRA, Smoke, fix
+from tests.support import saved, systems, tiny, zoo
+from tests.support.adapters import Folder, as_if_trained
+from tests.support.repairs import refusal
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def train(network, output, lora=None, tokenizer=None, **options):
+    model = get_peft_model(network, tiny.lora_config(**lora or {}))
+    tiny.trainer(model, output, [ServableLoRA(**options)], tokenizer, max_steps=2).train()
+    return Folder(output / "checkpoint-2")
+
+
+def sibling(base, folder, part="", size=0.01):
+    """The same shapes, with slightly other weights, as after instruction tuning."""
+    weights = load_file(shutil.copytree(base, folder, dirs_exist_ok=True) / "model.safetensors")
+    torch.manual_seed(2)
+    changed = {
+        k: w * (1 + size * torch.randn(w.shape)).to(w.dtype) if part in k else w.clone() for k, w in weights.items()
+    }
+    save_file(changed, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(base, tmp_path_factory):
+    return train(tiny.load(base), tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_every_architecture_is_recognised_as_itself(name, tmp_path):
+    base = zoo.save(name, tmp_path / "base")
+    folder = train(zoo.load(base), tmp_path, {"target_modules": r".*layers.*\.(q_proj|qkv_proj)"}, preflight="off")
+    manifest = saved.manifest(folder.path)
+    assert (manifest["base_weights"]["differing"], manifest["training"]["config_overrides"]) == (0, {})
+    layers = [layer for layer in manifest["base"]["modules"] if "lm_head" not in layer]
+    assert [layer for layer in layers if f"{layer}.weight" not in manifest["fingerprint"]] == []
+    assert any("experts" in key for key in manifest["fingerprint"]) == (name in zoo.MIXTURES)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("loaded", [torch.float32, torch.bfloat16], ids=str)
+def test_another_dtype_is_the_same_model(base, tmp_path, stored, loaded):
+    network = tiny.load(base)
+    for parameter in network.parameters():
+        parameter.data *= 1 + 1e-3 * torch.randn_like(parameter)
+    network.save_pretrained(tmp_path / "float32")
+    network.to(stored).save_pretrained(tmp_path / "base")
+    folder = train(tiny.load(tmp_path / "base", loaded), tmp_path)
+    assert folder.outcome() == folder.outcome(base=tmp_path / "float32") == ("servable",)
+    assert "base weights" in folder.report().checks.compared
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bitsandbytes_is_the_same_model_and_still_shows_another(tmp_path, bits):
+    base = tiny.save_base(tmp_path / "base", intermediate_size=256)
+    config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
+    model = get_peft_model(tiny.load(base, quantization_config=config), tiny.lora_config())
+    tiny.trainer(as_if_trained(model), tmp_path, [ServableLoRA()]).save_model()
+    assert "model.layers.1.mlp.up_proj.weight" in saved.manifest(tmp_path)["fingerprint"]
+    assert Folder(tmp_path).outcome() == ("servable", "quantized-training")
+    shutil.copyfile(sibling(base, tmp_path / "other", "proj", 0.2) / "model.safetensors", base / "model.safetensors")
+    with pytest.raises(PreflightError, match="other-base-weights"):
+        tiny.trainer(model, tmp_path, [ServableLoRA()]).train()
+
+
+@pytest.mark.parametrize("part", ["", "layers.1.mlp.down_proj", "norm"])
+def test_a_sibling_of_the_same_shapes(base, trained, tmp_path, part):
+    other = sibling(base, tmp_path / "instruct", part)
+    assert trained.outcome(base=other) == ("unservable", "other-base-weights")
+    for merge in (False, True):
+        assert "trained on" in refusal(trained.path, tmp_path / "out", base=other, merge=merge)
+
+
+def test_a_base_that_was_overwritten_and_one_that_is_gone(base, tmp_path):
+    own = shutil.copytree(base, tmp_path / "base")
+    folder = train(tiny.load(own), tmp_path)
+    sibling(base, own)
+    assert folder.outcome() == ("unservable", "other-base-weights")
+    shutil.rmtree(own)
+    report = folder.report()
+    assert (report.verdict, report.findings, "base weights" in report.checks.not_compared) == ("servable", (), True)
+
+
+def test_without_a_fingerprint_the_weights_are_listed_as_not_compared(adapter):
+    report = adapter.report()
+    assert (report.verdict, report.findings) == ("servable", ())
+    assert report.checks.compared == ("tensors", "base layers")
+    assert report.checks.not_compared == ("file hashes", "base weights", "base config", "prompt", "served output")
+
+
+@pytest.mark.parametrize(
+    ("fields", "last"),
+    [
+        ({"rms_norm_eps": 0.1}, "other-base-config"),
+        ({"rope_parameters": YARN}, "other-base-config"),
+        ({"tie_word_embeddings": True}, "other-base-config"),
+        ({"sliding_window": 4}, "unchecked-base-config"),
+        ({"architectures": ["GraniteForCausalLM"]}, "unchecked-base-config"),
+        ({"use_cache": False, "attention_dropout": 0.1, "max_position_embeddings": 512}, "servable"),
+    ],
+)
+def test_a_base_with_another_config(base, trained, tmp_path, fields, last):
+    config = shutil.copytree(base, tmp_path / "base") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    assert trained.outcome(base=config.parent)[-1] == last
+
+
+def test_a_rope_override_is_reproduced_by_the_printed_flag_and_by_a_merge(base, tmp_path):
+    network = tiny.load(base, rope_parameters=dict(YARN))
+    folder = train(network, tmp_path, smoke=Smoke("engine", python=systems.python_of("vllm")))
+    report = folder.report()
+    assert (report.verdict, report.evidence, report.findings[0].rule) == ("servable", "parity", "config-override")
+    assert json.loads(report.serve.argv[report.serve.argv.index("--hf-overrides") + 1]) == {"rope_parameters": YARN}
+    assert folder.outcome(vllm_args="--enable-lora") == ("unservable", "missing-override")
+    assert fix(folder.path, out=tmp_path / "merged", merge=True, dtype="float32").verdict == "servable"
+    want = tiny.log_probabilities(network)
+    torch.testing.assert_close(tiny.log_probabilities(tiny.load(tmp_path / "merged")), want, atol=1e-4, rtol=0)
+
+
+def test_two_adapters_that_were_active_together(base, tmp_path):
+    model = tiny.lora_model(base)
+    model.add_adapter("other", tiny.lora_config())
+    model.base_model.set_adapter(["default", "other"])
+    tiny.trainer(as_if_trained(model), tmp_path, [ServableLoRA()]).save_model()
+    assert saved.manifest(tmp_path)["findings"][0]["rule"] == "other-active-adapter"
