@@ -23,6 +23,7 @@ SETTINGS = SIZES | {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 PROBE = [1, *range(40, 250, 7)]
 
 

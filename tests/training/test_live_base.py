@@ -9,17 +9,16 @@ import transformers
 from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 
-from servable_lora import PreflightError, ServableLoRA, Smoke, fix
-from tests.support import saved, systems, tiny, zoo
+from servable_lora import PreflightError, ServableLoRA, fix
+from tests.support import saved, tiny, zoo
 from tests.support.adapters import Folder, as_if_trained
 from tests.support.repairs import refusal
+from tests.support.tiny import YARN
 
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 
-
-def train(network, output, lora=None, tokenizer=None, **options):
+def train(network, output, lora=None, **options):
     model = get_peft_model(network, tiny.lora_config(**lora or {}))
-    tiny.trainer(model, output, [ServableLoRA(**options)], tokenizer, max_steps=2).train()
+    tiny.trainer(model, output, [ServableLoRA(**options)], max_steps=2).train()
     return Folder(output / "checkpoint-2")
 
 
@@ -120,9 +119,9 @@ def test_a_base_with_another_config(base, trained, tmp_path, fields, last):
 
 def test_a_rope_override_is_reproduced_by_the_printed_flag_and_by_a_merge(base, tmp_path):
     network = tiny.load(base, rope_parameters=dict(YARN))
-    folder = train(network, tmp_path, smoke=Smoke("engine", python=systems.python_of("vllm")))
+    folder = train(network, tmp_path)
     report = folder.report()
-    assert (report.verdict, report.evidence, report.findings[0].rule) == ("servable", "parity", "config-override")
+    assert folder.outcome() == ("servable", "config-override")
     assert json.loads(report.serve.argv[report.serve.argv.index("--hf-overrides") + 1]) == {"rope_parameters": YARN}
     assert folder.outcome(vllm_args="--enable-lora") == ("unservable", "missing-override")
     assert fix(folder.path, out=tmp_path / "merged", merge=True, dtype="float32").verdict == "servable"

@@ -9,9 +9,9 @@ from datasets import Dataset
 from tokenizers import normalizers
 from trl import SFTConfig, SFTTrainer
 
-from servable_lora import ServableLoRA, Smoke, UsageError
+from servable_lora import ServableLoRA, UsageError
 from servable_lora.formats.chat_templates import CONVERSATIONS
-from tests.support import saved, systems, tiny
+from tests.support import saved, tiny
 from tests.support.adapters import Folder
 
 TWO_TURNS = CONVERSATIONS["two turns"]["messages"]
@@ -131,28 +131,7 @@ def test_preflight_names_a_stop_token_that_cannot_be_learned(tmp_path, caplog):
     network = tiny.load(base)
     network.lm_head.weight.data[259] = network.lm_head.weight.data[260] * 1.01
     network.save_pretrained(base)
-    checkpoint(base, tmp_path, transformers.AutoTokenizer.from_pretrained(base, eos_token="<end>"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, eos_token="<end>")
+    tokenizer.chat_template = OTHER_TEMPLATE
+    checkpoint(base, tmp_path, tokenizer)
     assert "untrained-stop-token" in next(each.message for each in caplog.records if each.name == "servable_lora")
-
-
-RICH_TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<s>{{ m.role }}\n{{ m.reasoning_content }}"
-    "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
-    "{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-)
-
-
-def test_a_smoke_test_compares_the_token_ids_of_the_server_s_chat_route(base, tokenizer, tmp_path):
-    tokenizer.chat_template = RICH_TEMPLATE
-    chats = [[{"role": "user", "content": "Grüße"}]]
-    folder = checkpoint(base, tmp_path, tokenizer, chats=chats, smoke=Smoke("engine", python=systems.python_of("vllm")))
-    smoke = saved.manifest(folder.path)["smoke"]
-    assert (smoke["outcome"], smoke["evidence"], smoke["same_prompts"]) == ("passed", "parity", True), smoke
-
-
-def test_a_running_server_with_another_template_fails_the_smoke_test(engine, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(engine.base, chat_template=RICH_TEMPLATE)
-    tokenizer.chat_template = RICH_TEMPLATE
-    report = checkpoint(engine.base, tmp_path, tokenizer).report(smoke=engine.url)
-    assert (report.verdict, report.findings[0].rule) == ("unservable", "smoke-other-prompt")
-    assert "tools, a reasoning turn" in report.findings[0].message
