@@ -55,6 +55,7 @@ demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real 
 
 bench: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
+	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.fingerprint
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.catches

@@ -44,7 +44,8 @@ def files(base, tmp_path_factory):
     trainer = tiny.trainer(tiny.lora_model(base, r=32), folder / "runs/pirate", [callback], max_steps=2)
     trainer.train()
     trainer.save_model()
-    save_adapter(base, folder / "runs/poet")
+    for name in ("poet", "sft", "dpo"):
+        save_adapter(base, folder / "runs" / name)
     save_adapter(base, folder / "runs/dora", use_dora=True)
     save_adapter(base, folder / "broken").rename(".mlp.", "._orig_mod.mlp.")
     (folder / "vllm.log").write_text("/usr/bin/ld: cannot find -lcuda")

@@ -5,11 +5,13 @@
 
 import json
 import os
+import re
 
 import pytest
 from packaging.version import Version
 
 from servable_lora.engines.vllm import records
+from servable_lora.smoke.children import find_installation
 from tests.differential import samples
 from tests.support import systems, zoo
 
@@ -36,10 +38,15 @@ SERVERS = {
 def loaded(tmp_path_factory):
     """What vLLM made of each sample on each server, in one process."""
     folder, jobs, made = tmp_path_factory.mktemp("loader"), {}, {}
+    python = os.environ.get("OFFICIAL_PYTHON") or str(systems.python_of("official"))
+    known = records.flags(records.nearest_known(Version(find_installation(python).version)))
+    servers = {
+        name: options for name, (flags, options) in SERVERS.items() if {*re.findall(r"--\S+", flags)} <= {*known}
+    }
     for name in zoo.NAMES:
         base = zoo.save(name, folder / name / "base")
         made[name] = list(samples.make(base, folder / name, samples.kinds_for(name, engine=False)))
-        for server, (_, options) in SERVERS.items():
+        for server, options in servers.items():
             mixed = options.get("enable_mixed_moe_lora_format", False)
             adapters = [
                 {"path": str(each.adapter.path), "fused_experts": mixed and each.name.startswith("fused")}
@@ -47,7 +54,6 @@ def loaded(tmp_path_factory):
             ]
             jobs[name, server] = {"model": str(base), "options": options, "adapters": adapters}
     (folder / "request").write_text(json.dumps(list(jobs.values())))
-    python = os.environ.get("OFFICIAL_PYTHON") or systems.python_of("official")
     process = systems.start([python, SCRIPT, folder / "request", folder / "reply"], folder / "log")
     systems.finish(process, folder / "log")
     reply = json.loads((folder / "reply").read_text())
@@ -66,10 +72,8 @@ def applies_all(sample, seen):
 @pytest.mark.parametrize("architecture", zoo.NAMES)
 def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, architecture, server):
     version, made, replies = loaded
-    reply = replies[architecture, server]
-    flags = {word for word in SERVERS[server][0].split() if word.startswith("--")}
-    if lacking := flags - records.flags(records.nearest_known(Version(version))).keys():
-        pytest.skip(f"{version} has no {min(lacking)}")
+    if (reply := replies.get((architecture, server))) is None:
+        pytest.skip(f"{version} does not have these flags")
     assert "error" not in reply, reply["error"]
     ours, theirs = {}, {}
     for sample, seen in zip(made[architecture], reply["adapters"], strict=True):
