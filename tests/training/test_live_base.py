@@ -83,6 +83,28 @@ def test_a_sibling_of_the_same_shapes(base, trained, tmp_path, part):
         assert "trained on" in refusal(trained.path, tmp_path / "out", base=other, merge=merge)
 
 
+def test_a_base_that_has_lost_a_tensor(base, trained, tmp_path):
+    file = shutil.copytree(base, tmp_path / "base") / "model.safetensors"
+    save_file({name: w.clone() for name, w in load_file(file).items() if name != "model.norm.weight"}, file)
+    assert trained.outcome(base=file.parent) == ("unservable", "other-base-weights")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        ('"W": ', '"WW": ', ("unservable", "missing-prompt-flag")),
+        ('"normalizer": null', '"normalizer": {"type": "Lowercase"}', ("inconclusive", "unchecked-prompt")),
+        ("\n", " ", ("servable",)),
+    ],
+)
+def test_a_base_with_another_tokenizer(base, tmp_path, old, new, outcome):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(base), as_if_trained(tiny.lora_model(base))
+    tiny.trainer(model, tmp_path / "run", [ServableLoRA()], tokenizer).save_model()
+    file = shutil.copytree(base, tmp_path / "base") / "tokenizer.json"
+    file.write_text(file.read_text().replace(old, new))
+    assert Folder(tmp_path / "run").outcome(base=file.parent) == outcome
+
+
 def test_a_base_that_was_overwritten_and_one_that_is_gone(base, tmp_path):
     own = shutil.copytree(base, tmp_path / "base")
     folder = train(tiny.load(own), tmp_path)

@@ -9,7 +9,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
+from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import holds_adapter
 from servable_lora.artifacts.base_model import BaseModel, describe, input_embedding, read_entries, read_folder
 from servable_lora.artifacts.fingerprint import VALUES
@@ -105,14 +107,21 @@ def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> Ba
 
 
 def read_starts(base: BaseModel, names: Collection[str], *, from_hub: bool = False) -> dict[str, Values]:
-    """The first values of those of these tensors that are within reach. No weights file is downloaded."""
+    """The first values of those of these tensors that are within reach. No weights file is downloaded.
+
+    A tensor that the files have lost is given as NaN, which equals nothing.
+    """
     if base.quantization:  # a quantizer may also rescale the layers that it leaves as floats
         names = [name for name in names if input_embedding({name: None}) or name.endswith("lm_head.weight")]
     folder = local_folder(base.id, base.revision)
     with contextlib.suppress(OSError, ReadError):
         if folder and (entries := read_entries(folder)):
             found = {name: read_start(entries[name], VALUES) for name in names if name in entries}
-            return {name: values for name, values in found.items() if values is not None}
+            lost = (
+                _lost(names, entries) if 2 * len(found) > len(names) else []
+            )  # or the layers have other names
+            unequal = dict.fromkeys(lost, np.full(VALUES, np.nan, np.float32))
+            return {name: values for name, values in found.items() if values is not None} | unequal
         if folder and from_hub and base.revision:
             tensors = hub.fetch_tensors(base.id, folder)
             known = [name for name in names if name in tensors and tensors[name].dtype in FLOAT_BYTES]
@@ -123,3 +132,9 @@ def read_starts(base: BaseModel, names: Collection[str], *, from_hub: bool = Fal
             starts = hub.fetch_starts(base.id, folder, sizes)
             return {name: as_values(raw, tensors[name].dtype) for name, raw in zip(chosen, starts, strict=True)}
     return {}
+
+
+def _lost(names: Collection[str], present: Collection[str]) -> list[str]:
+    """A copy of a model may leave out a tied head or a vision encoder, and store its experts in another layout."""
+    absent = (name for name in names if name not in present)
+    return [name for name in absent if not (keys.is_tower(name) or "lm_head" in name or ".experts." in name)]

@@ -35,6 +35,8 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     """The size of its tokenizer, which need not equal `vocab_size`."""
     chat_templates: tuple[str, ...] | None = None
     """The SHA-256 of each of its templates. Null if it has no tokenizer."""
+    tokenizer_sha256: str | None = None
+    """Of its `tokenizer.json`, if that is on this machine."""
     tokenizer_error: str | None = None
     """Why one of its tokenizer's files could not be read."""
     eos_token: str | None = None
@@ -101,6 +103,7 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
         "chat_templates": tokenizer and tokenizer.templates,
         "eos_token": tokenizer and tokenizer.eos_token,
         "stop_ids": stop_ids(folder),
+        "tokenizer_sha256": tokenizer and tokenizer.sha256,
         "tokenizer_error": tokenizer and tokenizer.error,
         "settings": model_config.settings(config),
         "tied_embeddings": headless or bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),

@@ -32,6 +32,8 @@ class Tokenizer:
     """By the names under which templates get them, such as `bos_token`."""
     error: str | None = None
     """Why one of its files could not be read."""
+    sha256: str | None = None
+    """Of `tokenizer.json`."""
 
     @property
     def token_count(self) -> int | None:
@@ -70,10 +72,11 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     present = [name for name in (*SMALL_FILES, *_VOCABULARIES) if os.path.lexists(folder / name)]
     if not present:
         return None
-    files, errors = dict.fromkeys(FILES, _File()), []
+    files, errors, sha256 = dict.fromkeys(FILES, _File()), [], None
     for name in (name for name in present if name not in _VOCABULARIES[1:] or "tokenizer.json" not in present):
         try:
-            files[name] = _decode(name, read_small(folder / name))
+            files[name] = _decode(name, raw := read_small(folder / name))
+            sha256 = hashlib.sha256(raw).hexdigest() if name == "tokenizer.json" else sha256
         except ReadError as error:
             errors.append(str(error))
     config = files["tokenizer_config.json"]
@@ -90,6 +93,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         template=next(iter(texts), None),
         special_tokens=special,
         error=next(iter(errors), None),
+        sha256=sha256,
     )
 
 

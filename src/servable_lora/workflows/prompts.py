@@ -29,9 +29,17 @@ class _Files(NamedTuple):
 
 
 def has_other_prompt_files(check: Check) -> bool:
-    """Whether the base model's template or stop tokens are not those that it had in training."""
+    """Whether the base model's tokenizer, template or stop tokens are not those that it had in training."""
+    return _has_other_template(check) or _has_other_tokenizer(check)
+
+
+def _has_other_template(check: Check) -> bool:
     bases = (each for each in (check.base, check.recorded_base) if each)
     return len({(base.chat_templates, base.eos_token, base.stop_ids) for base in bases}) > 1
+
+
+def _has_other_tokenizer(check: Check) -> bool:
+    return len({base.tokenizer_sha256 for base in (check.base, check.recorded_base) if base} - {None}) > 1
 
 
 def with_prompts(check: Check) -> Check:
@@ -78,10 +86,7 @@ class _Comparison(NamedTuple):
                 yield "--chat-template", "The base model's chat template gives other tokens than training used."
             return
         served = self.base if options.tokenizer in (None, check.base and check.base.id) else _given(options.tokenizer)
-        if record:
-            trained = _read(check.folder / SERVING_FOLDER) if "--tokenizer" in record.flags else self.base
-        else:
-            trained = self.saved if self.saved and self.saved.tokenizer.has_vocabulary else self.base
+        trained = self._trained_tokenizer()
         if served is None or trained is None:
             raise ReadError("the base model's tokenizer is not on this machine")
         if _other_tokens(trained, served):
@@ -95,9 +100,19 @@ class _Comparison(NamedTuple):
                 "--chat-template",
                 f"The server's chat template gives another prompt than training's for {some(names)}.",
             )
-        known = [each for each in (trained, self.base) if each]
+        known = [trained, *([self.base] if self.base and not _has_other_tokenizer(check) else [])]
         if served not in known and _steps(served) not in map(_steps, known):
             raise ReadError("the server's tokenizer may split text in another way than training's")
+
+    def _trained_tokenizer(self) -> _Files | None:
+        record, saved = self.check.prompt, self.saved if self.saved and self.saved.tokenizer.has_vocabulary else None
+        if record and "--tokenizer" in record.flags:
+            return _read(self.check.folder / SERVING_FOLDER)
+        if not _has_other_tokenizer(self.check):
+            return self.base if record else saved or self.base
+        if saved is None:
+            raise ReadError("the base model has another tokenizer.json than in training, and the adapter has no copy")
+        return saved
 
     def _missed_stop_token(self, served: _Files) -> str | None:
         check, given = self.check, self.options.generation_config
@@ -149,8 +164,10 @@ class _Comparison(NamedTuple):
             return _template(str(self.check.folder / FLAG_PATHS["--chat-template"]))
         if not any(record.token_ids):
             return None
-        if record.base_template_agrees and (not self.base_has_changed or "--tokenizer" in record.flags):
+        if record.base_template_agrees and "--tokenizer" in record.flags:
             return trained.tokenizer.template
+        if record.base_template_agrees and not _has_other_template(self.check):
+            return (self.base or trained).tokenizer.template
         if saved and record.saved_template_agrees:
             return saved
         raise ReadError("the chat template of training is not among the files")
