@@ -72,7 +72,7 @@ def unmatched_module(check: CheckInput[Target]) -> Problems:
 def _cause_of_unmatched(check: CheckInput[Target], pair: LoraPair) -> str:
     layers = check.layers
     if _select(check, _is_wrapped):
-        return "The adapter was saved from a DDP, FSDP or torch.compile wrapper. "
+        return "The adapter was saved from a wrapper (DDP, FSDP, torch.compile or activation checkpointing). "
     if keys.is_expert(pair.module) and layers.base_experts:
         return f"The experts of the base model are named {keys.any_layer(next(iter(layers.base_experts)))}. "
     multimodal = any("language_model" in name or "text_model" in name for name in layers.base_modules)
