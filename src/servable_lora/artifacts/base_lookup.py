@@ -117,9 +117,7 @@ def read_starts(base: BaseModel, names: Collection[str], *, from_hub: bool = Fal
     with contextlib.suppress(OSError, ReadError):
         if folder and (entries := read_entries(folder)):
             found = {name: read_start(entries[name], VALUES) for name in names if name in entries}
-            lost = (
-                _lost(names, entries) if 2 * len(found) > len(names) else []
-            )  # or the layers have other names
+            lost = _lost(names, entries) if 2 * len(found) > len(names) else []  # or the layers have other names
             unequal = dict.fromkeys(lost, np.full(VALUES, np.nan, np.float32))
             return {name: values for name, values in found.items() if values is not None} | unequal
         if folder and from_hub and base.revision:

@@ -28,7 +28,7 @@ class ProbeRecorder:
         self._info, self._shards = info, shards
         self._takes_part = (shards is not None or info.writes) and not info.is_model_parallel
         self._final: tuple[set[bytes], Probe | None] = (set(), None)
-        self._model: Any = outermost if info.sharding == "fsdp1" else info.model
+        self._model: Any = outermost if info.sharding.startswith("fsdp") else info.model
         active = live_model.active_adapters(info.model)
         self.adapter = active[0] if len(active) == 1 else None
         config = info.model.peft_config.get(self.adapter or "")
@@ -83,7 +83,7 @@ class ProbeRecorder:
     def _undisturbed(self) -> Iterator[None]:
         modes, device = {module: module.training for module in self._model.modules()}, self._info.args.device
         try:
-            with own_random_state(device):
+            with own_random_state(device), _without_compiling():
                 for module in modes:  # `eval()` would also make transformers exchange the layers' kernels
                     # On some CPUs, a bitsandbytes layer repacks its weight for good when it runs in evaluation mode.
                     module.training &= type(module).__module__.startswith("bitsandbytes.")
@@ -93,6 +93,13 @@ class ProbeRecorder:
                 module.training = mode
                 if self._info.sharding == "fsdp2" and hasattr(module, "reshard"):
                     module.reshard()  # the root stays gathered after a forward pass
+
+
+def _without_compiling() -> contextlib.AbstractContextManager[None]:
+    """A compiled model would be compiled again for each of the probe's scales. torch 2.6 added the switch."""
+    set_stance: Any = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
+    stance: contextlib.AbstractContextManager[None] = set_stance("force_eager")
+    return stance
 
 
 def _digests(weights: StateDict | None) -> set[bytes]:

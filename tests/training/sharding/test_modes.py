@@ -162,7 +162,8 @@ def test_a_fault_of_ours_on_rank_0_costs_no_checkpoint(runs, fault):
     for step in (2, 4):
         saved.assert_holds(folder / f"checkpoint-{step}", saved.as_saved(seen["checkpoints"][step]))
         assert (folder / f"checkpoint-{step}/trainer_state.json").exists()
-    assert sum(line.startswith("ERROR Could not") for line in seen["log"]) == 2
+    errors = [line for line in seen["log"] if line.startswith("ERROR Could not")]
+    assert len(errors) == (3 if fault == "disk" else 2)  # the last manifest is written again, with the probe
 
 
 def test_if_one_rank_cannot_wrap_the_save_methods_none_does(runs):

@@ -19,11 +19,8 @@ def gather_for(wrapped: torch.nn.Module, model: LoraModel, device: torch.device)
     root = next((module for module in wrapped.modules() if isinstance(module, FullyShardedDataParallel)), None)
     if root is not None:
         return Fsdp1(root, device)
-    return (
-        Fsdp2(model, device)
-        if any(isinstance(parameter, DTensor) for _, parameter in model.named_parameters())
-        else None
-    )
+    is_sharded = any(isinstance(parameter, DTensor) for _, parameter in model.named_parameters())
+    return Fsdp2(wrapped, model, device) if is_sharded else None
 
 
 class _Fsdp(ABC):
@@ -112,10 +109,13 @@ def _own_tensors(modules: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
 class Fsdp2(_Fsdp):
     """Each parameter is a `DTensor`, except in a unit that a forward pass has left gathered."""
 
-    _sharded: Mapping[str, Any] = {}
+    def __init__(self, wrapped: torch.nn.Module, model: LoraModel, device: torch.device) -> None:
+        super().__init__(model, device)
+        self._wrapped = wrapped  # if the model is compiled, torch.compile's wrapper is the outermost unit
+        self._sharded: Mapping[str, Any] = {}
 
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
-        return {module: module for module in self._model.modules() if hasattr(module, "reshard")}
+        return {module: module for module in self._wrapped.modules() if hasattr(type(module), "reshard")}
 
     def _wholes(self, names: Container[str], failures: Failures) -> Iterator[tuple[str, torch.Tensor]]:
         self._sharded = _among(self._model.state_dict(keep_vars=True).items(), names)
