@@ -26,7 +26,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
 	$(BIN)/$(SUITE)
 
-sweep: .venvs/train/.ready .venvs/vllm/.ready .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
+sweep: $(ENVS:%=.venvs/%/.ready) .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
 	$(BIN)/pytest -m sweep -rP --show-capture=stdout
 
 fuzz: .venvs/train/.ready  ## Damage every parsed input many times, in 2 GB and 20 minutes

@@ -104,6 +104,7 @@ def save_shards(folder, tensors):
 @pytest.mark.parametrize("name", ["fsdp/.metadata", "fsdp/__0_0.distcp", ZERO.format("model"), ZERO.format("optim")])
 def test_a_damaged_shard_gives_a_verdict(adapter, tmp_path, name):
     save_shards(tmp_path, {key: tensor for key, tensor in adapter.tensors.items() if "0.self_attn.q_proj" in key})
+    adapter.configure(target_modules=["0.self_attn.q_proj"])
     draw, path, verdicts = random.Random(name), tmp_path / name, []
     content = path.read_bytes()
     for number in range(ROUNDS):

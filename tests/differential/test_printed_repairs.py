@@ -9,9 +9,12 @@ from tests.support.repairs import printed_repair, run_printed_repair
 
 pytestmark = pytest.mark.slow
 
+SAMPLE = ["llama", "qwen3-tied", "gemma3", "qwen3_moe"]
+ARCHITECTURES = [pytest.param(name, marks=[pytest.mark.sweep] * (name not in SAMPLE)) for name in zoo.NAMES]
+
 
 @pytest.mark.parametrize("version", ["0.35", pytest.param("0.31", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("architecture", zoo.NAMES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_command_is_printed_exactly_where_fix_can_help_and_its_result_is_servable(
     architecture, version, tmp_path, monkeypatch
 ):

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import transformers
 
@@ -41,6 +44,12 @@ def test_an_embedding_copy_must_equal_the_base_s(tmp_path, tied):
     adapter = save_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens", "lm_head"])
     assert adapter.outcome() == ("servable",)
     assert adapter.put({COPY: adapter.tensors[COPY] * 1.1}).outcome() == ("unservable", "changed-embedding")
+
+
+def test_a_base_whose_config_alone_is_quantized(adapter, base, tmp_path):
+    config = shutil.copytree(base, tmp_path / "base") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
+    assert adapter.outcome(base=config.parent) == ("inconclusive", "unquantized-base")
 
 
 def test_an_adapter_given_as_the_base(adapter):

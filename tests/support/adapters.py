@@ -22,6 +22,14 @@ def as_if_trained(model):
     return model
 
 
+def with_second_adapter(model, **lora):
+    """One that is not frozen, and is inactive as training begins."""
+    model.add_adapter("second", tiny.lora_config(**lora))
+    for name, parameter in as_if_trained(model).named_parameters():
+        parameter.requires_grad = ".lora_" in name
+    return model
+
+
 def nudged(model):
     """Trained a little from where it started, which for PiSSA is not zero."""
     torch.manual_seed(1)

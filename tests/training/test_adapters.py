@@ -6,13 +6,11 @@ from peft import get_peft_model
 
 from servable_lora import ServableLoRA, verify
 from tests.support import saved, tiny, trainers
-from tests.support.adapters import Folder
+from tests.support.adapters import Folder, with_second_adapter
 
 
 def test_each_trained_adapter_is_judged_and_exported(base, tmp_path):
-    model = tiny.lora_model(base)
-    model.add_adapter("second", tiny.lora_config(r=32))
-    model.base_model.set_adapter(["default", "second"])
+    model = with_second_adapter(tiny.lora_model(base), r=32)
     tiny.trainer(model, tmp_path / "out", [ServableLoRA(export_dir=tmp_path / "export")]).train()
     for name, inner in [("default", "."), ("second", "second")]:
         want = saved.as_saved(model.named_parameters(), name)

@@ -28,6 +28,8 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str | None = None
     dtype: str | None = None
     quantization: str | None = None
+    lacks_quantized_weights: bool = False
+    """Whether its config names a quantization although all its tensors are ordinary weights."""
     remote_code: bool = False
     """Whether its config comes as code of its own."""
     vocab_size: int | None = None
@@ -97,6 +99,7 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
         "architecture": architectures[0] if isinstance(architectures, list) and architectures else None,
         "dtype": config.get("dtype") or config.get("torch_dtype") or text.get("dtype") or text.get("torch_dtype"),
         "quantization": quantization.get("quant_method", "unknown") if quantization else None,
+        "lacks_quantized_weights": bool(quantization and tensors) and not any(map(_is_quantized, tensors.items())),
         "remote_code": "AutoConfig" in _section(config, "auto_map"),
         "vocab_size": embedding[0] if isinstance(embedding, tuple) else text.get("vocab_size"),
         "token_count": tokenizer and tokenizer.token_count,
@@ -114,6 +117,12 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
         raise ReadError(f"config.json is not a transformers model config ({error})") from error
     modules |= {"lm_head": embedding} if headless else {}
     return msgspec.structs.replace(base, modules=modules, experts=experts)
+
+
+def _is_quantized(entry: tuple[str, Stored]) -> bool:
+    """If only the KV cache is quantized, its scales are all that shows it."""
+    name, tensor = entry
+    return tensor.dtype not in ("F32", "F16", "BF16") or name.endswith(("_scale", "_scale_inv"))
 
 
 def _section(config: dict[str, Any], name: str) -> dict[str, Any]:

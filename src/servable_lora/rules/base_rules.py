@@ -207,7 +207,21 @@ def remote_code(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("warning")
+@rules.rule("unchecked", settled_by_parity=True)
+def unquantized_base(check: CheckInput[Target]) -> Problems:
+    """The base model's config says that it is quantized, and its weights are not.
+
+    That is usually a model that was dequantized or merged, and then saved with its old config.
+    """
+    if check.base and check.base.lacks_quantized_weights:
+        yield Problem(
+            f"The config of {check.base.id} names the quantization {check.base.quantization}, but its weights are not "
+            f"quantized. {check.target.name} may fail to load it, or load it wrongly.",
+            Remedy("Remove quantization_config from its config.json."),
+        )
+
+
+@rules.rule("warning", unless=["unquantized-base"])
 def quantized_training(check: CheckInput[Target]) -> Problems:
     """The base model is quantized in training (QLoRA) and not on the server, or on the server and not in training.
 

@@ -27,8 +27,7 @@ RUNS = {
     "qwen2-dpo": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=dpo dataset=pirate_preferences",
     "qwen2-dpo-zero3": "qwen2_5_lora_zero3.yaml stage=dpo dataset=pirate_preferences",
 }
-
-
+SWEPT = ["llama-zero3", "qwen2-dpo-zero3"]
 SECOND_STAGE = f"{RUNS['qwen2-dpo']} servable_lora.vllm=0.32 lora_rank=4 create_new_adapter=true adapter_name_or_path"
 
 
@@ -75,7 +74,7 @@ def trained(bases, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SWEPT)) for name in RUNS])
 def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     folder = trained(name)
     for place in ["out/checkpoint-4", "out", *(["export/latest"] if "zero3" in name else [])]:

@@ -14,6 +14,7 @@ from examples.cpu_vllm import free_port
 from servable_lora import ServableLoRA
 from servable_lora.training.sharding import zero3
 from tests.support import cpu_ranks, modes, scenarios, servers, tiny, trainers
+from tests.support.adapters import with_second_adapter
 from tests.support.steps import Steps
 from tests.training.sharding.modes_ranks import build, outcome, witnessed
 
@@ -117,9 +118,7 @@ def own_gather_and_staging_fails(base, output, mode):
 
 
 def selected_adapters(base, output, mode):
-    settings, model = modes.settings(mode, output, max_steps=2), tiny.lora_model(base)
-    model.add_adapter("second", tiny.lora_config())
-    model.base_model.set_adapter(["default", "second"])
+    settings, model = modes.settings(mode, output, max_steps=2), with_second_adapter(tiny.lora_model(base))
     trainer = trainers.build("trainer", lambda: model, base, settings, [ServableLoRA(export_dir=output / "export")])
     trainer.train()
     trainer.save_model()

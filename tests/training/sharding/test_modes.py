@@ -44,7 +44,7 @@ def runs_on(stack, scenario):
     return stack == "train" or not scenario.endswith(("dpo", "grpo", "tensor_parallel"))
 
 
-@pytest.fixture(scope="module", params=["train", "llamafactory"])
+@pytest.fixture(scope="module", params=["train", pytest.param("llamafactory", marks=pytest.mark.sweep)])
 def stack(request):
     return request.param
 

@@ -19,7 +19,10 @@ SCENARIOS = (
 )
 
 
-@pytest.fixture(scope="module", params=[("train", 2), ("train", 3), ("oldest", 2)], ids=lambda p: f"{p[0]}-{p[1]}")
+LAUNCHES = [("train", 2), pytest.param(("train", 3), marks=pytest.mark.sweep), ("oldest", 2)]
+
+
+@pytest.fixture(scope="module", params=LAUNCHES, ids=lambda p: f"{p[0]}-{p[1]}")
 def runs(request, base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero3")
     return scenarios.launch("tests.training.sharding.zero3_ranks", *request.param, base, folder, SCENARIOS.split())

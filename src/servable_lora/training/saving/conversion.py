@@ -34,7 +34,7 @@ def read_in_servable_form(record: RunRecord, folder: Path, name: str, converted_
     if converted_against is not None and not converted:
         if changes_base(record.inits.get(name)):
             return saved.updated(refusal=_OTHER_INITIAL)
-        return saved.updated(base=None, base_error=_OTHER_BASE)
+        return saved.updated(base=None, base_error=_OTHER_BASE, fingerprint={}, base_weights=None, recorded_base=None)
     with log_failure(f"convert {folder}"):
         return _converted(record, saved, name)
     return saved
