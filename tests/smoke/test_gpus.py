@@ -8,8 +8,13 @@ import os
 import pytest
 
 from servable_lora import Smoke, verify
+from servable_lora.artifacts.base_layers import Experts
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines.protocol import Installation
 from servable_lora.smoke import gpus, host_checks
 from servable_lora.smoke.gpus import GIB, NoRoomError, choose
+from servable_lora.smoke.local_server import choose_gpus
 from servable_lora.smoke.settings import find_python
 
 TABLE = """\
@@ -47,6 +52,45 @@ def test_the_user_s_choices_hold():
     assert choose(CARDS, GIB, named=[1], share=0.5) == ((1,), 0.5)
     with pytest.raises(NoRoomError):
         choose(CARDS, GIB, named=[0], share=0.5)
+
+
+def test_the_heads_must_split_evenly():
+    free = [CARDS[2]._replace(number=number) for number in range(8)]
+    assert len(choose(free, 300 * GIB, heads=[64, 4]).numbers) == 8
+    assert len(choose(free, GIB, heads=[32, 8], named=[0, 1, 2]).numbers) == 2
+    with pytest.raises(NoRoomError):
+        choose(free, 300 * GIB, heads=[28, 4])
+
+
+def test_the_lora_slots_of_qwen3_30b_a3b():
+    attention = {"q": (4096, 2048), "k": (512, 2048), "v": (512, 2048), "o": (2048, 4096)}
+    base = BaseModel(
+        id="qwen",
+        modules={f"{layer}.{name}": shape for layer in range(48) for name, shape in attention.items()},
+        experts={str(layer): Experts(128, (2048, 768)) for layer in range(48)},
+    )
+    slots = DEFAULT_ENGINE.with_args(["--max-lora-rank", "128"]).lora_bytes(base)
+    assert slots / GIB == pytest.approx(12.6, abs=0.05)
+    assert DEFAULT_ENGINE.with_args(["--max-lora-rank", "64", "--max-loras", "2"]).lora_bytes(base) == slots
+    assert choose(CARDS, 16 * GIB, lora=slots).share == pytest.approx((20.6 + 12.6) / 79.6, abs=0.002)
+
+
+@pytest.mark.parametrize("cards", [[], CARDS[4:]], ids=["AMD", "MIG or unified memory"])
+def test_torch_is_asked_where_nvidia_smi_shows_no_memory(monkeypatch, tmp_path, cards):
+    """The interpreter is a script that answers for a GPU of 20 GiB."""
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "[{19 * GIB}, {20 * GIB}]" > "$3"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(gpus, "find", lambda: cards)
+    installation, base = Installation(str(python), "vllm", "0.35.0"), BaseModel(id="empty")
+    choice = choose_gpus(DEFAULT_ENGINE, installation, base, Smoke("engine"), 60, only_idle=False)
+    assert choice == ((), 0.15)
+    with pytest.raises(NoRoomError):
+        choose_gpus(DEFAULT_ENGINE, installation, base, Smoke("engine"), 60, only_idle=True)
+
+    launch = DEFAULT_ENGINE.with_args(["--logprobs-mode", "raw_logits"]).launch(installation, base, choice, 1, "key")
+    assert "--tensor-parallel-size 1 --gpu-memory-utilization 0.15" in " ".join(launch.command)
+    assert "--logprobs-mode" not in launch.command
+    assert launch.variables["PATH"].split(os.pathsep)[0] == str(tmp_path)
 
 
 @pytest.mark.parametrize("setting", ["0,1", "GPU-aa,GPU-bbbb"])

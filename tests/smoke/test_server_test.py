@@ -7,12 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from examples.cpu_vllm import free_port
-from servable_lora import verify
+from servable_lora import ServableLoRA, verify
 from servable_lora.smoke import reference
-from tests.support import tiny
-from tests.support.adapters import Q_B, save_adapter
+from tests.support import servers, tiny
+from tests.support.adapters import Q_B, Folder, save_adapter
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +70,16 @@ def test_parity_with_peft_where_prompt_log_probabilities_are_refused(adapter, en
     assert all(body["cache_salt"] for route, body in relay.seen if route == "/v1/completions")
 
 
+def test_lora_on_the_head_is_measured_on_generated_tokens(base, relay, tmp_path):
+    """A GPU applies it to only one position of the prompt. The relay shows none of it there."""
+    model, tokenizer = tiny.lora_model(base, target_modules=["lm_head"]), AutoTokenizer.from_pretrained(base)
+    tiny.trainer(model, tmp_path, [ServableLoRA()], tokenizer, learning_rate=0.1).train()
+    relay.alter = lambda route, body: "prompt_logprobs" in body and body.update(model=str(base))
+    report = Folder(tmp_path / "checkpoint-4").report(smoke=relay.url)
+    assert (report.verdict, report.evidence) == ("servable", "parity")
+    assert report.smoke.parity.slope == pytest.approx(1, abs=1e-3)
+
+
 @pytest.mark.usefixtures("no_reference")
 class TestWithoutAReference:
     def test_an_effect_is_all_that_is_claimed(self, adapter, relay, monkeypatch):
@@ -111,6 +122,19 @@ class TestWithoutAReference:
     def test_an_error_on_the_adapter_s_request_is_not_blamed_on_it(self, adapter, base, relay, status):
         relay.alter = lambda route, body: body.get("model", str(base)) != str(base) and (status, "busy")
         assert adapter.outcome(smoke=relay.url) == ("inconclusive", "smoke-not-run")
+
+    @pytest.mark.parametrize(
+        ("message", "rule"), [("Call to add_lora method failed: size mismatch", "rejected"), ("busy", "not-run")]
+    )
+    def test_older_versions_reject_an_adapter_with_status_400(self, adapter, relay, message, rule):
+        relay.alter = lambda route, body: "lora_path" in body and (400, message)
+        assert adapter.outcome(smoke=relay.url)[1:] == (f"smoke-{rule}",)
+
+    @pytest.mark.parametrize("value", [14.2, -96.0, 0.0])
+    def test_logits_or_processed_log_probabilities(self, adapter, base, value):
+        with servers.serving(servers.slow_vllm(base, 0, value)) as url:
+            report = adapter.report(smoke=url)
+        assert (report.verdict, "--logprobs-mode" in report.findings[0].remedy) == ("inconclusive", True)
 
     def test_nor_is_a_server_that_has_died(self, adapter, relay):
         relay.alter = lambda route, body: (

@@ -38,7 +38,7 @@ def reply(handler, status, content):
     handler.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
 
 
-def slow_vllm(base, seconds):
+def slow_vllm(base, seconds, value=-1):
     """It answers each completion in that time, and only for one token, so a smoke test needs hundreds."""
 
     def answer(handler, done):
@@ -50,6 +50,6 @@ def slow_vllm(base, seconds):
             "/v1/models": {"data": [{"id": str(base)}]},
             "/tokenize": {"tokens": list(range(3, 131))},
         }
-        return reply(handler, 200, replies.get(handler.path, {"choices": [{"logprobs": {"token_logprobs": [-1]}}]}))
+        return reply(handler, 200, replies.get(handler.path, {"choices": [{"logprobs": {"token_logprobs": [value]}}]}))
 
     return answer

@@ -64,7 +64,7 @@ def serve(
         return
     say(shell_command(found.shown), always=True)
     command = DEFAULT_ENGINE.command_in(installed, found.argv) if installed else list(found.argv)
-    os.execvp(command[0], command)
+    os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
 
 
 def _request(found: ServePlan) -> str:

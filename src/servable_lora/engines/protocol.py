@@ -1,5 +1,6 @@
 """What the rest of the package needs from an inference engine."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -34,9 +35,15 @@ class Installation(NamedTuple):
     def is_cpu_build(self) -> bool:
         return "cpu" in self.distribution + self.version
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """As if its environment were active: the engine runs programs from there, such as `ninja`."""
+        return {"PATH": os.pathsep.join([str(Path(self.python).parent), os.environ.get("PATH", os.defpath)])}
+
 
 class GpuChoice(NamedTuple):
     numbers: tuple[int, ...]
+    """As `nvidia-smi` counts them. Empty for the first GPU that the engine sees by itself."""
     share: float
     """Of each GPU's memory."""
 
@@ -68,8 +75,8 @@ class Server(Protocol):
     def adapter(self, folder: Path, *, fused_experts: bool) -> AbstractContextManager[str]:
         """Load an adapter under a new name, give that name, and unload it afterwards."""
 
-    def log_probabilities(self, model: str, token_ids: Sequence[int]) -> list[float]:
-        """Of each token after the first."""
+    def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
+        """Of each token after the first. `with_head_lora` asks in a way that shows LoRA on `lm_head` too."""
 
 
 class Engine(Target, Protocol):
@@ -101,6 +108,9 @@ class Engine(Target, Protocol):
 
     @property
     def gpu_count(self) -> int: ...
+
+    def lora_bytes(self, base: BaseModel) -> int:
+        """The GPU memory that it sets aside for adapters as it starts."""
 
     def with_args(self, args: Sequence[str]) -> "Engine": ...
     def as_cpu_build(self) -> "Engine": ...

@@ -59,12 +59,20 @@ class Child:
             self._log.close()
 
 
-def run_script(engine: Engine, python: str, script: Path, request: object, timeout: float, what: str) -> Any:
+def run_script(
+    engine: Engine,
+    python: str,
+    script: Path,
+    request: object,
+    timeout: float,
+    what: str,
+    variables: Mapping[str, str] | None = None,
+) -> Any:
     """Give a script its request, and wait for its reply."""
     with tempfile.TemporaryDirectory() as folder:
         question, answer = Path(folder, "request.json"), Path(folder, "reply.json")
         question.write_text(json.dumps(request))
-        child = Child([python, str(script), str(question), str(answer)])
+        child = Child([python, str(script), str(question), str(answer)], variables)
         try:
             child.process.wait(timeout)
             return json.loads(answer.read_text())

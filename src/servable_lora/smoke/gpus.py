@@ -60,12 +60,17 @@ def choose(
     gpus: Sequence[Gpu],
     weights: float,
     *,
+    lora: int = 0,
+    heads: Sequence[int] = (),
     count: int | None = None,
     named: Sequence[int] | None = None,
     share: float | None = None,
     only_idle: bool = False,
 ) -> GpuChoice:
     """The fewest GPUs that hold `weights` bytes, and no more of each than that takes.
+
+    Each also needs the `lora` bytes, of which tensor parallelism splits only the smaller part. `heads` are the numbers
+    of attention heads and of key-value heads, which must be split evenly.
 
     While training runs, its peak is still to come, so only GPUs that are idle, or that the user has `named`, will do.
     """
@@ -74,15 +79,21 @@ def choose(
     else:
         allowed = [gpu for gpu in gpus if gpu.number in named]
     allowed = sorted((gpu for gpu in allowed if gpu.total), key=lambda gpu: -gpu.free)
-    for number in [count] if count else [len(named)] if named else [1, 2, 4, 8]:
+    even = [number for number in range(1, len(named or range(8)) + 1) if _splits(heads, number)]
+    for number in [count] if count else even[-1:] if named else [number for number in even if number in (1, 2, 4, 8)]:
         if len(chosen := allowed[:number]) < number:
             continue
-        wanted = share or (1.1 * weights / number + OVERHEAD) / min(gpu.total for gpu in chosen)
+        wanted = share or (1.1 * weights / number + lora + OVERHEAD) / min(gpu.total for gpu in chosen)
         if all(wanted * gpu.total <= gpu.free - (0 if share else MARGIN) for gpu in chosen):
             return GpuChoice(tuple(sorted(gpu.number for gpu in chosen)), round(wanted, 3))
     free = ", ".join(f"{gpu.free / GIB:.0f}" for gpu in allowed)
     raise NoRoomError(
-        f"The model needs about {(1.1 * weights + OVERHEAD) / GIB:.0f} GiB, and "
+        f"The model needs about {(1.1 * weights + lora + OVERHEAD) / GIB:.0f} GiB, and "
         + (f"the available GPUs have {free} GiB free." if allowed else "no GPU is free."),
         "Free a GPU, name some with --devices, or use --smoke loader, which needs none.",
     )
+
+
+def _splits(heads: Sequence[int], number: int) -> bool:
+    """Where there are fewer key-value heads than GPUs, they are copied."""
+    return all(count % number == 0 or (place > 0 and number % count == 0) for place, count in enumerate(heads))

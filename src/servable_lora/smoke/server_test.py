@@ -18,6 +18,7 @@ from servable_lora.formats.small_files import read_object
 from servable_lora.smoke import parity
 
 BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
+_LIKELIEST = (-40, 1e-3)  # the range for the log-probability of a text's likeliest token. Logits lie outside it
 
 _LOOK = "Run `servable-lora verify --smoke loader` to see which modules are used, and check the server's flags."
 
@@ -35,7 +36,8 @@ class ServerTest:
 
     def __post_init__(self) -> None:
         self._name, self._root = self.server.base_model()
-        self._bases: dict[tuple[int, ...], list[float]] = {}
+        self._bases: dict[tuple[tuple[int, ...], bool], list[float]] = {}
+        self._has_head_lora = False
 
     def probe_ids(self) -> list[int]:
         return self.server.tokenize(self._name, parity.PROBE_TEXT)[: parity.PROBE_TOKENS]
@@ -45,6 +47,7 @@ class ServerTest:
 
     def run(self, check: Check, reference: Probe | str) -> SmokeResult:
         """`reference` is the trained model's log-probabilities, or why there are none."""
+        self._has_head_lora = any(pair.module.endswith("lm_head") for pair in check.adapter.pairs)
         try:
             if isinstance(reference, Probe):
                 return self._parity(check, reference)
@@ -118,24 +121,29 @@ class ServerTest:
             )
 
     def _base(self, ids: tuple[int, ...]) -> list[float]:
-        if ids not in self._bases:
-            self._bases[ids] = self._ask_base(ids)
-        return self._bases[ids]
+        if (key := (ids, self._has_head_lora)) not in self._bases:
+            self._bases[key] = self._ask_base(ids)
+        return self._bases[key]
 
     def _ask_base(self, ids: tuple[int, ...]) -> list[float]:
         try:
-            values = self.server.log_probabilities(self._name, ids)
+            values = self.server.log_probabilities(self._name, ids, with_head_lora=self._has_head_lora)
         except HttpError as error:
             remedy = "Check that it runs the adapter's base model, and that it gives log-probabilities."
             raise NotRunError(f"The server refused a request without any adapter ({error}).", remedy) from None
-        if not all(map(math.isfinite, values)) or not any(values):
+        if not all(map(math.isfinite, values)):
             raise NotRunError("The server's base model gives no usable log-probabilities.", "Restart it in bfloat16.")
+        if not (any(values) and _LIKELIEST[0] < max(values) < _LIKELIEST[1]):
+            raise NotRunError(
+                "What the server gives as log-probabilities are not the model's own.",
+                "Use a server that was started without --logprobs-mode.",
+            )
         return values
 
     def _adapted(self, check: Check, ids: tuple[int, ...], gain: float) -> list[float]:
         folder = check.folder if gain == 1 else self._amplified(check, gain)
         with self.server.adapter(folder, fused_experts=check.layers.has_fused_experts) as name:
-            values = self.server.log_probabilities(name, ids)
+            values = self.server.log_probabilities(name, ids, with_head_lora=self._has_head_lora)
         if not all(map(math.isfinite, values)):
             raise _NotFiniteError
         return values

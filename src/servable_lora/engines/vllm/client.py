@@ -78,22 +78,26 @@ class VllmServer:
             if error.status in (404, 405):
                 raise NotRunError(
                     "The server's routes for loading adapters are switched off.",
-                    "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
+                    "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. With data parallelism, vLLM "
+                    "also needs --api-server-count 1 for that.",
                 ) from None
+            if error.status == 400 and "add_lora method failed" in str(error):  # as 0.11 and 0.13 reject an adapter
+                raise HttpError(500, str(error), from_api=error.from_api) from None
             raise
 
-    def log_probabilities(self, model: str, token_ids: Sequence[int]) -> list[float]:
+    def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
+        """On a GPU, `prompt_logprobs` applies LoRA on lm_head to only one position. From 0.35 it is refused then."""
         try:
             with _as_vllm():
-                return self._log_probabilities(model, token_ids)
+                return self._log_probabilities(model, token_ids, at_once=self._reads_prompts and not with_head_lora)
         except HttpError as error:
             if "Out of range float" in str(error):  # vLLM's JSON encoder has met NaN
                 return [math.nan] * (len(token_ids) - 1)
             raise
 
-    def _log_probabilities(self, model: str, token_ids: Sequence[int]) -> list[float]:
+    def _log_probabilities(self, model: str, token_ids: Sequence[int], *, at_once: bool) -> list[float]:
         common = {"model": model, "max_tokens": 1, "temperature": 0, "cache_salt": uuid.uuid4().hex}
-        if self._reads_prompts:
+        if at_once:
             try:
                 positions = self._complete(prompt=token_ids, prompt_logprobs=0, **common)["prompt_logprobs"][1:]
                 return [_number(at[str(id_)]["logprob"]) for at, id_ in zip(positions, token_ids[1:], strict=True)]
@@ -101,8 +105,7 @@ class VllmServer:
                 if "prompt_logprob" not in str(error):
                     raise
                 self._reads_prompts = False
-        # From 0.35, a server with LoRA on lm_head refuses that. Make it generate each token in turn.
-        steps = (
+        steps = (  # it is made to generate each token in turn
             self._complete(prompt=token_ids[:n], allowed_token_ids=[token_ids[n]], logprobs=0, **common)
             for n in range(1, len(token_ids))
         )

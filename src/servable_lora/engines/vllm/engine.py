@@ -45,6 +45,7 @@ class Vllm(VllmTarget):
     required_flags = command.required_flags
     serve_command = command.serve_command
     launch = smoke_setup.launch
+    lora_bytes = smoke_setup.lora_bytes
     loader_job = smoke_setup.loader_job
     command_in = staticmethod(command.command_in)
     secret_flags = staticmethod(secrets_in)

@@ -20,7 +20,7 @@ _REPLACED = (
     *("--distributed-executor-backend", "--kv-transfer-config", "--kv-events-config", "--otlp-traces-endpoint"),
     *("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
     *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--device-ids", "--max-num-active-seqs"),
-    *("--grpc", "-n", "-r"),
+    *("--grpc", "-n", "-r", "--logprobs-mode"),
 )
 _SMALL = ["--enforce-eager", "--max-model-len", "256", "--max-num-seqs", "4"]
 _ON_A_CPU = ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.1"]
@@ -38,6 +38,16 @@ def flags_for(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[st
     return argv
 
 
+def lora_bytes(vllm: VllmTarget, base: BaseModel) -> int:
+    """Every layer and expert gets 16-bit slots of the highest rank, whatever the adapters target (lora/layers/)."""
+    flags = vllm.flags or ServerFlags((), {})
+    layers = sum(sum(size) for size in base.modules.values() if isinstance(size, tuple))
+    experts = sum(3 * each.count * sum(each.shape or ()) for each in base.experts.values())
+    return (
+        2 * flags.max_loras * (flags.max_lora_rank * layers + (flags.max_expert_rank or flags.max_lora_rank) * experts)
+    )
+
+
 def launch(
     vllm: VllmTarget, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
 ) -> Launch:
@@ -49,12 +59,12 @@ def launch(
         argv += [*_ON_A_CPU, *(["--dtype", "float32"] if flags.dtype == "auto" else [])]
     else:
         if flags.tensor_parallel * flags.pipeline_parallel == 1:
-            argv += ["--tensor-parallel-size", str(len(gpus.numbers))]
+            argv += ["--tensor-parallel-size", str(len(gpus.numbers) or 1)]
         argv += ["--gpu-memory-utilization", str(gpus.share)]
     in_float32 = flags.dtype == "float32" or (gpus is None and flags.dtype == "auto")
     return Launch(
         command.command_in(installation, ["vllm", "serve", base.id, *argv]),
-        {**_VARIABLES, "VLLM_API_KEY": key},
+        {**_VARIABLES, **installation.variables, "VLLM_API_KEY": key},
         in_float32,
     )
 

@@ -1,6 +1,6 @@
 """What an interpreter has that vLLM's LoRA kernels need: python host.py REQUEST.json REPLY.json
 
-The request is `"packages"`, which imports nothing heavy, or `"everything"`.
+The request is `"packages"`, which imports nothing heavy, `"memory"` or `"everything"`.
 """
 
 import contextlib
@@ -50,6 +50,13 @@ def kernels() -> dict[str, Any]:
     return {}
 
 
+def memory() -> list[int]:
+    """The free and total bytes of the first GPU, of any make. Empty if there is none."""
+    import torch
+
+    return list(torch.cuda.mem_get_info(0)) if torch.cuda.is_available() else []
+
+
 def everything() -> dict[str, Any]:
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # as Triton finds the headers
     facts = {"packages": packages(), "headers": sysconfig.get_paths(scheme)["include"], "errors": {}}
@@ -63,5 +70,5 @@ def everything() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    wanted = {"packages": packages, "everything": everything}[json.loads(Path(sys.argv[1]).read_text())]
+    wanted = {each.__name__: each for each in (packages, memory, everything)}[json.loads(Path(sys.argv[1]).read_text())]
     Path(sys.argv[2]).write_text(json.dumps(wanted()))
