@@ -43,9 +43,8 @@ def lora_bytes(vllm: VllmTarget, base: BaseModel) -> int:
     flags = vllm.flags or ServerFlags((), {})
     layers = sum(sum(size) for size in base.modules.values() if isinstance(size, tuple))
     experts = sum(3 * each.count * sum(each.shape or ()) for each in base.experts.values())
-    return (
-        2 * flags.max_loras * (flags.max_lora_rank * layers + (flags.max_expert_rank or flags.max_lora_rank) * experts)
-    )
+    expert_rank = flags.max_expert_rank or flags.max_lora_rank
+    return 2 * flags.max_loras * (flags.max_lora_rank * layers + expert_rank * experts)
 
 
 def launch(
