@@ -21,6 +21,14 @@ TEXT = {
     "gemma": {"tie_word_embeddings": True},
     "gemma2": {"tie_word_embeddings": True, "attn_logit_softcapping": None, "query_pre_attn_scalar": 32},
     "gemma3_text": {"tie_word_embeddings": True, "query_pre_attn_scalar": 32},
+    "gemma4_text": {
+        "tie_word_embeddings": True,
+        "attention_k_eq_v": True,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+    },
     "phi": {"num_key_value_heads": 2},
     "phi3": {},
     "granite": {},
@@ -28,6 +36,7 @@ TEXT = {
     "cohere": {"tie_word_embeddings": True, "logit_scale": 1.0},
     "glm4": {},
     "smollm3": {},
+    "apertus": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
 }
 MULTIMODAL = {  # the text model's settings, and the rest
     "gemma3": ({"query_pre_attn_scalar": 32}, {"vision_config": _VISION, "mm_tokens_per_image": 4}),
@@ -38,6 +47,8 @@ MULTIMODAL = {  # the text model's settings, and the rest
 MIXTURES = {
     "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 48},
     "olmoe": _EXPERTS | {"num_experts": 4},
+    "qwen2_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 48},
+    "glm4_moe": _EXPERTS | {"n_routed_experts": 4, "moe_intermediate_size": 48, "first_k_dense_replace": 0},
     "mixtral": _EXPERTS | {"num_local_experts": 4},
     "gpt_oss": _EXPERTS | {"num_local_experts": 4, "intermediate_size": 96},
 }

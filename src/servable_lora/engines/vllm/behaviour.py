@@ -43,6 +43,7 @@ class VllmTarget:
     reads_patterns = _since(0, 32)  # rank_pattern and alpha_pattern (lora/peft_helper.py)
     checks_init = _since(0, 32)  # it rejects an init_lora_weights that it does not know (lora/peft_helper.py)
     scales_embedding_updates = _since(0, 34)  # by the layer's embed_scale (lora/layers/vocab_parallel_embedding.py)
+    shares_key_lora_with_values = _since(0, 34)  # under `attention_k_eq_v` (model_executor/models/gemma4.py)
     embeddings_need_flag = _since(0, 35)  # LoRA on embeddings is off by default (config/lora.py)
 
     def __str__(self) -> str:

@@ -21,6 +21,16 @@ def test_an_unknown_architecture(adapter, base, tmp_path):
     assert adapter.rename("model.layers", "model._orig_mod.layers").outcome(base=other)[1] == "unmatched-module"
 
 
+def test_keys_that_are_also_values(tmp_path):
+    base = zoo.save("gemma4_text", tmp_path / "base")
+    adapter = save_adapter(base, tmp_path / "adapter")
+    assert adapter.outcome(vllm="0.33") == ("unservable", "shared-key-value")
+    assert adapter.outcome(vllm="0.34") == ("servable",)
+    assert save_adapter(base, tmp_path / "sliding", layers_to_transform=[0], target_modules=["k_proj"]).outcome(
+        vllm="0.33"
+    ) == ("servable",)
+
+
 def test_a_version_before_the_records(adapter):
     assert adapter.outcome(vllm="0.8.5") == ("inconclusive", "unknown-architecture")
 

@@ -77,6 +77,25 @@ def large_vocabulary(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
+@rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
+def shared_key_value(check: CheckInput[VllmTarget]) -> Problems:
+    """The adapter is on a `k_proj` that also gives its layer's values, as in Gemma 4 with `attention_k_eq_v`.
+
+    Before 0.34, vLLM copies the base weights of `k_proj` to the values, but applies its LoRA to the keys alone.
+    """
+    if check.target.shares_key_lora_with_values or not (check.base and check.base.settings.get("attention_k_eq_v")):
+        return
+    on_keys = (each for each in check.layers.nonzero("applied") if each.in_base and each.served_name.endswith("k_proj"))
+    layers = check.layers.base_modules
+    if pairs := [each.pair for each in on_keys if each.served_name.replace("k_proj", "v_proj") not in layers]:
+        yield Problem(
+            f"{among_modules(check, pairs)} give both the keys and the values of their layer (attention_k_eq_v). "
+            f"{check.target} applies their LoRA only to the keys.",
+            Remedy("Serve it with vLLM 0.34 or later, or train again without k_proj in target_modules.", MERGE),
+            keys_of(pairs),
+        )
+
+
 @rules.rule("warning", unless=[*NO_TEXT_LORA, "missing-flag"])
 def tower_lora(check: CheckInput[VllmTarget]) -> Problems:
     """The adapter changes a vision or audio encoder, or its connector. vLLM's support for that is experimental.
