@@ -82,7 +82,12 @@ _BOTH = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 MIXTURE = {
     "fused": (_BOTH, None),
     "fused, down alone": ({"target_parameters": ["experts.down_proj"]}, None),
+    "fused, gate and up alone": (
+        {"target_parameters": ["experts.gate_up_proj"], "rank_pattern": {"gate_up_proj": 5}},
+        None,
+    ),
     "fused, patterns": (_BOTH | {"rank_pattern": {"gate_up_proj": 14}, "alpha_pattern": {"gate_up_proj": 7}}, None),
+    "router": ({"target_parameters": ["gate.weight", "router.weight"]}, None),
     "per expert": (_BOTH, _split_experts),
     "per expert, one missing": (_BOTH, lambda a: _without(_split_experts(a), "experts.2.")),
     "per expert, no up": (_BOTH, lambda a: _without(_split_experts(a), "up_proj")),

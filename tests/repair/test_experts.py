@@ -1,4 +1,4 @@
-"""No engine runs LoRA on experts without a GPU, so these compare dense updates and PEFT's forward pass."""
+"""These compare dense updates and PEFT's forward pass. `differential/test_kernels.py` gives the results to vLLM."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def peft_s_updates(base, adapter):
     return {name: (weight - before[name]).data for name, weight in merged.named_parameters() if name.endswith("_proj")}
 
 
-@pytest.mark.parametrize("kind", ["fused", "fused, down alone", "fused, patterns"])
+@pytest.mark.parametrize("kind", ["fused", "fused, down alone", "fused, gate and up alone", "fused, patterns"])
 @pytest.mark.parametrize(
     ("name", "parts"), [("qwen3_moe", ["gate_proj", "up_proj", "down_proj"]), ("mixtral", ["w1", "w3", "w2"])]
 )

@@ -1,9 +1,12 @@
+import ast
+import re
+
 import pytest
 from peft import IA3Config, get_peft_model
 
 from servable_lora import PreflightError, ServableLoRA
 from servable_lora.engines import choice
-from tests.support import saved, tiny
+from tests.support import saved, tiny, zoo
 from tests.support.adapters import Folder
 
 
@@ -73,6 +76,23 @@ def test_an_inferred_version_warns_where_a_given_one_stops(tmp_path, caplog, mon
     tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA()], max_steps=2).train()
     assert "qkv_proj" in caplog.text
     assert saved.manifest(tmp_path / "checkpoint-2")["target"]["source"] == "installed"
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "olmoe"])
+def test_lora_on_an_ignored_router_stops_with_settings_that_work(tmp_path, architecture):
+    base = zoo.save(architecture, tmp_path / "base")
+
+    def train(**lora):
+        model = tiny.lora_model(base, lora_dropout=0, **lora)
+        tiny.trainer(model, tmp_path, [ServableLoRA(vllm="0.35")], max_steps=2).train()
+
+    with pytest.raises(PreflightError, match=r"ignores .*mlp\.gate") as stopped:
+        train(target_modules="all-linear")
+    advice = {name: ast.literal_eval(text) for name, text in re.findall(r"(target_\w+)=(\[.*?\])", str(stopped.value))}
+    train(**advice)
+    adapter = Folder(tmp_path / "checkpoint-2")
+    assert adapter.outcome(vllm="0.35") == ("servable",)
+    assert {name.split(".")[6] for name in adapter.tensors} == {"q_proj", "k_proj", "v_proj", "o_proj", "experts"}
 
 
 def test_a_base_that_was_never_saved_is_inconclusive(base, tmp_path):

@@ -139,6 +139,8 @@ class Built:
         language = tuple(manager.mm_mapping.language_model) if multimodal else ("",)
         # Llama 4 reorders the rows of these weights as it loads them, so reaching the layer is not enough.
         reorders = any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules())
+        # A runner of experts calls the router that it was given, which is the layer without LoRA.
+        routers = {id(getattr(m, "gate", None)) for m in model.modules() if type(m).__name__.endswith("MoERunner")}
         for name, layer in manager.modules.items():
             if isinstance(layer, layers.FusedMoEWithLoRA):
                 continue
@@ -147,6 +149,8 @@ class Built:
                     yield part, "embedding"
                 elif part.endswith("kv_b_proj") and not hasattr(layer, "apply_mla_absorbed_kv_b_lora"):
                     yield part, "ignored"  # latent attention decodes with a copy of the base's weight
+                elif id(layer.base_layer) in routers or part.endswith("conv1d"):  # a kernel reads the latter's weight
+                    yield part, "ignored"
                 elif len(users[id(layer.base_layer)]) > 1 or (reorders and part.endswith(("q_proj", "k_proj"))):
                     yield part, None
                 else:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -51,7 +51,7 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     """Those that are set, and that no known release of PEFT has."""
 
     def rank(self, module: str) -> int:
-        return self._ranks.get(_pattern_name(module), self.r) if self.rank_pattern else self.r
+        return self._ranks.get(self._pattern_name(module), self.r) if self.rank_pattern else self.r
 
     @property
     def max_rank(self) -> int:
@@ -62,8 +62,21 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
         rank = self.r if module is None else self.rank(module)
         alpha = self.lora_alpha
         if module is not None and self.alpha_pattern:
-            alpha = self._alphas.get(_pattern_name(module), alpha)
+            alpha = self._alphas.get(self._pattern_name(module), alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def full_name(self, module: str, others: Container[str] = ()) -> str:
+        """PEFT names LoRA on the experts' `gate_up_proj` `experts.base_layer`, but `experts` if down_proj has none."""
+        inner = f"{module}.base_layer"
+        return inner if self._targets_only_gate_up and module.endswith(".experts") and inner not in others else module
+
+    @cached_property
+    def _targets_only_gate_up(self) -> bool:
+        parameters = {target.rpartition(".")[2] for target in self.target_parameters or ()}
+        return "gate_up_proj" in parameters and "down_proj" not in parameters
+
+    def _pattern_name(self, module: str) -> str:
+        return ".".join(keys.fused_experts(self.full_name(module)) or [module])
 
     @cached_property
     def _ranks(self) -> Patterns[int]:
@@ -81,10 +94,6 @@ MERGEABLE_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices")
 def changes_base(init: object) -> bool:
     """Whether this `init_lora_weights` moves a part of the base model's weights into the adapter."""
     return isinstance(init, str) and init.lower().startswith(("pissa", "olora", "corda", "astra", "lora_ga"))
-
-
-def _pattern_name(module: str) -> str:
-    return ".".join(keys.fused_experts(module) or [module])
 
 
 # Every field of PEFT's `LoraConfig` is a field of ours, a variant or irrelevant. A test holds these lists to that.

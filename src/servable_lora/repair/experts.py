@@ -55,7 +55,7 @@ def with_layout(adapter: EditableAdapter, parts: Sequence[str] | None) -> dict[s
         (update,), layer = updates.unpack(adapter, [placed.pair]).values(), keys.expert_layer(placed.pair.module) or ""
         if swapped:
             update = Update(update.b.transpose(0, 2, 1), update.a.transpose(0, 2, 1), update.scale)
-        layers[layer][placed.pair.module], sizes[layer] = update, placed.experts
+        layers[layer][check.layers.full_name(placed.pair.module)], sizes[layer] = update, placed.experts
     interleaved = check.base is not None and check.base.architecture == "GptOssForCausalLM"
     for layer, group in layers.items():
         experts = sizes[layer]

@@ -99,7 +99,8 @@ def pack(adapter: EditableAdapter, updates: Mapping[str, Update], replaced: Cont
 def update_target_modules(adapter: EditableAdapter) -> None:
     """Make the config name just the modules that the tensors are for, so that PEFT loads the result too."""
     modules = {keys.without_prefix(parts[0]) for key in adapter.tensors if (parts := keys.split_lora_key(key))}
-    fused = {module: halves for module in modules if (halves := keys.fused_experts(module))}
+    config = adapter.check.config
+    fused = {module: halves for module in modules if (halves := keys.fused_experts(config.full_name(module, modules)))}
     plain = {expert[2] if (expert := keys.split_expert(module)) else module for module in modules - fused.keys()}
     adapter.fields |= {
         "target_modules": sorted(plain),

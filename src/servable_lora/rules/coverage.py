@@ -67,7 +67,7 @@ def _targeted(config: LoraConfig, names: list[str]) -> Iterator[str]:
     )
     wanted = [wanted] if isinstance(wanted, int) else wanted
     for name in names:
-        if fused := keys.fused_experts(name):
+        if fused := keys.fused_experts(config.full_name(name)):
             yield from [name] * bool(_matches(config.target_parameters, [".".join(fused)]))
         elif name in chosen and not any(f".{saved}." in f".{name}." for saved in config.modules_to_save or ()):
             is_named = isinstance(targets, str) or name in (targets or ())

@@ -175,7 +175,8 @@ def rejected_module(check: CheckInput[Target]) -> Problems:
 def ignored_module(check: CheckInput[Target]) -> Problems:
     """The layer exists, but this version of the server cannot apply LoRA to it. It applies the rest of the adapter.
 
-    Phi-3's `qkv_proj` in vLLM 0.35 is one such layer.
+    In vLLM 0.35, Phi-3's `qkv_proj` is one such layer. Another is the router (`mlp.gate`) of Qwen3-MoE and of several
+    other mixtures of experts, which `target_modules="all-linear"` includes.
     """
 
     def is_ignored(placed: Placement) -> bool:
@@ -186,12 +187,21 @@ def ignored_module(check: CheckInput[Target]) -> Problems:
         yield Problem(
             f"{check.target} loads the adapter but ignores {among_modules(check, pairs)}.",
             Remedy(
-                "To serve an adapter, train again without these modules in target_modules, or try another version of "
+                f"To serve an adapter, train again {_without(check, pairs)}, or try another version of "
                 f"{check.target.name}.",
                 MERGE,
             ),
             keys_of(pairs),
         )
+
+
+def _without(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
+    """PEFT moves a router from `target_modules` to `target_parameters`, which `exclude_modules` does not affect."""
+    modules, parameters = check.config.target_modules, check.config.target_parameters or []
+    kept = sorted(name for name in parameters if not any(f".{p.module}.weight".endswith(f".{name}") for p in pairs))
+    if len(kept) == len(parameters) or not isinstance(modules, list) or not (modules or kept):
+        return "without these modules in target_modules"
+    return f"with target_modules={sorted(modules)} and target_parameters={kept}"
 
 
 @rules.rule("unchecked", unless=[*NO_TEXT_LORA, "unmatched-module", "ignored-module"], settled_by_parity=True)

@@ -57,8 +57,16 @@ class LayerMap:
         """Of the pairs that are two matrices. Other rules account for the rest."""
         return [self.place(pair) for pair in self.adapter.pairs if pair.is_matrices]
 
+    @cached_property
+    def _modules(self) -> set[str]:
+        return {pair.module for pair in self.adapter.pairs}
+
+    def full_name(self, module: str) -> str:
+        config = self.adapter.config
+        return config.full_name(module, self._modules) if config and config.target_parameters else module
+
     def place(self, pair: LoraPair) -> Placement:
-        name, base, layout = self.served_name(pair.module), self.base, self.layout
+        name, base, layout = self.served_name(self.full_name(pair.module)), self.base, self.layout
         support = layout.support(name, tied=base.tied_embeddings) if layout and base else None
         if pair.embedding and support == "embedding" and layout and not layout.knows_embedding_scale:
             support = None

@@ -62,7 +62,7 @@ def partial_experts(check: CheckInput[VllmTarget]) -> Problems:
         else:
             continue
         found = {placed.served_name for placed in group}
-        missing += [name for name in wanted if name not in found]
+        missing += [".".join(keys.fused_experts(name) or [name]) for name in wanted if name not in found]
     if missing:
         yield Problem(
             f"There are no LoRA weights for {some(missing)}. vLLM needs them for every projection of a layer's "

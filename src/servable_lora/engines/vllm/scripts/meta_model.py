@@ -33,6 +33,11 @@ _ids = itertools.count(1)  # vLLM answers True for an id that it has tried befor
 
 def prepare() -> None:
     """Import vLLM so that it builds models on a machine on which it cannot run them."""
+    import_for_cpu()
+    _wrap_experts_without_kernels()
+
+
+def import_for_cpu() -> None:
     os.environ.update(ENVIRONMENT)
     import torch
     import vllm.platforms
@@ -48,16 +53,15 @@ def prepare() -> None:
             setattr(torch.ops._C, kernel, None)
     registry: Any = importlib.import_module("vllm.model_executor.models.registry")
     registry._run_in_subprocess = lambda inspect_class: inspect_class()  # a second start of Python, to spare a GPU
-    _wrap_experts_without_kernels()
+    with contextlib.suppress(ImportError):
+        triton = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
+        triton.TritonExperts._supports_current_device = staticmethod(lambda: True)
 
 
 def _wrap_experts_without_kernels() -> None:
     """The experts' LoRA layer ends its constructor by choosing a GPU kernel. It takes weights without one."""
     from vllm.lora.layers import FusedMoEWithLoRA
 
-    with contextlib.suppress(ImportError):
-        triton = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
-        triton.TritonExperts._supports_current_device = staticmethod(lambda: True)
     construct = FusedMoEWithLoRA.__init__
 
     def without_kernel(self: Any, base_layer: Any) -> None:
@@ -69,18 +73,16 @@ def _wrap_experts_without_kernels() -> None:
     FusedMoEWithLoRA.set_mapping = lambda self, wrapper: None
 
 
-def build(model: str, options: dict[str, Any]) -> Any:
-    """vLLM's LoRA worker around the model. `options` are `EngineArgs` fields, and those that it lacks are dropped."""
+@contextlib.contextmanager
+def configured(model: str, options: dict[str, Any]) -> Iterator[Any]:
+    """vLLM's config, on one rank. `options` are `EngineArgs` fields, and those that it lacks are dropped."""
     import torch
     from vllm import distributed
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
-    from vllm.model_executor.model_loader.utils import initialize_model
 
-    fields = {field.name for field in dataclasses.fields(EngineArgs)}
+    fields = {field.name for field in dataclasses.fields(EngineArgs)} - {"enable_tower_connector_lora"}
     options = {name: value for name, value in options.items() if name in fields}
-    towers = options.pop("enable_tower_connector_lora", False)
     fixed = {"enable_lora": True, "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 64}
     config = EngineArgs(model, **{"dtype": "bfloat16", **fixed, **options}).create_engine_config()
     with set_current_vllm_config(config):
@@ -88,15 +90,49 @@ def build(model: str, options: dict[str, Any]) -> Any:
             distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/group", 0, backend="gloo")
         distributed.destroy_model_parallel()  # the groups depend on the model: only experts get an expert group
         distributed.ensure_model_parallel_initialized(1, 1)
-        with torch.device("meta"), _with_towers() if towers else contextlib.nullcontext():
-            network = initialize_model(config)
-            network.requires_grad_(False)
-            padding = "embedding_padding_modules" in inspect.signature(LRUCacheWorkerLoRAManager).parameters
-            arguments = [network.embedding_modules, *([network.embedding_padding_modules] if padding else [])]
-            worker = LRUCacheWorkerLoRAManager(config, torch.device("meta"), *arguments)
-            takes_config = "vllm_config" in inspect.signature(worker.create_lora_manager).parameters
-            worker.create_lora_manager(network, *([config] if takes_config else []))
+        yield config
+
+
+def with_lora(config: Any, network: Any, device: Any) -> Any:
+    """vLLM's LoRA worker around the model."""
+    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+    padding = "embedding_padding_modules" in inspect.signature(LRUCacheWorkerLoRAManager).parameters
+    arguments = [network.embedding_modules, *([network.embedding_padding_modules] if padding else [])]
+    worker = LRUCacheWorkerLoRAManager(config, device, *arguments)
+    takes_config = "vllm_config" in inspect.signature(worker.create_lora_manager).parameters
+    worker.create_lora_manager(network.requires_grad_(False), *([config] if takes_config else []))
     return worker
+
+
+def build(model: str, options: dict[str, Any]) -> Any:
+    import torch
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    towers = options.get("enable_tower_connector_lora") and hasattr(EngineArgs, "enable_tower_connector_lora")
+    with (
+        configured(model, options) as config,
+        torch.device("meta") as device,
+        _with_towers() if towers else contextlib.nullcontext(),
+    ):
+        # Some constructors read a number from a tensor, such as Apertus's activation.
+        to_cpu = torch.Tensor.cpu
+        with mock.patch.object(
+            torch.Tensor, "cpu", lambda t: t.new_ones(t.shape, device="cpu") if t.is_meta else to_cpu(t)
+        ):
+            network = initialize_model(config)
+        _name_the_experts(network, config.model_config.hf_text_config.model_type)
+        return with_lora(config, network, device)
+
+
+def _name_the_experts(network: Any, model_type: str) -> None:
+    """The Transformers back end learns from the weights, which are not loaded here, whether they are w1, w2 and w3."""
+    for module in network.modules():
+        if hasattr(module, "_is_mixtral_format"):
+            conversions = importlib.import_module("transformers.conversion_mapping")
+            steps = conversions.get_checkpoint_conversion_mapping(model_type) or ()
+            module._is_mixtral_format = any(".w1." in name for step in steps for name in step.source_patterns)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,135 @@
+"""A forward pass through the official vLLM's model and GPU LoRA kernels, which Triton's interpreter runs on a CPU.
+
+    python kernels.py REQUEST.json REPLY.json      (in vLLM's interpreter)
+
+Attention and the compiled helpers that route tokens to experts are written in torch here. None reads an adapter.
+"""
+
+import itertools
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+os.environ["TRITON_INTERPRET"] = "1"
+sys.path[0] = str(Path(__file__).parents[2] / "src/servable_lora/engines/vllm/scripts")  # in place of our `vllm.py`
+
+import meta_model
+
+meta_model.import_for_cpu()
+
+import torch
+from vllm import _custom_ops as ops
+from vllm.config import model as model_config
+from vllm.forward_context import set_forward_context
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.model_loader import get_model
+from vllm.platforms import current_platform
+from vllm.v1.worker.workspace import init_workspace_manager
+
+CPU = torch.device("cpu")
+OPTIONS = {
+    "dtype": "float16",
+    "compilation_config": {"custom_ops": ["none"]},
+    "max_num_seqs": 64,
+    "max_num_batched_tokens": 64,
+}
+numbers = itertools.count(1)
+
+
+def attention(self, query, key, value, *_, **__):
+    q, k, v = (
+        each.reshape(len(each), heads, -1).transpose(0, 1).float().repeat_interleave(self.num_heads // heads, 0)
+        for each, heads in [(query, self.num_heads), (key, self.num_kv_heads), (value, self.num_kv_heads)]
+    )
+    scores = q @ k.mT * self.impl.scale
+    if cap := getattr(self.impl, "logits_soft_cap", None):
+        scores = (scores / cap).tanh() * cap
+    scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    if (sinks := getattr(self.impl, "sinks", None)) is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(query), 1)], -1)
+    return (scores.softmax(-1)[..., : len(query)] @ v).transpose(0, 1).flatten(1).to(query.dtype)
+
+
+def topk_softmax(weights, ids, _, logits, renormalize=False, *__, **___):
+    top = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
+    ids.copy_(top.indices)
+
+
+def align(chosen, experts, block, sorted_ids, expert_ids, total, *_, **__):
+    """Group the choices by expert, and fill each group up to whole blocks."""
+    sorted_ids.fill_(chosen.numel())
+    expert_ids.fill_(-1)
+    used = 0
+    for expert in range(experts):
+        places = (chosen.flatten() == expert).nonzero()[:, 0]
+        blocks = -(-len(places) // block)
+        sorted_ids[used * block : used * block + len(places)] = places
+        expert_ids[used : used + blocks] = expert
+        used += blocks
+    total.fill_(used * block)
+
+
+def align_by_adapter(chosen, token_slots, experts, block, slots, _, __, sorted_ids, expert_ids, totals, *___):
+    for slot in range(slots):
+        own = chosen.masked_fill(token_slots[: len(chosen), None] != slot, -1)
+        align(own, experts, block, sorted_ids.view(slots, -1)[slot], expert_ids.view(slots, -1)[slot], totals[slot])
+
+
+def silu_and_mul(output, both):
+    gate, up = both.chunk(2, -1)
+    output.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def swigluoai_and_mul(output, both, alpha=1.702, limit=7.0):
+    gate, up = both[..., ::2].clamp(max=limit), both[..., 1::2].clamp(-limit, limit)
+    output.copy_((up + 1) * gate * (alpha * gate).sigmoid())
+
+
+def log_probabilities(config, worker, tokens, path=None, fused_experts=False):
+    number = next(numbers) if path else 0
+    requests = {LoRARequest(str(number), number, path, is_3d_lora_weight=fused_experts)} if path else set()
+    model, ids = worker._adapter_manager.model, torch.tensor(tokens)
+    try:
+        worker.set_active_adapters(requests, LoRAMapping([number] * len(ids), [number] * len(ids), is_prefill=True))
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+    else:
+        with torch.no_grad(), set_forward_context(None, config, num_tokens=len(ids)):
+            embedded = model.embed_input_ids(ids) if config.model_config.is_multimodal_model else None
+            hidden = model(input_ids=ids, positions=torch.arange(len(ids)), inputs_embeds=embedded)
+            logits = model.compute_logits(hidden)[:-1].float()
+        return {"log_probabilities": logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()}
+    finally:
+        worker.remove_all_adapters()
+
+
+def run(model, options, tokens, adapters):
+    """The base model's result, and then each adapter's."""
+    with meta_model.configured(model, OPTIONS | options) as config:
+        worker = meta_model.with_lora(config, get_model(vllm_config=config), CPU)
+        return [log_probabilities(config, worker, tokens, **adapter) for adapter in [{}, *adapters]]
+
+
+def main(request, reply):
+    type(current_platform).get_punica_wrapper = lambda _: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+    Attention.forward = attention
+    model_config._FLOAT16_NOT_SUPPORTED_MODELS.clear()  # at this size they do not overflow
+    ops.topk_softmax, ops.moe_align_block_size, ops.moe_lora_align_block_size = topk_softmax, align, align_by_adapter
+    ops.moe_sum = lambda parts, output: output.copy_(parts.sum(1))
+    torch.ops._C.silu_and_mul, torch.ops._C.swigluoai_and_mul = silu_and_mul, swigluoai_and_mul
+    init_workspace_manager(CPU)
+    replies = []
+    for job in json.loads(Path(request).read_text()):
+        try:
+            replies.append(run(**job))
+        except Exception:
+            replies.append(traceback.format_exc())
+    Path(reply).write_text(json.dumps(replies))
+
+
+main(*sys.argv[1:])
