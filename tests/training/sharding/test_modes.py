@@ -163,7 +163,7 @@ def test_a_fault_of_ours_on_rank_0_costs_no_checkpoint(runs, fault):
         saved.assert_holds(folder / f"checkpoint-{step}", saved.as_saved(seen["checkpoints"][step]))
         assert (folder / f"checkpoint-{step}/trainer_state.json").exists()
     errors = [line for line in seen["log"] if line.startswith("ERROR Could not")]
-    assert len(errors) == (3 if fault == "disk" else 2)  # the last manifest is written again, with the probe
+    assert len(errors) == (3 if "disk" in fault else 2)  # the last manifest is written again, with the probe
 
 
 def test_if_one_rank_cannot_wrap_the_save_methods_none_does(runs):
