@@ -26,6 +26,17 @@ def _zero_tower(model):
             parameter.data.zero_()
 
 
+def _zero_in_experts(module, part):
+    """For a run that did not train this part of the experts' lora_B."""
+
+    def zero(model):
+        for name, parameter in model.named_parameters():
+            if re.search(rf"experts\.{module}lora_B", name):
+                parameter.data[part] = 0
+
+    return {"after": zero}
+
+
 def _split_experts(adapter):
     """The per-expert layout of the same update, as transformers 4 models gave it."""
     tensors, r = adapter.tensors, adapter.config["r"]
@@ -87,11 +98,21 @@ MIXTURE = {
         None,
     ),
     "fused, patterns": (_BOTH | {"rank_pattern": {"gate_up_proj": 14}, "alpha_pattern": {"gate_up_proj": 7}}, None),
-    "router": ({"target_parameters": ["gate.weight", "router.weight"]}, None),
     "per expert": (_BOTH, _split_experts),
-    "per expert, one missing": (_BOTH, lambda a: _without(_split_experts(a), "experts.2.")),
-    "per expert, no up": (_BOTH, lambda a: _without(_split_experts(a), "up_proj")),
+    "per expert, one missing": (
+        _BOTH | _zero_in_experts(".*", (..., slice(2, None, 4))),
+        lambda a: _without(_split_experts(a), "experts.2."),
+    ),
+    "per expert, no up": (
+        _BOTH | _zero_in_experts("base_layer.", slice(48, None)),
+        lambda a: _without(_split_experts(a), "up_proj"),
+    ),
 }
+
+
+ROUTER = {
+    "router": ({"target_parameters": ["gate.weight", "router.weight"]}, None)
+}  # it loads even where it is ignored
 
 
 @dataclass
@@ -111,7 +132,7 @@ def kinds_for(architecture, *, engine):
     kinds = ANY_MODEL | (NEEDS_OUTPUTS if engine else {})
     if architecture in zoo.MULTIMODAL:
         return kinds | MULTIMODAL | ({} if engine else NEEDS_IMAGES)
-    return kinds | TEXT_MODEL | (MIXTURE if architecture in zoo.MIXTURES else {})
+    return kinds | TEXT_MODEL | (MIXTURE | (ROUTER if engine else {}) if architecture in zoo.MIXTURES else {})
 
 
 def make(base, folder, kinds):

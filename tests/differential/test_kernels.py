@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 VERSION = "0.35"
 SCRIPT = systems.ROOT / "tests/support/kernels.py"
 SERVER = "--enable-lora --max-lora-rank 16 --enable-lora-embedding-modules"
-KINDS = ["plain", "embedding", "head", "patterns", "compiled", "text names", *samples.MIXTURE]
+KINDS = ["plain", "embedding", "head", "patterns", "compiled", "text names", *samples.MIXTURE, *samples.ROUTER]
 SAMPLE = {"olmoe": ["router", "per expert", "fused, gate and up alone"]}
 TOLERANCE = 0.02
 """Of the adapter's effect. In float16, rounding can change a router's choice, so experts get five times that."""
@@ -27,6 +27,8 @@ def compare(kinds_by_architecture, folder):
         base, rows = zoo.save(name, folder / name / "base"), []
         server = {"vllm": VERSION, "vllm_args": SERVER + " --language-model-only" * (name in zoo.MULTIMODAL)}
         kinds = {kind: how for kind, how in samples.kinds_for(name, engine=True).items() if kind in wanted}
+        if name == "gpt_oss":  # the samples split gate and up into halves, and this model interleaves them
+            kinds = {kind: how for kind, how in kinds.items() if not kind.startswith("per expert")}
         for sample in samples.make(base, folder / name, kinds):
             path, out = sample.adapter.path, folder / name / f"fixed {sample.name}"
             rows.append((sample.name, path, verdict := sample.adapter.report(**server).verdict, sample))
@@ -71,7 +73,7 @@ def test_a_sample(tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize("part", range(5))  # so that each process stays within its time limit
 def test_every_architecture(tmp_path, part):
-    results = compare(dict.fromkeys(zoo.NAMES[part::5], KINDS), tmp_path)
+    results = compare(dict.fromkeys([*zoo.NAMES, *zoo.WITH_SHARED_EXPERTS][part::5], KINDS), tmp_path)
     print(*(f"{name}, {kind}: {verdict}, {error:.4f}" for (name, kind), (verdict, error) in results.items()), sep="\n")
     assert disagreements(results) == {}
     assert "servable" in {verdict for verdict, _ in results.values()}

@@ -6,7 +6,7 @@ from peft import PeftModel
 
 from tests.differential import samples
 from tests.support import tiny, zoo
-from tests.support.repairs import dense_updates, fixed
+from tests.support.repairs import dense_updates, fixed, refusal
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,13 @@ def test_missing_experts_become_zeros(bases, tmp_path):
     before, after = dense_updates(adapter), dense_updates(fixed(adapter.path, tmp_path / "out")[0])
     assert len(after) == len(before) + 6
     torch.testing.assert_close(after, {name: before.get(name, 0 * update) for name, update in after.items()})
+
+
+def test_experts_that_the_config_targets_were_lost_and_do_not_become_zeros(bases, tmp_path):
+    adapter = sample(bases["qwen3_moe"], tmp_path, "per expert, one missing").adapter
+    adapter.configure(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"], target_parameters=None)
+    assert "missing-module" in adapter.outcome()
+    assert "experts.2.down_proj" in refusal(adapter.path, tmp_path / "out")
 
 
 def test_factors_whose_roles_an_older_peft_swapped(bases, tmp_path):

@@ -52,6 +52,12 @@ def test_a_base_whose_config_alone_is_quantized(adapter, base, tmp_path):
     assert adapter.outcome(base=config.parent) == ("inconclusive", "unquantized-base")
 
 
+def test_a_base_whose_config_has_another_vocabulary_size(adapter, base, tmp_path):
+    config = shutil.copytree(base, tmp_path / "base") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 258}))
+    assert adapter.outcome(base=config.parent) == ("inconclusive", "base-vocab-size")
+
+
 def test_an_adapter_given_as_the_base(adapter):
     assert adapter.outcome(base=adapter.path) == ("unservable", "adapter-as-base")
 

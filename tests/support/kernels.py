@@ -25,6 +25,7 @@ from vllm.config import model as model_config
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.activation import XIELU
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
@@ -111,7 +112,10 @@ def log_probabilities(config, worker, tokens, path=None, fused_experts=False):
 def run(model, options, tokens, adapters):
     """The base model's result, and then each adapter's."""
     with meta_model.configured(model, OPTIONS | options) as config:
-        worker = meta_model.with_lora(config, get_model(vllm_config=config), CPU)
+        network = get_model(vllm_config=config)
+        for activation in (module for module in network.modules() if isinstance(module, XIELU)):
+            activation.half()  # it is built in bfloat16, whatever the model's type
+        worker = meta_model.with_lora(config, network, CPU)
         return [log_probabilities(config, worker, tokens, **adapter) for adapter in [{}, *adapters]]
 
 

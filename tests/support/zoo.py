@@ -52,7 +52,9 @@ MIXTURES = {
     "mixtral": _EXPERTS | {"num_local_experts": 4},
     "gpt_oss": _EXPERTS | {"num_local_experts": 4, "intermediate_size": 96},
 }
-NAMES = [*TEXT, *MULTIMODAL, *MIXTURES]
+# PEFT takes the names of a shared expert's layers to mean all experts, so not every kind of sample can be made.
+WITH_SHARED_EXPERTS = ["qwen2_moe", "glm4_moe"]
+NAMES = [name for name in (*TEXT, *MULTIMODAL, *MIXTURES) if name not in WITH_SHARED_EXPERTS]
 
 
 def save(name, folder):

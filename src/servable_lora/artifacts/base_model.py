@@ -33,6 +33,8 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     remote_code: bool = False
     """Whether its config comes as code of its own."""
     vocab_size: int | None = None
+    """The rows of its embedding."""
+    config_vocab_size: int | None = None
     token_count: int | None = None
     """The size of its tokenizer, which need not equal `vocab_size`."""
     chat_templates: tuple[str, ...] | None = None
@@ -102,6 +104,7 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
         "lacks_quantized_weights": bool(quantization and tensors) and not any(map(_is_quantized, tensors.items())),
         "remote_code": "AutoConfig" in _section(config, "auto_map"),
         "vocab_size": embedding[0] if isinstance(embedding, tuple) else text.get("vocab_size"),
+        "config_vocab_size": text.get("vocab_size"),
         "token_count": tokenizer and tokenizer.token_count,
         "chat_templates": tokenizer and tokenizer.templates,
         "eos_token": tokenizer and tokenizer.eos_token,

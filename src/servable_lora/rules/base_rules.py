@@ -221,6 +221,17 @@ def unquantized_base(check: CheckInput[Target]) -> Problems:
         )
 
 
+@rules.rule("unchecked", settled_by_parity=True)
+def base_vocab_size(check: CheckInput[Target]) -> Problems:
+    """The base model's `vocab_size` is not the number of its embedding's rows. Few models can be loaded like that."""
+    if (base := check.base) and base.config_vocab_size not in (None, base.vocab_size):
+        yield Problem(
+            f"The config of the base model has vocab_size {base.config_vocab_size}, but its embedding has "
+            f"{base.vocab_size} rows. {check.target.name} may fail to start.",
+            Remedy("Use the config.json that was saved with these weights."),
+        )
+
+
 @rules.rule("warning", unless=["unquantized-base"])
 def quantized_training(check: CheckInput[Target]) -> Problems:
     """The base model is quantized in training (QLoRA) and not on the server, or on the server and not in training.

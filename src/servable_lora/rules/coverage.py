@@ -1,6 +1,7 @@
 """Which layers of the base model the config targets, although the adapter has no tensors for them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from servable_lora.artifacts import keys
@@ -37,7 +38,22 @@ def missing_modules(layers: LayerMap, new_names: Mapping[str, str] = {}) -> list
             shared if isinstance(shared, int) and name.endswith(("k_proj", "v_proj")) else 0
         )
 
-    return sorted(set(_targeted(config, list(filter(is_built, _absent(layers, reached))))))
+    absent = [*filter(is_built, _absent(layers, reached)), *_absent_experts(layers)]
+    return sorted(set(_targeted(config, absent)))
+
+
+def _absent_experts(layers: LayerMap) -> Iterator[str]:
+    """In layers that have LoRA weights for each expert, the experts that lack a projection that others have."""
+    if layers.adapter.lora.target_modules == "all-linear":
+        return
+    found, counts = defaultdict(set), {}
+    for placed in layers.placements:
+        if placed.experts and (expert := keys.split_expert(placed.pair.module)):
+            found[expert[0]].add(expert[1:])
+            counts[expert[0]] = placed.experts.count
+    parts = {part for present in found.values() for _, part in present}
+    for layer, present in found.items():
+        yield from (f"{layer}.{n}.{part}" for n in range(counts[layer]) for part in parts if (n, part) not in present)
 
 
 def _absent(layers: LayerMap, reached: dict[str, str]) -> Iterator[str]:

@@ -30,7 +30,7 @@ HARMLESS_VALUES = {  # besides `auto`
     "--moe-backend": ("triton",),
     "--expert-placement-strategy": ("linear",),
     "--mm-encoder-tp-mode": ("weights",),
-    "--tokenizer-mode": ("hf", "slow"),
+    "--tokenizer-mode": ("hf",),
     "--chat-template-content-format": ("string",),
 }
 _NAMES = {
