@@ -43,7 +43,7 @@ newest: $(ENVS:%=.venvs/%/.ready)  ## The tests on today's releases of the train
 	VENVS=.venvs/newest .venvs/newest/train/bin/$(SUITE)
 
 quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 lint: .venvs/train/.ready
 	$(BIN)/ruff check .
