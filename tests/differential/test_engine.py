@@ -43,7 +43,8 @@ def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tm
     open_questions = {name for name, verdict in ours.items() if verdict == "inconclusive"}
     assert open_questions <= ({"embedding", "head"} if architecture in ON_THE_TRANSFORMERS_BACKEND else set())
     assert ours == theirs | dict.fromkeys(open_questions, "inconclusive")
-    assert (theirs["one layer"], theirs["compiled"]) == ("servable", "unservable")
+    assert theirs["compiled"] == "unservable"
+    assert (theirs["one layer"] == "servable") == (architecture != "gemma4_text")  # its k_proj also gives the values
     assert ("compiled" in repairs) == (theirs["plain"] == "servable")
     if architecture == "gemma3":
         assert "drop-zero" in repairs["idle tower"]

@@ -82,6 +82,7 @@ class Built:
     def __init__(self, config: Any, trained_class: Any, folder: Path, **options: bool) -> None:
         config.dtype = "bfloat16"  # or an older vLLM asks the Hub for it, and waits
         config.save_pretrained(folder)
+        (folder / "preprocessor_config.json").write_text("{}")  # 0.28 to 0.31 read it as they build Qwen2-VL
         self.folder, self.worker = folder, meta_model.build(str(folder), EVERYTHING | options)
         self.manager = self.worker._adapter_manager
         if self.manager.is_pooling_model:
