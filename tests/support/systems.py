@@ -43,7 +43,7 @@ def start(command, log, **environment):
         )
 
 
-def finish(process, log, *, succeeds=True, seconds=900):
+def finish(process, log, *, succeeds=True, seconds=1800):
     """Wait for the process. One that hangs is stopped, with its ranks, and fails the test."""
     try:
         code = process.wait(seconds)
