@@ -79,7 +79,8 @@ def _unused_settings(
 
     config = adapter.check.config
     modules = [name for name in config.modules_to_save or () if not is_unused(f"{name}.")]
-    if config.modules_to_save and modules != config.modules_to_save and config.task_type in (None, "CAUSAL_LM"):
+    has_lost_its_head = not modules and config.task_type not in (None, "CAUSAL_LM")
+    if config.modules_to_save and modules != config.modules_to_save and not has_lost_its_head:
         yield "modules_to_save", modules or None
     if config.bias != "none" and is_unused(".bias."):
         yield "bias", "none"
