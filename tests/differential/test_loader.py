@@ -80,5 +80,7 @@ def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, archite
         report = sample.adapter.report(vllm=version, vllm_args=f"--enable-lora {SERVERS[server][0]}")
         ours[sample.name] = report.verdict
         theirs[sample.name] = "servable" if applies_all(sample, seen) else "unservable"
+        if all("without an error" in finding.message for finding in report.findings):
+            assert "error" not in seen, sample.name
     assert ours == theirs
     assert theirs["compiled"] == "unservable"

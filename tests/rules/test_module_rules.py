@@ -21,6 +21,7 @@ from tests.support.adapters import Q_A, Folder, as_if_trained, save_adapter
 def test_unmatched_module(adapter, old, new):
     assert adapter.rename(old, new).outcome() == ("unservable", "unmatched-module")
     assert set(adapter.report().findings[0].tensors) == {name for name in adapter.tensors if new in name}
+    assert ("rejects" in adapter.report().findings[0].message) == (new == "query")
 
 
 @pytest.mark.parametrize("prefix", ["", "base_model.model.base_model.model."])
@@ -42,6 +43,7 @@ def test_duplicate_module(adapter):
 @pytest.mark.parametrize("width", [48, 96])
 def test_shape_mismatch(adapter, width):
     assert adapter.put({Q_A: torch.ones(7, width)}).outcome() == ("unservable", "shape-mismatch")
+    assert ("smaller" if width < 64 else "larger") in adapter.report().findings[0].message
 
 
 def test_a_layer_that_one_version_ignores(tmp_path):

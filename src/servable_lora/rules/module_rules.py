@@ -4,6 +4,7 @@ vLLM checks only the last part of a name, but attaches tensors by their full pat
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -21,7 +22,7 @@ rules = RuleGroup("Modules")
 NO_TEXT_LORA = ("unsupported-architecture", "pooling-task")
 """Where one of these rules reports, the layers of the text generation model do not matter."""
 
-_CHECK_BASE = "Check that training used this base model and the same model class. Pass another model with --base."
+_CHECK_BASE = "Check that training used this base model and the same model class. If not, pass that model with --base."
 
 
 def _select(check: CheckInput[Target], test: Callable[[Placement], object]) -> list[LoraPair]:
@@ -60,13 +61,21 @@ def unmatched_module(check: CheckInput[Target]) -> Problems:
         cause = _cause_of_unmatched(check, pairs[0])
         yield Problem(
             f"{among_modules(check, pairs)} match no layer of the model in {check.target.name}. {cause}"
-            f"{check.target.name} ignores these modules or rejects the adapter.",
+            f"{check.target.name} {_effect_of_unmatched(check, pairs)}",
             Remedy(
                 "" if cause else f"That helps only if the start of the names is wrong. {_CHECK_BASE}",
                 Fix(Conversion.RENAME),
             ),
             keys_of(pairs),
         )
+
+
+def _effect_of_unmatched(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
+    layout = check.layers.layout
+    known = {name.rpartition(".")[2] for name in layout.modules.get("applied", ())} if layout else set()
+    if all(pair.module.rpartition(".")[2] in known and not keys.is_expert(pair.module) for pair in pairs):
+        return "ignores these modules, without an error."
+    return "rejects the adapter if it does not know the last part of a name. Otherwise it ignores these modules."
 
 
 def _cause_of_unmatched(check: CheckInput[Target], pair: LoraPair) -> str:
@@ -107,15 +116,23 @@ def shape_mismatch(check: CheckInput[Target]) -> Problems:
         is_conv1d = placed.support is None and size == shape[::-1]  # as GPT-2 stores weights
         return size in (None, shape, math.prod(shape)) or is_conv1d or not placed.in_base
 
+    def is_too_large(placed: Placement) -> bool:
+        size, shape = placed.size, placed.pair.weight_shape
+        return any(map(operator.gt, shape, size)) if isinstance(size, tuple) else math.prod(shape) > (size or 0)
+
     if wrong := [placed for placed in check.layers.placements if not fits(placed)]:
         first, pairs = wrong[0], [placed.pair for placed in wrong]
         swapped = first.fused and first.size == first.pair.weight_shape[::-1]
+        if any(map(is_too_large, wrong)):
+            effect = "cannot apply a tensor that is larger than its layer."
+        else:
+            effect = "can load a tensor that is smaller than its layer without an error, and then gives wrong answers."
         yield Problem(
-            f"{among_modules(check, pairs)} do not fit the base model. The first expects a weight of shape "
-            f"{first.pair.weight_shape}. In the base model, that weight has {first.size}"
+            f"{among_modules(check, pairs)} do not fit the base model. The first of them expects a weight of "
+            f"shape {first.pair.weight_shape}. In the base model, that weight has {first.size}"
             f"{' values' * isinstance(first.size, int)}. "
             f"{'PEFT swapped the input and output dimensions of these experts. ' * swapped}"
-            f"{check.target.name} rejects the adapter or applies it wrongly.",
+            f"{check.target.name} {effect}",
             Remedy(fix=Fix(Conversion.EXPERT_LAYOUT)) if swapped else Remedy(_CHECK_BASE),
             keys_of(pairs),
         )

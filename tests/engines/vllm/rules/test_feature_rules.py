@@ -56,3 +56,8 @@ def test_a_classification_head(adapter):
     assert adapter.outcome(vllm_args="--enable-lora") == ("unservable", "classification-head")
     adapter.put({"base_model.model.classifier.weight": torch.ones(2, 64)})
     assert adapter.outcome() == ("unservable", "classification-head")
+
+
+@pytest.mark.parametrize(("version", "effect"), [("0.31", "wrong answers"), ("0.32", "rejects it")])
+def test_the_finding_says_what_this_version_does_with_pissa(adapter, version, effect):
+    assert effect in adapter.configure(init_lora_weights="pissa").report(vllm=version).findings[0].message

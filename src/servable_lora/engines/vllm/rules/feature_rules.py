@@ -72,9 +72,10 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
     config, init = check.config, check.init
     if changes_base(init):
         initial = "For that, pass the adapter as it was before the first step with --initial-adapter."
+        rejects = check.target.checks_init and isinstance(config.init_lora_weights, str)
         yield Problem(
             f"The initialization ({init}) changed the base weights, and the adapter fits only those changed weights. "
-            "On the original base model, vLLM rejects the adapter or gives wrong answers.",
+            f"{check.target} {'rejects it' if rejects else 'loads it, and gives wrong answers on the original model'}.",
             Remedy("" if init in ("pissa", "olora") else initial, Fix(Conversion.PLAIN_LORA)),
         )
     elif init and init not in _HARMLESS_INITS and check.target.checks_init:
@@ -119,7 +120,7 @@ def saved_module(check: CheckInput[VllmTarget]) -> Problems:
         yield Problem(
             f"The adapter holds the full weights of {some(modules)} (modules_to_save), so {check.target} rejects it.",
             Remedy(
-                "If it did and you need an adapter, train again without modules_to_save.",
+                "If training changed them and you need an adapter, train again without modules_to_save.",
                 Fix(Conversion.DROP_COPIES, merge=True),
             ),
             [key for key in check.tensors if any(f".{module}." in key for module in modules)],
@@ -154,5 +155,8 @@ def pooling_task(check: CheckInput[VllmTarget]) -> Problems:
     if check.config.modules_to_save or task in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
         yield Problem(
             f"This adapter is for a pooling model (task_type {task}), and only text generation is checked.",
-            Remedy("Load it in vLLM and compare its output with the trained model's."),
+            Remedy(
+                "Start vLLM with --runner pooling, and for a classification head with --convert classify. "
+                "Then compare its output with the trained model's."
+            ),
         )
