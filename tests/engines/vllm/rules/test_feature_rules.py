@@ -58,6 +58,9 @@ def test_a_classification_head(adapter):
     assert adapter.outcome() == ("unservable", "classification-head")
 
 
-@pytest.mark.parametrize(("version", "effect"), [("0.31", "wrong answers"), ("0.32", "rejects it")])
-def test_the_finding_says_what_this_version_does_with_pissa(adapter, version, effect):
-    assert effect in adapter.configure(init_lora_weights="pissa").report(vllm=version).findings[0].message
+@pytest.mark.parametrize(
+    ("init", "version", "effect"),
+    [("pissa", "0.31", "wrong answers"), ("pissa", "0.32", "rejects it"), ("lora_ga", "0.32", "wrong answers")],
+)
+def test_the_finding_says_what_this_version_does_with_a_changed_base(adapter, init, version, effect):
+    assert effect in adapter.configure(init_lora_weights=init).report(vllm=version).findings[0].message
