@@ -147,9 +147,9 @@ def planned_adapter(model: LoraModel, name: str) -> Adapter:
     """The adapter that a save will write, with names and shapes but no values."""
     fields = model.peft_config[name].to_dict()
     # PEFT lists every name that a classification head can have. Those without a module are removed after a save.
-    paths = [keys.without_wrappers(path) for path, _ in model.named_modules()]
-    saved = [each for each in fields["modules_to_save"] or () if any(path.endswith(each) for path in paths)]
-    fields["modules_to_save"] = saved or None
+    if listed := fields["modules_to_save"]:
+        paths = [keys.without_wrappers(path) for path, _ in model.named_modules()]
+        fields["modules_to_save"] = [each for each in listed if any(path.endswith(each) for path in paths)] or None
     config = parse_config({key: sorted(value) if isinstance(value, set) else value for key, value in fields.items()})
     tensors = {}
     for path, layer in model.named_modules():

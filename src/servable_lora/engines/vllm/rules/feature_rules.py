@@ -72,6 +72,7 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
     config, init = check.config, check.init
     if changes_base(init):
         initial = "For that, pass the adapter as it was before the first step with --initial-adapter."
+        # vLLM reads only the saved config, and takes LoRA-GA for plain LoRA.
         rejects = check.target.checks_init and isinstance(config.init_lora_weights, str) and init != "lora_ga"
         yield Problem(
             f"The initialization ({init}) changed the base weights, and the adapter fits only those changed weights. "
