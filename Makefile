@@ -21,7 +21,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test sweep fuzz newest quick lint demo bench docs picture lock facts
+.PHONY: test sweep fuzz newest quick lint demo bench docs picture lock facts forward
 
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
 	$(BIN)/$(SUITE)
@@ -81,7 +81,10 @@ facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.3
 	uv venv --quiet --clear --python 3.11 .venvs/facts
 	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) $(WITH) \
 		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
-	.venvs/facts/bin/python -m tools.facts src/servable_lora/engines/vllm/facts
+	.venvs/facts/bin/python -m tools.facts src/servable_lora/engines/vllm/facts $(ONLY)
+
+forward: .venvs/train/.ready .venvs/official/.ready  ## Add what a forward pass shows to the newest record
+	$(BIN)/python -m tools.facts.forward
 
 .venvs/uv/.ready:
 	$(PYTHON) -m venv .venvs/uv

@@ -1,79 +1,78 @@
 """The verdicts and repairs, held against a forward pass through the official vLLM's GPU LoRA kernels."""
 
-import json
-
 import pytest
 import torch
 
 from servable_lora import fix
+from servable_lora.artifacts.base_model import read_folder
 from tests.differential import samples
-from tests.support import systems, tiny, zoo
+from tests.support import forward, tiny, wider_zoo, zoo
 
 pytestmark = pytest.mark.slow
 
 VERSION = "0.35"
-SCRIPT = systems.ROOT / "tests/support/kernels.py"
 SERVER = "--enable-lora --max-lora-rank 16 --enable-lora-embedding-modules"
 KINDS = ["plain", "embedding", "head", "patterns", "compiled", "text names", *samples.MIXTURE, *samples.ROUTER]
-SAMPLE = {"olmoe": ["router", "per expert", "fused, gate and up alone"]}
+FEW_KINDS = ["plain", "embedding", "head", "fused", "router"]
+SAMPLE = ["router", "per expert", "fused, gate and up alone"]
 TOLERANCE = 0.02
 """Of the adapter's effect. In float16, rounding can change a router's choice, so experts get five times that."""
+
+
+def kinds_for(name):
+    if name in wider_zoo.NAMES:
+        return {kind: (samples.ANY_MODEL | samples.MIXTURE | samples.ROUTER)[kind] for kind in FEW_KINDS}
+    kinds = {kind: how for kind, how in samples.kinds_for(name, engine=True).items() if kind in KINDS}
+    if name == "gpt_oss":  # the samples split gate and up into halves, and this model interleaves them
+        kinds = {kind: how for kind, how in kinds.items() if not kind.startswith("per expert")}
+    return kinds
 
 
 def compare(kinds_by_architecture, folder):
     """For each adapter, and for what `fix` makes of it: the verdict, and how far vLLM is from the trained model."""
     jobs, expected = [], []
-    for name, wanted in kinds_by_architecture.items():
-        base, rows = zoo.save(name, folder / name / "base"), []
-        server = {"vllm": VERSION, "vllm_args": SERVER + " --language-model-only" * (name in zoo.MULTIMODAL)}
-        kinds = {kind: how for kind, how in samples.kinds_for(name, engine=True).items() if kind in wanted}
-        if name == "gpt_oss":  # the samples split gate and up into halves, and this model interleaves them
-            kinds = {kind: how for kind, how in kinds.items() if not kind.startswith("per expert")}
+    for name, kinds in kinds_by_architecture.items():
+        base, rows = forward.save(name, folder / name / "base"), []
+        server = {"vllm": VERSION, "vllm_args": SERVER + " --language-model-only" * (name in forward.MULTIMODAL)}
+        has_experts = bool(read_folder(base, name).experts)
+        kinds = {k: how for k, how in kinds.items() if has_experts or k not in samples.MIXTURE | samples.ROUTER}
         for sample in samples.make(base, folder / name, kinds):
             path, out = sample.adapter.path, folder / name / f"fixed {sample.name}"
             rows.append((sample.name, path, verdict := sample.adapter.report(**server).verdict, sample))
             if verdict != "servable" and fix(path, out=out, **server).verdict == "servable":
                 rows.append((f"{sample.name}, fixed", out, "servable", sample))
-        options = {"enable_lora_embedding_modules": True, "language_model_only": name in zoo.MULTIMODAL}
-        adapters = [{"path": str(row[1])} for row in rows]
-        jobs.append({"model": str(base), "options": options, "tokens": tiny.PROBE, "adapters": adapters})
-        expected.append((name, tiny.log_probabilities(zoo.load(base)), rows))
-    (folder / "request").write_text(json.dumps(jobs))
-    command = [systems.python_of("official"), SCRIPT, folder / "request", folder / "reply"]
-    systems.finish(systems.start(command, folder / "log"), folder / "log")
+        jobs.append(forward.job(name, base, [row[1] for row in rows]))
+        expected.append((name, tiny.log_probabilities(zoo.load(base)), rows, TOLERANCE * (5 if has_experts else 1)))
 
     results = {}
-    for (name, untrained, rows), reply in zip(expected, json.loads((folder / "reply").read_text()), strict=True):
-        assert isinstance(reply, list), reply
+    for (name, untrained, rows, limit), reply in zip(expected, forward.run(jobs, folder), strict=True):
         base, *served = (torch.tensor(each.get("log_probabilities", torch.inf)) for each in reply)
         assert (base - untrained).abs().mean() < 0.01, f"the two base models of {name} differ"
         for (kind, _, verdict, sample), got in zip(rows, served, strict=True):
             error = (got - sample.log_probabilities).norm() / (sample.log_probabilities - untrained).norm()
-            results[name, kind] = verdict, error.item()
+            results[name, kind] = verdict, error.item(), "servable" if error < limit else "unservable"
     return results
 
 
 def disagreements(results):
-    return {
-        (name, kind): (verdict, error)
-        for (name, kind), (verdict, error) in results.items()
-        if verdict != ("servable" if error < TOLERANCE * (5 if name in zoo.MIXTURES else 1) else "unservable")
-    }
+    return {key: (verdict, error) for key, (verdict, error, truth) in results.items() if verdict != truth}
 
 
 def test_a_sample(tmp_path):
-    results = compare(SAMPLE, tmp_path)
+    results = compare({"olmoe": {kind: kinds_for("olmoe")[kind] for kind in SAMPLE}}, tmp_path)
     assert disagreements(results) == {}
-    assert [kind for (_, kind), (verdict, _) in results.items() if verdict == "servable"] == [
+    assert [kind for (_, kind), (verdict, *_) in results.items() if verdict == "servable"] == [
         "fused, gate and up alone, fixed",
         "per expert",
     ]
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("part", range(5))  # so that each process stays within its time limit
+@pytest.mark.parametrize("part", range(8))  # so that each process stays within its time limit
 def test_every_architecture(tmp_path, part):
-    results = compare(dict.fromkeys([*zoo.NAMES, *zoo.WITH_SHARED_EXPERTS][part::5], KINDS), tmp_path)
-    print(*(f"{name}, {kind}: {verdict}, {error:.4f}" for (name, kind), (verdict, error) in results.items()), sep="\n")
+    results = compare({name: kinds_for(name) for name in forward.NAMES[part::8]}, tmp_path)
+    print(
+        *(f"{name}, {kind}: {verdict}, {error:.4f}" for (name, kind), (verdict, error, _) in results.items()), sep="\n"
+    )
     assert disagreements(results) == {}
-    assert "servable" in {verdict for verdict, _ in results.values()}
+    assert "servable" in {verdict for verdict, *_ in results.values()}

@@ -1,12 +1,11 @@
 """Record what the installed vLLM does with LoRA on each architecture.
 
-    python -m tools.facts FOLDER [--only-flags | ARCHITECTURE ...]      (or: make facts VLLM=0.35.0)
+    python -m tools.facts FOLDER [--only-flags | --missing | ARCHITECTURE ...]      (or: make facts VLLM=0.35.0)
 
 Class attributes do not say which layers get LoRA, so each model is built on the meta device and its LoRA manager is
-asked. No GPU or weights are needed.
+asked. No GPU or weights are needed. With `--missing` or names, the rest of the record stays as it is.
 """
 
-import json
 import os
 import sys
 import tempfile
@@ -25,40 +24,47 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_lora
 
-from tools.facts import configs, flags, layouts
+from tools.facts import configs, flags, layouts, store
 
-# Drafters run no LoRA, and pooling models match names in further ways, which are not recorded.
-GENERATIVE = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
+# vLLM does not register these, and falls back on its Transformers back end. That one builds does not show that it
+# runs, so only those are listed that the tests run a forward pass on.
+UNREGISTERED = [
+    f"{name}ForCausalLM" for name in ("BitNet", "Helium", "Ministral", "NanoChat", "Persimmon", "SolarOpen")
+]
 
 
 def describe(architecture: str, folder: Path) -> dict[str, Any]:
     facts: dict[str, Any] = {"lora": None}
     try:
-        served_class = registry.ModelRegistry.models[architecture].load_model_cls()
+        models = registry.ModelRegistry.models
+        served_class = (models.get(architecture) or models["TransformersForCausalLM"]).load_model_cls()
         facts["lora"] = supports_lora(served_class)
         if served_class.__name__.startswith("Transformers"):
             facts["transformers_backend"] = True
-        if facts["lora"] and any(architecture in getattr(registry, group) for group in GENERATIVE):
+        if architecture in registry._SPECULATIVE_DECODING_MODELS or architecture.endswith("ForMTP"):
+            facts["draft"] = True
+        elif facts["lora"]:
             facts["layout"] = layouts.of(configs.candidates(architecture, served_class), folder)
     except Exception as error:  # what cannot be imported or built stays unknown
-        print(f"{architecture}: {type(error).__name__}: {str(error)[:400]!r}", file=sys.stderr)
+        print(f"{architecture}: {type(error).__name__}: {str(error)[:700]!r}", file=sys.stderr)
     return facts
 
 
-def main(output: str, *architectures: str) -> None:
-    file = f"{vllm.__version__.partition('+')[0]}.json"
-    flags.write(Path(output, "flags", file))
-    if architectures == ("--only-flags",):
-        return
+def main(output: str, *chosen: str) -> None:
+    file = Path(output, f"{vllm.__version__.partition('+')[0]}.json")
+    flags.write(Path(output, "flags", file.name))
+    facts = store.read(file)["architectures"]
+    if chosen == ("--missing",):
+        names = [name for name, known in facts.items() if known["lora"] and "layout" not in known]
+    else:
+        names = [name for name in chosen or [*registry.ModelRegistry.models, *UNREGISTERED] if name != "--only-flags"]
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = scratch
-        names = sorted(architectures or registry.ModelRegistry.models)
-        facts = {name: describe(name, Path(scratch, name)) for name in names}
-    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(known)}" for name, known in facts.items())
-    text = f'{{"quantizations": {json.dumps(sorted(QUANTIZATION_METHODS))},\n"architectures": {{\n{lines}\n}}}}\n'
-    Path(output, file).write_text(text)
+        facts |= {name: describe(name, Path(scratch, name)) for name in sorted(set(names))}
+    store.write(file, sorted(QUANTIZATION_METHODS), facts)
     counts = [sum(bool(known.get(key)) for known in facts.values()) for key in ("lora", "layout")]
     print(f"vLLM {vllm.__version__}: {len(facts)} architectures, {counts[0]} with LoRA, {counts[1]} built")
 
 
-main(*sys.argv[1:])
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -5,11 +5,16 @@ import copy
 import itertools
 import re
 from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 import transformers
+import yaml
 from vllm.transformers_utils import configs as vllm_configs
 
+SETTINGS = yaml.safe_load(Path(__file__).with_name("settings.yaml").read_text())
 BLOCKS = 8
 # Values for what a default config leaves out, and for what a model with remote code reads from its own.
 USUAL = {
@@ -86,15 +91,26 @@ class Candidate(NamedTuple):
     config: Any
     trained_class: Any
     """transformers' model, which names the adapter's tensors. None for a model with remote code."""
+    settings: dict[str, Any]
+    """Its entry in `settings.yaml`. vLLM gets it after loading the config, which turns unknown parts into dicts."""
+
+    def changed(self, changes: dict[str, Any]) -> "Candidate":
+        config = copy.deepcopy(self.config)
+        for part in (config, config.get_text_config()):
+            for name, value in changes.items():
+                setattr(part, name, value)
+        return self._replace(config=config)
 
 
 def candidates(architecture: str, served_class: type) -> Iterator[Candidate]:
     """In the order in which to try them."""
+    settings = _entries(architecture)[0]
     try:
         trained_class = getattr(transformers, architecture)
     except (AttributeError, ImportError, RuntimeError):
         trained_class = None
-    for config_class in [trained_class.config_class] if trained_class else _by_name(architecture, served_class):
+    own = [trained_class.config_class] if trained_class else _by_name(architecture, served_class)
+    for config_class in [getattr(transformers, settings["config_class"])] if "config_class" in settings else own:
         for shortened, filled in itertools.product((True, False), (False, True)):
             with contextlib.suppress(Exception):
                 parts = getattr(config_class, "sub_configs", {}) if filled else {}
@@ -102,38 +118,53 @@ def candidates(architecture: str, served_class: type) -> Iterator[Candidate]:
                 config = config_class(**{n: parts[n]() for n in absent if parts[n] is not transformers.AutoConfig})
                 config.architectures = [architecture]
                 config = _complete(config, trained_class is None) if filled else config
-                yield Candidate(_shorten(config) if shortened else config, trained_class)
+                yield Candidate(_shorten(config) if shortened else config, trained_class, settings)
 
 
-def variants(config: Any) -> Iterator[Any]:
+def _entries(architecture: str) -> list[dict[str, Any]]:
+    entry = SETTINGS.get(architecture, {})
+    return entry if isinstance(entry, list) else [entry]
+
+
+def variants(candidate: Candidate) -> Iterator[Candidate]:
+    yield from (candidate._replace(settings=each) for each in _entries(candidate.config.architectures[0])[1:])
     for changes in VARIANTS:
         name, value = next(iter(changes.items()))
-        if getattr(config.get_text_config(), name, value) != value:
+        if getattr(candidate.config.get_text_config(), name, value) != value:
             with contextlib.suppress(Exception):  # the config may refuse it
-                yield changed(config, changes)
+                yield candidate.changed(changes)
 
 
-def mended(config: Any, error: Exception) -> Any:
-    """The config with the value whose absence raised `error`. None if that is not one that we have."""
-    missed = re.search(r"Config' object has no attribute '(\w+)'", str(error))
+def mended(candidate: Candidate, error: Exception) -> Candidate | None:
+    """With the value whose absence raised `error`. None if that is not one that we have."""
+    missed, config = re.search(r"Config' object has no attribute '(\w+)'", str(error)), candidate.config
     if missed is None or missed[1] not in ON_DEMAND or hasattr(config.get_text_config(), missed[1]):
         return None
     own = {"hidden_act": getattr(config, "hidden_activation", None)}  # Gemma's name for it
-    return changed(config, {missed[1]: own.get(missed[1]) or ON_DEMAND[missed[1]]})
+    return candidate.changed({missed[1]: own.get(missed[1]) or ON_DEMAND[missed[1]]})
 
 
-def changed(config: Any, changes: dict[str, Any]) -> Any:
-    config = copy.deepcopy(config)
-    for part in (config, config.get_text_config()):
-        for name, value in changes.items():
-            setattr(part, name, value)
+def apply(settings: dict[str, Any], config: Any) -> Any:
+    for name, value in copy.deepcopy(settings).items():
+        old = getattr(config, name, None)
+        if name.endswith("_config") and isinstance(value, dict) and not value.pop("as_dict", False):
+            value = apply(value, old) if isinstance(old, transformers.PretrainedConfig) else _new_part(value)
+        elif name == "block_configs":
+            value = [SimpleNamespace(**{part: SimpleNamespace(**v) for part, v in each.items()}) for each in value]
+        setattr(config, name, value)
     return config
 
 
+def _new_part(fields: dict[str, Any]) -> Any:
+    kind = fields.pop("model_type", None)
+    part = transformers.AutoConfig.for_model(kind) if kind else transformers.PretrainedConfig()
+    return apply(fields | {"dtype": torch.bfloat16}, part)
+
+
 def _by_name(architecture: str, served_class: type) -> Iterator[type]:
-    for name in dict.fromkeys([architecture, served_class.__name__]):
-        stem = re.sub(r"(For[A-Z]\w+|(LMHead)?Model)$", "", name)
-        for home in (vllm_configs, transformers):
+    for name in dict.fromkeys([architecture, *(each.__name__ for each in served_class.__mro__)]):
+        stem = re.sub(r"(For[A-Z]\w+|(LMHead|Embedding)?Model)$", "", name)
+        for home in (vllm_configs, transformers) if stem not in ("", "Module") else ():
             with contextlib.suppress(AttributeError, ImportError, RuntimeError):
                 yield getattr(home, f"{stem}Config")
     yield transformers.LlamaConfig

@@ -1,20 +1,29 @@
 """Reading a `Layout` (see `artifacts/layout.py`) from a model that vLLM has built."""
 
 import contextlib
+import copy
+import functools
+import inspect
 import itertools
 import json
 import re
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import meta_model
 import torch
+import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
 from vllm.lora import layers
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.multimodal.processing import InputProcessingContext
 
 from tools.facts import configs
 
@@ -25,32 +34,38 @@ EVERYTHING = {"enable_lora_embedding_modules": True, "enable_tower_connector_lor
 def of(candidates: Iterable[configs.Candidate], folder: Path) -> dict[str, Any]:
     """From the first candidate that builds. Some models build only if they are tied."""
     errors = []
-    for tied, (config, trained_class) in itertools.product((False, True), list(candidates)):
-        while config is not None:
+    for tied, candidate in itertools.product((False, True), list(candidates)):
+        while candidate is not None:
             try:
-                return _layout(configs.changed(config, {"tie_word_embeddings": tied}), trained_class, folder)
+                return _layout(candidate.changed({"tie_word_embeddings": tied}), folder)
             except Exception as error:
                 errors.append(error)
-                config = configs.mended(config, error)
-    raise ValueError(" | ".join(dict.fromkeys(str(error)[:90] for error in errors)) or "it has no config")
+                candidate = configs.mended(candidate, error)
+    raise ValueError(" | ".join(dict.fromkeys(map(_describe, errors))) or "it has no config")
 
 
-def _layout(config: Any, trained_class: Any, folder: Path) -> dict[str, Any]:
-    model = Built(config, trained_class, folder / "default")
+def _describe(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-2:]
+    return f"{' '.join(str(error).split())[:160]} ({', '.join(f'{Path(p.filename).name}:{p.lineno}' for p in place)})"
+
+
+def _layout(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
+    model = Built(candidate, folder / "default")
     supports, experts, packed = model.supports(), model.experts(), model.packed()
-    for number, variant in enumerate(configs.variants(config)):
+    for number, variant in enumerate(configs.variants(candidate)):
         with contextlib.suppress(Exception):
-            other = Built(variant, trained_class, folder / str(number))
+            other = Built(variant, folder / str(number))
             supports, experts, packed = other.supports() | supports, experts or other.experts(), other.packed() | packed
     if "applied" not in supports.values():
         raise ValueError("no layer takes LoRA")
-    facts = {"renames": model.renames, "modules": _by_support(supports), "packed": packed}
+    modules = _by_support(supports)
+    # The model may bypass these layers. They stay unknown, unless `forward.py` sees a forward pass call them.
+    facts = {"renames": model.renames, "modules": modules, "packed": packed}
+    facts["unconfirmed"] = modules.pop("unconfirmed", None)
     if "embedding" in supports.values():
         tied = {}
         with contextlib.suppress(Exception):
-            tied = Built(
-                configs.changed(config, {"tie_word_embeddings": True}), trained_class, folder / "tied"
-            ).supports()
+            tied = Built(candidate.changed({"tie_word_embeddings": True}), folder / "tied").supports()
         facts["when_tied"] = {
             n: tied.get(n) for n, support in supports.items() if support == "embedding" != tied.get(n)
         }
@@ -58,9 +73,9 @@ def _layout(config: Any, trained_class: Any, folder: Path) -> dict[str, Any]:
         facts["text_prefix"] = model.manager.mm_mapping.language_model[0].rstrip(".") + "."
     if experts and experts.get("fused"):
         with contextlib.suppress(Exception):
-            mixed = Built(config, trained_class, folder / "mixed", enable_mixed_moe_lora_format=True).experts()
+            mixed = Built(candidate, folder / "mixed", enable_mixed_moe_lora_format=True).experts()
             experts |= {"parts": mixed["parts"]}
-    facts["experts"] = experts
+    facts |= {"experts": experts, "pooling": model.manager.is_pooling_model}
     return {key: value for key, value in facts.items() if value}
 
 
@@ -76,20 +91,34 @@ def _any_layer(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
+def _without_processor(config: Any) -> contextlib.AbstractContextManager[Any]:
+    """Some models ask their processor only whether it reads images or sounds."""
+    reads = "image_processor" if hasattr(config, "vision_config") or hasattr(config, "vq_config") else "audio_processor"
+    return mock.patch.object(
+        InputProcessingContext, "get_hf_processor", lambda *_, **__: SimpleNamespace(**{reads: object()})
+    )
+
+
 class Built:
     """One config, as vLLM and transformers build it."""
 
-    def __init__(self, config: Any, trained_class: Any, folder: Path, **options: bool) -> None:
+    def __init__(self, candidate: configs.Candidate, folder: Path, **options: Any) -> None:
+        config, trained_class, settings = candidate
         config.dtype = "bfloat16"  # or an older vLLM asks the Hub for it, and waits
         config.save_pretrained(folder)
         (folder / "preprocessor_config.json").write_text("{}")  # 0.28 to 0.31 read it as they build Qwen2-VL
-        self.folder, self.worker = folder, meta_model.build(str(folder), EVERYTHING | options)
+        options |= {"runner": "pooling"} if settings.get("pooling_runner") else {}
+        options |= {"hf_overrides": functools.partial(configs.apply, settings)} if settings else {}
+        if settings.get("needs_tokenizer"):
+            words = Tokenizer(models.WordLevel({"?": 0, "<image>": 1}, "?"))
+            transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+            options |= {"skip_tokenizer_init": False}
+        with _without_processor(config):
+            self.folder, self.worker = folder, meta_model.build(str(folder), EVERYTHING | options)
         self.manager = self.worker._adapter_manager
-        if self.manager.is_pooling_model:
-            raise ValueError("it is a pooling model")
         self.trained = None
         with torch.device("meta"), contextlib.suppress(Exception):
-            self.trained = trained_class(config)
+            self.trained = trained_class(configs.apply(settings, copy.deepcopy(config)))
         mapper = getattr(self.manager.model, "hf_to_vllm_mapper", None)
         narrow = getattr(mapper, "get_rename_mapper", None) or getattr(mapper, "get_unstacked_mapper", None)
         self.mapper = narrow() if narrow else mapper  # vllm/lora/worker_manager.py
@@ -102,9 +131,11 @@ class Built:
         for name, support in wrapped.items():
             seen[_any_layer(name)].add(support)
         accepted: dict[str, bool] = {}
+        layers = {*wrapped, *dict(self.manager.model.named_modules())}
         for name, module in self.trained.named_modules() if self.trained else ():
             if getattr(module._parameters.get("weight"), "ndim", 0) == 2 and "experts" not in name.split("."):
                 served = self._served_name(name)
+                served = f"model.{served}" if self.manager.is_pooling_model and f"model.{served}" in layers else served
                 kind = _any_layer(served or name)
                 if kind not in accepted:
                     accepted[kind] = self._accepts(name)
@@ -133,9 +164,11 @@ class Built:
     def _wrapped(self) -> Iterator[tuple[str, str | None]]:
         manager, model = self.manager, self.manager.model
         users = defaultdict(set)  # each plain layer's holders: its LoRA layers, and whatever calls it directly
+        owners = defaultdict(list)
         for parent in model.modules():
-            for child in parent._modules.values():
+            for attribute, child in parent._modules.items():
                 users[id(child)].add(id(parent))
+                owners[id(child)].append((type(parent), attribute))
         multimodal = getattr(manager, "supports_tower_connector_lora", False)
         language = tuple(manager.mm_mapping.language_model) if multimodal else ("",)
         # Llama 4 reorders the rows of these weights as it loads them, so reaching the layer is not enough.
@@ -148,12 +181,16 @@ class Built:
             for part in manager.packed_modules.get(name, [name]):
                 if isinstance(layer, layers.VocabParallelEmbeddingWithLoRA | layers.LogitsProcessorWithLoRA):
                     yield part, "embedding"
-                elif part.endswith("kv_b_proj") and not hasattr(layer, "apply_mla_absorbed_kv_b_lora"):
+                elif part.endswith("kv_b_proj") and not _decodes_with_lora(layer, owners[id(layer)]):
                     yield part, "ignored"  # latent attention decodes with a copy of the base's weight
                 elif id(layer.base_layer) in routers or part.endswith("conv1d"):  # a kernel reads the latter's weight
                     yield part, "ignored"
                 elif len(users[id(layer.base_layer)]) > 1 or (reorders and part.endswith(("q_proj", "k_proj"))):
                     yield part, None
+                elif not (part.endswith("kv_b_proj") or _is_only_called(owners[id(layer)])):
+                    yield part, "unconfirmed" if part.startswith(language) else None
+                elif not getattr(manager, "supports_mm", False) and re.search(r"vis(ion|ual)|resampler", part):
+                    yield part, None  # vLLM takes it for a part of the language model, whose tokens it does not have
                 else:
                     yield part, "applied" if part.startswith(language) else "tower"
 
@@ -180,6 +217,37 @@ class Built:
         except (ValueError, AttributeError):
             return False
         return True
+
+
+@functools.cache
+def _running_code(module_class: type) -> str | None:
+    """The methods that vLLM wrote for it, apart from those that build and load it. None if it is not vLLM's."""
+    if not module_class.__module__.startswith("vllm.") or issubclass(module_class, torch.nn.Sequential):
+        return None
+    own = [each for each in module_class.__mro__ if each.__module__.startswith("vllm.")]
+    methods = {name: method for each in reversed(own) for name, method in vars(each).items()}
+    code = []
+    for name in (name for name in methods if not re.search("init|load|weights", name)):
+        with contextlib.suppress(TypeError, OSError):  # it is no function
+            code += [inspect.getsource(vars(each)[name]) for each in own if name in vars(each)]
+    return "\n".join(code)
+
+
+def _is_only_called(owners: list[tuple[type, str]]) -> bool:
+    """A kernel that is given the layer's weight does not see its LoRA."""
+    code = [(_running_code(owner), attribute) for owner, attribute in owners]
+    called = any(text is None or re.search(rf"\.{attribute}\b", text) for text, attribute in code)
+    return called and not any(
+        re.search(rf"\.{name}\.weight\b(?!\.(dtype|device|shape))", text or "") for text, name in code
+    )
+
+
+def _decodes_with_lora(layer: Any, owners: list[tuple[type, str]]) -> bool:
+    """Some models multiply by the copies themselves, instead of leaving that to vLLM's attention layer."""
+    own = (owner for owner, _ in owners if owner.__name__ != "MLAAttention")
+    return hasattr(layer, "apply_mla_absorbed_kv_b_lora") and not any(
+        "W_UK_T" in inspect.getsource(owner) for owner in own if _running_code(owner)
+    )
 
 
 def _as_renames(mapper: Any) -> list[Rename]:

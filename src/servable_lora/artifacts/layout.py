@@ -36,6 +36,10 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
     text_prefix: str | None = None
     """Where a multimodal model keeps its language model, in versions that look there for text-only names."""
     experts: ExpertLayout | None = None
+    pooling: bool = False
+    """Whether the model gives vectors or scores, and no text."""
+    forward_pass: bool = False
+    """Whether a forward pass through the engine's kernels backs this record, and not only its loader."""
     knows_embedding_scale: bool = True
     """False where the model may scale its embeddings, and the engine would not scale their LoRA."""
 
@@ -45,10 +49,12 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         for pattern, replacement, count in self._renames:
             key = pattern.sub(replacement, key, count)
         name = key.removesuffix(".lora_A.weight")
-        if self.text_prefix is None:
+        if self.text_prefix is None and not self.pooling:
             return name
-        # vllm/lora/model_manager.py, `_get_text_lora_names` (from 0.33)
-        candidates = (name, self.text_prefix + name, self.text_prefix + name.removeprefix("model."))
+        # vllm/lora/model_manager.py, `_get_lora_layer_weights`. It looks for text-only names from 0.33.
+        candidates = [name, *[f"model.{name}"] * self.pooling]
+        if self.text_prefix:
+            candidates += [self.text_prefix + name, self.text_prefix + name.removeprefix("model.")]
         return next((candidate for candidate in candidates if self.support(candidate)), name)
 
     def support(self, served_name: str, *, tied: bool = False) -> LayerSupport | None:

@@ -17,6 +17,8 @@ class Architecture(msgspec.Struct, frozen=True):
     lora: bool | None
     """None where its class could not be imported."""
     transformers_backend: bool = False
+    draft: bool = False
+    """Whether it only proposes tokens for speculative decoding, which takes no adapter."""
     layout: Layout | None = None
     """None where the model could not be built."""
 

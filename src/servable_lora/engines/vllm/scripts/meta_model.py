@@ -13,6 +13,7 @@ import inspect
 import itertools
 import json
 import os
+import pkgutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -56,6 +57,45 @@ def import_for_cpu() -> None:
     with contextlib.suppress(ImportError):
         triton = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
         triton.TritonExperts._supports_current_device = staticmethod(lambda: True)
+    _build_as_for_a_gpu()
+
+
+def _build_as_for_a_gpu() -> None:
+    """Some models have a class of their own for NVIDIA's GPUs, and some layers refuse to be built for a CPU."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+    from vllm.platforms import current_platform
+
+    platform: Any = type(current_platform)
+    registered: Any = importlib.import_module("vllm.model_executor.models.registry")._LazyRegisteredModel
+    load_class, check_experts, choose_attention = (
+        registered.load_model_cls,
+        FusedMoEConfig.__post_init__,
+        platform.get_attn_backend_cls,
+    )
+
+    def load_nvidia_class(self: Any) -> Any:
+        if self.module_name.startswith("vllm.models."):
+            with contextlib.suppress(Exception):
+                importlib.import_module(f"{self.module_name}.nvidia.model")
+                with mock.patch.object(platform, "is_cuda", lambda _: True):
+                    importlib.reload(sys.modules[self.module_name])
+        return load_class(self)
+
+    def check_as_on_a_gpu(self: Any) -> None:
+        with mock.patch.object(platform, "is_xpu", lambda _: not getattr(self, "is_act_and_mul", True)):
+            check_experts(self)
+
+    def choose_dense_attention(*args: Any, **kwargs: Any) -> Any:
+        if (wanted := kwargs.get("attn_selector_config")) is not None:
+            kwargs["attn_selector_config"] = wanted._replace(use_sparse=False)
+        path = choose_attention(*args, **kwargs)
+        if wanted is not None and wanted.use_sparse:
+            pkgutil.resolve_name(path).get_impl_cls().is_sparse = True
+        return path
+
+    registered.load_model_cls = load_nvidia_class
+    FusedMoEConfig.__post_init__ = check_as_on_a_gpu
+    platform.get_attn_backend_cls = staticmethod(choose_dense_attention)
 
 
 def _wrap_experts_without_kernels() -> None:
@@ -117,10 +157,10 @@ def build(model: str, options: dict[str, Any]) -> Any:
         _with_towers() if towers else contextlib.nullcontext(),
     ):
         # Some constructors read a number from a tensor, such as Apertus's activation.
-        to_cpu = torch.Tensor.cpu
-        with mock.patch.object(
-            torch.Tensor, "cpu", lambda t: t.new_ones(t.shape, device="cpu") if t.is_meta else to_cpu(t)
-        ):
+        def to_cpu(tensor: Any) -> Any:
+            return tensor.new_ones(tensor.shape, device="cpu") if tensor.is_meta else tensor.to("cpu")
+
+        with mock.patch.multiple(torch.Tensor, cpu=to_cpu, __int__=lambda tensor: int(to_cpu(tensor).item())):
             network = initialize_model(config)
         _name_the_experts(network, config.model_config.hf_text_config.model_type)
         return with_lora(config, network, device)

@@ -1,0 +1,44 @@
+"""Add to the newest record which layers a forward pass through vLLM's GPU kernels calls: make forward
+
+It runs the tests' tiny models. `tests/differential/test_kernels.py` then compares them with PEFT.
+"""
+
+import json
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from servable_lora.artifacts import keys
+from servable_lora.engines.vllm import records
+from tests.support import forward
+from tools.facts import store
+
+FILE = Path(records.__file__).parent / "facts" / f"{records.KNOWN_VERSIONS[-1]}.json"
+
+
+def main() -> None:
+    record = store.read(FILE)
+    with tempfile.TemporaryDirectory() as scratch:
+        bases = {name: forward.save(name, Path(scratch, name)) for name in forward.NAMES}
+        replies = forward.run([forward.job(name, base, []) for name, base in bases.items()], Path(scratch))
+        for base, (reply,) in zip(bases.values(), replies, strict=True):
+            (architecture,) = json.loads((base / "config.json").read_text())["architectures"]
+            _confirm(record["architectures"][architecture]["layout"], reply["called"])
+    store.write(FILE, **record)
+
+
+def _confirm(layout: dict, called: dict[str, bool]) -> None:
+    kinds = defaultdict(set)
+    for name, was_called in called.items():
+        kinds[keys.any_layer(name)].add(was_called)
+    modules, unconfirmed = layout["modules"], layout.pop("unconfirmed", [])
+    for name in (name for name in [*modules["applied"], *unconfirmed] if name in kinds):
+        (modules["applied"] if name in modules["applied"] else unconfirmed).remove(name)
+        if len(kinds[name]) == 1:  # otherwise it depends on the block, and stays unknown
+            support = "applied" if True in kinds[name] else "ignored"
+            modules[support] = sorted([*modules.get(support, ()), name])
+    layout |= {"forward_pass": True} | ({"unconfirmed": unconfirmed} if unconfirmed else {})
+
+
+if __name__ == "__main__":
+    main()
