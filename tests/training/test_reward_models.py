@@ -9,16 +9,16 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import RewardConfig, RewardTrainer
 
-from servable_lora import ServableLoRA, fix
-from tests.support import saved, tiny, vllm
+from servable_lora import ServableLoRA, fix, verify
+from servable_lora.smoke.parity import PROBE_TEXT
+from tests.support import pooling, saved, tiny, vllm
 from tests.support.adapters import Folder
-
-HEAD = "base_model.model.score.weight"
+from tests.support.pooling import HEAD
 
 
 @pytest.fixture(scope="module")
 def trained(base, tmp_path_factory):
-    """The run's folder, and the score that its model gives the probe."""
+    """The run's folder, and the score that its model gives the probe's first tokens."""
     output = tmp_path_factory.mktemp("reward")
     trainer = RewardTrainer(
         str(base),
@@ -29,8 +29,9 @@ def trained(base, tmp_path_factory):
     )
     trainer.train()
     trainer.save_model()
+    ids = trainer.processing_class.encode(PROBE_TEXT)[:64]
     with torch.no_grad():
-        return output, trainer.model.eval()(input_ids=torch.tensor([tiny.PROBE])).logits.item()
+        return output, trainer.model.eval()(input_ids=torch.tensor([ids])).logits.item()
 
 
 @pytest.fixture
@@ -49,26 +50,34 @@ def test_training_goes_on_and_each_save_gets_a_copy_without_the_name(trained):
         assert "pre_classifier" in original.config["modules_to_save"]
         assert copy.config["modules_to_save"] == ["score"]
         torch.testing.assert_close(copy.tensors, original.tensors, atol=0, rtol=0)
-        assert [finding["rule"] for finding in manifest["findings"]] == ["pooling-task"]
+        assert (manifest["verdict"], manifest["findings"]) == ("servable", [])
 
 
 def test_fix_removes_the_name(without_callback, tmp_path):
     assert without_callback.outcome() == ("unservable", "saved-module")
     (report,) = fix(without_callback.path, out=tmp_path / "out").adapters
-    assert (report.verdict, Folder(tmp_path / "out").config["modules_to_save"]) == ("inconclusive", ["score"])
+    assert (report.verdict, Folder(tmp_path / "out").config["modules_to_save"]) == ("servable", ["score"])
 
 
 def test_fix_does_not_hide_that_the_head_was_lost(without_callback, tmp_path):
     assert fix(without_callback.put({HEAD: None}).path, out=tmp_path / "out").verdict == "unservable"
 
 
-@pytest.mark.sweep
-def test_vllm_rejects_what_peft_saved_and_gives_the_trained_score_for_the_copy(base, trained, tmp_path):
+def test_the_smoke_test_compares_the_scores_with_the_live_models(trained):
     output, score = trained
-    flags = ["--enable-lora", "--runner", "pooling", "--convert", "classify"]
-    with vllm.engine(["vllm", "serve", str(base), *flags], tmp_path) as engine:
+    probe = saved.manifest(output)["probe"]
+    assert (probe["task"], probe["trained"][0]) == ("classify", pytest.approx(score, abs=1e-5))
+    (report,) = verify(output / "servable/default", smoke=pooling.engine()).adapters
+    assert (report.verdict, report.evidence, report.smoke.same_prompts) == ("servable", "parity", True)
+    print(report.smoke.parity.in_words())
+
+
+@pytest.mark.sweep
+def test_the_serve_command_gives_the_trained_score_and_vllm_rejects_what_peft_saved(trained, tmp_path):
+    output, score = trained
+    ids = saved.manifest(output)["probe"]["token_ids"][:64]
+    with vllm.engine(verify(output, vllm=vllm.VERSION).adapters[-1].serve.argv, tmp_path) as engine:
         with pytest.raises(urllib.error.HTTPError):
             engine.load(output)
-        name = engine.load(output / "servable/default")
-        reply = json.loads(engine.server.request("/classify", model=name, input=tiny.PROBE, use_activation=False))
+        reply = json.loads(engine.server.request("/classify", model=output.name, input=ids))
     assert reply["data"][0]["probs"] == pytest.approx([score], abs=1e-3)

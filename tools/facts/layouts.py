@@ -95,7 +95,7 @@ def _without_processor(config: Any) -> contextlib.AbstractContextManager[Any]:
     """Some models ask their processor only whether it reads images or sounds."""
     reads = "image_processor" if hasattr(config, "vision_config") or hasattr(config, "vq_config") else "audio_processor"
     return mock.patch.object(
-        InputProcessingContext, "get_hf_processor", lambda *_, **__: SimpleNamespace(**{reads: object()})
+        InputProcessingContext, "get_hf_processor", return_value=SimpleNamespace(**{reads: object()})
     )
 
 

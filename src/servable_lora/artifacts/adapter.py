@@ -100,6 +100,11 @@ class Adapter:
         ]
 
     @cached_property
+    def heads(self) -> dict[str, Tensor]:
+        """The tensors of a classification head."""
+        return {key: tensor for key, tensor in (self.tensors or {}).items() if keys.is_head(key)}
+
+    @cached_property
     def zero_pairs(self) -> dict[tuple[str, str], LoraPair]:
         """The pairs that do not change the model, by their keys."""
         return {p.keys: p for p in self.pairs if 0 in (p.a.max_abs, p.b.max_abs, self.lora.scale(p.module))}

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from servable_lora.artifacts import keys
+from servable_lora.artifacts import keys, pooling
 from servable_lora.artifacts.adapter import holds_adapter
 from servable_lora.artifacts.base_model import BaseModel, describe, input_embedding, read_entries, read_folder
 from servable_lora.artifacts.fingerprint import VALUES
@@ -101,7 +101,7 @@ def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> Ba
         snapshot = hub.fetch(name, revision, "config.json")
     except ReadError as error:
         raise ReadError(f"there is no such folder, and {error}") from error
-    hub.fetch_present(name, snapshot, [*tokenizer_files.SMALL_FILES, "generation_config.json"])
+    hub.fetch_present(name, snapshot, [*tokenizer_files.SMALL_FILES, "generation_config.json", *pooling.FILES])
     tensors = {key: Tensor(found.dtype, found.shape) for key, found in hub.fetch_tensors(name, snapshot).items()}
     return describe(snapshot, name, snapshot.name, tensors)
 

@@ -9,6 +9,7 @@ import msgspec
 
 from servable_lora.artifacts import model_config
 from servable_lora.artifacts.base_layers import Experts, Size, Stored, find_layers
+from servable_lora.artifacts.pooling import Pooling, read_pooling
 from servable_lora.errors import ReadError
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.small_files import read_object, read_optional
@@ -47,6 +48,10 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     stop_ids: tuple[int, ...] = ()
     """The further tokens at which its generation config stops."""
     tied_embeddings: bool = False
+    labels: int = 2
+    """Those of its config, which has two unless it says otherwise."""
+    pooling: Pooling | None = None
+    """If it is a sentence-transformers model."""
     settings: dict[str, Any] = {}
     """The entries of its config that decide what the language model computes."""
     experts: dict[str, Experts] = {}
@@ -111,6 +116,7 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
         "stop_ids": stop_ids(folder),
         "tokenizer_sha256": tokenizer and tokenizer.sha256,
         "tokenizer_error": tokenizer and tokenizer.error,
+        "labels": len(_section(config, "id2label")) or 2,
         "settings": model_config.settings(config),
         "tied_embeddings": headless or bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
     }
@@ -119,7 +125,7 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
     except msgspec.ValidationError as error:
         raise ReadError(f"config.json is not a transformers model config ({error})") from error
     modules |= {"lm_head": embedding} if headless else {}
-    return msgspec.structs.replace(base, modules=modules, experts=experts)
+    return msgspec.structs.replace(base, modules=modules, experts=experts, pooling=read_pooling(folder))
 
 
 def _is_quantized(entry: tuple[str, Stored]) -> bool:

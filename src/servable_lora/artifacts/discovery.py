@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from servable_lora.artifacts import pooling
 from servable_lora.artifacts.adapter import PISSA_HELPERS, WEIGHTS_FILES, digests_in, holds_adapter
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.manifest import MANIFEST_FILE, Manifest, read_manifest
+from servable_lora.artifacts.task import TRAINING_LOGS, VALUE_HEAD_FILES, find_value_head
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.formats import tokenizer_files
 from servable_lora.formats.small_files import folder_error
@@ -66,6 +68,9 @@ def _download(name: str) -> Path:
     """Fetch what vLLM would, and the files that describe it, into the Hub cache."""
     snapshot = hub.fetch(name, None, CONFIG_FILE)
     hub.fetch_present(name, snapshot, [MANIFEST_FILE, *tokenizer_files.SMALL_FILES, "tokenizer.json"])
+    hub.fetch_present(name, snapshot, [*pooling.FILES, *VALUE_HEAD_FILES])
+    if find_value_head(snapshot):
+        hub.fetch_present(name, snapshot, TRAINING_LOGS)
     for file in WEIGHTS_FILES:
         hub.fetch_present(name, snapshot, [file])
         if (snapshot / file).exists():

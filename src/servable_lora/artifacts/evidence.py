@@ -7,12 +7,16 @@ import msgspec
 
 Evidence = Literal["static", "loader", "effect", "parity"]
 Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "other-prompt", "not-run"]
+Output = Literal["generate", "classify", "embed"]
 MOSTLY_KEPT = 0.9
 """The share of an update that must survive rounding, or there is a warning."""
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True):
-    """The trained model's log-probability of each token of a fixed neutral text, after the first."""
+    """The trained model's log-probability of each token of a fixed neutral text, after the first.
+
+    For a model that classifies or embeds, its scores or vectors for several beginnings of that text.
+    """
 
     token_ids: tuple[int, ...]
     dtype: str
@@ -21,10 +25,12 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     gain: float = 1.0
     amplified: tuple[float, ...] | None = None
     """With the update multiplied by `gain`, so that it stands out from 16-bit rounding."""
+    task: Output = "generate"
 
     def __post_init__(self) -> None:
         lengths = {len(values) for values in (self.base, self.trained, self.amplified) if values is not None}
-        if lengths != {len(self.token_ids) - 1} or not self.base or not self.gain > 0:
+        wanted = len(self.token_ids) - 1 if self.task == "generate" else len(self.base)
+        if lengths != {wanted} or not self.base or not self.gain > 0:
             raise ValueError("the probe's values do not match its tokens")
 
     @property

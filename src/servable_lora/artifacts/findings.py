@@ -31,6 +31,7 @@ class Conversion(Enum):
     PLAIN_LORA = "converts the adapter to plain LoRA"
     FROM_MLX = "converts it to PEFT's format"
     TOKEN_LORA = "converts the trained tokens to LoRA on the embedding"
+    VALUE_HEAD = "adds the value head to the adapter, as a classification head"
     FOLD_SCALES = "gives all modules one rank and one alpha, and rescales lora_B to match"
     EXPERT_LAYOUT = "rewrites the LoRA weights of the experts in a supported layout"
     FILL_EXPERTS = "adds zeros for the missing weights"

@@ -4,6 +4,7 @@ import re
 
 PREFIX = "base_model.model."
 DOWN_PROJECTIONS = ("down_proj", "w2")
+HEADS = ("score", "classifier")
 
 # vllm/lora/utils.py, `parse_fine_tuned_lora_name` and `is_base_embedding_weights`
 _LORA_KEY = re.compile(r"(?P<path>.+)\.(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<embedding>[AB]))", re.DOTALL)
@@ -37,6 +38,12 @@ def without_wrappers(key: str) -> str:
 def copied_module(key: str) -> str | None:
     """The module, if this is the copy of a base embedding that PEFT saves beside embedding LoRA."""
     return without_prefix(key).removesuffix(".base_layer.weight") if key.endswith(_COPIES) else None
+
+
+def is_head(key: str) -> bool:
+    """Whether this is the weight or the bias of a classification head."""
+    module, _, leaf = key.rpartition(".")
+    return leaf in ("weight", "bias") and module.rpartition(".")[2] in HEADS
 
 
 def is_tower(module: str) -> bool:

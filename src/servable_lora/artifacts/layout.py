@@ -63,6 +63,12 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         name = keys.any_layer(served_name)
         return self.when_tied[name] if tied and name in self.when_tied else self._supports.get(name)
 
+    def as_pooling(self) -> "Layout":
+        """The same model without its output layer, as the engine builds it to classify or embed."""
+        modules = {kind: [n for n in names if not n.endswith("lm_head")] for kind, names in self.modules.items()}
+        tied = {name: support for name, support in self.when_tied.items() if not name.endswith("lm_head")}
+        return msgspec.structs.replace(self, modules=modules, when_tied=tied, pooling=True, forward_pass=False)
+
     @cached_property
     def _supports(self) -> dict[str, LayerSupport]:
         return {name: support for support, names in self.modules.items() for name in names}

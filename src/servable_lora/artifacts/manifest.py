@@ -11,6 +11,7 @@ from servable_lora.artifacts.evidence import Evidence, Probe, Repair, SmokeResul
 from servable_lora.artifacts.findings import Finding, Verdict
 from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig
+from servable_lora.artifacts.pooling import Pooling
 from servable_lora.artifacts.prompt_record import Prompt
 from servable_lora.artifacts.report import Serve
 from servable_lora.artifacts.versions import VersionSource, parse_version
@@ -53,6 +54,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Null if `fix` wrote it for an adapter that had no manifest."""
     lora: LoraConfig | None
     prompt: Prompt | None
+    pooling: Pooling | None = None
+    """For an embedding model that sentence-transformers trained."""
     smoke: SmokeResult | None = None
     probe: Probe | None = None
     libraries: dict[str, str]

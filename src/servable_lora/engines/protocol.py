@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
 from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.evidence import Output
 from servable_lora.artifacts.versions import VersionSource
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.formats.chat_templates import Chat
@@ -77,6 +78,9 @@ class Server(Protocol):
 
     def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
         """Of each token after the first. `with_head_lora` asks in a way that shows LoRA on `lm_head` too."""
+
+    def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
+        """Each text's scores, as the head gives them, or its vector."""
 
 
 class Engine(Target, Protocol):

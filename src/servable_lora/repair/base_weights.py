@@ -55,7 +55,7 @@ class BaseWeights:
 
 def drop_copies(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
     """Remove full weights that equal the base model's, and then the config entries that list them."""
-    whole = [key for key in adapter.tensors if ".lora_" not in key]
+    whole = [key for key in adapter.tensors if ".lora_" not in key and not keys.is_head(key)]
     copies = {
         k for k in whole if (entry := base_weights.find(k)) and adapter.tensors[k].equals(LazyArray.in_file(entry))
     }

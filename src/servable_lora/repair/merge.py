@@ -173,6 +173,8 @@ def _check(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
         raise RefusalError(f"There is no exact merge here for {', '.join(others) or check.init}.", _WITH_PEFT)
     if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise RefusalError(f"A model for {config.task_type} has another class than the base model.", _WITH_PEFT)
+    if check.task.kind in ("classify", "embed"):
+        raise RefusalError("Only a model that generates text can be merged here.", _WITH_PEFT)
     for module in config.modules_to_save or ():
         exists = module == "lm_head" or any(f"{module}." in key for key in base_weights.entries)
         if exists and not any(f"{module}." in key for key in adapter.tensors):

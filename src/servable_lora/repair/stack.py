@@ -107,6 +107,8 @@ def on_original_base(probe: Probe | None, trained_on: Fingerprint, earlier: Sequ
     first = earlier[0].source.probe
     if not (probe and first and (probe.token_ids, probe.dtype) == (first.token_ids, first.dtype)):
         return None
+    if probe.task != first.task:
+        return None
     if probe.dtype == "float32" and fingerprint.is_in_16_bits(fingerprint.decode(b"".join(trained_on.values()))):
         return None  # the merge was rounded, which the base model's log-probabilities would not show as noise
     return msgspec.structs.replace(probe, base=first.base, gain=1.0, amplified=None)

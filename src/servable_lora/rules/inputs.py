@@ -14,7 +14,9 @@ from servable_lora.artifacts.evidence import Probe, Repair, SmokeResult, Trainin
 from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.layout import Layout
 from servable_lora.artifacts.lora_config import LoraConfig, changes_base
+from servable_lora.artifacts.pooling import Pooling
 from servable_lora.artifacts.prompt_record import Prompt, PromptComparison, PromptNeed, PromptOptions, prompt_needs
+from servable_lora.artifacts.task import Task, ValueHead, task_of
 from servable_lora.errors import ReadError, RefusalError
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.scanning import Digest, Tensor
@@ -40,8 +42,8 @@ class Target(Protocol):
     def prompt_options(self) -> PromptOptions | None:
         """None if it will be started with whatever the adapter needs."""
 
-    def layout(self, base: BaseModel) -> Layout | None:
-        """None if its handling of this architecture is not known."""
+    def layout(self, base: BaseModel, *, pooling: bool = False) -> Layout | None:
+        """None if its handling of this architecture is not known. With `pooling`, it is to classify or embed."""
 
 
 TargetT = TypeVar("TargetT", bound=Target, covariant=True)
@@ -55,6 +57,9 @@ class CheckInput(Generic[TargetT]):
     adapter: Adapter
     target: TargetT
     step: int | None = None
+    pooling: Pooling | None = None
+    """From sentence-transformers' files beside the adapter, or from training."""
+    value_head: ValueHead | None = None
 
     base: BaseModel | None = None
     base_error: ReadError | None = None
@@ -82,13 +87,21 @@ class CheckInput(Generic[TargetT]):
 
     def updated(self, **changes: Any) -> "CheckInput[TargetT]":
         copy = dataclasses.replace(self, **changes)
-        if "layers" in vars(self) and changes.keys().isdisjoint({"adapter", "base", "target"}):
+        if "layers" in vars(self) and changes.keys().isdisjoint({"adapter", "base", "target", "pooling", "value_head"}):
             vars(copy)["layers"] = self.layers
         return copy
 
     @cached_property
     def layers(self) -> LayerMap:
-        return LayerMap(self.adapter, self.base, self.target.layout(self.base) if self.base else None)
+        pooling = task_of(self.adapter, self.base, self.pooling, self.value_head).kind != "generate"
+        return LayerMap(self.adapter, self.base, self.target.layout(self.base, pooling=pooling) if self.base else None)
+
+    @cached_property
+    def task(self) -> Task:
+        task, layout = task_of(self.adapter, self.base, self.pooling, self.value_head), self.layers.layout
+        if task.kind == "generate" and layout and layout.pooling and not self.is_merged:
+            return Task("other", "its base model does not generate text, and its task_type names no other task")
+        return task
 
     @property
     def config(self) -> LoraConfig:
@@ -114,7 +127,8 @@ class CheckInput(Generic[TargetT]):
 
     @property
     def prompt_needs(self) -> tuple[PromptNeed, ...]:
-        return prompt_needs(self.prompt, self.adapter.tokenizer, self.base, self.prompts.other_vocabulary)
+        needs = prompt_needs(self.prompt, self.adapter.tokenizer, self.base, self.prompts.other_vocabulary)
+        return tuple(need for need in needs if self.task.depends_on(need.flag))
 
     @property
     def config_overrides(self) -> dict[str, Any]:

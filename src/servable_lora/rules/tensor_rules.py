@@ -76,24 +76,14 @@ def unpaired_tensor(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule(
-    "error",
-    unless=[
-        "unsupported-feature",
-        "needs-conversion",
-        "saved-module",
-        "pooling-task",
-        "classification-head",
-        "new-vocabulary",
-    ],
-)
+@rules.rule("error", unless=["unsupported-feature", "needs-conversion", "saved-module", "new-vocabulary"])
 def extra_tensor(check: CheckInput[Target]) -> Problems:
     """A tensor's name does not end in `lora_A.weight` or `lora_B.weight`. vLLM says "is unsupported LoRA weight".
 
     Either the adapter's name was left in the keys (`lora_A.default.weight`), or full weights were saved, as PEFT
     does with the embeddings when it finds them resized.
     """
-    if names := [name for name in check.tensors if not keys.split_lora_key(name) and not keys.copied_module(name)]:
+    if names := [n for n in check.tensors if not (keys.split_lora_key(n) or keys.copied_module(n) or keys.is_head(n))]:
         yield Problem(
             f"{_among(check, names, 'are not named as lora_A or lora_B weights')} "
             f"{check.target.name} rejects the adapter.",

@@ -1,10 +1,10 @@
-"""Comparing vLLM's log-probabilities with the trained model's. docs/smoke.md shows how well these limits do."""
+"""Comparing vLLM's output with the trained model's. docs/smoke.md shows how well these limits do."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from servable_lora.artifacts.evidence import Parity
+from servable_lora.artifacts.evidence import Parity, Probe
 
 PROBE_TEXT = (
     "The river runs past the old mill, and in spring the water rises to the second step. A baker opens her shop at "
@@ -18,6 +18,17 @@ PROBE_TOKENS = 128
 SLOPE_TOLERANCE = 0.1
 CLEAR_SIGNAL = 10  # times the floor
 FLOAT32_FLOOR, HALF_FLOOR = 0.01, 0.25  # two sides that differ by more do not share a base
+POOLED_UNITS = 3
+
+
+def beginnings(token_ids: Sequence[int]) -> list[int]:
+    """A model that pools gives one answer for a text, so it is asked about the probe's beginnings of these lengths."""
+    return list(range(min(len(token_ids), 64), 0, -4))
+
+
+def unit(probe: Probe) -> float:
+    """What stands for one nat in the limits. Scores and vectors have no scale of their own."""
+    return 1.0 if probe.task == "generate" else distance(probe.base, [0.0]) / POOLED_UNITS or 1.0
 
 
 def distance(a: Sequence[float], b: Sequence[float]) -> float:

@@ -17,6 +17,8 @@ def with_prompt_result(result: SmokeResult, check: Check, ask: Callable[[Chat], 
     record = check.prompt
     if result.outcome != "passed" or record is None or record.date not in (None, str(datetime.date.today())):
         return result
+    if not check.task.depends_on("--chat-template"):
+        return result
     fixed = [ids_digest(ids) if ids else None for ids in record.token_ids]
     chats = with_own(check.chats)
     trained = dict(zip(chats, [*fixed, *record.chats_sha256[: len(check.chats)]], strict=False))

@@ -1,4 +1,4 @@
-"""The trained model's log-probabilities where the callback recorded none: from transformers and PEFT, on the CPU."""
+"""The trained model's output where the callback recorded none: from transformers and PEFT, on the CPU."""
 
 import importlib.util
 import re
@@ -13,12 +13,13 @@ from servable_lora.artifacts.evidence import Probe
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import NotRunError
 from servable_lora.smoke.children import SCRIPTS, run_script
+from servable_lora.smoke.parity import beginnings
 
 
 def compute(
     checks: Sequence[Check], token_ids: list[int], timeout: float, trust_remote_code: bool
 ) -> list[Probe | str]:
-    """For adapters that share a base, each one's probe, or why there is none."""
+    """For adapters that share a base and a task, each one's probe, or why there is none."""
     base = checks[0].base
     assert base is not None
     folder = local_folder(base.id, base.revision)
@@ -30,6 +31,9 @@ def compute(
     if 2 * base.parameters > room:
         return ["the base model does not fit in this machine's free memory"] * len(checks)
 
+    if (task := checks[0].task).kind == "embed" and task.pooling is None:
+        return ["no file shows how training pooled the tokens"] * len(checks)
+
     paths = [str(check.folder.absolute()) for check in checks]
     request = {
         "base": str(folder),
@@ -37,6 +41,9 @@ def compute(
         "trust_remote_code": trust_remote_code,
         "token_ids": token_ids,
         "adapters": paths,
+        "task": task.kind,
+        "lengths": beginnings(token_ids),
+        "pooling": task.pooling and task.pooling.type,
     }
     try:
         engine, script = checks[0].target, SCRIPTS / "probe.py"

@@ -76,8 +76,8 @@ class SmokeTester:
         """The same adapters, with results on those that are safe to try."""
         groups: dict[object, list[int]] = defaultdict(list)
         for number, check in enumerate(checks):
-            if check.base and self._is_safe(check):
-                server = (check.layers.has_other_expert_layout, check.config_overrides, _prompt_files(check))
+            if check.base and self._is_safe(check) and check.task.kind != "other":
+                server = check.layers.has_other_expert_layout, check.config_overrides, _prompt_files(check), check.task
                 groups[check.base.id, check.base.revision, repr(server)].append(number)
         merged = SmokeResult("not-run", "It is for adapters, and this is a full model.", "Serve the model to try it.")
         tested = [check.updated(smoke=merged) if check.is_merged else check for check in checks]
@@ -130,7 +130,8 @@ class SmokeTester:
 
     def _serve(self, engine: Engine, checks: list[Check]) -> list[SmokeResult]:
         test = self._server_test(engine, checks[0])
-        lacking = [check for check in checks if check.probe is None]
+        probes = [c.probe if c.probe and c.probe.task == c.task.kind else None for c in checks]
+        lacking = [check for check, probe in zip(checks, probes, strict=True) if probe is None]
         try:
             ids = test.probe_ids() if lacking else []
         except HttpError as error:
@@ -138,7 +139,7 @@ class SmokeTester:
         computed = iter(
             reference.compute(lacking, ids, self._begin_step(len(lacking)), self._trusts) if lacking else ()
         )
-        return [self._try(test, check, check.probe or next(computed)) for check in checks]
+        return [self._try(test, c, probe or next(computed)) for c, probe in zip(checks, probes, strict=True)]
 
     def _try(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
         try:

@@ -14,7 +14,9 @@ from servable_lora.artifacts.adapter import SAFETENSORS_FILE, Adapter
 from servable_lora.artifacts.base_layers import Shape
 from servable_lora.artifacts.base_lookup import as_revision, read_loaded
 from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.evidence import Output
 from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
+from servable_lora.artifacts.pooling import Pooling, pooling_of
 from servable_lora.errors import ReadError
 from servable_lora.formats.scanning import Tensor
 from servable_lora.storage.paths import expanded
@@ -38,8 +40,20 @@ def is_adapter_part(name: str) -> bool:
     return bool(_ADAPTER_PART.search(name))
 
 
-def generates_text(model: LoraModel) -> bool:
-    return model.get_output_embeddings() is not None and not getattr(model.config, "is_encoder_decoder", False)
+def probed_task(model: LoraModel, *, has_value_head: bool) -> Output | None:
+    """What the live model can be asked for in one forward pass."""
+    if getattr(model.config, "is_encoder_decoder", False):
+        return None
+    if has_value_head or any(name.rpartition(".")[2] == "score" for name, _ in model.named_modules()):
+        return "classify"
+    return None if model.get_output_embeddings() is None else "generate"
+
+
+def pooling(outer: Any) -> Pooling | None:
+    """Of a sentence-transformers model, which is a sequence of steps."""
+    steps: list[Any] = list(outer.children()) if isinstance(outer, torch.nn.Sequential) else []
+    classes = [type(step).__name__ for step in steps]
+    return pooling_of(classes, steps[classes.index("Pooling")].get_config_dict()) if "Pooling" in classes else None
 
 
 def adapter_folders(model: LoraModel) -> dict[str, str]:
@@ -161,4 +175,9 @@ def planned_adapter(model: LoraModel, name: str) -> Adapter:
             rank = layer.r[name] * getattr(layer, "num_experts", 1)
             tensors[f"{path}.{a}"] = Tensor("F32", (rank, layer.in_features))
             tensors[f"{path}.{b}"] = Tensor("F32", (layer.out_features, rank))
+        elif path.rpartition(".")[2] in keys.HEADS and name in getattr(layer, "modules_to_save", ()):
+            for inner, part in layer.modules_to_save[name].named_modules(prefix=path):
+                if isinstance(part, torch.nn.Linear):
+                    key = f"{keys.without_wrappers(inner)}.weight"
+                    tensors[key] = Tensor("F32", (part.out_features, part.in_features))
     return Adapter(config, tensors, SAFETENSORS_FILE, file_names=(CONFIG_FILE, SAFETENSORS_FILE))

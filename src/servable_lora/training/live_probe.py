@@ -1,4 +1,4 @@
-"""Recording the live model's log-probabilities for a later smoke test, without disturbing training."""
+"""Recording the live model's output for a later smoke test, without disturbing training."""
 
 import contextlib
 import hashlib
@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import torch
 
-from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.evidence import Output, Probe
 from servable_lora.artifacts.lora_config import changes_base
-from servable_lora.smoke.parity import PROBE_TEXT, PROBE_TOKENS
+from servable_lora.smoke.parity import PROBE_TEXT, PROBE_TOKENS, beginnings
 from servable_lora.smoke.scripts import probe
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure
@@ -24,17 +24,19 @@ from servable_lora.training.upstream import StateDict
 class ProbeRecorder:
     """For the one active adapter. A sharded model's forward pass needs every rank, so all must call `record`."""
 
-    def __init__(self, info: RunInfo, outermost: torch.nn.Module, shards: Gather | None) -> None:
-        self._info, self._shards = info, shards
+    def __init__(self, info: RunInfo, outermost: torch.nn.Module, shards: Gather | None, task: Output) -> None:
+        self._info, self._shards, self._task = info, shards, task
         self._takes_part = (shards is not None or info.writes) and not info.is_model_parallel
         self._final: tuple[set[bytes], Probe | None] = (set(), None)
-        self._model: Any = outermost if info.sharding.startswith("fsdp") else info.model
+        holder = info.outer_model if info.has_value_head else info.model
+        self._model: Any = outermost if info.sharding.startswith("fsdp") else holder
         active = live_model.active_adapters(info.model)
         self.adapter = active[0] if len(active) == 1 else None
         config = info.model.peft_config.get(self.adapter or "")
         self._changes_base = config is not None and bool(
             changes_base(config.init_lora_weights) or getattr(config, "trainable_token_indices", None)
         )
+        self._takes_part &= task == "generate" or not self._changes_base  # the untrained model has another head
         self._original: Probe | None = None
 
     def begin(self) -> None:
@@ -62,7 +64,8 @@ class ProbeRecorder:
         args = self._info.args
         with log_failure("record the trained model's log-probabilities"):
             with self._on_every_rank(), self._undisturbed():
-                fields = probe.record(self._model, self.adapter, self._token_ids(), args.device)
+                ids = self._token_ids()
+                fields = probe.record(self._model, self.adapter, ids, args.device, self._task, beginnings(ids))
             mixed = "bfloat16" if args.bf16 else "float16" if args.fp16 else fields["dtype"]
             found = msgspec.convert({**fields, "dtype": mixed}, Probe)
             return found if found.is_finite else None

@@ -22,7 +22,10 @@ from servable_lora.training.run_info import Framework
 from servable_lora.training.run_record import RunRecord
 from servable_lora.workflows.base_values import with_base_values
 
-_ALWAYS_SUCCEED = (Conversion.PLAIN_LORA, Conversion.FOLD_SCALES, Conversion.EXPERT_LAYOUT, Conversion.FILL_EXPERTS)
+_ALWAYS_SUCCEED = (
+    *(Conversion.PLAIN_LORA, Conversion.FOLD_SCALES, Conversion.VALUE_HEAD),
+    *(Conversion.EXPERT_LAYOUT, Conversion.FILL_EXPERTS),
+)
 
 
 class PreflightResult(NamedTuple):

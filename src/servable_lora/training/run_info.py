@@ -44,6 +44,8 @@ class RunInfo:
     """By tensor, context or expert parallelism, or by transformers' own sharding. One rank alone cannot run it."""
     loading: Mapping[str, Any]
     merged_adapters: tuple[str, ...]
+    has_value_head: bool
+    """Whether this is LLaMA-Factory's reward model, whose head is outside the adapter."""
 
     @classmethod
     def of(cls, trainer: Trainer, model: LoraModel, framework: Framework) -> "RunInfo":
@@ -58,6 +60,7 @@ class RunInfo:
             is_model_parallel=_is_model_parallel(trainer),
             loading={**(getattr(trainer.args, "model_init_kwargs", None) or {}), **framework.loading},  # TRL's
             merged_adapters=framework.merged_adapters,
+            has_value_head=getattr(getattr(trainer, "finetuning_args", None), "stage", None) == "rm",
         )
 
     @property

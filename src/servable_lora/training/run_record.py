@@ -45,7 +45,9 @@ class RunRecord:
             self._base_error = ReadError(str(error))  # without its traceback, which would keep the trainer alive
         # Read now: loading the best checkpoint freezes every parameter, and users edit the config in order to save.
         self.frozen_adapters = live_model.frozen_adapters(info.model)
-        self._unsaved = live_model.unsaved_parameters(info.outer_model)
+        unsaved = live_model.unsaved_parameters(info.outer_model)
+        self._unsaved = tuple(name for name in unsaved if not (info.has_value_head and name.startswith("v_head.")))
+        self._pooling = live_model.pooling(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
         self.base_sample = base_sample or BaseSample(info.model)
         self.libraries = _library_versions()
@@ -124,6 +126,8 @@ class RunRecord:
             adapter,
             self.engine,
             training.step,
+            pooling=self._pooling,
+            value_head="reward" if info.has_value_head else None,
             base=self.base,
             base_error=self._base_error,
             base_weights=self._base_weights,

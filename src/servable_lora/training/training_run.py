@@ -28,8 +28,10 @@ class TrainingRun:
         self.shards = gather_for(trainer, info.model, info.sharding)
         self.writer = PeftWriter(info.model)
         self.history = SaveHistory(info, options)
-        has_probes = options.smoke or (options.probe and live_model.generates_text(info.model))
-        self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards) if has_probes else None
+        task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
+        self.probes = None
+        if task and (options.smoke or options.probe):
+            self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards, task)
         self.smoke = SmokeScheduler(info, options.smoke, self.history) if options.smoke else None
         self.recent: list[SavedAdapter] = []
         """The last checkpoint and the best one. Training ends with the weights of one of them, or of none."""

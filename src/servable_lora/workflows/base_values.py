@@ -28,7 +28,7 @@ def with_base_values(check: Check) -> Check:
     assert check.base is not None
     copies = {key: module for key in check.tensors if (module := keys.copied_module(key))}
     stop = check.prompt.stop_token if check.prompt else check.adapter.tokenizer and check.adapter.tokenizer.eos_token
-    stop = None if stop == check.base.eos_token else stop
+    stop = None if stop == check.base.eos_token or not check.task.depends_on("--generation-config") else stop
     if not (copies or stop) or (base_folder := local_folder(check.base.id, check.base.revision)) is None:
         return check
     with contextlib.suppress(OSError, ReadError):

@@ -172,7 +172,7 @@ def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> Ch
     source, model = adapter.source, Adapter(files=files, file_names=tuple(files))
     base = source.base and msgspec.structs.replace(source.base, dtype=options.dtype or source.base.dtype)
     return CheckInput(
-        stage, model, source.target, source.step, base, training=source.training, repairs=tuple(adapter.repairs)
+        stage, model, source.target, source.step, base=base, training=source.training, repairs=tuple(adapter.repairs)
     )
 
 

@@ -64,7 +64,8 @@ def with_prompts(check: Check) -> Check:
             differences.append(difference)
     except ReadError as error:
         unchecked.append(str(error))
-    return check.updated(prompts=check.prompts._replace(differences=tuple(differences), unchecked=tuple(unchecked)))
+    relevant = tuple(each for each in differences if check.task.depends_on(each[0]))
+    return check.updated(prompts=check.prompts._replace(differences=relevant, unchecked=tuple(unchecked)))
 
 
 class _Comparison(NamedTuple):
@@ -93,9 +94,9 @@ class _Comparison(NamedTuple):
             yield "--tokenizer", "The server's tokenizer has other tokens than training's."
         if stop := self._missed_stop_token(served):
             yield "--generation-config", f"Training ended answers with {stop}, and the server does not stop there."
-        if is_unmatched:
+        if is_unmatched and check.task.depends_on("--chat-template"):
             raise ReadError("training used no chat template that the server's could be compared with")
-        if names := self._other_prompts(trained, served):
+        if check.task.depends_on("--chat-template") and (names := self._other_prompts(trained, served)):
             yield (
                 "--chat-template",
                 f"The server's chat template gives another prompt than training's for {some(names)}.",

@@ -16,6 +16,8 @@ from servable_lora.artifacts.base_model import BaseModel, read_folder
 from servable_lora.artifacts.discovery import Location, locate, look, state_of
 from servable_lora.artifacts.lora_config import LoraConfig
 from servable_lora.artifacts.manifest import Manifest
+from servable_lora.artifacts.pooling import read_pooling
+from servable_lora.artifacts.task import find_value_head
 from servable_lora.artifacts.versions import parse_version
 from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check
@@ -99,6 +101,8 @@ class Reader:
         if manifest and manifest.target.cpu_build and manifest.target.args == engine.args:
             engine = engine.as_cpu_build()
         check = CheckInput(folder, adapter, engine, location.step, manifest_error=location.manifest_error)
+        pooling = read_pooling(folder) or (manifest.pooling if manifest else None)
+        check = check.updated(pooling=pooling, value_head=find_value_head(folder))
         if adapter.config and adapter.tensors:  # otherwise no rule asks for the base model
             check = self.with_base(check, adapter.config, manifest)
         return with_base_values(_with_manifest(check, manifest) if manifest else check)

@@ -12,7 +12,7 @@ from servable_lora.artifacts.manifest import Manifest
 from servable_lora.artifacts.prompt_record import INITIAL_FOLDER
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, RefusalError
-from servable_lora.repair import inits, other_tools, recovery, stack
+from servable_lora.repair import inits, other_tools, recovery, stack, value_head
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
@@ -43,6 +43,8 @@ def recover(reader: Reader, found: Check, options: RepairOptions) -> EditableAda
     stack.join(
         adapter, read_earlier(reader, options.stack), initial_adapter(adapter, options) if options.stack else None
     )
+    if value_head.is_needed(adapter):
+        value_head.add(adapter, value_head.read(found.folder))
     return adapter
 
 

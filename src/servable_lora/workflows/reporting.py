@@ -14,6 +14,8 @@ from servable_lora.rules.smoke_rules import evidence_of
 
 
 def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
+    if check.task.kind in ("classify", "embed"):
+        fixes_to_mention["merge"] = False
     findings = tuple(result.finding(**fixes_to_mention) for result in judge(check))
     verdict = verdict_of(findings)
     return AdapterReport(
@@ -87,6 +89,7 @@ def manifest_of(
         training=check.training,
         lora=check.adapter.config,
         prompt=check.prompt,
+        pooling=check.pooling,
         smoke=check.smoke,
         probe=check.probe,
         libraries=libraries or {"servable-lora": installed_version("servable-lora")},

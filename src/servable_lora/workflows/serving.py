@@ -95,6 +95,8 @@ def _check_one_base(checks: Sequence[Check]) -> None:
         raise UsageError(
             "These adapters were trained with different changes to the model's config. Serve them separately."
         )
+    if len({(check.task.kind, check.task.pooling) for check in checks}) > 1:
+        raise UsageError("These adapters are for different tasks or kinds of pooling. Serve them separately.")
     if len(bases) > 1:
         names = ", ".join(sorted(f"{name} at {revision}" if revision else name for name, revision in bases))
         raise UsageError(

@@ -1,11 +1,13 @@
 """How vLLM's handling of LoRA depends on its version. This is what its rules look at."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 import msgspec
 from packaging.version import Version
 
+from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.layout import Layout
 from servable_lora.artifacts.prompt_record import PromptOptions
@@ -15,6 +17,8 @@ from servable_lora.engines.vllm.flag_classes import FlagClass
 from servable_lora.engines.vllm.flag_words import Option
 from servable_lora.engines.vllm.flags import ServerFlags
 from servable_lora.rules import RuleGroup
+
+_POOLING_CLASS = re.compile(r"(ForSequenceClassification|Model)$")
 
 
 def _since(*release: int) -> "cached_property[bool]":
@@ -39,11 +43,12 @@ class VllmTarget:
     targets_packed_parts = _since(0, 20)  # `q_proj` selects `qkv_proj` (lora/utils.py, `is_in_target_modules`)
     splits_expert_lora = _since(0, 21)  # under --enable-expert-parallel (lora/layers/fused_moe.py)
     mixes_expert_layouts = _since(0, 22)  # --enable-mixed-moe-lora-format (config/lora.py)
-    serves_classification_heads = _since(0, 31)  # in modules_to_save (lora/peft_helper.py)
+    serves_pooling_adapters = _since(0, 31)  # with a head in modules_to_save (lora/peft_helper.py)
     reads_patterns = _since(0, 32)  # rank_pattern and alpha_pattern (lora/peft_helper.py)
     checks_init = _since(0, 32)  # it rejects an init_lora_weights that it does not know (lora/peft_helper.py)
     scales_embedding_updates = _since(0, 34)  # by the layer's embed_scale (lora/layers/vocab_parallel_embedding.py)
     shares_key_lora_with_values = _since(0, 34)  # under `attention_k_eq_v` (model_executor/models/gemma4.py)
+    implies_classification_heads = _since(0, 34)  # by task_type, without modules_to_save (lora/peft_helper.py)
     embeddings_need_flag = _since(0, 35)  # LoRA on embeddings is off by default (config/lora.py)
 
     def __str__(self) -> str:
@@ -78,14 +83,20 @@ class VllmTarget:
         )
 
     def architecture(self, base: BaseModel | None) -> records.Architecture | None:
-        name = base and base.architecture
-        return records.architecture(self.known, name) if self.known and name else None
+        if not (self.known and base and (name := base.architecture)):
+            return None
+        generating = _POOLING_CLASS.sub("ForCausalLM", name)  # models/registry.py, `_normalize_arch`
+        return records.architecture(self.known, name) or records.architecture(self.known, generating)
 
-    def layout(self, base: BaseModel) -> Layout | None:
-        found = self.architecture(base)
-        if found and found.layout and found.transformers_backend and not self.scales_embedding_updates:
-            return msgspec.structs.replace(found.layout, knows_embedding_scale=False)
-        return found.layout if found else None
+    def layout(self, base: BaseModel, *, pooling: bool = False) -> Layout | None:
+        if not ((found := self.architecture(base)) and (layout := found.layout)):
+            return None
+        if found.transformers_backend and not self.scales_embedding_updates:
+            layout = msgspec.structs.replace(layout, knows_embedding_scale=False)
+        assert self.known is not None
+        if layout.pooling or (records.architecture(self.known, base.architecture) and not pooling):
+            return layout
+        return None if any(map(keys.is_tower, base.modules)) else layout.as_pooling()
 
     @property
     def scales_experts_for_rslora(self) -> bool:

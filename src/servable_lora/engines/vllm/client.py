@@ -8,11 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
 from servable_lora.errors import HttpError, NotRunError
 from servable_lora.formats.chat_templates import Chat
 
 _UNLOAD_SECONDS = 10
+_POOLING_ROUTES: dict[Output, tuple[str, str, dict[str, Any]]] = {
+    "classify": ("/classify", "probs", {"use_activation": False}),
+    "embed": ("/v1/embeddings", "embedding", {}),
+}
 
 
 class VllmServer:
@@ -110,6 +115,21 @@ class VllmServer:
             for n in range(1, len(token_ids))
         )
         return [_number(step["logprobs"]["token_logprobs"][0]) for step in steps]
+
+    def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
+        route, field, options = _POOLING_ROUTES[task]
+        try:
+            with _as_vllm():
+                replies = (self.request(route, model=model, input=text, **options) for text in texts)
+                return [list(map(_number, json.loads(reply)["data"][0][field])) for reply in replies]
+        except HttpError as error:
+            if "Out of range float" in str(error):
+                return [[math.nan]] * len(texts)
+            if error.status in (404, 501):
+                raise NotRunError(
+                    f"The server has no {route} route.", "Start it with the command that `servable-lora verify` prints."
+                ) from None
+            raise
 
     def _complete(self, **body: Any) -> Any:
         return json.loads(self.request("/v1/completions", **body))["choices"][0]

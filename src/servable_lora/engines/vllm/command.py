@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.engines.protocol import Installation, ServedAdapter
+from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.flag_words import without
 from servable_lora.engines.vllm.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS, rank_limit
@@ -39,7 +40,8 @@ def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> li
         ("--dtype", "bfloat16"): any(map(needs_bfloat16, checks)),
         ("--hf-overrides", json.dumps(checks[0].config_overrides)): bool(checks[0].config_overrides),
     }
-    return [word for words, is_needed in needed.items() if is_needed for word in words]
+    flags = [word for words, is_needed in needed.items() if is_needed for word in words]
+    return flags + pooling_flags.required(vllm, checks)
 
 
 def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter]) -> list[str]:

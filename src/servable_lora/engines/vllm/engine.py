@@ -17,6 +17,7 @@ from servable_lora.engines.vllm.rules import (
     expert_rules,
     feature_rules,
     flag_rules,
+    pooling_rules,
     server_rules,
     version_rules,
 )
@@ -31,8 +32,8 @@ from servable_lora.rules import (
 )
 
 _RULE_MODULES = (  # in the order in which findings of the same severity are listed
-    *(file_rules, feature_rules, tensor_rules, architecture_rules, base_rules, module_rules, expert_rules),
-    *(flag_rules, server_rules, version_rules, prompt_rules, smoke_rules),
+    *(file_rules, feature_rules, pooling_rules, tensor_rules, architecture_rules, base_rules, module_rules),
+    *(expert_rules, flag_rules, server_rules, version_rules, prompt_rules, smoke_rules),
 )
 
 

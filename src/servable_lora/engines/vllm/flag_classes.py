@@ -38,8 +38,8 @@ _NAMES = {
         all2all-backend chat-template data-parallel-size default-chat-template-kwargs dtype enable-expert-parallel
         enable-lora enable-lora-embedding-modules enable-mixed-moe-lora-format enable-tower-connector-lora
         fully-sharded-loras generation-config hf-overrides language-model-only lora-dtype lora-modules
-        lora-target-modules max-cpu-loras max-expert-lora-rank max-lora-rank max-loras model model-impl
-        pipeline-parallel-size quantization revision served-model-name tensor-parallel-size tokenizer
+        lora-target-modules max-cpu-loras max-expert-lora-rank max-lora-cls-labels max-lora-rank max-loras model
+        model-impl pipeline-parallel-size quantization revision served-model-name tensor-parallel-size tokenizer
     """,
     FlagClass.UNCHECKED: """
         additional-config code-revision config config-format convert default-mm-loras diffusion-config
@@ -101,7 +101,7 @@ _NAMES = {
         lora-extra-vocab-size lora-split-k-reduction mamba-backend mamba-block-size mamba-cache-dtype mamba-cache-mode
         mamba-cache-philox-rounds mamba-prefill-backend mamba-ssm-cache-dtype mamba-ssu-algorithm master-addr
         master-port max-async-kv-loads-per-step max-cudagraph-capture-size max-log-len max-logprobs
-        max-long-partial-prefills max-lora-cls-labels max-model-len max-num-active-seqs max-num-batched-tokens
+        max-long-partial-prefills max-model-len max-num-active-seqs max-num-batched-tokens
         max-num-inflight-kv-loads max-num-partial-prefills max-num-queued-reqs max-num-queued-tokens
         max-num-scheduled-tokens max-num-seqs max-parallel-loading-workers max-tokenize-tokens middleware
         mm-device-do-normalize mm-encoder-attn-backend mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin

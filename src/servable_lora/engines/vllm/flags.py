@@ -45,6 +45,7 @@ class ServerFlags:
         self.dtype, self.lora_dtype = (_dtype(self.value(flag)) for flag in ("--dtype", "--lora-dtype"))
         self.revision = self.value("--revision")
         self.hf_overrides = self._object("--hf-overrides")
+        self.pooler = self._object("--pooler-config")
         self.template_variables = self._object("--default-chat-template-kwargs")
         self.served_names = [*((name, "") for name in self._values.get("--served-model-name", ())), *self._adapters()]
         """Each name that requests can give as their model, with the adapter's path if it is an adapter's."""

@@ -22,7 +22,7 @@ _REPLACED = (
     *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--device-ids", "--max-num-active-seqs"),
     *("--grpc", "-n", "-r", "--logprobs-mode"),
 )
-_SMALL = ["--enforce-eager", "--max-model-len", "256", "--max-num-seqs", "4"]
+_SMALL = ["--enforce-eager", "--max-num-seqs", "4"]
 _ON_A_CPU = ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.1"]
 _VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
@@ -52,6 +52,7 @@ def launch(
 ) -> Launch:
     flags = vllm.flags or ServerFlags((), {})
     argv = [*without(flags.argv, _REPLACED), *_SMALL, "--host", "127.0.0.1", "--port", str(port)]
+    argv += ["--max-model-len", "128" if base.pooling else "256"]  # vLLM keeps to sentence-transformers' limit
     if (base.architecture or "").endswith("ForCausalLM") or flags.language_model_only:
         argv += ["--max-num-batched-tokens", "256"]
     if gpus is None:
@@ -80,6 +81,9 @@ def loader_job(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> tuple[
         "enable_tower_connector_lora": flags.towers and not flags.language_model_only,
         "enable_mixed_moe_lora_format": flags.mixed_experts,
         "model_impl": flags.model_impl,
+        "runner": flags.value("--runner") or "auto",
+        "convert": flags.value("--convert") or "auto",
+        "max_lora_cls_labels": flags.number("--max-lora-cls-labels"),
         "trust_remote_code": "--trust-remote-code" in flags.argv,
         "revision": None if folder else base.revision,
         # Quantized layers need a GPU's kernels, and have the same names as plain ones.

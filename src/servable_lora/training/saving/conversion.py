@@ -9,7 +9,7 @@ from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, RefusalError
-from servable_lora.repair import inits, names, recovery, stack
+from servable_lora.repair import inits, names, recovery, stack, value_head
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
@@ -27,7 +27,10 @@ _OTHER_INITIAL = RefusalError(
 )
 
 
-def read_in_servable_form(record: RunRecord, folder: Path, name: str, converted_against: Path | None) -> Check:
+def read_in_servable_form(
+    record: RunRecord, folder: Path, name: str, converted_against: Path | None, head: Mapping[str, LazyArray]
+) -> Check:
+    """`head` is the value head of a reward model."""
     initial = record.initial_adapters.get(name)
     converted = converted_against is not None and initial is not None and _holds(converted_against, initial)
     saved = read_as_saved(record, folder, name, converted=converted)
@@ -36,7 +39,7 @@ def read_in_servable_form(record: RunRecord, folder: Path, name: str, converted_
             return saved.updated(refusal=_OTHER_INITIAL)
         return saved.updated(base=None, base_error=_OTHER_BASE, fingerprint={}, base_weights=None, recorded_base=None)
     with log_failure(f"convert {folder}"):
-        return _converted(record, saved, name)
+        return _converted(record, saved, name, head)
     return saved
 
 
@@ -55,7 +58,7 @@ def _read(record: RunRecord, folder: Path) -> Adapter:
     return read_adapter(folder, also=record.prompt_files)
 
 
-def _converted(record: RunRecord, saved: Check, name: str) -> Check:
+def _converted(record: RunRecord, saved: Check, name: str, head: Mapping[str, LazyArray]) -> Check:
     """The trainer's files stay, for resuming. The copy goes two levels down, where `Trainer` does not load it."""
     if not (saved.adapter.config and saved.adapter.tensors and saved.base):
         return saved
@@ -67,6 +70,8 @@ def _converted(record: RunRecord, saved: Check, name: str) -> Check:
     adapter = EditableAdapter(saved, fields, recovery.read_tensors(saved.folder, saved.adapter, None, repairs), repairs)
     try:
         stack.join(adapter, record.earlier, record.initial_adapters.get(name))
+        if value_head.is_needed(adapter):
+            value_head.add(adapter, head)
         convert(adapter, record.initial_adapters.get(name))
     except RefusalError as error:
         return saved.updated(refusal=error.with_traceback(None))

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from servable_lora.artifacts.adapter import WEIGHTS_FILES, holds_adapter
+from servable_lora.artifacts.evidence import Probe
+from servable_lora.repair.arrays import LazyArray
 from servable_lora.storage import temporary
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
@@ -47,34 +49,44 @@ class SaveSession:
     """The initial adapter, if PEFT was asked to convert to plain LoRA as it saves."""
     verifies: bool = True
     """False once it is clear that the folder gets no new adapter from this session."""
+    probe: Probe | None = None
+    value_head: Mapping[str, LazyArray] = field(default_factory=dict)
     _gathered: bool = False
     _written: bool = False
+    _started: float = field(default_factory=time.time)
 
     def run(self, write: Callable[[], T]) -> T:
         """`write` is the stock save. It calls `save_pretrained`, which leads to `write_adapters` below."""
-        training, probes, smoke = self.training, self.training.probes, self.training.smoke
+        result = self.save(write)
+        self.verify()
+        return result
 
+    def save(self, write: Callable[[], T]) -> T:
         # 1. Gather and write, on every rank that the user or the trainer called.
-        started, probe = time.time(), probes.record() if probes and smoke and self.is_checkpoint else None
+        if self.training.probes and self.training.smoke and self.is_checkpoint:
+            self.probe = self.training.probes.record()
         with self._gathering_only_adapters():
-            result = write()
-        if not training.info.writes:
-            return result
+            return write()
 
-        # The rest is for the ranks that write files. It does not communicate, and its failure does not fail the save.
+    def verify(self) -> None:
+        """For the ranks that write files. It does not communicate, and its failure does not fail the save."""
+        training, probes, smoke = self.training, self.training.probes, self.training.smoke
+        if not training.info.writes:
+            return
         with log_failure(f"verify {self.folder}"):
             record, folders = training.record, live_model.adapter_folders(training.info.model)
             trained = [name for name in folders if name not in record.frozen_adapters]
-            names = [name for name in trained if self._has_saved(name, self.folder / folders[name], started)]
+            names = [name for name in trained if self._has_saved(name, self.folder / folders[name])]
 
             # 2. Read each adapter back, check it, and convert it if the engine needs another form.
             checks = {
-                n: read_in_servable_form(record, self.folder / folders[n], n, self.converted_against) for n in names
+                n: read_in_servable_form(record, self.folder / folders[n], n, self.converted_against, self.value_head)
+                for n in names
             }
 
             # 3. Add the live model's log-probabilities. After training, also run the smoke test.
             if probes and probes.adapter in checks:
-                probe = probe if self.is_checkpoint else probes.final(training.current_weights)
+                probe = self.probe if self.is_checkpoint else probes.final(training.current_weights)
                 checks[probes.adapter] = record.with_probe(checks[probes.adapter], probe)
             if smoke and smoke.training_has_ended:
                 checks = dict(zip(checks, smoke.test_now(list(checks.values())), strict=True))
@@ -86,13 +98,13 @@ class SaveSession:
             training.history.add(saved, is_checkpoint=self.is_checkpoint)
             if self.is_checkpoint:
                 training.add_checkpoint(saved)
-        return result
 
-    def _has_saved(self, name: str, folder: Path, since: float) -> bool:
+    def _has_saved(self, name: str, folder: Path) -> bool:
         """An earlier save's files must not get this one's manifest. A checkpoint without an adapter is reported."""
         if self.is_checkpoint and not holds_adapter(folder):
             return True
-        is_new = self._written or not holds_adapter(folder) or _is_being_saved(folder, since)  # a subclass may save
+        # A subclass may save without `save_pretrained`.
+        is_new = self._written or not holds_adapter(folder) or _is_being_saved(folder, self._started)
         return self.verifies and is_new and name in (self.selected_adapters or [name])
 
     @contextlib.contextmanager

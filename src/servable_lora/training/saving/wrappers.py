@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts.adapter import PISSA_HELPERS
+from servable_lora.artifacts.base_model import MODEL_FILES
+from servable_lora.repair import value_head
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, argument, invoke, replaced, wrap_method
 from servable_lora.training.saving import hub_push
@@ -22,6 +24,7 @@ class SaveWrappers:
     def __init__(self, trainer: Trainer, training: TrainingRun) -> None:
         self._training = training
         self._open: dict[Path, SaveSession] = {}  # by folder, while `save_model` runs
+        self._unfinished: SaveSession | None = None
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
         wrap_method(training.info.model, "save_pretrained", self._save_pretrained)
         hub_push.upload_manifests(trainer)
@@ -48,7 +51,18 @@ class SaveWrappers:
             if training.history.halted and trainer.args.push_to_hub and not by_trainer:
                 logger.warning("This save is not pushed to the Hub, because a bad checkpoint ended the run.")
                 stack.enter_context(replaced(trainer.args, "push_to_hub", False))
-            return session.run(write)
+            return self._begin_reward_model(session, write) if training.info.has_value_head else session.run(write)
+
+    def _begin_reward_model(self, session: SaveSession, write: Callable[[], Any]) -> Any:
+        """LLaMA-Factory's `save_model` writes the value head as if it were the model.
+
+        Afterwards it deletes that file, calls `save_pretrained`, and only then gives the head its own file.
+        """
+        result = session.save(write)
+        if self._training.info.writes:
+            with log_failure("read the value head"):
+                session.value_head, self._unfinished = value_head.read(session.folder, MODEL_FILES), session
+        return result
 
     def _save_pretrained(self, original: Callable[..., Any], call: Call) -> Any:
         if not self._training.enabled or argument(call, "push_to_hub"):  # with which transformers uploads the folder
@@ -56,6 +70,11 @@ class SaveWrappers:
         folder = Path(argument(call, "save_directory"))
         if session := self._open.get(folder):
             return session.write_adapters(original, call)
+        if (session := self._unfinished) and session.folder == folder:
+            self._unfinished = None
+            result = session.write_adapters(original, call)
+            session.verify()
+            return result
         initial = argument(call, "path_initial_model_for_weight_conversion")
         session = SaveSession(
             self._training,

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from tests.support.adapters import save_adapter
 
@@ -45,17 +44,6 @@ def test_an_init_that_vllm_does_not_know_is_rejected_from_0_32(adapter):
 )
 def test_what_is_not_checked_is_not_passed(adapter, fields, rule):
     assert adapter.configure(**fields).outcome() == ("inconclusive", rule)
-
-
-def test_a_classification_head(adapter):
-    adapter.configure(task_type="SEQ_CLS", modules_to_save=["score"]).put(
-        {"base_model.model.score.weight": torch.ones(2, 64)}
-    )
-    assert adapter.outcome(vllm="0.30") == ("unservable", "saved-module")
-    assert adapter.outcome(vllm="0.35") == ("inconclusive", "pooling-task")
-    assert adapter.outcome(vllm_args="--enable-lora") == ("unservable", "classification-head")
-    adapter.put({"base_model.model.classifier.weight": torch.ones(2, 64)})
-    assert adapter.outcome() == ("unservable", "classification-head")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Does the adapter use something that vLLM does not implement?"""
 
+from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
 from servable_lora.artifacts.lora_config import MERGEABLE_VARIANTS, changes_base
 from servable_lora.engines.vllm.behaviour import VllmTarget
@@ -25,7 +26,6 @@ _HAS_PLAIN_FORM = {
     "enable_lora": "the merged linear layers of PEFT 0.2",
 }
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica")
-_HEADS = ("score", "classifier")
 
 
 def _unsupported(feature: str, setting: str, *, mergeable: bool) -> Problem:
@@ -116,7 +116,7 @@ def unknown_feature(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("error", stops_preflight=True)
 def saved_module(check: CheckInput[VllmTarget]) -> Problems:
     """`modules_to_save` stores full modules in the adapter. vLLM rejects all but a classification head."""
-    allowed = _HEADS if check.target.serves_classification_heads else ()
+    allowed = keys.HEADS if check.target.serves_pooling_adapters else ()
     if modules := sorted(name for name in check.config.modules_to_save or () if name not in allowed):
         yield Problem(
             f"The adapter holds the full weights of {some(modules)} (modules_to_save), so {check.target} rejects it.",
@@ -125,39 +125,4 @@ def saved_module(check: CheckInput[VllmTarget]) -> Problems:
                 Fix(Conversion.DROP_COPIES, merge=True),
             ),
             [key for key in check.tensors if any(f".{module}." in key for module in modules)],
-        )
-
-
-@rules.rule("error", unless=["saved-module"])
-def classification_head(check: CheckInput[VllmTarget]) -> Problems:
-    """The adapter holds a classification head that the server has no place for, or more than one. vLLM rejects it."""
-    names = [key for key in check.tensors if key.rpartition(".")[0].rpartition(".")[2] in _HEADS]
-    flags, architecture = check.target.flags, (check.base and check.base.architecture) or ""
-    settings = ("--convert", "--runner", "--config", "--hf-overrides")
-    generates = flags and all(flags.value(flag) in (None, "auto", "generate") for flag in settings)
-    if len({name.rpartition(".")[0] for name in names}) > 1:
-        yield Problem(
-            "The adapter holds several classification heads. vLLM supports one, and rejects the adapter.",
-            Remedy("Train one head, or merge the adapter with PEFT's merge_and_unload()."),
-            names,
-        )
-    elif names and generates and architecture.endswith("ForCausalLM"):
-        yield Problem(
-            "The adapter holds a classification head. The server generates text, so it rejects the adapter.",
-            Remedy("Start the server with --runner pooling --convert classify."),
-            names,
-        )
-
-
-@rules.rule("unchecked", unless=["saved-module", "classification-head"])
-def pooling_task(check: CheckInput[VllmTarget]) -> Problems:
-    """The adapter is for classification or embeddings. vLLM serves those as pooling models, which are not checked."""
-    task = check.config.task_type
-    if check.config.modules_to_save or task in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
-        yield Problem(
-            f"This adapter is for a pooling model (task_type {task}), and only text generation is checked.",
-            Remedy(
-                "Start vLLM with --runner pooling, and for a classification head with --convert classify. "
-                "Then compare its output with the trained model's."
-            ),
         )

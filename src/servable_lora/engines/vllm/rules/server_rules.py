@@ -7,6 +7,7 @@ from collections import Counter
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_lookup import as_revision
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.command import merged_dtype
 from servable_lora.engines.vllm.flag_classes import FlagClass
@@ -217,4 +218,5 @@ def _unchecked(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
         f"--quantization {method}": method and not (method.startswith(own) if own else method in _WITHOUT_CALIBRATION),
         f"`model: {model}`": model and base and base.id not in (model, os.path.abspath(model)),  # noqa: PTH100
     }
-    return flags.of_class(*classes) + [name for name, differs in is_other.items() if differs]
+    names = [name for name in flags.of_class(*classes) if name not in pooling_flags.modelled(flags, check)]
+    return names + [name for name, differs in is_other.items() if differs]

@@ -77,12 +77,12 @@ def _build_as_for_a_gpu() -> None:
         if self.module_name.startswith("vllm.models."):
             with contextlib.suppress(Exception):
                 importlib.import_module(f"{self.module_name}.nvidia.model")
-                with mock.patch.object(platform, "is_cuda", lambda _: True):
+                with mock.patch.object(platform, "is_cuda", return_value=True):
                     importlib.reload(sys.modules[self.module_name])
         return load_class(self)
 
     def check_as_on_a_gpu(self: Any) -> None:
-        with mock.patch.object(platform, "is_xpu", lambda _: not getattr(self, "is_act_and_mul", True)):
+        with mock.patch.object(platform, "is_xpu", return_value=not getattr(self, "is_act_and_mul", True)):
             check_experts(self)
 
     def choose_dense_attention(*args: Any, **kwargs: Any) -> Any:

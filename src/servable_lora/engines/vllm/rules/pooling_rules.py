@@ -1,0 +1,159 @@
+"""Does vLLM give the trained scores or vectors? It serves reward, classification and embedding models by pooling."""
+
+from collections.abc import Iterator
+
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.base_model import BaseModel, input_embedding
+from servable_lora.engines.vllm import pooling_flags
+from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.rules.file_rules import recover_weights
+from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
+from servable_lora.text import shell_command
+
+rules = RuleGroup("Reward, classification and embedding models")
+
+_LATER_VERSION = "Serve it with vLLM 0.31 or later."
+_VERBS = {"generate": "generates", "classify": "classifies", "embed": "embeds"}
+
+
+def _start_with_flags(check: CheckInput[VllmTarget]) -> Remedy:
+    flags = pooling_flags.required(check.target, [check]) or ["--runner", "pooling", "--convert", "classify"]
+    return Remedy(f"Start the server with {shell_command(flags)}.")
+
+
+def _served_task(check: CheckInput[VllmTarget]) -> str | None:
+    flags = check.target.flags
+    return pooling_flags.served_task(flags, check.base) if flags and check.base else None
+
+
+@rules.rule("error")
+def value_head(check: CheckInput[VllmTarget]) -> Problems:
+    """LLaMA-Factory saves a reward model's head in a file of its own, `value_head.safetensors`, which vLLM ignores."""
+    if check.value_head and check.task.kind == "classify" and not check.adapter.heads:
+        yield Problem(
+            f"This is a reward model whose head is in a separate file. {check.target} ignores it, and gives no scores.",
+            Remedy(fix=Fix(Conversion.VALUE_HEAD)) if check.target.serves_pooling_adapters else Remedy(_LATER_VERSION),
+        )
+
+
+@rules.rule("error", unless=["saved-module", "value-head", "empty-tensor"])
+def classification_head(check: CheckInput[VllmTarget]) -> Problems:
+    """The adapter's classification head is missing, does not fit the model, or has no place on the given server."""
+    heads, listed = check.adapter.heads, set(check.config.modules_to_save or ()) & set(keys.HEADS)
+    if heads:
+        if fault := next(_head_faults(check), None):
+            yield Problem(f"{fault[0]} {check.target} rejects the adapter.", fault[1], list(heads))
+    elif listed and not any(f".{name}." in key for name in listed for key in check.tensors):
+        yield Problem(
+            "The config lists a classification head in modules_to_save, and the weights file does not hold it.",
+            recover_weights(check),
+        )
+
+
+def _head_faults(check: CheckInput[VllmTarget]) -> Iterator[tuple[str, Remedy]]:
+    target, base, config, heads = check.target, check.base, check.config, check.adapter.heads
+    shapes = {key.rpartition(".")[2]: tensor.shape for key, tensor in heads.items()}
+    name, *others = {key.split(".")[-2] for key in heads}
+    is_implied = target.implies_classification_heads and config.task_type in ("SEQ_CLS", "TOKEN_CLS")
+    if others or len(shapes) < len(heads):
+        remedy = Remedy("Train one head, or merge the adapter with PEFT's merge_and_unload().")
+        yield "The adapter holds several classification heads.", remedy
+    if not target.serves_pooling_adapters:
+        yield "The adapter holds a classification head.", Remedy(_LATER_VERSION)
+    if name not in (config.modules_to_save or ()) and not is_implied:
+        yield f"The config does not list the head {name}.", Remedy(f'Set modules_to_save to ["{name}"] in it.')
+    if len(weight := shapes.get("weight", ())) != 2 or shapes.get("bias", weight[:1]) != weight[:1]:
+        yield "The classification head's weights are not whole.", recover_weights(check)
+    if _served_task(check) not in (None, "classify"):
+        yield "The adapter holds a classification head, and the server does not classify.", _start_with_flags(check)
+    if base is None or check.task.kind != "classify":
+        return
+    own, width = _own_head(base)
+    if name != own or width not in (None, weight[1]):
+        yield (
+            f"The head is {name} with {weight[1]} inputs, and the model's is {own} with {width}.",
+            Remedy("Pass the model that was trained on with --base."),
+        )
+    if target.flags and weight[0] > (limit := target.flags.number("--max-lora-cls-labels") or base.labels):
+        yield f"The head has {weight[0]} labels, and the server allows {limit}.", _start_with_flags(check)
+
+
+def _own_head(base: BaseModel) -> tuple[str, int | None]:
+    """Its name and its inputs. To a model that generates text, vLLM adds one named `score`."""
+    name = next((name for name in keys.HEADS if name in base.modules), keys.HEADS[0])
+    size = base.modules.get(name) or base.modules.get(input_embedding(base.modules) or "")
+    return name, size[1] if isinstance(size, tuple) else None
+
+
+@rules.rule("error", unless=["classification-head", "invalid-flag"], server_setting=True)
+def missing_pooling_flag(check: CheckInput[VllmTarget]) -> Problems:
+    """The given server has another task than the adapter, or makes a text's vector in another way than training did.
+
+    vLLM ignores the sentence-transformers files in an adapter's folder, and goes by those of the base model.
+    """
+    flags, base, task, served = check.target.flags, check.base, check.task, _served_task(check)
+    if not (flags and base and served in _VERBS) or task.kind == "other":
+        return
+    if task.kind == "generate" and not (base.pooling and pooling_flags.required(check.target, [check])):
+        return
+    if served != task.kind:
+        message = f"The adapter is for a model that {_VERBS[task.kind]} text, and the server {_VERBS[served]} it."
+        yield Problem(message, _start_with_flags(check))
+    elif task.pooling and (used := pooling_flags.served_pooling_type(flags, base)) not in (None, task.pooling.type):
+        yield Problem(
+            f"Training pooled the tokens by {task.pooling.type}, and the server does so by {used}.",
+            Remedy(f'Start the server with --pooler-config \'{{"pooling_type": "{task.pooling.type}"}}\'.'),
+        )
+
+
+@rules.rule("unchecked", unless=["saved-module", "classification-head"])
+def pooling_task(check: CheckInput[VllmTarget]) -> Problems:
+    """The adapter is for a kind of pooling model that is not checked, such as one that classifies each token."""
+    if check.task.kind == "other":
+        is_unsure = check.value_head == "unknown" and check.config.task_type != "SEQ_CLS"
+        yield Problem(
+            f"What vLLM does with this adapter is not known: {check.task.reason}.",
+            Remedy(
+                "For a reward model, set task_type to SEQ_CLS in the config and run `servable-lora fix`. For a model "
+                "from PPO, move the value head's file out of the folder."
+                if is_unsure
+                else "Start vLLM with --runner pooling, and compare its output with the trained model's."
+            ),
+        )
+
+
+@rules.rule("unchecked", unless=["saved-module", "classification-head", "value-head"], settled_by_parity=True)
+def unchecked_pooling(check: CheckInput[VllmTarget]) -> Problems:
+    """How this version or this server pools the tokens of a text is not known. Versions before 0.31 were not run."""
+    flags, base, task = check.target.flags, check.base, check.task
+    if task.kind in ("classify", "embed") and not check.target.serves_pooling_adapters:
+        message = f"It is not known whether {check.target} applies LoRA to a model that {_VERBS[task.kind]} text."
+        yield Problem(message, Remedy(RUN_SMOKE_TEST))
+    elif flags and base and task.pooling and pooling_flags.served_pooling_type(flags, base) is None:
+        yield Problem("It is not known how the server pools this model's tokens by default.", _start_with_flags(check))
+
+
+@rules.rule("warning")
+def unknown_pooling(check: CheckInput[VllmTarget]) -> Problems:
+    """No file shows how training made one vector of a text's tokens, so the serve command leaves that to vLLM."""
+    if check.task.kind == "embed" and check.task.pooling is None:
+        yield Problem(
+            "No modules.json shows whether training used the last token, the first one or the mean.",
+            Remedy('Tell the server, as in --pooler-config \'{"pooling_type": "MEAN"}\'.'),
+        )
+
+
+@rules.rule("warning", unless=["classification-head", "missing-pooling-flag", "value-head"])
+def pooling_activation(check: CheckInput[VllmTarget]) -> Problems:
+    """By default the given server makes a reward a probability, or normalizes vectors otherwise than training did."""
+    flags, base, task = check.target.flags, check.base, check.task
+    if not (flags and base and (task.labels == 1 or task.pooling)):
+        return
+    wanted = task.pooling is not None and task.pooling.normalized
+    if flags.pooler.get("use_activation", base.pooling.normalized if base.pooling else True) != wanted:
+        effect = f"{'does not normalize' if wanted else 'normalizes'} the vectors" if task.pooling else ""
+        yield Problem(
+            f"Unlike the trained model, the server {effect or 'turns the score into a probability, which may be 1'}.",
+            Remedy(f'Send "use_activation": {str(wanted).lower()} with each request, or put it in --pooler-config.'),
+        )

@@ -1,0 +1,160 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from servable_lora import fix
+from tests.support import pooling, tiny
+from tests.support.adapters import Folder
+from tests.support.pooling import HEAD
+
+CLASSIFY = "--enable-lora --runner pooling --convert classify"
+EMBED = "--enable-lora --runner pooling"
+MEAN = """--pooler-config '{"pooling_type": "MEAN"}'"""
+
+
+def flags_of(adapter, **options):
+    argv = adapter.report(**options).serve.argv
+    return " ".join(argv[4 : argv.index("--lora-modules")])
+
+
+@pytest.fixture
+def reward(base, tmp_path):
+    return pooling.classifier(base, tmp_path / "reward")
+
+
+@pytest.fixture
+def embedder(base, tmp_path):
+    return pooling.embedder(base, tmp_path / "embedder")
+
+
+def test_a_reward_model_is_served_without_an_activation(reward):
+    assert reward.outcome() == reward.outcome(vllm="0.31") == ("servable",)
+    assert flags_of(reward) == '--runner pooling --convert classify --pooler-config {"use_activation": false}'
+    assert reward.outcome(vllm="0.30")[:2] == ("unservable", "saved-module")
+    assert reward.outcome(vllm_args=CLASSIFY) == ("servable", "pooling-activation")
+    assert reward.outcome(vllm_args=f"{CLASSIFY} --pooler-config.use_activation false") == ("servable",)
+    assert reward.outcome(vllm_args=f"{CLASSIFY} {MEAN}")[:2] == ("inconclusive", "unchecked-flag")
+
+
+@pytest.mark.parametrize("flags", ["--enable-lora", EMBED])
+def test_a_server_with_another_task_has_no_place_for_the_head(reward, flags):
+    assert reward.outcome(vllm_args=flags) == ("unservable", "classification-head")
+
+
+def test_more_labels_than_the_base_model_has_need_a_flag(base, tmp_path):
+    adapter = pooling.classifier(base, tmp_path, labels=5)
+    assert flags_of(adapter) == "--runner pooling --convert classify --max-lora-cls-labels 5"
+    assert adapter.outcome(vllm_args=CLASSIFY) == ("unservable", "classification-head")
+    assert adapter.outcome(vllm_args=f"{CLASSIFY} --max-lora-cls-labels 8") == ("servable",)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        {HEAD: None},
+        {HEAD: torch.ones(1, 32)},
+        {HEAD: torch.ones(64)},
+        {HEAD.replace("weight", "bias"): torch.ones(2)},
+        {HEAD.replace("score", "classifier"): torch.ones(1, 64)},
+        {HEAD: None, HEAD.replace("score", "classifier"): torch.ones(1, 64)},
+    ],
+)
+def test_a_head_that_is_lost_or_does_not_fit(reward, tensors):
+    assert reward.put(tensors).outcome() == ("unservable", "classification-head")
+
+
+def test_a_head_that_the_config_does_not_list_needs_0_34(reward):
+    assert reward.configure(modules_to_save=None).outcome(vllm="0.34") == ("servable",)
+    assert reward.outcome(vllm="0.33") == ("unservable", "classification-head")
+
+
+def test_a_base_that_classifies_already_is_not_converted(base, tmp_path):
+    own = shutil.copytree(base, tmp_path / "base")
+    transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3).save_pretrained(own)
+    adapter = pooling.classifier(own, tmp_path / "adapter", labels=3)
+    assert flags_of(adapter) == "--runner pooling"
+    assert adapter.outcome(vllm_args="--enable-lora") == ("servable",)
+
+
+def test_the_modules_of_a_pooling_model_are_checked_too(reward, embedder):
+    for adapter in (reward, embedder):
+        assert adapter.rename("layers.1.", "layers.7.").outcome() == ("unservable", "unmatched-module")
+
+
+def test_an_embedding_adapter_is_served_with_the_pooling_of_training(embedder):
+    assert flags_of(embedder).endswith('embed --pooler-config {"pooling_type": "MEAN", "use_activation": true}')
+    assert embedder.outcome(vllm_args=f"{EMBED} {MEAN}") == ("servable",)
+    assert embedder.outcome(vllm_args=EMBED) == ("unservable", "missing-pooling-flag")
+    assert embedder.outcome(vllm_args="--enable-lora") == ("unservable", "missing-pooling-flag")
+    assert embedder.outcome(vllm="0.30") == ("inconclusive", "unchecked-pooling")
+    pooling.with_steps(embedder.path, None, ("Transformer", "Pooling"), pooling_mode_mean_tokens=True)
+    assert embedder.outcome(vllm_args=f"{EMBED} {MEAN}") == ("servable", "pooling-activation")
+
+
+def test_without_a_file_the_pooling_is_the_base_models_or_unknown(base, tmp_path):
+    adapter = pooling.embedder(base, tmp_path / "adapter", mode=None)
+    assert adapter.outcome() == ("servable", "unknown-pooling")
+    own = pooling.with_steps(shutil.copytree(base, tmp_path / "base"), "lasttoken")
+    assert adapter.outcome(base=own) == adapter.outcome(base=own, vllm_args="--enable-lora") == ("servable",)
+
+
+def test_generating_on_an_embedding_models_folder_needs_a_flag(base, adapter, tmp_path):
+    own = pooling.with_steps(shutil.copytree(base, tmp_path / "base"), "lasttoken")
+    assert flags_of(adapter, base=own) == "--runner generate"
+    assert adapter.outcome(base=own, vllm_args="--enable-lora") == ("unservable", "missing-pooling-flag")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"mode": "max"},
+        {"mode": ["mean", "cls"]},
+        {"mode": "mean", "include_prompt": False},
+        {"mode": "mean", "steps": ("Transformer", "Pooling", "Dense")},
+    ],
+)
+def test_other_ways_of_pooling_are_not_passed(embedder, steps):
+    pooling.with_steps(embedder.path, **steps)
+    assert embedder.outcome() == ("inconclusive", "pooling-task")
+
+
+@pytest.mark.parametrize("content", ["", "{}", "[1]", "[" * 5000])
+def test_a_damaged_list_of_steps_is_not_passed(embedder, content):
+    (embedder.path / "modules.json").write_text(content)
+    assert embedder.outcome() == ("inconclusive", "pooling-task")
+
+
+def test_an_adapter_without_a_task_on_a_base_that_does_not_generate(base, tmp_path):
+    tiny.load(base).model.save_pretrained(own := tmp_path / "base")
+    adapter = pooling.embedder(own, tmp_path / "adapter", mode=None).configure(task_type=None)
+    assert adapter.outcome() == ("inconclusive", "pooling-task")
+
+
+def test_a_repair_keeps_the_pooling_and_does_not_merge(embedder, tmp_path):
+    embedder.configure(task_type=None).rename("layers.", "_orig_mod.layers.")
+    assert fix(embedder.path, out=tmp_path / "merged", merge=True).verdict == "unservable"
+    assert fix(embedder.path, out=tmp_path / "out").verdict == "servable"
+    assert '"MEAN"' in flags_of(Folder(tmp_path / "out"))
+
+
+def test_fix_makes_a_value_head_a_classification_head(adapter, tmp_path):
+    pooling.with_value_head(adapter, {"loss": 0.7})
+    assert adapter.outcome() == ("unservable", "value-head")
+    assert fix(adapter.path, out=tmp_path / "old", vllm="0.30").verdict == "unservable"
+    assert fix(adapter.path, out=tmp_path / "out").verdict == "servable"
+    fixed = Folder(tmp_path / "out")
+    assert (fixed.config["task_type"], fixed.config["modules_to_save"]) == ("SEQ_CLS", ["score"])
+    assert fixed.tensors[HEAD].tolist() == [list(range(64))]
+    assert fixed.tensors[HEAD.replace("weight", "bias")].item() == 0.5
+    assert "--convert classify" in flags_of(fixed)
+
+
+def test_the_log_tells_a_reward_model_from_ppo(adapter, tmp_path):
+    checkpoint = pooling.with_value_head(adapter).copy(tmp_path / "run/checkpoint-2")
+    assert checkpoint.outcome() == ("inconclusive", "pooling-task")
+    (tmp_path / "run/trainer_log.jsonl").write_text(json.dumps({"loss": 0.7, "reward": 1.0}))
+    assert checkpoint.outcome() == ("servable",)
+    assert adapter.configure(task_type="SEQ_CLS").outcome() == ("unservable", "value-head")
