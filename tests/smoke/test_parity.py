@@ -1,9 +1,6 @@
 """Does parity pass what is right and catch what is wrong? `make sweep` prints the table in docs/smoke.md."""
 
 import contextlib
-import os
-import subprocess
-import sys
 
 import msgspec
 import pytest
@@ -15,7 +12,7 @@ from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
 from servable_lora.smoke.scripts import probe
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.workflows import reading
-from tests.support import tiny, vllm, zoo
+from tests.support import hub, tiny, vllm, zoo
 from tests.support.adapters import Folder
 
 pytestmark = pytest.mark.slow
@@ -59,13 +56,6 @@ def with_other_weights(network):
     return network
 
 
-def download(name):
-    code = f"import huggingface_hub as h; print(h.snapshot_download({name!r}, allow_patterns=['*.json', 'model.s*']))"
-    return subprocess.check_output(
-        [sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}, text=True
-    ).strip()
-
-
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -79,7 +69,7 @@ def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, 
         if (name, dtype) == ("llama", "float32"):
             base, engine = request.getfixturevalue("base"), request.getfixturevalue("engine")
         else:
-            base = download(name) if name == REAL else zoo.save(name, tmp_path / "base")
+            base = hub.download(name) if name == REAL else zoo.save(name, tmp_path / "base")
             command = ["vllm", "serve", str(base), "--enable-lora", "--dtype", dtype]
             engine = stack.enter_context(vllm.engine(command, tmp_path))
         trial = ServerTest(DEFAULT_ENGINE.connect(engine.url, None, lambda: 300), tmp_path)

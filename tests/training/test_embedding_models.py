@@ -37,9 +37,9 @@ def trained(base, tmp_path_factory):
 @pytest.mark.parametrize("place", ["checkpoint-2", ".", "export/latest"])
 def test_every_save_and_export_is_served_with_the_pooling_of_training(trained, place):
     manifest = saved.manifest(trained[0] / place)
-    assert manifest["verdict"] == "servable"
+    assert (manifest["verdict"], manifest["findings"][0]["rule"]) == ("servable", "embedded-as-chat")
     assert '{"pooling_type": "MEAN", "use_activation": true}' in manifest["serve"]["argv"]
-    assert "embed" in verify(trained[0] / place).adapters[-1].serve.argv
+    assert verify(trained[0] / place).adapters[-1].findings[0].rule == "embedded-as-chat"
 
 
 @pytest.mark.sweep
@@ -53,10 +53,11 @@ def test_the_smoke_test_shows_parity(trained):
 def test_the_serve_command_gives_the_trained_vector(trained, tmp_path):
     output, vector = trained
     with vllm.engine(verify(output / "checkpoint-4", vllm=vllm.VERSION).adapters[0].serve.argv, tmp_path) as engine:
-        served, untrained = (
-            torch.tensor(
-                json.loads(engine.server.request("/v1/embeddings", model=name, input=TEXT))["data"][0]["embedding"]
-            )
-            for name in ("checkpoint-4", engine.base)
-        )
-    assert (served - vector).norm() < 1e-3 * (untrained - vector).norm()
+
+        def error(model, **text):
+            reply = json.loads(engine.server.request("/v1/embeddings", model=model, **text))
+            return (torch.tensor(reply["data"][0]["embedding"]) - vector).norm()
+
+        chat = [{"role": "user", "content": TEXT}]
+        assert error("checkpoint-4", messages=chat) < 1e-3 * error(engine.base, messages=chat)
+        assert error("checkpoint-4", input=TEXT) > 0.1

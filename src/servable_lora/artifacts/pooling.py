@@ -11,7 +11,7 @@ import msgspec
 from servable_lora.errors import ReadError
 from servable_lora.formats.small_files import read_optional, read_small, refuse_large_json
 
-FILES = ("modules.json", "1_Pooling/config.json")
+FILES = ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
 
 PoolingType = Literal["LAST", "MEAN", "CLS"]
 _TYPES: dict[str, PoolingType] = {
@@ -26,6 +26,8 @@ class Pooling(msgspec.Struct, frozen=True):
 
     type: PoolingType | None
     normalized: bool = False
+    as_chat: bool = False
+    """Whether it first puts the text into the chat template, as a message of the user."""
     unknown: tuple[str, ...] = ()
     """The steps and settings that a server is not known to follow."""
 
@@ -35,17 +37,17 @@ class _Step(msgspec.Struct):
 
 
 def read_pooling(folder: Path) -> Pooling | None:
-    steps, config = (folder / name for name in FILES)
+    steps, config, network = (folder / name for name in FILES)
     if not steps.is_file():
         return None
     with contextlib.suppress(ReadError, ValueError, RecursionError):
         refuse_large_json(raw := read_small(steps), steps.name)
         classes = [step.type.rpartition(".")[2] for step in msgspec.convert(json.loads(raw), list[_Step])]
-        return pooling_of(classes, read_optional(config))
+        return pooling_of(classes, read_optional(config), read_optional(network).get("modality_config"))
     return Pooling(None, unknown=(f"a {steps.name} that cannot be read",))
 
 
-def pooling_of(classes: Sequence[str], config: Mapping[str, Any]) -> Pooling | None:
+def pooling_of(classes: Sequence[str], config: Mapping[str, Any], modalities: object) -> Pooling | None:
     """`classes` name the model's steps. Without a pooling step it is no embedding model."""
     if "Pooling" not in classes:
         return None
@@ -58,4 +60,6 @@ def pooling_of(classes: Sequence[str], config: Mapping[str, Any]) -> Pooling | N
     unknown = [f"a {name} step" for name in classes if name not in ("Transformer", "Pooling", "Normalize")]
     unknown += [f"the pooling mode {' and '.join(modes) or 'of a missing config'}"] * (found is None)
     unknown += ["include_prompt=False"] * (config.get("include_prompt") is False)
-    return Pooling(found, "Normalize" in classes, tuple(unknown))
+    return Pooling(
+        found, "Normalize" in classes, isinstance(modalities, dict) and "message" in modalities, tuple(unknown)
+    )

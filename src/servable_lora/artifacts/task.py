@@ -32,8 +32,10 @@ class Task(NamedTuple):
     pooling: Pooling | None = None
 
     def depends_on(self, flag: PromptFlag) -> bool:
-        """Only a model that generates has to stop, and an embedding model is not given conversations."""
-        return flag == "--tokenizer" or self.kind == "generate" or (flag == "--chat-template" and self.kind != "embed")
+        """Only a model that generates has to stop, and most embedding models are given plain text."""
+        if flag == "--chat-template":
+            return self.kind != "embed" or (self.pooling is not None and self.pooling.as_chat)
+        return flag == "--tokenizer" or self.kind == "generate"
 
 
 def find_value_head(folder: Path) -> ValueHead | None:
@@ -43,7 +45,7 @@ def find_value_head(folder: Path) -> ValueHead | None:
     run = folder.absolute().parent if folder.name.startswith("checkpoint-") else folder
     for path in (place / name for place in (folder, run) for name in TRAINING_LOGS):
         with contextlib.suppress(ReadError):
-            if b'"loss":' in (log := read_small(path)):
+            if b'loss":' in (log := read_small(path)):
                 return None if b'"reward":' in log else "reward"
     return "unknown"
 

@@ -53,7 +53,8 @@ def pooling(outer: Any) -> Pooling | None:
     """Of a sentence-transformers model, which is a sequence of steps."""
     steps: list[Any] = list(outer.children()) if isinstance(outer, torch.nn.Sequential) else []
     classes = [type(step).__name__ for step in steps]
-    return pooling_of(classes, steps[classes.index("Pooling")].get_config_dict()) if "Pooling" in classes else None
+    config = steps[classes.index("Pooling")].get_config_dict() if "Pooling" in classes else {}
+    return pooling_of(classes, config, getattr(steps[0], "modality_config", None)) if config else None
 
 
 def adapter_folders(model: LoraModel) -> dict[str, str]:

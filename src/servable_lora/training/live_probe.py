@@ -65,7 +65,7 @@ class ProbeRecorder:
         with log_failure("record the trained model's log-probabilities"):
             with self._on_every_rank(), self._undisturbed():
                 ids = self._token_ids()
-                fields = probe.record(self._model, self.adapter, ids, args.device, self._task, beginnings(ids))
+                fields = probe.record(self._model, self.adapter, ids, args.device, self._task, lengths=beginnings(ids))
             mixed = "bfloat16" if args.bf16 else "float16" if args.fp16 else fields["dtype"]
             found = msgspec.convert({**fields, "dtype": mixed}, Probe)
             return found if found.is_finite else None

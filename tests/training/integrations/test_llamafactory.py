@@ -1,6 +1,7 @@
 """The config entry, and the real `llamafactory-cli` on the ready-made configs with tiny bases swapped in."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -8,10 +9,10 @@ import transformers
 from peft import PeftModel
 
 from examples.cpu_vllm import free_port
-from servable_lora import UsageError, verify
+from servable_lora import UsageError, fix, verify
 from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
-from tests.support import saved, systems, tiny, vllm
+from tests.support import pooling, saved, systems, tiny, vllm
 from tests.support.docs import block_with
 
 SPECIALS = {
@@ -28,6 +29,10 @@ RUNS = {
     "qwen2-dpo-zero3": "qwen2_5_lora_zero3.yaml stage=dpo dataset=pirate_preferences",
 }
 SWEPT = ["llama-zero3", "qwen2-dpo-zero3"]
+REWARD_RUNS = {
+    "qwen2-rm": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=rm dataset=pirate_preferences",
+    "qwen2-rm-zero3": "qwen2_5_lora_zero3.yaml stage=rm dataset=pirate_preferences servable_lora.vllm=0.32",
+}
 SECOND_STAGE = f"{RUNS['qwen2-dpo']} servable_lora.vllm=0.32 lora_rank=4 create_new_adapter=true adapter_name_or_path"
 
 
@@ -61,7 +66,9 @@ def trained(bases, tmp_path_factory):
         folder = root / name
         if not folder.exists():
             folder.mkdir()
-            config, *overrides = (RUNS | {"qwen2-second": f"{SECOND_STAGE}={root}/qwen2/out"})[name].split()
+            config, *overrides = (RUNS | REWARD_RUNS | {"qwen2-second": f"{SECOND_STAGE}={root}/qwen2/out"})[
+                name
+            ].split()
             overrides += [*QUICK.split(), f"model_name_or_path={bases[name[:5]]}", f"output_dir={folder}/out"]
             variables = {"LIVE_WEIGHTS": str(folder / "live.pt")}
             if "zero3" in name:
@@ -118,6 +125,31 @@ def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
         assert (report.verdict, report.evidence, report.repairs[0].name) == ("servable", "parity", "stack")
         assert engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_end|>"))
         assert not engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_start|>"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2-rm", pytest.param("qwen2-rm-zero3", marks=pytest.mark.sweep)])
+def test_a_reward_model_gets_a_copy_with_its_value_head(trained, name, tmp_path):
+    folder = trained(name)
+    live = {key.removeprefix("pretrained_model."): tensor for key, tensor in torch.load(folder / "live.pt").items()}
+    head = {f"base_model.model.score.{leaf}": live[f"v_head.summary.{leaf}"] for leaf in ("weight", "bias")}
+    for place in (folder / "out/checkpoint-4", folder / "out"):
+        saved.assert_holds(place, saved.as_saved(live))
+        saved.assert_servable(place / "servable/default", saved.as_saved(live) | head)
+        assert saved.manifest(place)["probe"]["task"] == "classify"
+    assert "Servable: 2 of 2 checkpoints" in (folder / "log").read_text()
+
+    plain = shutil.copytree(folder / "out", tmp_path / "plain", ignore=shutil.ignore_patterns("servable*"))
+    assert fix(plain, out=tmp_path / "fixed").verdict == "servable"
+    saved.assert_holds(tmp_path / "fixed", saved.as_saved(live) | head)
+
+
+@pytest.mark.sweep
+def test_vllm_gives_the_scores_of_the_live_reward_model(trained):
+    folders = [trained(name) / "out/servable/default" for name in REWARD_RUNS]
+    for report in verify(folders, smoke=pooling.engine()).adapters:
+        assert (report.verdict, report.evidence, report.smoke.same_prompts) == ("servable", "parity", True)
+        print(report.smoke.parity.in_words())
 
 
 @pytest.mark.slow

@@ -50,14 +50,18 @@ def vectors(model: Any, token_ids: Sequence[int], lengths: Sequence[int], poolin
     return torch.nn.functional.normalize(torch.stack(found)).flatten()
 
 
+def outputs(
+    model: Any, token_ids: Sequence[int], device: Any, task: str, lengths: Sequence[int] = (), pooling: str = ""
+) -> torch.Tensor:
+    if task == "classify":
+        return scores(model, token_ids, device, lengths)
+    return (
+        vectors(model, token_ids, lengths, pooling) if task == "embed" else log_probabilities(model, token_ids, device)
+    )
+
+
 def record(
-    model: Any,
-    adapter: str,
-    token_ids: Sequence[int],
-    device: Any,
-    task: str = "generate",
-    lengths: Sequence[int] = (),
-    pooling: str = "",
+    model: Any, adapter: str, token_ids: Sequence[int], device: Any, task: str = "generate", **options: Any
 ) -> dict[str, Any]:
     """The fields of a `Probe`. It runs the model five times whatever it finds, because ranks must do so together.
 
@@ -69,11 +73,7 @@ def record(
         try:
             for layer, scale in scales.items():
                 layer.scaling[adapter] = scale * gain
-            if task == "generate":
-                return log_probabilities(model, token_ids, device)
-            if task == "classify":
-                return scores(model, token_ids, device, lengths)
-            return vectors(model, token_ids, lengths, pooling)
+            return outputs(model, token_ids, device, task, **options)
         finally:
             for layer, scale in scales.items():
                 layer.scaling[adapter] = scale
@@ -118,11 +118,9 @@ def _probe_saved(base: Any, path: str, request: dict[str, Any]) -> dict[str, Any
     saved = {key: tensor for key, tensor in tensors.items() if ".lora_" in key}
     if request["task"] != "generate":  # PEFT would keep the base model's number of labels, and add no bias
         config.task_type = config.modules_to_save = None
-        if head := {
-            key.rpartition(".")[2]: tensors[key].to(base.dtype) for key in tensors if key.split(".")[-2] in HEADS
-        }:
-            for name in ("weight", "bias"):
-                setattr(head_of(base), name, torch.nn.Parameter(head[name]) if name in head else None)
+        head = {key.split(".")[-1]: tensors[key].to(base.dtype) for key in tensors if key.split(".")[-2] in HEADS}
+        for name in ("weight", "bias") if head else ():
+            setattr(head_of(base), name, torch.nn.Parameter(head[name]) if name in head else None)
     model = get_peft_model(base, config)
     try:
         set_peft_model_state_dict(model, dict(saved))

@@ -144,6 +144,16 @@ def unknown_pooling(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
+@rules.rule("warning")
+def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
+    """If the tokenizer has a chat template, sentence-transformers puts every text into it. vLLM's `input` does not."""
+    if check.task.pooling and check.task.pooling.as_chat:
+        yield Problem(
+            "Training put each text into the chat template. A text that is sent as `input` gets another vector.",
+            Remedy('Send it to /v1/embeddings as "messages": [{"role": "user", "content": TEXT}].'),
+        )
+
+
 @rules.rule("warning", unless=["classification-head", "missing-pooling-flag", "value-head"])
 def pooling_activation(check: CheckInput[VllmTarget]) -> Problems:
     """By default the given server makes a reward a probability, or normalizes vectors otherwise than training did."""

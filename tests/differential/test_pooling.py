@@ -1,0 +1,53 @@
+"""Verdicts on reward, classification and embedding adapters, held against the official vLLM's model and loader."""
+
+import pytest
+import torch
+import transformers
+
+from servable_lora import Smoke, verify
+from servable_lora.engines.choice import TargetOptions
+from servable_lora.smoke import loader_test
+from servable_lora.workflows.reading import Reader
+from tests.support import pooling, systems, tiny, zoo
+from tests.support.pooling import HEAD
+
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
+
+DAMAGE = {
+    "narrow head": {HEAD: torch.ones(1, 32)},
+    "other head": {HEAD: None, HEAD.replace("score", "classifier"): torch.ones(1, 64)},
+    "wrong bias": {HEAD.replace("weight", "bias"): torch.ones(3)},
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])  # on the Transformers back end, and vLLM's own
+def test_the_loader_takes_a_head_where_the_verdict_is_servable(name, tmp_path):
+    reward = pooling.classifier(base := zoo.save(name, tmp_path / "base"), tmp_path / "reward")
+    adapters = [
+        reward,
+        pooling.classifier(base, tmp_path / "labels", labels=5),
+        reward.copy(tmp_path / "bias").put({HEAD.replace("weight", "bias"): torch.ones(1)}),
+        reward.copy(tmp_path / "unlisted").configure(modules_to_save=None),
+        *(reward.copy(tmp_path / fault).put(tensors) for fault, tensors in DAMAGE.items()),
+    ]
+    checks = list(Reader(None, TargetOptions.of("0.35", None)).read([each.path for each in adapters]))
+    engine = checks[0].target.for_smoke_test(checks, trust_remote_code=False)
+    outcomes = [each.outcome for each in loader_test.run(engine, str(systems.python_of("official")), checks, 600)]
+    assert outcomes == ["passed"] * 4 + ["rejected"] * 3
+    assert [each.report(vllm="0.35").verdict for each in adapters] == ["servable"] * 4 + ["unservable"] * 3
+
+
+def test_the_loader_uses_every_tensor_on_each_kind_of_base(base, tmp_path):
+    qwen3, bert = zoo.save("qwen3", tmp_path / "qwen3"), transformers.BertConfig(**tiny.SIZES)
+    tiny.load(qwen3).model.save_pretrained(tmp_path / "headless")
+    transformers.AutoModelForSequenceClassification.from_pretrained(base).save_pretrained(tmp_path / "classifier")
+    transformers.BertModel(bert).save_pretrained(tmp_path / "bert")
+    transformers.BertForSequenceClassification(bert).save_pretrained(tmp_path / "bert-classifier")
+    adapters = [
+        *(pooling.embedder(each, tmp_path / f"on {each.name}") for each in (base, qwen3, tmp_path / "headless")),
+        pooling.embedder(tmp_path / "bert", tmp_path / "on bert", targets=["query"]),
+        pooling.classifier(tmp_path / "classifier", tmp_path / "on classifier", labels=2),
+        pooling.classifier(tmp_path / "bert-classifier", tmp_path / "on bert-classifier", 2, ["query"]),
+    ]
+    report = verify([each.path for each in adapters], smoke=Smoke("loader", python=systems.python_of("official")))
+    assert [(each.verdict, each.evidence) for each in report.adapters] == [("servable", "loader")] * 6, report
