@@ -47,7 +47,8 @@ def compare(kinds_by_architecture, folder):
     results = {}
     for (name, untrained, rows, limit), reply in zip(expected, forward.run(jobs, folder), strict=True):
         base, *served = (torch.tensor(each.get("log_probabilities", torch.inf)) for each in reply)
-        assert (base - untrained).abs().mean() < 0.01, f"the two base models of {name} differ"
+        if not (gap := (base - untrained).abs().mean().item()) < 0.01:
+            results[name, "base model"] = "the same in vLLM", gap, "another"
         for (kind, _, verdict, sample), got in zip(rows, served, strict=True):
             error = (got - sample.log_probabilities).norm() / (sample.log_probabilities - untrained).norm()
             results[name, kind] = verdict, error.item(), "servable" if error < limit else "unservable"

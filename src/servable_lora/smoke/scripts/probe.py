@@ -55,9 +55,9 @@ def outputs(
 ) -> torch.Tensor:
     if task == "classify":
         return scores(model, token_ids, device, lengths)
-    return (
-        vectors(model, token_ids, lengths, pooling) if task == "embed" else log_probabilities(model, token_ids, device)
-    )
+    if task == "embed":
+        return vectors(model, token_ids, lengths, pooling)
+    return log_probabilities(model, token_ids, device)
 
 
 def record(
