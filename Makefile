@@ -84,7 +84,7 @@ facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.3
 	.venvs/facts/bin/python -m tools.facts src/servable_lora/engines/vllm/facts $(ONLY)
 
 forward: .venvs/train/.ready .venvs/official/.ready  ## Add what a forward pass shows to the newest record
-	$(BIN)/python -m tools.facts.forward
+	$(BIN)/python -m tools.facts.forward $(ONLY)
 
 .venvs/uv/.ready:
 	$(PYTHON) -m venv .venvs/uv

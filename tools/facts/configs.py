@@ -84,6 +84,7 @@ VARIANTS = [
     {"first_k_dense_replace": 1},
     {"enable_moe_block": True, **EXPERTS},
     {"interleave_moe_layer_step": 2},
+    {"shared_intermediate_size": 256},
 ]
 
 

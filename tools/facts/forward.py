@@ -1,9 +1,12 @@
-"""Add to the newest record which layers a forward pass through vLLM's GPU kernels calls: make forward
+"""Add to the newest record which layers a forward pass through vLLM's GPU kernels calls.
+
+    python -m tools.facts.forward [MODEL_TYPE ...]      (or: make forward)
 
 It runs the tests' tiny models. `tests/differential/test_kernels.py` then compares them with PEFT.
 """
 
 import json
+import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -16,10 +19,10 @@ from tools.facts import store
 FILE = Path(records.__file__).parent / "facts" / f"{records.KNOWN_VERSIONS[-1]}.json"
 
 
-def main() -> None:
+def main(*names: str) -> None:
     record = store.read(FILE)
     with tempfile.TemporaryDirectory() as scratch:
-        bases = {name: forward.save(name, Path(scratch, name)) for name in forward.NAMES}
+        bases = {name: forward.save(name, Path(scratch, name)) for name in names or forward.NAMES}
         replies = forward.run([forward.job(name, base, []) for name, base in bases.items()], Path(scratch))
         for base, (reply,) in zip(bases.values(), replies, strict=True):
             (architecture,) = json.loads((base / "config.json").read_text())["architectures"]
@@ -41,4 +44,4 @@ def _confirm(layout: dict, called: dict[str, bool]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -79,6 +79,7 @@ GLM4VForCausalLM: {padded_vocab_size: 32000, num_layers: 2, ffn_hidden_size: 136
 Glm5NextForConditionalGeneration: {text_config: {mhc: true, mla_use_nope: true, indexer_rope_interleave: true,
     topk_method: noaux_tc, scoring_func: sigmoid}}
 Granite4VisionForConditionalGeneration: {downsample_rate: 1/2, deepstack_layer_map: [[-1, 0]]}
+GraniteMoeHybridForCausalLM: {num_hidden_layers: 2, layer_types: [linear_attention, full_attention]}
 GteModel: {position_embedding_type: rope, hidden_act: gelu}
 GteNewForSequenceClassification: {config_class: GteConfig}
 GteNewModel: {config_class: GteConfig}
