@@ -21,10 +21,13 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test sweep fuzz newest quick lint demo bench docs picture lock facts forward
+.PHONY: test test-gpu sweep fuzz newest quick lint demo bench docs picture lock facts forward
 
 test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
 	$(BIN)/$(SUITE)
+
+test-gpu:  ## The tests for one NVIDIA GPU, with the packages that $(PYTHON) has. It installs nothing
+	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/devices -m gpu -rs
 
 sweep: $(ENVS:%=.venvs/%/.ready) .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
 	$(BIN)/pytest -m sweep -rP --show-capture=stdout

@@ -1,5 +1,6 @@
 import os
 
+os.environ.setdefault("TEST_GPU", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
 os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # read as the libraries load
 
 import pytest

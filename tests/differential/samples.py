@@ -76,11 +76,13 @@ ANY_MODEL = {
     "past the end": ({}, lambda a: a.rename("layers.1.", "layers.2.")),
     "stale rank": ({}, lambda a: a.configure(r=14)),
     "zero alpha": ({}, lambda a: a.configure(lora_alpha=0)),
+    "extra dimension": ({}, lambda a: a.store({name: tensor[None] for name, tensor in a.tensors.items()})),
     "empty": ({}, lambda a: a.put({_first(a, "lora_B.weight"): torch.empty(0)})),
     "unpaired": ({}, lambda a: a.put({_first(a, "lora_B.weight"): None})),
 }
 NEEDS_OUTPUTS = {  # a loader sees nothing wrong with these
     "pissa": ({"init_lora_weights": "pissa", "train": nudged}, None),
+    "integers": ({}, lambda a: a.store({name: (500 * t).to(torch.int8) for name, t in a.tensors.items()})),
     "narrow": ({}, lambda a: a.put({_first(a, "lora_A.weight"): a.tensors[_first(a, "lora_A.weight")][:, :32]})),
 }
 TEXT_MODEL = {"multimodal names": ({}, lambda a: a.rename("model.layers.", "model.language_model.layers."))}

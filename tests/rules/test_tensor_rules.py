@@ -30,9 +30,24 @@ def test_half_precision_is_fine(adapter, dtype):
     assert adapter.store({name: t.to(dtype) for name, t in adapter.tensors.items()}).outcome() == ("servable",)
 
 
-@pytest.mark.parametrize("tensor", [torch.ones(7, 64, dtype=torch.int8), torch.ones(7, 64, 1, 1)])
-def test_unusual_tensor(adapter, tensor):
-    assert adapter.put({Q_A: tensor}).outcome() == ("inconclusive", "unusual-tensor")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_8_bit_floats_are_served_and_their_values_are_checked(adapter, dtype):
+    adapter.store({name: tensor.to(dtype) for name, tensor in adapter.tensors.items()})
+    assert adapter.outcome() == ("servable", "float8-tensor")
+    assert adapter.put({Q_A: torch.full((7, 64), -torch.nan).to(dtype)}).outcome()[:2] == ("unservable", "non-finite")
+    assert "zero-tensor" in adapter.put({Q_A: torch.zeros(7, 64).to(dtype)}).outcome()
+
+
+@pytest.mark.parametrize(
+    ("tensor", "outcome"),
+    [
+        (torch.ones(7, 64, dtype=torch.int8), ("unservable", "integer-tensor")),
+        (torch.ones(7, 64, 1, 1), ("unservable", "extra-dimension")),
+        (torch.ones(7, 64, dtype=torch.complex64), ("inconclusive", "unusual-tensor")),
+    ],
+)
+def test_what_is_no_matrix_of_floats(adapter, tensor, outcome):
+    assert adapter.put({Q_A: tensor}).outcome() == outcome
 
 
 def test_the_adapter_s_name_in_the_keys(adapter):

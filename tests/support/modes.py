@@ -1,10 +1,10 @@
 """The ways to spread a model over ranks, and a gather for each that owes nothing to the package."""
 
+import contextlib
 import json
 import os
 import re
 
-import deepspeed
 import torch
 import transformers
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -49,6 +49,14 @@ def is_sharded(model):
     )
 
 
+def _gathered(parameter):
+    if not hasattr(parameter, "ds_id"):
+        return contextlib.nullcontext()
+    import deepspeed  # the tests for GPUs run without it
+
+    return deepspeed.zero.GatheredParameters([parameter])
+
+
 def independent_gather(model):
     """Every parameter, by the public route of whichever library holds it."""
     if isinstance(model, FullyShardedDataParallel):
@@ -56,7 +64,7 @@ def independent_gather(model):
             return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     whole = {}
     for name, parameter in model.named_parameters():
-        with deepspeed.zero.GatheredParameters([parameter]):
+        with _gathered(parameter):
             whole[name] = (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().clone()
     return {re.sub(r"(_checkpoint_wrapped_module|_orig_mod)\.", "", name): tensor for name, tensor in whole.items()}
 

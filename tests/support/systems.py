@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -18,7 +19,7 @@ RANK_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
     "PYTHONWARNINGS": "ignore::FutureWarning",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 }
 
 
@@ -62,7 +63,7 @@ def stop(process):
 
 def torchrun(environment, ranks, port=None):
     options = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port or free_port()]
-    return [python_of(environment), "-m", "torch.distributed.run", *options]
+    return [python_of(environment) if environment else sys.executable, "-m", "torch.distributed.run", *options]
 
 
 def processes_with(variable):

@@ -2,7 +2,6 @@
 
 import torch
 import transformers
-from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -67,9 +66,15 @@ def lora_model(base, *, adapter_name="default", dtype=torch.float32, **lora):
     return get_peft_model(load(base, dtype), lora_config(**lora), adapter_name=adapter_name)
 
 
-def token_rows(count=48):
+def token_lists(count=48):
     rows = torch.randint(3, VOCAB_SIZE, (count, 12), generator=torch.Generator().manual_seed(0)).tolist()
-    return Dataset.from_dict({"input_ids": rows, "labels": rows})
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def token_rows(count=48):
+    from datasets import Dataset  # the tests for GPUs run without it
+
+    return Dataset.from_list(token_lists(count))
 
 
 def settings(output, **overrides):

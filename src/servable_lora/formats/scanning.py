@@ -16,6 +16,7 @@ from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, chunks, shra
 
 BLOCK_BYTES = 1 << 21
 _MANY_PARTS = 64  # from here on, one numpy call for each tensor costs more than a copy of the block
+SCANNED_BYTES = FLOAT_BYTES | {"F8_E4M3": 1, "F8_E5M2": 1}
 _STRUCT_FORMATS = {"F16": "<e", "BF16": "<f", "F32": "<f", "F64": "<d"}
 
 _Part = tuple[str, int, int]
@@ -46,7 +47,7 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
 def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor], Digest]:
     """Hash the file and find each tensor's largest magnitude. The hash is slower, and has its own thread."""
     entries = read_header(path)
-    floats = {name: entry for name, entry in entries.items() if entry.dtype in FLOAT_BYTES}
+    floats = {name: entry for name, entry in entries.items() if entry.dtype in SCANNED_BYTES}
     largest = dict.fromkeys(floats, 0)
     sha = hashlib.sha256()
     hashing: deque[Future[None]] = deque()
@@ -98,7 +99,7 @@ def _blocks(entries: dict[str, StoredTensor], size: int) -> Iterator[tuple[int, 
         while waiting and entries[waiting[0]].start < end:
             inside.append(waiting.popleft())
         if cut := next((entries[name] for name in inside if entries[name].end > end), None):
-            end += (cut.start - end) % FLOAT_BYTES[cut.dtype]
+            end += (cut.start - end) % SCANNED_BYTES[cut.dtype]
         yield start, end, [(n, max(entries[n].start - start, 0), min(entries[n].end, end) - start) for n in inside]
         inside = [name for name in inside if entries[name].end > end]
         start = end
@@ -108,7 +109,7 @@ def _scan_block(block: memoryview, parts: list[_Part], entries: dict[str, Stored
     """`_max_abs_bits` of each part."""
     alike = defaultdict(list)
     for part in parts:
-        width = FLOAT_BYTES[entries[part[0]].dtype]
+        width = SCANNED_BYTES[entries[part[0]].dtype]
         if len(parts) < _MANY_PARTS or part[2] - part[1] < width:
             yield part[0], _max_abs_bits(block[part[1] : part[2]], entries[part[0]].dtype)
         else:
@@ -128,7 +129,7 @@ def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
     Without its sign, a float sorts like an integer, with infinity and NaN last. Read as signed integers, the
     maximum is the largest positive value; read as unsigned, the largest negative one, if there is any.
     """
-    width = FLOAT_BYTES[dtype]
+    width = SCANNED_BYTES[dtype]
     if not (count := len(chunk) // width):
         return 0
     signed, unsigned = (int(np.frombuffer(chunk, f"<{kind}{width}", count).max()) for kind in "iu")
@@ -136,5 +137,9 @@ def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
 
 
 def _as_float(bits: int, dtype: str) -> float:
+    if SCANNED_BYTES[dtype] == 1:
+        import ml_dtypes  # few files need it
+
+        return float(np.uint8(bits).view(ml_dtypes.float8_e4m3fn if dtype == "F8_E4M3" else ml_dtypes.float8_e5m2))
     whole = bits << 16 if dtype == "BF16" else bits  # the upper half of a float32
     return float(struct.unpack_from(_STRUCT_FORMATS[dtype], whole.to_bytes(8, "little"))[0])

@@ -38,4 +38,4 @@ def add(adapter: EditableAdapter, head: Mapping[str, LazyArray]) -> None:
     adapter.tensors |= {f"{keys.PREFIX}score.{name}": array for name, array in head.items()}
     saved = adapter.check.config.modules_to_save or []
     adapter.fields |= {"task_type": "SEQ_CLS", "modules_to_save": list(dict.fromkeys([*saved, "score"]))}
-    adapter.record("value-head", "Added the value head as the classification head `score`.")
+    adapter.record("add-value-head", "Added the value head as the classification head `score`.")

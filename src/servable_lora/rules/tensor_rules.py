@@ -1,11 +1,11 @@
 """Do the tensors describe a usable LoRA update?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
-from servable_lora.formats.stored import FLOAT_BYTES
+from servable_lora.formats.scanning import SCANNED_BYTES, Tensor
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
 from servable_lora.rules.file_rules import recover_weights
 from servable_lora.text import count, some
@@ -104,15 +104,49 @@ def no_lora_tensors(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("unchecked")
+def _lora_tensors(check: CheckInput[Target], test: Callable[[Tensor], bool]) -> list[str]:
+    return [name for name, tensor in check.tensors.items() if test(tensor) and keys.split_lora_key(name)]
+
+
+@rules.rule("error")
+def integer_tensor(check: CheckInput[Target]) -> Problems:
+    """A LoRA weight was quantized to integers. The server has no scales for them, and takes them as the weights."""
+    if names := _lora_tensors(check, lambda tensor: tensor.dtype.startswith(("I", "U", "BOOL"))):
+        yield Problem(
+            f"{_among(check, names, 'hold integers')} {check.target.name} uses them as they are, without any scale.",
+            Remedy("Use the adapter from before it was quantized."),
+            names,
+        )
+
+
+@rules.rule("error")
+def extra_dimension(check: CheckInput[Target]) -> Problems:
+    """A linear layer's `lora_A` or `lora_B` has more than two dimensions. The server fails when it loads them."""
+    pairs = (pair for pair in check.adapter.pairs if max(len(pair.a.shape), len(pair.b.shape)) > 2)
+    if names := keys_of(pair for pair in pairs if check.layers.place(pair).support == "applied"):
+        yield Problem(
+            f"{_among(check, names, 'belong to a linear layer, but are not two matrices')} "
+            f"{check.target.name} fails when it loads the adapter.",
+            Remedy("Save the adapter again with PEFT's save_pretrained(), or remove the further dimensions."),
+            names,
+        )
+
+
+@rules.rule("warning")
+def float8_tensor(check: CheckInput[Target]) -> Problems:
+    """A LoRA weight is stored in 8-bit floats. The server uses it, but rounding has changed it by a few percent."""
+    if names := _lora_tensors(check, lambda tensor: SCANNED_BYTES.get(tensor.dtype) == 1):
+        yield Problem(
+            f"{_among(check, names, 'are stored in 8-bit floats')} If training had more bits, the answers can differ.",
+            Remedy("Evaluate the served model, or use a save in 16 or 32 bits."),
+            names,
+        )
+
+
+@rules.rule("unchecked", unless=["integer-tensor", "extra-dimension"])
 def unusual_tensor(check: CheckInput[Target]) -> Problems:
-    """A LoRA weight belongs to a convolution, or is not stored as 16-, 32- or 64-bit floats, so it is not checked."""
-    names = [
-        name
-        for name, tensor in check.tensors.items()
-        if (len(tensor.shape) > 2 or tensor.dtype not in FLOAT_BYTES) and keys.split_lora_key(name)
-    ]
-    if names:
+    """A LoRA weight belongs to a convolution, or is stored in a rare type of number, so it is not checked."""
+    if names := _lora_tensors(check, lambda tensor: len(tensor.shape) > 2 or tensor.dtype not in SCANNED_BYTES):
         yield Problem(
             _among(check, names, "are not floating-point matrices, and were not checked"),
             Remedy("Apply LoRA only to linear layers, and save the weights as bfloat16, float16 or float32."),
