@@ -112,9 +112,14 @@ MIXTURE = {
 }
 
 
-ROUTER = {
-    "router": ({"target_parameters": ["gate.weight", "router.weight"]}, None)
-}  # it loads even where it is ignored
+def _strengthen_routers(model):
+    """So that an ignored router shows."""
+    for name, parameter in model.named_parameters():
+        parameter.data *= 3 if re.search(r"\.(gate|router)\.lora_", name) else 1
+
+
+_ROUTERS = {"target_parameters": ["gate.weight", "router.weight"], "after": _strengthen_routers}
+ROUTER = {"router": (_ROUTERS | {"targets": lambda name: "o_proj" in name}, None)}  # it loads even where it is ignored
 
 
 @dataclass
@@ -147,12 +152,16 @@ def make(base, folder, kinds):
         yield Sample(name, damage(adapter) if damage else adapter, tiny.log_probabilities(model), scales)
 
 
+def _is_linear(name, module):
+    return isinstance(module, torch.nn.Linear) and not name.endswith(".router")  # Llama 4's gives two values
+
+
 def _train(network, targets=lambda name: True, also=None, towers=False, train=as_if_trained, after=None, **lora):
     names = [
         name
         for name, module in network.named_modules()
         if (also and name.endswith(also))
-        or (isinstance(module, torch.nn.Linear) and name != "lm_head" and (towers or not TOWER.search(name)))
+        or (_is_linear(name, module) and name != "lm_head" and (towers or not TOWER.search(name)))
     ]
     pattern = "|".join(re.escape(name) for name in names if targets(name))
     model = train(get_peft_model(network, LoraConfig(**{"r": 7, "lora_alpha": 14} | lora, target_modules=pattern)))

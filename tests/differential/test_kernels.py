@@ -5,8 +5,9 @@ import torch
 
 from servable_lora import fix
 from servable_lora.artifacts.base_model import read_folder
+from servable_lora.engines.vllm import records
 from tests.differential import samples
-from tests.support import forward, tiny, wider_zoo, zoo
+from tests.support import forward, systems, tiny, wider_zoo, zoo
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,15 @@ TOLERANCE = 0.02
 """Of the adapter's effect. In float16, rounding can change a router's choice, so experts get five times that."""
 
 
+INCONCLUSIVE = {("hy_v3", "router")}  # the base model's files have it under another name
+
+
 def kinds_for(name):
+    if name == "llama4_text":
+        return {
+            "plain": ({}, None),
+            "without q and k": ({"targets": lambda n: n[-6:] not in ("q_proj", "k_proj")}, None),
+        }
     if name in wider_zoo.NAMES:
         return {kind: (samples.ANY_MODEL | samples.MIXTURE | samples.ROUTER)[kind] for kind in FEW_KINDS}
     kinds = {kind: how for kind, how in samples.kinds_for(name, engine=True).items() if kind in KINDS}
@@ -47,7 +56,7 @@ def compare(kinds_by_architecture, folder):
     results = {}
     for (name, untrained, rows, limit), reply in zip(expected, forward.run(jobs, folder), strict=True):
         base, *served = (torch.tensor(each.get("log_probabilities", torch.inf)) for each in reply)
-        if not (gap := (base - untrained).abs().mean().item()) < 0.01:
+        if not (gap := (base - untrained).abs().median().item()) < 0.01:  # rounding may change a router's choice
             results[name, "base model"] = "the same in vLLM", gap, "another"
         for (kind, _, verdict, sample), got in zip(rows, served, strict=True):
             error = (got - sample.log_probabilities).norm() / (sample.log_probabilities - untrained).norm()
@@ -56,7 +65,8 @@ def compare(kinds_by_architecture, folder):
 
 
 def disagreements(results):
-    return {key: (verdict, error) for key, (verdict, error, truth) in results.items() if verdict != truth}
+    wanted = {key: "inconclusive" if key in INCONCLUSIVE else truth for key, (*_, truth) in results.items()}
+    return {key: (verdict, error) for key, (verdict, error, _) in results.items() if verdict != wanted[key]}
 
 
 def test_a_sample(tmp_path):
@@ -77,3 +87,16 @@ def test_every_architecture(tmp_path, part):
     )
     assert disagreements(results) == {}
     assert "servable" in {verdict for verdict, *_ in results.values()}
+
+
+@pytest.mark.sweep
+def test_the_record_claims_a_forward_pass_for_just_these_architectures(tmp_path):
+    bases = {name: read_folder(forward.save(name, tmp_path / name), name) for name in forward.NAMES}
+    version = records.KNOWN_VERSIONS[-1]
+    layouts = {name: records.architecture(version, name).layout for name in records.release(version).architectures}
+    compared = {base.architecture for base in bases.values()}
+    assert compared == {name for name, layout in layouts.items() if layout and layout.forward_pass}
+    with_experts = {base.architecture for base in bases.values() if base.experts}
+    multimodal = {bases[name].architecture for name in forward.MULTIMODAL}
+    claim = f"{len(compared)} architectures, {len(with_experts)} of them with experts and {len(multimodal)} multimodal"
+    assert claim in " ".join((systems.ROOT / "docs/support.md").read_text().split())

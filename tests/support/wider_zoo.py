@@ -18,7 +18,8 @@ _SMALL = {
 }
 _ENCODER = tiny.SIZES | {"intermediate_size": 96, "depth": 2, "num_heads": 2, "embed_dim": 64, "out_hidden_size": 64}
 _ALL_HEADS = {"num_key_value_heads": 2}
-_LATENT = _ALL_HEADS | {"head_dim": 16}
+# vLLM uses its latent attention only at the published sizes.
+_LATENT = _ALL_HEADS | {"head_dim": 64, "qk_rope_head_dim": 64, "kv_lora_rank": 512}
 _SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _TIED = {"tie_word_embeddings": True}

@@ -1,6 +1,6 @@
 """Record what the installed vLLM does with LoRA on each architecture.
 
-    python -m tools.facts FOLDER [--only-flags | --missing | ARCHITECTURE ...]      (or: make facts VLLM=0.35.0)
+    python -m tools.facts FOLDER [--only-flags] [--missing] [ARCHITECTURE ...]      (or: make facts VLLM=0.35.0)
 
 Class attributes do not say which layers get LoRA, so each model is built on the meta device and its LoRA manager is
 asked. No GPU or weights are needed. With `--missing` or names, the rest of the record stays as it is.
@@ -54,10 +54,9 @@ def main(output: str, *chosen: str) -> None:
     file = Path(output, f"{vllm.__version__.partition('+')[0]}.json")
     flags.write(Path(output, "flags", file.name))
     facts = store.read(file)["architectures"]
-    if chosen == ("--missing",):
-        names = [name for name, known in facts.items() if known["lora"] and "layout" not in known]
-    else:
-        names = [name for name in chosen or [*registry.ModelRegistry.models, *UNREGISTERED] if name != "--only-flags"]
+    names = [name for name in chosen or [*registry.ModelRegistry.models, *UNREGISTERED] if not name.startswith("--")]
+    if "--missing" in chosen:
+        names += [name for name, known in facts.items() if known["lora"] and "layout" not in known]
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = scratch
         facts |= {name: describe(name, Path(scratch, name)) for name in sorted(set(names))}

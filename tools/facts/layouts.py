@@ -175,13 +175,14 @@ class Built:
         reorders = any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules())
         # A runner of experts calls the router that it was given, which is the layer without LoRA.
         routers = {id(getattr(m, "gate", None)) for m in model.modules() if type(m).__name__.endswith("MoERunner")}
+        latent = any("MLA" in type(module).__name__ or getattr(module, "use_mla", False) for module in model.modules())
         for name, layer in manager.modules.items():
             if isinstance(layer, layers.FusedMoEWithLoRA):
                 continue
             for part in manager.packed_modules.get(name, [name]):
                 if isinstance(layer, layers.VocabParallelEmbeddingWithLoRA | layers.LogitsProcessorWithLoRA):
                     yield part, "embedding"
-                elif part.endswith("kv_b_proj") and not _decodes_with_lora(layer, owners[id(layer)]):
+                elif latent and part.endswith("kv_b_proj") and not _decodes_with_lora(layer, owners[id(layer)]):
                     yield part, "ignored"  # latent attention decodes with a copy of the base's weight
                 elif id(layer.base_layer) in routers or part.endswith("conv1d"):  # a kernel reads the latter's weight
                     yield part, "ignored"

@@ -4,7 +4,7 @@ import shutil
 import transformers
 
 from tests.differential import samples
-from tests.support import tiny, zoo
+from tests.support import tiny, wider_zoo, zoo
 from tests.support.adapters import Q_A, save_adapter
 
 
@@ -60,3 +60,20 @@ def test_a_tower_needs_a_flag_unless_its_update_is_zero(tmp_path):
     multimodal.put({name: tensor * 0 for name, tensor in multimodal.tensors.items() if samples.TOWER.search(name)})
     assert multimodal.outcome(vllm_args="--enable-lora") == ("servable", "zero-tensor")
     assert multimodal.outcome(vllm_args="--enable-lora --language-model-only")[:2] == ("unservable", "missing-flag")
+
+
+def test_llama_4_s_queries_and_keys(tmp_path):
+    base = wider_zoo.save("llama4_text", tmp_path / "base")
+    assert save_adapter(base, tmp_path / "q", target_modules=["q_proj"]).outcome()[:2] == (
+        "unservable",
+        "reordered-rows",
+    )
+    assert save_adapter(base, tmp_path / "v", target_modules=["v_proj"]).outcome() == ("servable",)
+
+
+def test_a_latent_size_for_which_vllm_has_no_kernel(tmp_path):
+    base = tiny.save_base(tmp_path / "base", "youtu", **wider_zoo.TEXT["youtu"] | {"kv_lora_rank": 32})
+    assert save_adapter(base, tmp_path / "o", target_modules=["o_proj"]).outcome() == (
+        "inconclusive",
+        "unusual-latent-size",
+    )

@@ -1,5 +1,6 @@
 """Can vLLM apply LoRA to this base model?"""
 
+from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.command import needs_embedding_flag
@@ -9,6 +10,8 @@ from servable_lora.rules.module_rules import NO_TEXT_LORA, among_modules
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 
 rules = RuleGroup("Architectures in vLLM")
+
+_LATENT_SIZES = (320, 512, 576)  # model_executor/layers/attention/mla_attention.py
 
 
 @rules.rule("error", stops_preflight=True)
@@ -93,6 +96,38 @@ def shared_key_value(check: CheckInput[VllmTarget]) -> Problems:
             f"{check.target} applies their LoRA only to the keys.",
             Remedy("Serve it with vLLM 0.34 or later, or train again without k_proj in target_modules.", MERGE),
             keys_of(pairs),
+        )
+
+
+@rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
+def reordered_rows(check: CheckInput[VllmTarget]) -> Problems:
+    """As it loads Llama 4, vLLM reorders the rows of `q_proj` and `k_proj`. It does not reorder their LoRA weights."""
+    if not (check.layers.layout and check.base and (check.base.architecture or "").startswith("Llama4")):
+        return
+    unknown = (each for each in check.layers.placements if each.in_base and each.support is None and not each.zero)
+    on_text = (each.pair for each in unknown if not keys.is_tower(each.served_name))
+    if pairs := [pair for pair in on_text if pair.module.endswith((".q_proj", ".k_proj"))]:
+        yield Problem(
+            f"{check.target} applies the LoRA of {among_modules(check, pairs)} to the wrong rows of their layers.",
+            Remedy("To serve an adapter, train again without q_proj and k_proj in target_modules.", MERGE),
+            keys_of(pairs),
+        )
+
+
+@rules.rule("unchecked", unless=NO_TEXT_LORA, settled_by_parity=True)
+def unusual_latent_size(check: CheckInput[VllmTarget]) -> Problems:
+    """The model's latent attention has a size that vLLM's kernels lack, and it runs on the Transformers back end.
+
+    vLLM then falls back on full attention, in which its LoRA kernel for `kv_b_proj` writes outside its buffer.
+    """
+    found, settings = check.target.architecture(check.base), check.base.settings if check.base else {}
+    latent, rotary = settings.get("kv_lora_rank"), settings.get("qk_rope_head_dim")
+    if not (found and found.transformers_backend and isinstance(latent, int) and isinstance(rotary, int)):
+        return
+    if (size := latent + rotary) not in _LATENT_SIZES:
+        yield Problem(
+            f"The base model's latent attention has the size {size}, on which {check.target} can crash with LoRA.",
+            Remedy(RUN_SMOKE_TEST),
         )
 
 
