@@ -16,17 +16,21 @@ from tests.support.adapters import Folder
 from tests.support.pooling import HEAD
 
 
-@pytest.fixture(scope="module")
-def trained(base, tmp_path_factory):
-    """The run's folder, and the score that its model gives the probe's first tokens."""
-    output = tmp_path_factory.mktemp("reward")
-    trainer = RewardTrainer(
+def reward_trainer(base, output, **settings):
+    settings |= {"use_cpu": True, "bf16": False, "model_init_kwargs": {"dtype": "float32"}}
+    return RewardTrainer(
         str(base),
-        RewardConfig(**tiny.settings(output, use_cpu=True, bf16=False, model_init_kwargs={"dtype": "float32"})),
+        RewardConfig(**tiny.settings(output, **settings)),
         train_dataset=Dataset.from_dict({"chosen": ["The sky is blue."] * 8, "rejected": ["The sky is green."] * 8}),
         peft_config=LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj", "down_proj"]),
         callbacks=[ServableLoRA()],
     )
+
+
+@pytest.fixture(scope="module")
+def trained(base, tmp_path_factory):
+    """The run's folder, and the score that its model gives the probe's first tokens."""
+    trainer = reward_trainer(base, output := tmp_path_factory.mktemp("reward"))
     trainer.train()
     trainer.save_model()
     ids = trainer.processing_class.encode(PROBE_TEXT)[:64]
@@ -51,6 +55,18 @@ def test_training_goes_on_and_each_save_gets_a_copy_without_the_name(trained):
         assert copy.config["modules_to_save"] == ["score"]
         torch.testing.assert_close(copy.tensors, original.tensors, atol=0, rtol=0)
         assert (manifest["verdict"], manifest["findings"]) == ("servable", [])
+
+
+def test_a_model_that_pads_with_eos_scores_the_token_before_it(base, tmp_path):
+    trainer = reward_trainer(base, tmp_path, pad_token="</s>", max_steps=2)
+    trainer.train()
+    with torch.no_grad():
+        without, with_eos = (trainer.model.eval()(torch.tensor([ids])).logits.item() for ids in ([5, 6], [5, 6, 2]))
+    assert with_eos == pytest.approx(without, abs=1e-5)
+    checkpoint = Folder(tmp_path / "checkpoint-2")
+    assert checkpoint.outcome() == ("servable", "score-before-eos")
+    (checkpoint.path / "servable_manifest.json").unlink()
+    assert fix(checkpoint.path, out=tmp_path / "out").adapters[0].findings[0].rule == "score-before-eos"
 
 
 def test_fix_removes_the_name(without_callback, tmp_path):

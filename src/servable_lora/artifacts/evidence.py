@@ -94,6 +94,8 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """The rows of the trained model's input embedding."""
     token_count: int | None = None
     """The size of the tokenizer that training used."""
+    pads_with_eos: bool = False
+    """Whether the model's config took that tokenizer's EOS token for padding."""
     unsaved_parameters: tuple[str, ...] = ()
     """Parameters that were trained but are not part of the adapter."""
     frozen_adapters: tuple[str, ...] = ()

@@ -57,6 +57,9 @@ class RunRecord:
         """Set once training has ended with the best checkpoint loaded."""
 
         self._token_count = len(info.renderer.tokenizer) if info.renderer else None
+        padding = getattr(info.model.config, "pad_token_id", None)
+        eos = info.renderer.tokenizer.eos_token_id if info.renderer else None
+        self._pads_with_eos = eos is not None and padding == eos
         self._prompt: Prompt | None = None
         self.prompt_files: dict[str, bytes] = {}
         base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
@@ -112,6 +115,7 @@ class RunRecord:
             init_lora_weights=init if isinstance(init, str) else None,
             vocab_size=live_model.vocab_size(info.model),
             token_count=self._token_count,
+            pads_with_eos=self._pads_with_eos,
             unsaved_parameters=self._unsaved,
             frozen_adapters=tuple(sorted(self.frozen_adapters)),
             base_drift=self.base_sample.drift(),

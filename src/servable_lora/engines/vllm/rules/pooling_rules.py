@@ -144,6 +144,22 @@ def unknown_pooling(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
+@rules.rule("warning", unless=["saved-module", "classification-head"])
+def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
+    """transformers scores the last token that is no padding, and vLLM the last token.
+
+    Those differ if a text ends with the EOS token and that is also the padding token, as TRL sets it for a tokenizer
+    that has none.
+    """
+    tokens = check.adapter.tokenizer.special_tokens if check.adapter.tokenizer else {}
+    is_same = check.training.pads_with_eos if check.training else tokens.get("pad_token", 0) == tokens.get("eos_token")
+    if is_same and [key.split(".")[-2:] for key in check.adapter.heads] == [["score", "weight"]]:  # no value head
+        yield Problem(
+            "The EOS token is also the padding, so training scored the token before a final EOS. vLLM scores the EOS.",
+            Remedy("Send texts without an EOS token at their end. Check whether the chat template puts one there."),
+        )
+
+
 @rules.rule("warning")
 def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
     """If the tokenizer has a chat template, sentence-transformers puts every text into it. vLLM's `input` does not."""
