@@ -2,14 +2,17 @@
 
 import json
 import urllib.error
+from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from trl import RewardConfig, RewardTrainer
 
-from servable_lora import ServableLoRA, fix, verify
+from servable_lora import PreflightError, ServableLoRA, fix, verify
 from servable_lora.smoke.parity import PROBE_TEXT
 from tests.support import pooling, saved, tiny, vllm
 from tests.support.adapters import Folder
@@ -67,6 +70,48 @@ def test_a_model_that_pads_with_eos_scores_the_token_before_it(base, tmp_path):
     assert checkpoint.outcome() == ("servable", "score-before-eos")
     (checkpoint.path / "servable_manifest.json").unlink()
     assert fix(checkpoint.path, out=tmp_path / "out").adapters[0].findings[0].rule == "score-before-eos"
+
+
+def test_independent_labels_get_no_softmax(base, tmp_path):
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3, dtype="float32")
+    model = get_peft_model(network, LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"]))
+    trainer = tiny.trainer(model, tmp_path, [ServableLoRA()], max_steps=2)
+    trainer.train_dataset = [row | {"labels": [1.0, 0.0, 1.0]} for row in tiny.token_lists()]
+    trainer.train()
+    assert '{"use_activation": false}' in verify(tmp_path / "checkpoint-2").adapters[0].serve.argv
+
+
+def test_preflight_stops_a_classifier_whose_head_would_not_be_saved(base, tmp_path):
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    with pytest.raises(PreflightError, match="SEQ_CLS"):
+        tiny.trainer(get_peft_model(network, LoraConfig(target_modules=["q_proj"])), tmp_path, [ServableLoRA()]).train()
+
+
+class WithValueHead(torch.nn.Module):
+    """As LLaMA-Factory's reward model saves itself. Its real runs are in `test_llamafactory.py`, without a Hub."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.pretrained_model, self.v_head = model, torch.nn.Sequential(OrderedDict(summary=torch.nn.Linear(64, 1)))
+
+    def forward(self, input_ids, labels=None):
+        states = self.pretrained_model(input_ids=input_ids, output_hidden_states=True).hidden_states[-1]
+        return {"loss": self.v_head(states).square().mean()}
+
+    def state_dict(self, **_):
+        return self.v_head.state_dict(prefix="v_head.")
+
+
+def test_a_value_head_is_converted_when_the_push_saves_a_second_time(base, tmp_path):
+    model = WithValueHead(tiny.lora_model(base))
+    trainer = tiny.trainer(model, tmp_path, [ServableLoRA()], save_strategy="no")
+    trainer.finetuning_args = SimpleNamespace(stage="rm")
+    trainer.train()
+    trainer.args.push_to_hub, trainer.push_to_hub = True, lambda **_: trainer.save_model(_internal_call=True)
+    trainer.save_model()
+    (tmp_path / "model.safetensors").unlink()
+    model.pretrained_model.save_pretrained(tmp_path)
+    assert torch.equal(Folder(tmp_path / "servable/default").tensors[HEAD], model.v_head.summary.weight)
 
 
 def test_fix_removes_the_name(without_callback, tmp_path):

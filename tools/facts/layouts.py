@@ -175,7 +175,7 @@ class Built:
         reorders = any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules())
         # A runner of experts calls the router that it was given, which is the layer without LoRA.
         routers = {id(getattr(m, "gate", None)) for m in model.modules() if type(m).__name__.endswith("MoERunner")}
-        latent = any("MLA" in type(module).__name__ or getattr(module, "use_mla", False) for module in model.modules())
+        latent = any("MLA" in repr(type(each).__mro__) or getattr(each, "use_mla", False) for each in model.modules())
         for name, layer in manager.modules.items():
             if isinstance(layer, layers.FusedMoEWithLoRA):
                 continue

@@ -94,6 +94,10 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """The rows of the trained model's input embedding."""
     token_count: int | None = None
     """The size of the tokenizer that training used."""
+    task: Output | None = None
+    """Whether the live model was a decoder that generates, or one that classifies."""
+    problem_type: str | None = None
+    """A classifier's, as transformers chose its loss."""
     pads_with_eos: bool = False
     """Whether the model's config took that tokenizer's EOS token for padding."""
     unsaved_parameters: tuple[str, ...] = ()

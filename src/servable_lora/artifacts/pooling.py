@@ -48,8 +48,8 @@ def read_pooling(folder: Path) -> Pooling | None:
 
 
 def pooling_of(classes: Sequence[str], config: Mapping[str, Any], modalities: object) -> Pooling | None:
-    """`classes` name the model's steps. Without a pooling step it is no embedding model."""
-    if "Pooling" not in classes:
+    """`classes` name the model's steps. With nothing after the transformer it is no embedding model."""
+    if set(classes) <= {"Transformer"}:
         return None
     named = config.get("pooling_mode") or []  # older versions have a switch for each
     modes = [str(mode) for mode in (named if isinstance(named, list | tuple) else [named])]

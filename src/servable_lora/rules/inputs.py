@@ -101,7 +101,9 @@ class CheckInput(Generic[TargetT]):
         task, layout = task_of(self.adapter, self.base, self.pooling, self.value_head), self.layers.layout
         if task.kind == "generate" and layout and layout.pooling and not self.is_merged:
             return Task("other", "its base model does not generate text, and its task_type names no other task")
-        return task
+        problem = self.training and self.training.problem_type
+        is_raw = task.kind == "classify" and problem in ("regression", "multi_label_classification")
+        return task._replace(raw_scores=True) if is_raw else task
 
     @property
     def config(self) -> LoraConfig:

@@ -105,7 +105,7 @@ def no_lora_tensors(check: CheckInput[Target]) -> Problems:
 
 
 def _lora_tensors(check: CheckInput[Target], test: Callable[[Tensor], bool]) -> list[str]:
-    return [name for name, tensor in check.tensors.items() if test(tensor) and keys.split_lora_key(name)]
+    return [n for n, tensor in check.tensors.items() if test(tensor) and (keys.split_lora_key(n) or keys.is_head(n))]
 
 
 @rules.rule("error")

@@ -44,17 +44,19 @@ def probed_task(model: LoraModel, *, has_value_head: bool) -> Output | None:
     """What the live model can be asked for in one forward pass."""
     if getattr(model.config, "is_encoder_decoder", False):
         return None
-    if has_value_head or any(name.rpartition(".")[2] == "score" for name, _ in model.named_modules()):
-        return "classify"
-    return None if model.get_output_embeddings() is None else "generate"
+    if model.get_output_embeddings() is not None:
+        return "classify" if has_value_head else "generate"
+    return "classify" if any(name.rpartition(".")[2] == "score" for name, _ in model.named_modules()) else None
 
 
 def pooling(outer: Any) -> Pooling | None:
     """Of a sentence-transformers model, which is a sequence of steps."""
-    steps: list[Any] = list(outer.children()) if isinstance(outer, torch.nn.Sequential) else []
+    if not any(each.__module__.startswith("sentence_transformers.") for each in type(outer).__mro__):
+        return None
+    steps: list[Any] = list(outer.children())
     classes = [type(step).__name__ for step in steps]
     config = steps[classes.index("Pooling")].get_config_dict() if "Pooling" in classes else {}
-    return pooling_of(classes, config, getattr(steps[0], "modality_config", None)) if config else None
+    return pooling_of(classes, config, getattr(steps[0], "modality_config", None))
 
 
 def adapter_folders(model: LoraModel) -> dict[str, str]:

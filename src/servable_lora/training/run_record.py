@@ -47,6 +47,7 @@ class RunRecord:
         self.frozen_adapters = live_model.frozen_adapters(info.model)
         unsaved = live_model.unsaved_parameters(info.outer_model)
         self._unsaved = tuple(name for name in unsaved if not (info.has_value_head and name.startswith("v_head.")))
+        self._task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
         self._pooling = live_model.pooling(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
         self.base_sample = base_sample or BaseSample(info.model)
@@ -115,6 +116,8 @@ class RunRecord:
             init_lora_weights=init if isinstance(init, str) else None,
             vocab_size=live_model.vocab_size(info.model),
             token_count=self._token_count,
+            task=self._task,
+            problem_type=getattr(info.model.config, "problem_type", None),
             pads_with_eos=self._pads_with_eos,
             unsaved_parameters=self._unsaved,
             frozen_adapters=tuple(sorted(self.frozen_adapters)),

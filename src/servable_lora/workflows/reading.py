@@ -102,7 +102,8 @@ class Reader:
             engine = engine.as_cpu_build()
         check = CheckInput(folder, adapter, engine, location.step, manifest_error=location.manifest_error)
         pooling = read_pooling(folder) or (manifest.pooling if manifest else None)
-        check = check.updated(pooling=pooling, value_head=find_value_head(folder))
+        generates = manifest and manifest.training and manifest.training.task == "generate"
+        check = check.updated(pooling=pooling, value_head=None if generates else find_value_head(folder))
         if adapter.config and adapter.tensors:  # otherwise no rule asks for the base model
             check = self.with_base(check, adapter.config, manifest)
         return with_base_values(_with_manifest(check, manifest) if manifest else check)

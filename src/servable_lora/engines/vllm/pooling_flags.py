@@ -20,7 +20,7 @@ def required(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str
     labels = [check.task.labels for check in checks]
     if max(labels) > base.labels and vllm.serves_pooling_adapters:
         flags += ["--max-lora-cls-labels", str(max(labels))]
-    pooler: dict[str, object] = {"use_activation": False} if 1 in labels else {}  # a reward is not a probability
+    pooler: dict[str, object] = {"use_activation": False} if any(check.task.raw_scores for check in checks) else {}
     if task.pooling and task.pooling != base.pooling:
         pooler["pooling_type"] = task.pooling.type
         pooler |= {"use_activation": task.pooling.normalized} if vllm.serves_pooling_adapters else {}
@@ -30,6 +30,8 @@ def required(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str
 def served_task(flags: ServerFlags, base: BaseModel) -> str | None:
     """None where further flags may change it."""
     if flags.has("--config") or flags.has("--task") or "architectures" in flags.hf_overrides:
+        return None
+    if base.pooling and base.pooling.unknown:
         return None
     runner, convert = flags.value("--runner") or "auto", flags.value("--convert") or "auto"
     if runner != "pooling" and (runner != "auto" or (convert in ("auto", "none") and _generates_by_default(base))):
@@ -42,6 +44,12 @@ def served_pooling_type(flags: ServerFlags, base: BaseModel) -> object:
     """None where it is the default of a model class of vLLM's."""
     given = flags.pooler.get("seq_pooling_type") or flags.pooler.get("pooling_type")
     return given or (base.pooling.type if base.pooling else "LAST" if _generates(base) else None)
+
+
+def label_limit(flags: ServerFlags, base: BaseModel) -> int:
+    names, count = flags.hf_overrides.get("id2label"), flags.hf_overrides.get("num_labels")
+    own = len(names) if isinstance(names, dict) else count if isinstance(count, int) else base.labels
+    return flags.number("--max-lora-cls-labels") or own
 
 
 def modelled(flags: ServerFlags, check: CheckInput[Target]) -> set[str]:

@@ -59,7 +59,7 @@ class SaveWrappers:
         Afterwards it deletes that file, calls `save_pretrained`, and only then gives the head its own file.
         """
         result = session.save(write)
-        if self._training.info.writes:
+        if self._training.info.writes and session.verifies:
             with log_failure("read the value head"):
                 session.value_head, self._unfinished = value_head.read(session.folder, MODEL_FILES), session
         return result

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -48,7 +49,8 @@ def test_more_labels_than_the_base_model_has_need_a_flag(base, tmp_path):
     adapter = pooling.classifier(base, tmp_path, labels=5)
     assert flags_of(adapter) == "--runner pooling --convert classify --max-lora-cls-labels 5"
     assert adapter.outcome(vllm_args=CLASSIFY) == ("unservable", "classification-head")
-    assert adapter.outcome(vllm_args=f"{CLASSIFY} --max-lora-cls-labels 8") == ("servable",)
+    for flag in ("--max-lora-cls-labels 8", "--hf-overrides.num_labels 5"):
+        assert adapter.outcome(vllm_args=f"{CLASSIFY} {flag}") == ("servable",)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,29 @@ def test_a_base_that_classifies_already_is_not_converted(base, tmp_path):
     adapter = pooling.classifier(own, tmp_path / "adapter", labels=3)
     assert flags_of(adapter) == "--runner pooling"
     assert adapter.outcome(vllm_args="--enable-lora") == ("servable",)
+
+
+def test_an_adapter_without_a_head_on_a_reward_model(base, tmp_path):
+    own = shutil.copytree(base, tmp_path / "base")
+    transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1).save_pretrained(own)
+    adapter = pooling.classifier(own, tmp_path / "adapter").put({HEAD: None}).configure(modules_to_save=None)
+    assert flags_of(adapter) == '--runner pooling --pooler-config {"use_activation": false}'
+
+
+def test_a_head_of_integers(reward):
+    assert reward.put({HEAD: torch.ones(1, 64, dtype=torch.int8)}).outcome() == ("unservable", "integer-tensor")
+
+
+def test_attention_that_vllm_would_make_causal(tmp_path):
+    base = tiny.save_base(tmp_path / "base", "gemma3_text", use_bidirectional_attention=True)
+    assert pooling.embedder(base, tmp_path / "adapter").outcome() == ("inconclusive", "pooling-task")
+
+
+def test_files_that_an_earlier_run_has_left(adapter):
+    pooling.with_steps(adapter.path, "mean")
+    assert pooling.with_value_head(adapter, {"loss": 0.7, "rewards/chosen": 1.0}).outcome() == ("servable",)
+    os.utime(pooling.with_value_head(adapter, {"loss": 0.7}).path / "value_head.safetensors", (0, 0))
+    assert adapter.outcome() == ("inconclusive", "pooling-task")
 
 
 def test_the_modules_of_a_pooling_model_are_checked_too(reward, embedder):
@@ -114,6 +139,8 @@ def test_generating_on_an_embedding_models_folder_needs_a_flag(base, adapter, tm
         {"mode": ["mean", "cls"]},
         {"mode": "mean", "include_prompt": False},
         {"mode": "mean", "steps": ("Transformer", "Pooling", "Dense")},
+        {"mode": None, "steps": ("Transformer", "Dense")},
+        {"mode": None, "steps": ("MLMTransformer", "SpladePooling")},
     ],
 )
 def test_other_ways_of_pooling_are_not_passed(embedder, steps):

@@ -37,6 +37,16 @@ def value_head(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
+@rules.rule("error", unless=["unsaved-weights"], stops_preflight=True)
+def unsaved_head(check: CheckInput[VllmTarget]) -> Problems:
+    """The model in training had a new classification head, which PEFT saves only if `task_type` is `SEQ_CLS`."""
+    if check.training and check.training.task == "classify" and check.task.kind == "generate" and not check.is_merged:
+        yield Problem(
+            "The model in training classifies text, and its head is not part of the adapter or of the base model.",
+            Remedy('Set task_type="SEQ_CLS" in the LoraConfig.'),
+        )
+
+
 @rules.rule("error", unless=["saved-module", "value-head", "empty-tensor"])
 def classification_head(check: CheckInput[VllmTarget]) -> Problems:
     """The adapter's classification head is missing, does not fit the model, or has no place on the given server."""
@@ -75,7 +85,7 @@ def _head_faults(check: CheckInput[VllmTarget]) -> Iterator[tuple[str, Remedy]]:
             f"The head is {name} with {weight[1]} inputs, and the model's is {own} with {width}.",
             Remedy("Pass the model that was trained on with --base."),
         )
-    if target.flags and weight[0] > (limit := target.flags.number("--max-lora-cls-labels") or base.labels):
+    if target.flags and weight[0] > (limit := pooling_flags.label_limit(target.flags, base)):
         yield f"The head has {weight[0]} labels, and the server allows {limit}.", _start_with_flags(check)
 
 
@@ -172,14 +182,14 @@ def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
 
 @rules.rule("warning", unless=["classification-head", "missing-pooling-flag", "value-head"])
 def pooling_activation(check: CheckInput[VllmTarget]) -> Problems:
-    """By default the given server makes a reward a probability, or normalizes vectors otherwise than training did."""
+    """By default the given server turns raw scores into probabilities, or normalizes vectors unlike training."""
     flags, base, task = check.target.flags, check.base, check.task
-    if not (flags and base and (task.labels == 1 or task.pooling)):
+    if not (flags and base and (task.raw_scores or task.pooling)):
         return
     wanted = task.pooling is not None and task.pooling.normalized
     if flags.pooler.get("use_activation", base.pooling.normalized if base.pooling else True) != wanted:
         effect = f"{'does not normalize' if wanted else 'normalizes'} the vectors" if task.pooling else ""
         yield Problem(
-            f"Unlike the trained model, the server {effect or 'turns the score into a probability, which may be 1'}.",
+            f"Unlike the trained model, the server {effect or 'applies a softmax or a sigmoid to the scores'}.",
             Remedy(f'Send "use_activation": {str(wanted).lower()} with each request, or put it in --pooler-config.'),
         )
