@@ -73,8 +73,8 @@ def test_a_sample(tmp_path):
     results = compare({"olmoe": {kind: kinds_for("olmoe")[kind] for kind in SAMPLE}}, tmp_path)
     assert disagreements(results) == {}
     assert [kind for (_, kind), (verdict, *_) in results.items() if verdict == "servable"] == [
-        "fused, gate and up alone, fixed",
         "per expert",
+        "fused, gate and up alone, fixed",
     ]
 
 
