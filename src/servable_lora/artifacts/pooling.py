@@ -1,6 +1,5 @@
 """How sentence-transformers makes one vector of a text: `modules.json`, and the config of its pooling step."""
 
-import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from servable_lora.errors import ReadError
-from servable_lora.formats.small_files import read_optional, read_small, refuse_large_json
+from servable_lora.formats.small_files import read_object, read_small, refuse_large_json
 
 FILES = ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
 
@@ -40,11 +39,15 @@ def read_pooling(folder: Path) -> Pooling | None:
     steps, config, network = (folder / name for name in FILES)
     if not steps.is_file():
         return None
-    with contextlib.suppress(ReadError, ValueError, RecursionError):
+    try:
         refuse_large_json(raw := read_small(steps), steps.name)
         classes = [step.type.rpartition(".")[2] for step in msgspec.convert(json.loads(raw), list[_Step])]
-        return pooling_of(classes, read_optional(config), read_optional(network).get("modality_config"))
-    return Pooling(None, unknown=(f"a {steps.name} that cannot be read",))
+        pooler, transformer = (read_object(path) if path.exists() else {} for path in (config, network))
+    except ReadError as error:
+        return Pooling(None, unknown=(f"a damaged file: {error}",))
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return Pooling(None, unknown=(f"a {steps.name} that is not a JSON list of steps",))
+    return pooling_of(classes, pooler, transformer.get("modality_config"))
 
 
 def pooling_of(classes: Sequence[str], config: Mapping[str, Any], modalities: object) -> Pooling | None:

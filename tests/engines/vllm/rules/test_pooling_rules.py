@@ -149,8 +149,9 @@ def test_other_ways_of_pooling_are_not_passed(embedder, steps):
 
 
 @pytest.mark.parametrize("content", ["", "{}", "[1]", "[" * 5000])
-def test_a_damaged_list_of_steps_is_not_passed(embedder, content):
-    (embedder.path / "modules.json").write_text(content)
+@pytest.mark.parametrize("name", ["modules.json", "1_Pooling/config.json"])
+def test_a_damaged_file_of_sentence_transformers_is_not_passed(embedder, name, content):
+    (embedder.path / name).write_text(content)
     assert embedder.outcome() == ("inconclusive", "pooling-task")
 
 
