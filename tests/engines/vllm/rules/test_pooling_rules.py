@@ -88,6 +88,11 @@ def test_an_adapter_without_a_head_on_a_reward_model(base, tmp_path):
     assert flags_of(adapter) == '--runner pooling --pooler-config {"use_activation": false}'
 
 
+def test_a_model_that_generates_has_no_head_to_lose(adapter):
+    assert adapter.configure(modules_to_save=["score"]).outcome() == ("servable",)
+    assert adapter.configure(task_type=None).outcome() == ("unservable", "classification-head")
+
+
 def test_a_head_of_integers(reward):
     assert reward.put({HEAD: torch.ones(1, 64, dtype=torch.int8)}).outcome() == ("unservable", "integer-tensor")
 

@@ -54,6 +54,8 @@ def classification_head(check: CheckInput[VllmTarget]) -> Problems:
     if heads:
         if fault := next(_head_faults(check), None):
             yield Problem(f"{fault[0]} {check.target} rejects the adapter.", fault[1], list(heads))
+    elif check.config.task_type == "CAUSAL_LM":  # such a model has no head that could have been lost
+        return
     elif listed and not any(f".{name}." in key for name in listed for key in check.tensors):
         yield Problem(
             "The config lists a classification head in modules_to_save, and the weights file does not hold it.",
