@@ -21,6 +21,10 @@ class UncheckedError(ReadError):
     """An input may be valid, but is past one of our limits or in a form that we do not read."""
 
 
+class SystemReadError(UncheckedError):
+    """The storage or the operating system failed during a read, which says nothing about the file."""
+
+
 class ExplainedError(Exception):
     """Internal: a failure that becomes a finding, with what to do about it."""
 

@@ -1,11 +1,12 @@
+import contextlib
 import os
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from servable_lora import fix, verify
-from tests.support import tiny
+from servable_lora import UsageError, fix, verify
+from tests.support import faults, tiny
 from tests.support.adapters import Q_B, WEIGHTS, Folder
 
 
@@ -39,6 +40,19 @@ def test_unreadable_file(adapter, name, damage):
         "pipe": lambda: os.mkfifo(path),
     }[damage]()
     assert adapter.outcome() == ("unservable", "unreadable-file")
+
+
+def test_a_read_that_fails_once_never_condemns_the_result_of_a_repair(adapter, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repaired")
+
+    def repair(number):
+        with contextlib.suppress(UsageError):
+            fix(adapter.path, out=folder / str(number))
+        return folder / str(number)
+
+    results = list(faults.with_each_read_failing(repair, folder.parent))
+    assert len(results) > 5
+    assert {verify(out).verdict for out in results if out.exists()} == {"servable"}
 
 
 def test_weights_that_only_their_owner_may_read_get_a_note(adapter):

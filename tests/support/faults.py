@@ -1,9 +1,12 @@
 """Things that go wrong in training."""
 
 import errno
+import itertools
 import math
 import os
+from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
@@ -32,6 +35,29 @@ def as_object_storage(monkeypatch, folder):
 
     for name in ("rename", "replace", "link", "symlink", "chmod", "fsync"):
         monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+
+
+def with_each_read_failing(action, folder):
+    """Yield `action(n)` for every n, while the nth read or listing under `folder` fails as on a network mount."""
+
+    def failing(operation, calls, number):
+        def call(path, *args, **kwargs):
+            is_read = "w" not in str(args[:1] or kwargs.get("mode"))
+            if is_read and path.is_relative_to(folder) and next(calls) == number:
+                raise OSError(errno.EIO, "Input/output error")
+            return operation(path, *args, **kwargs)
+
+        return call
+
+    for number in itertools.count():
+        calls = itertools.count()
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("open", "iterdir"):
+                patch.setattr(Path, name, failing(getattr(Path, name), calls, number))
+            result = action(number)
+        if next(calls) <= number:
+            return
+        yield result
 
 
 class Diverges(transformers.TrainerCallback):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig, NotLoraError, decode_config
-from servable_lora.errors import ReadError
+from servable_lora.errors import ReadError, SystemReadError
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.scanning import Digest, Progress, Tensor, digest, scan
 from servable_lora.formats.small_files import folder_error, read_small, unreadable
@@ -123,6 +123,11 @@ class Adapter:
         ]
 
     @property
+    def is_unlisted(self) -> bool:
+        """Whether it is not even known which files the folder holds."""
+        return self.folder_error is not None and not self.file_names
+
+    @property
     def lora(self) -> LoraConfig:
         assert self.config is not None, "only for an adapter whose config could be read"
         return self.config
@@ -173,6 +178,17 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
                 adapter.config.scale(pair.module)
     except ReadError as error:
         adapter.config, adapter.errors[CONFIG_FILE] = None, error
+    return adapter
+
+
+def read_back(folder: Path, also: Iterable[str]) -> Adapter:
+    """For writing a manifest. One that lacked a file's hash would report a mismatch from then on, so this raises."""
+    adapter = read_adapter(folder, also)
+    if adapter.is_unlisted:
+        raise OSError(adapter.folder_error)
+    for error in adapter.errors.values():
+        if isinstance(error, SystemReadError):
+            raise OSError(error)
     return adapter
 
 

@@ -1,11 +1,12 @@
 """What every reader of an untrusted file shares: its limits, and its way of reading JSON."""
 
 import codecs
+import errno
 import json
 from pathlib import Path
 from typing import Any
 
-from servable_lora.errors import ReadError, UncheckedError
+from servable_lora.errors import ReadError, SystemReadError, UncheckedError
 
 MAX_HEADER_BYTES = 100_000_000  # as in safetensors itself. It also bounds a JSON file and a pickle's index.
 MAX_TENSORS = 500_000
@@ -14,6 +15,10 @@ MAX_NESTING = 64
 MAX_JSON_VALUES = 2_000_000
 
 _LFS_POINTER = b"version https://git-lfs"
+_SYSTEM_FAULTS = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN),  # a disk or a network mount
+    *(errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM),
+}
 
 
 class ByteOrderMarkError(ReadError):
@@ -21,7 +26,8 @@ class ByteOrderMarkError(ReadError):
 
 
 def unreadable(path: Path, error: OSError) -> ReadError:
-    return ReadError(f"{path.name} cannot be read ({error.strerror or type(error).__name__})")
+    kind = SystemReadError if error.errno in _SYSTEM_FAULTS else ReadError
+    return kind(f"{path.name} cannot be read ({error.strerror or type(error).__name__})")
 
 
 def folder_error(error: OSError) -> str:

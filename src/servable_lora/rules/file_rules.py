@@ -2,7 +2,7 @@
 
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE
 from servable_lora.artifacts.lora_config import CONFIG_FILE, MlxError, NotLoraError
-from servable_lora.errors import UncheckedError
+from servable_lora.errors import SystemReadError, UncheckedError
 from servable_lora.formats.small_files import ByteOrderMarkError
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
 
@@ -113,9 +113,14 @@ def unreadable_file(check: CheckInput[Target]) -> Problems:
 
 @rules.rule("unchecked")
 def unchecked_file(check: CheckInput[Target]) -> Problems:
-    """A file is past one of the limits in docs/security.md, or is a pickle with more in it than plain tensors."""
+    """A file is past one of the limits in docs/security.md, or is a pickle with more in it than plain tensors.
+
+    It is also reported when the storage or the operating system fails while the file is read.
+    """
     for error in check.adapter.errors.values():
-        if isinstance(error, UncheckedError):
+        if isinstance(error, SystemReadError):
+            yield Problem(f"{error}, so it was not checked.", Remedy("Check the storage, and verify it again."))
+        elif isinstance(error, UncheckedError):
             yield Problem(
                 f"{error}, so it was not checked.", Remedy("Save the adapter again with PEFT's save_pretrained().")
             )
@@ -139,7 +144,7 @@ def no_tensors(check: CheckInput[Target]) -> Problems:
 def manifest_mismatch(check: CheckInput[Target]) -> Problems:
     """A file that the server reads differs from its hash in the manifest, so this is not the adapter that was saved."""
     recorded, found = check.recorded_files, check.adapter.files
-    if recorded is None:
+    if recorded is None or check.adapter.is_unlisted:
         return
     groups = {
         "changed": [name for name in found if name in recorded and found[name] != recorded[name]],

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from servable_lora.artifacts.adapter import Adapter, read_adapter
+from servable_lora.artifacts.adapter import Adapter, read_back
 from servable_lora.artifacts.discovery import Location, locate_last, state_of
 from servable_lora.artifacts.manifest import PUBLISHED_LAST, write_manifest
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
@@ -159,7 +159,7 @@ def _converted(adapter: EditableAdapter, found: Check, options: RepairOptions, s
         return result
     _name_the_base(adapter)
     adapter.save(stage)
-    saved = read_adapter(stage, _copy_tokenizer_files(found.folder, stage))
+    saved = read_back(stage, _copy_tokenizer_files(found.folder, stage))
     return with_base_values(
         adapter.check.updated(folder=stage, adapter=saved, refusal=refusal, repairs=tuple(adapter.repairs))
     )

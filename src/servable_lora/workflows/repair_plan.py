@@ -25,6 +25,8 @@ from servable_lora.workflows.repair_command import RepairOptions
 
 def recover(reader: Reader, found: Check, options: RepairOptions) -> EditableAdapter:
     """The config and the tensors, from the adapter's own files or from those that the options name."""
+    if found.adapter.is_unlisted:
+        raise RefusalError(f"{found.adapter.folder_error}.", "Run fix again when the folder can be read.")
     repairs: list[Repair] = []
     config_file = options.config / CONFIG_FILE if options.config and options.config.is_dir() else options.config
     fields = recovery.read_fields(found.folder, config_file, repairs)

@@ -98,6 +98,27 @@ def test_a_full_disk_fails_as_it_would_without_us_and_spares_the_earlier_adapter
     assert not list(tmp_path.glob(".*"))
 
 
+def test_a_read_that_fails_once_never_condemns_a_sound_save(base, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = "Q: {{ messages[-1]['content'] }}"
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path / "out", [ServableLoRA()], tokenizer)
+    trainer.train()
+
+    def save(number):
+        trainer.save_model(folder := str(tmp_path / f"save-{number}"))
+        return Path(folder)
+
+    folders = list(faults.with_each_read_failing(save, tmp_path.parent))
+    assert len(folders) > 5
+    for folder in folders:
+        saved.assert_holds(folder, live(trainer))
+        if (folder / "servable_manifest.json").exists():
+            assert (saved.manifest(folder)["verdict"], verify(folder).verdict) == ("servable", "servable")
+
+    verdicts = set(faults.with_each_read_failing(lambda _: verify(tmp_path / "out/checkpoint-4").verdict, tmp_path))
+    assert verdicts - {"servable"} == {"inconclusive"}
+
+
 def test_a_mount_of_object_storage_gets_checkpoints_manifests_and_exports(base, tmp_path, monkeypatch):
     faults.as_object_storage(monkeypatch, tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)

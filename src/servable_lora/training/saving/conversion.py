@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from servable_lora.artifacts.adapter import Adapter, read_adapter
+from servable_lora.artifacts.adapter import Adapter, read_back
 from servable_lora.artifacts.evidence import Repair
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
@@ -55,7 +55,7 @@ def _holds(folder: Path, initial: Mapping[str, LazyArray]) -> bool:
 def _read(record: RunRecord, folder: Path) -> Adapter:
     for file, content in record.prompt_files.items():
         atomic.write(folder / file, content)
-    return read_adapter(folder, also=record.prompt_files)
+    return read_back(folder, record.prompt_files)
 
 
 def _converted(record: RunRecord, saved: Check, name: str, head: Mapping[str, LazyArray]) -> Check:
