@@ -129,7 +129,7 @@ def our_fault(base, output, mode, fault):
     """Something of ours fails on the writing rank, at every save."""
     owner, name, error = {
         "disk": (manifests, "write_manifest", OSError(errno.ENOSPC, "full")),
-        "bug": (conversion, "read_adapter", KeyError()),
+        "bug": (conversion, "read_back", KeyError()),
     }[fault]
     trainer = build(base, output, mode, [ServableLoRA(on_failure="raise")])
     with mock.patch.object(owner, name, side_effect=error):
