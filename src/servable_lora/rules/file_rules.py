@@ -118,12 +118,13 @@ def unchecked_file(check: CheckInput[Target]) -> Problems:
     It is also reported when the storage or the operating system fails while the file is read.
     """
     for error in check.adapter.errors.values():
-        if isinstance(error, SystemReadError):
-            yield Problem(f"{error}, so it was not checked.", Remedy("Check the storage, and verify it again."))
-        elif isinstance(error, UncheckedError):
-            yield Problem(
-                f"{error}, so it was not checked.", Remedy("Save the adapter again with PEFT's save_pretrained().")
+        if isinstance(error, UncheckedError):
+            remedy = (
+                "Check the storage, and verify it again."
+                if isinstance(error, SystemReadError)
+                else "Save the adapter again with PEFT's save_pretrained()."
             )
+            yield Problem(f"{error}, so it was not checked.", Remedy(remedy))
 
 
 @rules.rule("error", unless=["not-lora"])
