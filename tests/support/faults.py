@@ -5,8 +5,8 @@ import itertools
 import math
 import os
 from pathlib import Path
+from unittest import mock
 
-import pytest
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
@@ -51,9 +51,8 @@ def with_each_read_failing(action, folder):
 
     for number in itertools.count():
         calls = itertools.count()
-        with pytest.MonkeyPatch.context() as patch:
-            for name in ("open", "iterdir"):
-                patch.setattr(Path, name, failing(getattr(Path, name), calls, number))
+        methods = {name: failing(getattr(Path, name), calls, number) for name in ("open", "iterdir")}
+        with mock.patch.multiple(Path, **methods):
             result = action(number)
         if next(calls) <= number:
             return
