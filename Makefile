@@ -3,6 +3,7 @@ PYTHON ?= python3
 UV_VERSION := 0.13.15
 BIN := .venvs/train/bin
 ENVS := train oldest llamafactory vllm official
+READY := $(ENVS:%=.venvs/%/.ready) .venvs/programs/.ready
 LOCK := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt
 VLLM_LOCK := --overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
 SUITE := pytest -m "not sweep" --numprocesses 2 --dist loadfile
@@ -23,19 +24,19 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: test test-gpu sweep fuzz newest quick lint demo bench docs picture lock facts forward
 
-test: lint $(ENVS:%=.venvs/%/.ready)  ## Lint, types and every test
+test: lint $(READY)  ## Lint, types and every test
 	$(BIN)/$(SUITE)
 
 test-gpu:  ## The tests for one NVIDIA GPU, with the packages that $(PYTHON) has. It installs nothing
 	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/devices -m gpu -rs
 
-sweep: $(ENVS:%=.venvs/%/.ready) .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
+sweep: $(READY) .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
 	$(BIN)/pytest -m sweep -rP --show-capture=stdout
 
 fuzz: .venvs/train/.ready  ## Damage every parsed input many times, in 2 GB and 20 minutes
 	FUZZ_ROUNDS=1000 prlimit --data=2000000000 timeout 20m $(BIN)/pytest tests/test_fuzz.py
 
-newest: $(ENVS:%=.venvs/%/.ready)  ## The tests on today's releases of the training stack, LLaMA-Factory and vLLM
+newest: $(READY)  ## The tests on today's releases of the training stack, LLaMA-Factory and vLLM
 	rm -rf .venvs/newest && mkdir .venvs/newest
 	for name in train llamafactory official; do \
 		case $$name in official) more="$(VLLM_LOCK)";; *) more="pyproject.toml requirements/common.in";; esac; \
@@ -53,16 +54,17 @@ lint: .venvs/train/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify and serve a real model
+demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify, deploy and audit a real model
 	$(BIN)/python -m examples.demo --vllm-python .venvs/vllm/bin/python
 
-bench: .venvs/train/.ready .venvs/vllm/.ready .venvs/official/.ready  ## The figures in docs/benchmarks.md
+bench: .venvs/vllm/.ready .venvs/official/.ready .venvs/programs/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.fingerprint
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.catches
 	$(BIN)/python -m benchmarks.smoke
+	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.production
 	$(BIN)/python -m benchmarks.repairs
 	$(BIN)/python -m benchmarks.conversions
 
@@ -73,10 +75,9 @@ picture: .venvs/train/.ready  ## Draw the README's picture from a real run
 	$(BIN)/python -m tools.picture docs/rescue.svg
 
 lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
-	for name in train oldest llamafactory; do \
+	for name in train oldest llamafactory vllm; do \
 		$(LOCK) requirements/$$name.in pyproject.toml --output-file requirements/$$name.txt || exit; \
 	done
-	$(LOCK) requirements/vllm.in --output-file requirements/vllm.txt
 	$(LOCK) requirements/fastchat.in --output-file requirements/fastchat.txt
 	$(LOCK) requirements/official.in --output-file requirements/official.txt $(VLLM_LOCK)
 
@@ -92,6 +93,10 @@ forward: .venvs/train/.ready .venvs/official/.ready  ## Add what a forward pass 
 .venvs/uv/.ready:
 	$(PYTHON) -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet uv==$(UV_VERSION)
+	@touch $@
+
+.venvs/programs/.ready: requirements/programs.txt .venvs/train/.ready
+	$(BIN)/python tools/install_programs.py $< .venvs/programs
 	@touch $@
 
 .venvs/%/.ready: requirements/%.txt pyproject.toml tools/make_env.sh .venvs/uv/.ready

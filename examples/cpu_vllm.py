@@ -46,22 +46,23 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def serving(python: Path, argv: Sequence[str], *, cwd: Path, log: Path) -> Iterator[Server]:
+def serving(python: Path, argv: Sequence[str], *, cwd: Path, log: Path, **variables: str) -> Iterator[Server]:
     """Start the server that `argv` describes, on a free loopback port, and stop it afterwards."""
     _vllm, _serve, model, *flags = argv
     server = Server(free_port())
     # This build lacks the package metadata that the `vllm` command reads, so its server module is run directly.
     command = [python.absolute(), "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     command += [*CPU_FLAGS.split(), *flags, "--host", "127.0.0.1", "--port", str(server.port)]
-    with running(command, server, cwd=cwd, log=log):
+    with running(command, server, cwd=cwd, log=log, **variables):
         yield server
 
 
 @contextlib.contextmanager
-def running(command: Sequence[Any], server: Server, *, cwd: Path, log: Path) -> Iterator[None]:
+def running(command: Sequence[Any], server: Server, *, cwd: Path, log: Path, **variables: str) -> Iterator[None]:
+    environment = os.environ | ENVIRONMENT | variables
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, cwd=cwd, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, start_new_session=True
+            command, cwd=cwd, env=environment, stdout=output, stderr=output, start_new_session=True
         )
     try:
         _wait_until_healthy(server, process, log)

@@ -8,7 +8,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import adapters, tiny, vllm  # noqa: E402
+from tests.support import adapters, s3, servers, tiny, vllm  # noqa: E402
 
 torch.set_num_threads(1)  # the models are too small to gain from more
 
@@ -41,3 +41,31 @@ def engine(base, tmp_path_factory):
     """One real vLLM on the tiny base, into which tests load their adapters."""
     with vllm.engine(["vllm", "serve", str(base), "--enable-lora"], tmp_path_factory.mktemp("engine")) as running:
         yield running
+
+
+@pytest.fixture
+def relay(engine):
+    with servers.relaying(engine) as running:
+        yield running
+
+
+@pytest.fixture
+def empty_engine(engine):
+    engine.unload_all()
+    yield engine
+    engine.unload_all()
+
+
+@pytest.fixture(scope="session")
+def storage(tmp_path_factory):
+    """A real S3 server."""
+    with s3.server(tmp_path_factory.mktemp("s3")) as running:
+        yield running
+
+
+@pytest.fixture
+def bucket(storage, tmp_path, monkeypatch):
+    """The URL of a new folder in a bucket, for which this process has credentials."""
+    for name, value in (storage.variables | {"SERVABLE_LORA_CACHE": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3.BUCKET}/{tmp_path.name}"

@@ -9,7 +9,19 @@ from servable_lora.engines.choice import RULES
 
 ROOT = Path(servable_lora.__file__).parent
 LAYERS = [
-    *("cli", "training", "workflows", "smoke", "repair", "engines", "rules", "artifacts", "formats", "storage"),
+    *(
+        "cli",
+        "resolver",
+        "training",
+        "workflows",
+        "smoke",
+        "repair",
+        "engines",
+        "rules",
+        "artifacts",
+        "formats",
+        "storage",
+    ),
     *("text", "errors"),
 ]
 MODULES = {

@@ -18,6 +18,7 @@ if grep -q '^vllm' "$lock"; then
     uv pip install --quiet --python "$venv" --no-deps torchvision==0.28.0
     registrations=$venv/lib/python3.11/site-packages/torchvision/_meta_registrations.py
     rm "$registrations" && touch "$registrations"
-elif [ "$name" != fastchat ]; then
+fi
+if [ "$name" != fastchat ] && [ "$name" != official ]; then
     uv pip install --quiet --python "$venv" --no-deps --editable .
 fi

@@ -8,12 +8,16 @@ if TYPE_CHECKING:
     from servable_lora.artifacts.report import AdapterReport, Report
     from servable_lora.errors import NotServableError, PreflightError, UsageError
     from servable_lora.smoke.settings import Smoke
+    from servable_lora.training.arguments import Deployment
     from servable_lora.training.callback import ServableLoRA
+    from servable_lora.workflows.auditing import audit
+    from servable_lora.workflows.deploying import deploy
     from servable_lora.workflows.fixing import fix
     from servable_lora.workflows.verification import verify
 
 __all__ = [
     "AdapterReport",
+    "Deployment",
     "Finding",
     "NotServableError",
     "PreflightError",
@@ -21,16 +25,21 @@ __all__ = [
     "ServableLoRA",
     "Smoke",
     "UsageError",
+    "audit",
+    "deploy",
     "fix",
     "verify",
 ]
 _MODULES = {
+    "workflows.auditing": ("audit",),
+    "workflows.deploying": ("deploy",),
     "workflows.fixing": ("fix",),
     "workflows.verification": ("verify",),
     "errors": ("NotServableError", "PreflightError", "UsageError"),
     "artifacts.report": ("AdapterReport", "Report"),
     "artifacts.findings": ("Finding",),
     "smoke.settings": ("Smoke",),
+    "training.arguments": ("Deployment",),
     "training.callback": ("ServableLoRA",),
 }
 

@@ -41,6 +41,14 @@ class NotRunError(ExplainedError):
     """A smoke test has no result because of the environment or the server, and not because of the adapter."""
 
 
+class KeyRefusedError(NotRunError):
+    """A server, or a proxy in front of it, does not let us use a route."""
+
+
+class NotVisibleError(NotRunError):
+    """A server cannot open the folder that it was asked to load."""
+
+
 class HttpError(Exception):
     """A server answered with an error status."""
 

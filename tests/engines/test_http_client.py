@@ -60,7 +60,7 @@ def test_the_timeout_is_for_all_of_an_adapter_s_requests(adapter, base, monkeypa
     requests, slow = [], slow_vllm(base, 0.05)
     with serving(lambda handler, done: (requests.append(handler.path), slow(handler, done))) as url:
         assert adapter.outcome(smoke=Smoke(url, timeout=0.5)) == ("inconclusive", "smoke-not-run")
-    assert requests.count("/v1/completions") <= 12
+    assert requests.count("/v1/completions") <= 8 * 12  # eight at a time
 
 
 @pytest.mark.parametrize("route", ["/version", "/v1/models", "/tokenize", "/v1/completions", "/v1/load_lora_adapter"])

@@ -72,7 +72,7 @@ def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, 
             base = hub.download(name) if name == REAL else zoo.save(name, tmp_path / "base")
             command = ["vllm", "serve", str(base), "--enable-lora", "--dtype", dtype]
             engine = stack.enter_context(vllm.engine(command, tmp_path))
-        trial = ServerTest(DEFAULT_ENGINE.connect(engine.url, None, lambda: 300), tmp_path)
+        trial = ServerTest(DEFAULT_ENGINE.connect(engine.url, None, lambda: 300, is_shared=False), tmp_path)
         ids = trial.probe_ids()
 
         def outcome(adapter, model):

@@ -91,7 +91,9 @@ def test_the_sound_adapter_passes_and_every_large_fault_is_caught(name, task, dt
     (sound,) = reader.read(saved(model, task, tmp_path / "sound").path)
     flags = [*sound.target.required_flags([sound]), "--dtype", dtype]
     with vllm.engine(["vllm", "serve", str(base), *flags], tmp_path) as engine:
-        trial = ServerTest(DEFAULT_ENGINE.connect(engine.url, None, lambda: 300), tmp_path, dtype == "float32")
+        trial = ServerTest(
+            DEFAULT_ENGINE.connect(engine.url, None, lambda: 300, is_shared=False), tmp_path, dtype == "float32"
+        )
         ids = trial.probe_ids()
         options = {"task": task, "lengths": parity.beginnings(ids), "pooling": "MEAN"}
 

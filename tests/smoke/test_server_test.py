@@ -1,10 +1,5 @@
 """The URL level, on a real engine. A relay in front of it stands in for servers that are set up otherwise."""
 
-import json
-import threading
-import urllib.error
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -19,47 +14,13 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def relay(engine):
-    """`relay.alter(route, body)` may change the body, or return a status and a message in place of the engine's."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-            server.seen.append((self.path, body))
-            try:
-                if self.path.startswith("/v1") and self.headers["Authorization"] != server.authorization:
-                    status, reply = 401, '{"error": "Unauthorized"}'
-                elif refusal := server.alter(self.path, body):
-                    status, reply = refusal[0], json.dumps({"error": {"message": refusal[1]}})
-                else:
-                    status, reply = 200, engine.server.request(self.path, **body)
-            except urllib.error.HTTPError as error:
-                status, reply = error.code, error.read().decode()
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(reply.encode())
-
-        do_POST = do_GET
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.seen, server.authorization = f"http://127.0.0.1:{server.server_port}/v1", [], None
-        server.alter = lambda route, body: None
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
 def no_reference(monkeypatch):
     monkeypatch.setattr(reference, "_free_memory", lambda: 0)
 
 
-def test_parity_with_peft_where_prompt_log_probabilities_are_refused(adapter, engine, relay, tmp_path):
+def test_parity_with_peft_asks_for_no_prompt_log_probabilities(adapter, engine, relay, tmp_path):
+    """In a batch with another client's request, they end a CPU server."""
     unprefixed = adapter.copy(tmp_path / "unprefixed").rename("base_model.model.", "")
-    relay.alter = lambda route, body: "prompt_logprobs" in body and (400, "prompt_logprobs ... are unsupported")
     before = engine.adapters()
     sound, unapplied = verify([adapter.path, unprefixed.path], smoke=relay.url).adapters
     assert (sound.verdict, sound.evidence, sound.target, sound.findings) == ("servable", "parity", "0.32.0", ())
@@ -67,6 +28,7 @@ def test_parity_with_peft_where_prompt_log_probabilities_are_refused(adapter, en
     assert (unapplied.verdict, unapplied.evidence) == ("servable", "effect")
     assert "PEFT did not apply 28 of the 28 tensors" in unapplied.findings[0].message
     assert engine.adapters() == before
+    assert not any("prompt_logprobs" in body for _, body in relay.seen)
     assert all(body["cache_salt"] for route, body in relay.seen if route == "/v1/completions")
 
 

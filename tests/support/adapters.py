@@ -4,9 +4,10 @@ import json
 import shutil
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from servable_lora import verify
+from servable_lora import ServableLoRA, verify
 from tests.support import tiny
 
 WEIGHTS = "adapter_model.safetensors"
@@ -42,6 +43,16 @@ def save_adapter(base, folder, **lora):
     as_if_trained(tiny.lora_model(base, **lora)).save_pretrained(folder)
     (folder / WEIGHTS).chmod(0o644)
     return Folder(folder)
+
+
+def train_adapter(base, folder, strength=10, callback=None, **lora):
+    """A real run of one step, whose manifest has a probe. `strength` sets adapters far apart. Gives the model too."""
+    model = as_if_trained(tiny.lora_model(base, lora_alpha=strength, **lora))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    trainer = tiny.trainer(model, folder, [callback or ServableLoRA()], tokenizer, max_steps=1, save_strategy="no")
+    trainer.train()
+    trainer.save_model()
+    return Folder(folder), model
 
 
 class Folder:

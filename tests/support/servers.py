@@ -1,10 +1,13 @@
 """Servers on 127.0.0.1 that misbehave."""
 
 import contextlib
+import itertools
 import json
 import threading
 import time
+import urllib.error
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 
 @contextlib.contextmanager
@@ -24,6 +27,7 @@ def serving(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket.listen(64)  # a probe opens more connections at once than the default allows
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
@@ -36,6 +40,34 @@ def reply(handler, status, content):
     handler.send_response(status)
     handler.end_headers()
     handler.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
+
+
+@contextlib.contextmanager
+def relaying(*engines):
+    """It takes turns between the engines.
+
+    `relay.alter(route, body)` may change the body, or return a status and a message in place of the engine's.
+    `relay.edit(route, text)` gives the text of a reply.
+    """
+    relay, turns = SimpleNamespace(seen=[], authorization=None), itertools.cycle(engines)
+    relay.alter, relay.edit = (lambda route, body: None), (lambda route, text: text)
+
+    def answer(handler, done):
+        route, body = handler.path, handler.body
+        relay.seen.append((route, body))
+        try:
+            if route.startswith("/v1") and handler.headers["Authorization"] != relay.authorization:
+                reply(handler, 401, {"error": "Unauthorized"})
+            elif refusal := relay.alter(route, body):
+                reply(handler, refusal[0], {"error": {"message": refusal[1]}})
+            else:
+                reply(handler, 200, relay.edit(route, next(turns).server.request(route, **body)).encode())
+        except urllib.error.HTTPError as error:
+            reply(handler, error.code, error.read())
+
+    with serving(answer) as url:
+        relay.url = f"{url}/v1"
+        yield relay
 
 
 def slow_vllm(base, seconds, value=-1):

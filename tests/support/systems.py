@@ -31,6 +31,12 @@ def python_of(environment):
     return python
 
 
+def program(name):
+    path = ROOT / ".venvs/programs/bin" / name
+    assert path.exists(), f"{name} is missing. `make test` installs it."
+    return path
+
+
 def start(command, log, **environment):
     with log.open("w") as output:
         return subprocess.Popen(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import uuid
+from dataclasses import dataclass
 
 import torch
 
@@ -10,14 +11,35 @@ from examples.cpu_vllm import serving
 from tests.support import systems, tiny
 
 VERSION = "0.32.0"
+LONG_PROMPT, FORCED = list(range(10, 160)), 50
+
+
+def generated(model, tokens=4):
+    """What `Engine.generate` should give for this model."""
+    with torch.no_grad():
+        logits = model.eval()(input_ids=torch.tensor([LONG_PROMPT + [FORCED] * (tokens - 1)])).logits[0, -tokens:]
+    return logits.log_softmax(-1)[:, FORCED]
+
+
+@dataclass
+class Answer:
+    path: str | None
+    values: torch.Tensor
+
+    def __eq__(self, other):
+        return self.path == other.path and is_close(self.values, other.values)
+
+
+def is_close(one, other):
+    return torch.allclose(one, other, rtol=0, atol=1e-3)
 
 
 class Engine:
     def __init__(self, server, base):
         self.server, self.base, self.url = server, base, f"http://127.0.0.1:{server.port}"
 
-    def load(self, folder):
-        name = uuid.uuid4().hex
+    def load(self, folder, name=None):
+        name = name or uuid.uuid4().hex
         self.server.request("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
         return name
 
@@ -27,7 +49,24 @@ class Engine:
         return torch.tensor([at[str(token)]["logprob"] for at, token in zip(positions, tiny.PROBE[1:], strict=True)])
 
     def adapters(self):
-        return {model["id"] for model in json.loads(self.server.request("/v1/models"))["data"] if model["parent"]}
+        """Each one's name and path."""
+        return {m["id"]: m["root"] for m in json.loads(self.server.request("/v1/models"))["data"] if m["parent"]}
+
+    def unload_all(self):
+        for name in self.adapters():
+            self.server.request("/v1/unload_lora_adapter", lora_name=name)
+
+    def generate(self, model, tokens=4, **options):
+        """Forced tokens' log-probabilities after a prompt that fills a block of the cache, and how much was cached."""
+        request = {"prompt": LONG_PROMPT, "max_tokens": tokens, "allowed_token_ids": [FORCED], "logprobs": 0}
+        reply = json.loads(self.server.request("/v1/completions", model=model, temperature=0, **request, **options))
+        cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens")
+        return torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"]), cached
+
+    def state(self):
+        """What it lists, and what each of those answers."""
+        listed = {**self.adapters(), self.base: None}
+        return {name: Answer(path, self.generate(name)[0]) for name, path in listed.items()}
 
     def prompt(self, model, messages):
         return json.loads(self.server.request("/tokenize", model=model, messages=messages))["tokens"]
@@ -46,7 +85,7 @@ class Engine:
 
 
 @contextlib.contextmanager
-def engine(argv, cwd):
-    with serving(systems.python_of("vllm"), argv, cwd=cwd, log=cwd / "vllm.log") as server:
+def engine(argv, cwd, **variables):
+    with serving(systems.python_of("vllm"), argv, cwd=cwd, log=cwd / "vllm.log", **variables) as server:
         assert json.loads(server.request("/version"))["version"].startswith(VERSION)
         yield Engine(server, argv[2])

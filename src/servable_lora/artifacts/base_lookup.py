@@ -46,6 +46,12 @@ def may_exist(name: str) -> bool:
     return os.path.isdir(name) or hub.is_id(name) or bool(_SNAPSHOT.search(name.replace("\\", "/")))  # noqa: PTH112
 
 
+def has_same_name(one: str, other: str) -> bool:
+    """Whether two folders or Hub ids end in the same name of a model."""
+    names = (re.sub(r"/snapshots/\w+/?$", "", name).lower().rstrip("/") for name in (one, other))
+    return len({re.split("/|--", name)[-1] for name in names}) == 1
+
+
 def read_local(name: str, revision: str | None) -> BaseModel | None:
     folder = local_folder(name, revision)
     if folder is None:

@@ -2,24 +2,24 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from servable_lora.artifacts import pooling
+from servable_lora.artifacts import downloads
 from servable_lora.artifacts.adapter import PISSA_HELPERS, WEIGHTS_FILES, digests_in, holds_adapter
+from servable_lora.artifacts.folder_names import COPIES_FOLDER, EXPORTS_FOLDER, step_of
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.manifest import MANIFEST_FILE, Manifest, read_manifest
-from servable_lora.artifacts.task import TRAINING_LOGS, VALUE_HEAD_FILES, find_value_head
 from servable_lora.errors import ReadError, UsageError
-from servable_lora.formats import tokenizer_files
 from servable_lora.formats.small_files import folder_error
-from servable_lora.storage import hub
+from servable_lora.storage import hub, object_storage
 from servable_lora.storage.paths import expanded
+from servable_lora.storage.store import LATEST
 
 _DEPTH = 16
 _WATCHED = (CONFIG_FILE, MANIFEST_FILE, *WEIGHTS_FILES)  # logs go on changing beside a finished adapter
+_NOT_SEARCHED = ("lost+found", COPIES_FOLDER, EXPORTS_FOLDER)
 _TRAINER_FILES = ("trainer_state.json", "global_step*", "pytorch_model_fsdp*")
 
 State = frozenset[tuple[str, int, int, int]]
@@ -43,45 +43,32 @@ class Location:
     error: str | None = None
 
 
-def locate(name: str | os.PathLike[str]) -> list[Location]:
-    """The adapters under a path. Text like `owner/name` is a Hub id, unless there is a folder `owner`."""
+def locate(name: str | os.PathLike[str], *, only_last: bool = False) -> list[Location]:
+    """The adapters under a path. Text like `owner/name` is a Hub id, unless there is a folder `owner`.
+
+    With `only_last`, the earlier steps of a run may be left out.
+    """
+    if object_storage.is_url(name):
+        return find_adapters(downloads.from_bucket(str(name), only_last=only_last))
     owner, slash, _ = name.partition("/") if isinstance(name, str) and hub.is_id(name) else ("", "", "")
     if not slash or os.path.lexists(owner):
         return find_adapters(expanded(name))
     try:
-        return find_adapters(_download(str(name)))
+        return find_adapters(downloads.from_hub(str(name)))
     except ReadError as error:
         raise UsageError(f"{name} does not exist as a folder, and as a Hub id it cannot be read: {error}.") from error
 
 
 def locate_last(name: str | os.PathLike[str], *, or_checkpoint: bool) -> Location:
     """The one adapter that a path stands for: its own, its only one, or if allowed its last checkpoint's."""
-    *others, last = locate(name)
+    *others, last = locate(name, only_last=or_checkpoint)
     first = last.place[:1]
-    alone_in_checkpoint = first and _step(Path(*first)) is not None and all(each.place[:1] != first for each in others)
+    alone_in_checkpoint = (
+        first and step_of(Path(*first)) is not None and all(each.place[:1] != first for each in others)
+    )
     if others and last.place and not (or_checkpoint and alone_in_checkpoint):
         raise UsageError(f"{name} holds {len(others) + 1} adapters. Name one, such as {last.home}.")
     return last
-
-
-def _download(name: str) -> Path:
-    """Fetch what vLLM would, and the files that describe it, into the Hub cache."""
-    snapshot = hub.fetch(name, None, CONFIG_FILE)
-    hub.fetch_present(name, snapshot, [MANIFEST_FILE, *tokenizer_files.SMALL_FILES, "tokenizer.json"])
-    hub.fetch_present(name, snapshot, [*pooling.FILES, *VALUE_HEAD_FILES])
-    if find_value_head(snapshot):
-        hub.fetch_present(name, snapshot, TRAINING_LOGS)
-    for file in WEIGHTS_FILES:
-        hub.fetch_present(name, snapshot, [file])
-        if (snapshot / file).exists():
-            break
-    else:
-        if hub.is_offline():
-            raise ReadError("its weights are not in the Hub cache, and HF_HUB_OFFLINE is set")
-    if manifest := look(snapshot, (), None).manifest:
-        served = (PurePosixPath(manifest.adapter_path, file).as_posix() for file in (MANIFEST_FILE, *manifest.files))
-        hub.fetch_present(name, snapshot, served)
-    return snapshot
 
 
 def find_adapters(path: Path) -> list[Location]:
@@ -133,7 +120,7 @@ def _walk(folder: Path, place: tuple[str, ...], step: int | None, followed: set[
         if (target := os.path.realpath(folder)) in followed:
             return
         followed.add(target)
-    here = look(folder, place, step if _step(folder) is None else _step(folder))
+    here = look(folder, place, step if step_of(folder) is None else step_of(folder))
     training = here.manifest.training if here.manifest else None
     try:
         children = _children(folder, training.frozen_adapters if training else ())
@@ -153,12 +140,12 @@ def _walk(folder: Path, place: tuple[str, ...], step: int | None, followed: set[
 
 def _is_checkpoint(folder: Path, place: tuple[str, ...]) -> bool:
     """Further down, logs and evaluations have folders of such names too."""
-    return _step(folder) is not None and (len(place) <= 1 or any(any(folder.glob(name)) for name in _TRAINER_FILES))
+    return step_of(folder) is not None and (len(place) <= 1 or any(any(folder.glob(name)) for name in _TRAINER_FILES))
 
 
 def _children(folder: Path, frozen: tuple[str, ...]) -> list[Path]:
     """The folders to search. A link that only leads back up, or to a sibling, as `latest` does, is left out."""
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {*frozen, "lost+found"}
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {*frozen, *_NOT_SEARCHED}
     real = Path(os.path.realpath(folder))
 
     def is_wanted(child: Path) -> bool:
@@ -167,15 +154,10 @@ def _children(folder: Path, frozen: tuple[str, ...]) -> list[Path]:
         if not child.is_symlink():
             return child.is_dir()
         if not os.path.isdir(target := Path(os.path.realpath(child))):  # noqa: PTH112
-            return _step(child) is not None
+            return step_of(child) is not None
         return not (real.is_relative_to(target) or (target.parent == real and target.name in names))
 
     children = [folder / name for name in names if is_wanted(folder / name)]
-    children.sort(key=lambda child: (_step(child) is not None, _step(child), child.name))
-    latest = Path(os.path.realpath(folder / "latest")).name  # an export folder may hold later steps of an older run
+    children.sort(key=lambda child: (step_of(child) is not None, step_of(child), child.name))
+    latest = Path(os.path.realpath(folder / LATEST)).name  # an export folder may hold later steps of an older run
     return sorted(children, key=lambda child: child.name == latest and latest.startswith("step-"))
-
-
-def _step(folder: Path) -> int | None:
-    match = re.fullmatch(r"(?:checkpoint|step)-(\d+)(?:\.\d+)?", folder.name)
-    return int(match[1]) if match else None

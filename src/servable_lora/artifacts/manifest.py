@@ -71,10 +71,12 @@ class _Versioned(msgspec.Struct):
 
 def read_manifest(folder: Path) -> Manifest | None:
     path = folder / MANIFEST_FILE
-    if not path.is_file():
-        return None
+    return decode_manifest(read_small(path)) if path.is_file() else None
+
+
+def decode_manifest(content: bytes) -> Manifest:
     try:
-        refuse_large_json(content := read_small(path), MANIFEST_FILE)
+        refuse_large_json(content, MANIFEST_FILE)
         if (version := msgspec.json.decode(content, type=_Versioned).schema_version) > 1:
             raise ReadError(f"{MANIFEST_FILE} has format {version}, which needs a later release of servable-lora")
         manifest = msgspec.json.decode(content, type=Manifest)
@@ -91,11 +93,15 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    atomic.write(folder / MANIFEST_FILE, encode_manifest(manifest))
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode()
     text = re.sub(
         r"\[\n([-+.e\d,\s]+)\]", lambda numbers: f"[{' '.join(numbers[1].split())}]", text
     )  # a list to a line
-    atomic.write(folder / MANIFEST_FILE, f"{text}\n".encode())
+    return f"{text}\n".encode()
 
 
 def json_schema() -> dict[str, Any]:

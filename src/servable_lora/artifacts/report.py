@@ -24,6 +24,22 @@ class Checks(msgspec.Struct, frozen=True):
     not_compared: tuple[str, ...] = ()
 
 
+class OnServer(msgspec.Struct, frozen=True):
+    """Where a row of `deploy` or `audit` is served."""
+
+    url: str
+    name: str | None = None
+    """The `model` with which a request gets this adapter. None if no request does."""
+    path: str | None = None
+    """Its folder, as the server sees it."""
+    versioned_name: str | None = None
+    """The name with the adapter's hash, which always means these weights."""
+    changed: bool = False
+    """Whether this call has changed what the server offers."""
+    rollback: tuple[str, ...] | None = None
+    """The command that goes back to what the name meant before."""
+
+
 class AdapterReport(msgspec.Struct, frozen=True):
     path: str
     verdict: Verdict
@@ -38,6 +54,7 @@ class AdapterReport(msgspec.Struct, frozen=True):
     repairs: tuple[Repair, ...] = ()
     engine: str = "vllm"
     checks: Checks = Checks()
+    server: OnServer | None = None
 
 
 class Report(msgspec.Struct, frozen=True):

@@ -11,7 +11,9 @@ from servable_lora.cli import options
 from servable_lora.cli.options import PATH
 from servable_lora.cli.render import render, render_next_steps
 from servable_lora.cli.terminal import say
+from servable_lora.storage.object_storage import Bucket, is_url
 from servable_lora.storage.paths import expanded
+from servable_lora.storage.store import LocalStore
 from servable_lora.text import printable
 
 
@@ -26,7 +28,7 @@ class _SeveralAfterStack(click.Command):
 
 @click.command(cls=_SeveralAfterStack)
 @click.argument("path", type=PATH)
-@click.option("--out", type=PATH, metavar="DIR", required=True, help="A new or empty folder for the result.")
+@click.option("--out", type=PATH, metavar="DIR", required=True, help="A new or empty folder, or s3:// or gs://.")
 @options.base
 @options.vllm
 @options.vllm_args
@@ -52,7 +54,8 @@ def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
 
     report = fixing.fix(path, out=out, **arguments)
     render(report, as_json=as_json)
-    if not (expanded(out) / MANIFEST_FILE).exists():
+    store = Bucket(out) if is_url(out) else LocalStore(expanded(out))
+    if store.read(MANIFEST_FILE) is None:
         say("Nothing was written.", always=True)
     elif report.verdict != "servable":
         say(f"The result is in {printable(out)}, although it is {VERDICT_WORDS[report.verdict]}.", always=True)

@@ -16,7 +16,7 @@ from rich.text import Text
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.rules import Rule
-from servable_lora.text import printable, shell_command, some
+from servable_lora.text import count, printable, shell_command, some
 
 if TYPE_CHECKING:
     from servable_lora.smoke.host_checks import Check
@@ -69,9 +69,35 @@ def render_next_steps(report: Report) -> None:
     repair = next((finding.fix for finding in last.findings if finding.fix), None)
     for verb, adapter, argv in [("Repair", last, repair), ("Serve", servable, servable.serve and servable.serve.argv)]:
         if argv:
-            console.print(f"\n{verb} {printable(adapter.path) if report.adapters[1:] else 'it'} with:", soft_wrap=True)
-            line = shell_command(argv, only_ascii=not console.encoding.startswith("utf"))
-            console.print(f"  {line}", style="bold", soft_wrap=True)
+            _command(console, f"{verb} {printable(adapter.path) if report.adapters[1:] else 'it'} with:", argv)
+
+
+def render_deployment(report: Report) -> None:
+    console, places = _console(), [adapter.server for adapter in report.adapters if adapter.server]
+    if report.verdict == "servable":
+        what = "is now" if any(place.changed for place in places) else "was already"
+        outcome = f"{places[0].name} {what} this adapter on {count(len(places), 'server')}."
+    elif changed := [place.url for place in places if place.changed]:
+        outcome = f"The deployment is not complete. It has changed {', '.join(changed)}."
+    else:
+        outcome = "Nothing was deployed. Every server answers as it did before."
+    console.print(f"\n{printable(outcome)}", soft_wrap=True)
+    for argv in dict.fromkeys(place.rollback for place in places if place.rollback):
+        _command(console, "Go back with:", argv)
+    if repair := next((f.fix for adapter in report.adapters for f in adapter.findings if f.fix), None):
+        _command(console, "Repair it with:", repair)
+
+
+def _command(console: Console, heading: str, argv: Sequence[str]) -> None:
+    console.print(f"\n{heading}", soft_wrap=True)
+    line = shell_command(argv, only_ascii=not console.encoding.startswith("utf"))
+    console.print(f"  {line}", style="bold", soft_wrap=True)
+
+
+def _title(adapter: AdapterReport) -> str:
+    if (place := adapter.server) is None or adapter.path == place.url:
+        return printable(adapter.path)
+    return printable(f"{place.name or adapter.path} at {place.url}")
 
 
 def _alike(adapters: Iterable[AdapterReport]) -> Iterable[list[AdapterReport]]:
@@ -93,7 +119,7 @@ def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
     for adapter in adapters:
         mark, colour = _MARKS[adapter.verdict]
         step, rules = adapter.step, ", ".join(dict.fromkeys(finding.rule for finding in adapter.findings))
-        cells = [printable(adapter.path), "" if step is None else str(step), VERDICT_WORDS[adapter.verdict]]
+        cells = [_title(adapter), "" if step is None else str(step), VERDICT_WORDS[adapter.verdict]]
         rows.append([_mark(console, mark, colour), *map(Text, [*cells, adapter.target, rules])])
         rows[-1][3].stylize(colour)
     widths = {column: max(row[column].cell_len for row in rows) for column in range(6)}
@@ -110,7 +136,7 @@ def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
 
 def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterReport] = ()) -> None:
     verdict = f"{VERDICT_WORDS[adapter.verdict]} on vLLM {adapter.target} ({adapter.evidence} check)"
-    mark, path = _mark(console, *_MARKS[adapter.verdict]), (printable(adapter.path), "bold")
+    mark, path = _mark(console, *_MARKS[adapter.verdict]), (_title(adapter), "bold")
     console.print(Text.assemble(mark, " ", path, "  ", verdict), soft_wrap=True)
     rows = [(Text(f"  {repair.name}", "green"), f"Repair: {repair.detail}", "") for repair in adapter.repairs]
     for finding in adapter.findings:
@@ -119,7 +145,7 @@ def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterRe
     if (smoke := adapter.smoke) and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
         rows.append((Text("  parity", "green"), smoke.parity.in_words(), ""))
     if alike:
-        rows.append((Text("  also in", "dim"), some([each.path for each in alike]), ""))
+        rows.append((Text("  also in", "dim"), some(list(map(_title, alike))), ""))
     _hanging(console, rows)
 
 

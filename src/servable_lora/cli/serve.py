@@ -1,5 +1,6 @@
 """`servable-lora serve`."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import sys
 
 import click
 
+from servable_lora.artifacts.folder_names import name_by_folder, name_by_run
 from servable_lora.cli import options
 from servable_lora.cli.render import render_findings
 from servable_lora.cli.terminal import progress_bar, say
@@ -23,8 +25,15 @@ from servable_lora.workflows.serving import ServePlan, plan_serving
 @options.vllm
 @options.vllm_python
 @click.option("--print", "only_print", is_flag=True, help="Print the command and a request, and run nothing.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["shell", "json", "compose", "kubernetes"]),
+    default="shell",
+    help="What --print writes. All but shell are for vLLM's official image.",
+)
 def serve(
-    words: tuple[str, ...], base: str | None, vllm: str | None, vllm_python: str | None, only_print: bool
+    words: tuple[str, ...], base: str | None, vllm: str | None, vllm_python: str | None, only_print: bool, form: str
 ) -> None:
     """Verify adapters, work out vLLM's flags, and serve them.
 
@@ -34,9 +43,12 @@ def serve(
     Examples:
       servable-lora serve runs/pirate --print
       servable-lora serve pirate=runs/pirate poet=runs/poet --print -- --port 9000
+      servable-lora serve runs/pirate --print --format compose
     """
     from servable_lora.smoke.children import find_installation
 
+    if form != "shell" and not only_print:
+        raise UsageError("--format is for what is printed. Add --print.")
     split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
     with progress_bar() as progress:
         installed = None
@@ -49,14 +61,17 @@ def serve(
                 ) from None
         target = TargetOptions.of(vllm, None)
         target = target.with_installation(installed) if installed else target
-        found = plan_serving(words[:split], words[split:], base, target, progress)
+        if form != "shell":  # the image is for GPUs
+            target = dataclasses.replace(target, is_cpu_build=False)
+        naming = name_by_folder if form == "shell" else name_by_run
+        found = plan_serving(words[:split], words[split:], base, target, progress, naming)
     render_findings(found.report)
     if found.report.verdict != "servable":
         if found.shown:
             say(f"To serve it anyway:\n  {shell_command(found.shown)}", always=True)
         sys.exit(found.report.exit_code())
     if only_print:
-        click.echo(shell_command(found.shown))
+        click.echo(shell_command(found.shown) if form == "shell" else _for_a_container(found, form))
         say(
             f"To use an adapter, a request must give the adapter's name as its model:\n  {_request(found)}",
             always=True,
@@ -65,6 +80,16 @@ def serve(
     say(shell_command(found.shown), always=True)
     command = DEFAULT_ENGINE.command_in(installed, found.argv) if installed else list(found.argv)
     os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
+
+
+def _for_a_container(found: ServePlan, form: str) -> str:
+    from servable_lora.workflows import handover
+
+    assert found.container is not None
+    container = found.container()
+    if form == "json":
+        return json.dumps({"names": found.names, "argv": found.shown, "container": container._asdict()}, indent=2)
+    return (handover.compose if form == "compose" else handover.kubernetes)(container, found.names).rstrip()
 
 
 def _request(found: ServePlan) -> str:

@@ -25,15 +25,8 @@ from servable_lora.workflows import verification
 @options.vllm_python
 @click.option("--devices", metavar="0,1", help="The engine's GPUs. Default: the freest.")
 @click.option("--gpu-memory", type=float, metavar="SHARE", help="The engine's share of each. Default: what it needs.")
-@click.option(
-    "--timeout",
-    type=float,
-    default=Smoke.timeout,
-    show_default=True,
-    metavar="SECONDS",
-    help="For vLLM's start, and for the test of each adapter.",
-)
-@click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the base.")
+@options.timeout(Smoke.timeout, "For vLLM's start, and for the test of each adapter.")
+@options.trust_remote_code
 def verify(
     paths: tuple[str, ...],
     as_json: bool,
@@ -48,7 +41,7 @@ def verify(
 ) -> None:
     """Check adapters, and print the command that serves them.
 
-    PATH is an adapter's folder or Hub id, or a training run's folder.
+    PATH is an adapter's folder or Hub id, or a training run's folder. A folder may be in s3:// or gs://.
 
     Exits 0 if all are servable, 1 if one is not, 2 on a wrong call, and 3 if something could not be checked.
 

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -11,6 +12,9 @@ from servable_lora.engines.protocol import Engine, Installation
 from servable_lora.engines.vllm.engine import Vllm
 from servable_lora.engines.vllm.flag_words import Option, split_text
 from servable_lora.engines.vllm.records import KNOWN_VERSIONS
+
+if TYPE_CHECKING:
+    from servable_lora.engines.vllm.plugin import Admit
 
 DEFAULT_ENGINE: Engine = Vllm(KNOWN_VERSIONS[-1], "newest")
 RULES = {rule.name: rule for group in DEFAULT_ENGINE.rule_groups for rule in group}
@@ -27,11 +31,11 @@ class TargetOptions:
     is_cpu_build: bool = False
 
     @classmethod
-    def of(cls, vllm: str | None, vllm_args: str | None) -> "TargetOptions":
+    def of(cls, vllm: str | None, vllm_args: str | None, *, is_cpu_build: bool = False) -> "TargetOptions":
         flags = (
             None if vllm_args is None else Vllm(KNOWN_VERSIONS[-1], "newest").with_args(split_text(vllm_args)).options
         )
-        return cls(None if vllm is None else parse_version(vllm), flags)
+        return cls(None if vllm is None else parse_version(vllm), flags, is_cpu_build=is_cpu_build)
 
     def with_installation(self, found: Installation) -> "TargetOptions":
         return replace(self, smoke_version=parse_version(found.version), is_cpu_build=found.is_cpu_build)
@@ -45,6 +49,13 @@ class TargetOptions:
         }
         source, version = next(((s, v) for s, v in choices.items() if v), None) or _installed_or_newest()
         return Vllm(version, source, self.flags, self.is_cpu_build or version.local == "cpu")
+
+
+def register_resolver(admit: "Admit") -> None:
+    """Only inside vLLM."""
+    from servable_lora.engines.vllm import plugin
+
+    plugin.register(admit)
 
 
 def _installed_or_newest() -> tuple[VersionSource, Version]:

@@ -9,7 +9,7 @@ import urllib.request
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from servable_lora.errors import HttpError, NotRunError
+from servable_lora.errors import HttpError, KeyRefusedError, NotRunError
 from servable_lora.storage.deadlines import DeadlineError, within
 
 MAX_REPLY_BYTES = 16 << 20
@@ -46,7 +46,7 @@ class HttpClient:
                 message, "Check its URL, and that it is running. If it is slow, set a longer timeout."
             ) from None
         if status in (401, 403):
-            raise NotRunError("The server refused the API key.", "Put its key in VLLM_API_KEY.")
+            raise KeyRefusedError("The server refused the API key.", "Put its key in VLLM_API_KEY.")
         if status >= 300:
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 reply = json.loads(content)

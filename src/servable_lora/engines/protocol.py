@@ -13,6 +13,12 @@ from servable_lora.engines.diagnosis import KnownError
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.rules import CheckInput, Target
 
+TEMPORARY_PREFIX = "servable-lora-"
+"""Of the names under which an adapter is loaded only for a test."""
+
+REPEATABLE_TOKENS = 16
+"""A probe of this length is sent one request at a time, so that an idle server rounds it the same way each time."""
+
 Check = CheckInput["Engine"]
 """An adapter together with the engine that it is checked for."""
 
@@ -57,6 +63,37 @@ class Launch(NamedTuple):
     in_float32: bool
 
 
+class Container(NamedTuple):
+    """How to run a serve command in the engine's official image."""
+
+    image: str
+    command: list[str]
+    port: int
+    host: str | None
+    """The address on which the user has asked it to listen."""
+    gpus: int
+    volumes: list[str]
+    """The files and folders that it reads, which it must see at the same paths."""
+    secrets: list[str]
+    """The environment variables that hold its keys."""
+    health_url: str
+
+
+class Activity(NamedTuple):
+    """What a server's metrics show at one moment."""
+
+    started: float | None
+    """When its process started."""
+    engines: int
+    prefix_cache: bool
+    in_flight: int
+    finished: int
+    longest_seconds: float
+    """A time within which nearly all of its requests have finished."""
+    batches: Mapping[frozenset[str], float]
+    """Each set of adapters that have had requests at the same time, and when they last did."""
+
+
 class Server(Protocol):
     """A running server. An error status raises `HttpError`, and any other failure `NotRunError`."""
 
@@ -73,8 +110,29 @@ class Server(Protocol):
     def base_model(self) -> tuple[str, str]:
         """The name under which it serves its base model, and where it loaded that from."""
 
-    def adapter(self, folder: Path, *, fused_experts: bool) -> AbstractContextManager[str]:
+    def adapters(self) -> dict[str, str]:
+        """The name and the path of each one that is loaded."""
+
+    def activity(self) -> Activity | None:
+        """None if it shows no metrics."""
+
+    def may_have_run_adapters(self, seconds: float) -> bool:
+        """For other clients, in the last so many seconds."""
+
+    def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
+        """Raises `NotVisibleError` if the server cannot open the path."""
+
+    def unload(self, name: str) -> bool:
+        """False if it has no such adapter."""
+
+    def unload_request(self, name: str) -> tuple[str, dict[str, str]]:
+        """The URL and the body with which a user can do that."""
+
+    def adapter(self, path: str, *, fused_experts: bool) -> AbstractContextManager[str]:
         """Load an adapter under a new name, give that name, and unload it afterwards."""
+
+    def stops_at(self, model: str, token: str) -> bool:
+        """Whether an answer ends when the model generates this token."""
 
     def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
         """Of each token after the first. `with_head_lora` asks in a way that shows LoRA on `lm_head` too."""
@@ -128,6 +186,8 @@ class Engine(Target, Protocol):
     def secret_flags(self, args: Sequence[str]) -> list[str]: ...
     def serve_command(self, adapters: Sequence[ServedAdapter]) -> list[str]: ...
 
+    def container(self, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container: ...
+
     def command_in(self, installation: Installation, serve_command: Sequence[str]) -> list[str]:
         """The same command, run by that installation's interpreter."""
 
@@ -143,5 +203,20 @@ class Engine(Target, Protocol):
         """The script that loads these adapters into a model without weights, and its request."""
 
     # How to talk to it
-    def connect(self, url: str, key: str | None, seconds_left: Callable[[], float]) -> Server:
-        """`seconds_left` is asked before each request, for the time that it may take."""
+    @property
+    def switches_at_full_speed(self) -> bool: ...
+
+    @property
+    def keeps_base_requests_apart(self) -> bool:
+        """False if, on some hardware, a request for the base model gets the adapter of another one in its batch."""
+
+    def hidden_replicas(self, urls: int) -> str | None:
+        """How the given flags show more processes than so many URLs can reach, if they do."""
+
+    def why_no_switch(self, *, prefix_cache: bool) -> str | None:
+        """Why a name that is in use cannot be given to another adapter, if it cannot."""
+
+    def connect(
+        self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool = True
+    ) -> Server:
+        """`seconds_left` is asked before each request, for the time that it may take. Others may use a shared one."""

@@ -21,7 +21,7 @@ from servable_lora.errors import ReadError, RefusalError
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.scanning import Digest, Tensor
 from servable_lora.rules.placement import LayerMap
-from servable_lora.rules.rule import RuleGroup
+from servable_lora.rules.rule import Observation, RuleGroup
 
 
 class Target(Protocol):
@@ -84,6 +84,10 @@ class CheckInput(Generic[TargetT]):
     recorded_files: Mapping[str, Digest] | None = None
     manifest_error: str | None = None
     refusal: RefusalError | None = None
+    observations: tuple[Observation, ...] = ()
+
+    def noting(self, *observations: Observation) -> "CheckInput[TargetT]":
+        return self.updated(observations=self.observations + observations)
 
     def updated(self, **changes: Any) -> "CheckInput[TargetT]":
         copy = dataclasses.replace(self, **changes)

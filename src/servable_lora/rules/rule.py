@@ -1,9 +1,10 @@
 """What a rule is."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, ParamSpec
 
 from servable_lora.artifacts.findings import Remedy
 
@@ -19,6 +20,14 @@ class Problem(NamedTuple):
 
 Problems = Iterator[Problem]
 RuleFunction = Callable[[Any], Problems]
+P = ParamSpec("P")
+
+
+class Observation(NamedTuple):
+    """A problem that showed on a running server."""
+
+    rule: str
+    problem: Problem
 
 
 @dataclass(frozen=True)
@@ -63,5 +72,18 @@ class RuleGroup(list[Rule]):
         def add(function: RuleFunction) -> Rule:
             self.append(Rule(function, kind, tuple(unless), **self._defaults | fields))
             return self[-1]
+
+        return add
+
+    def observed(self, kind: Kind) -> Callable[[Callable[P, Problem]], Callable[P, Observation]]:
+        """For a function that words what its caller has seen. The rule reports it from `CheckInput.observations`."""
+
+        def add(describe: Callable[P, Problem]) -> Callable[P, Observation]:
+            @self.rule(kind)
+            @functools.wraps(describe)
+            def rule(check: Any) -> Problems:
+                return (each.problem for each in check.observations if each.rule == describe.__name__)
+
+            return lambda *args, **kwargs: Observation(describe.__name__, describe(*args, **kwargs))
 
         return add

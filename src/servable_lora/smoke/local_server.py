@@ -34,7 +34,7 @@ class LocalServer:
             variables = _showing(choice.numbers or smoke.gpus)
         launch = engine.launch(installation, base, choice, port, key)
         self.in_float32 = launch.in_float32
-        self.client = engine.connect(f"http://127.0.0.1:{port}", key, seconds_left)
+        self.client = engine.connect(f"http://127.0.0.1:{port}", key, seconds_left, is_shared=False)
         self.child = Child(launch.command, launch.variables | variables)
 
     def wait_until_ready(self, timeout: float) -> None:

@@ -1,49 +1,24 @@
 """Testing one adapter on a running server."""
 
 import contextlib
-import json
-import math
 import re
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
 
+from servable_lora.artifacts.base_lookup import has_same_name
 from servable_lora.artifacts.evidence import Evidence, Parity, Probe, SmokeResult
-from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.engines.diagnosis import diagnose
-from servable_lora.engines.protocol import Check, Server
+from servable_lora.engines.protocol import REPEATABLE_TOKENS, Check
 from servable_lora.errors import HttpError, NotRunError
-from servable_lora.formats.chat_templates import Chat
-from servable_lora.formats.small_files import read_object
 from servable_lora.smoke import parity
+from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober
 
 BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
-_LIKELIEST = (-40, 1e-3)  # the range for the log-probability of a text's likeliest token. Logits lie outside it
+_SAMPLE = 32  # of the probe's tokens, enough to recognize an adapter that has been tested
 
-_VALUES = {"generate": "log-probabilities", "classify": "scores", "embed": "vectors"}
 _LOOK = "Run `servable-lora verify --smoke loader` to see which modules are used, and check the server's flags."
 
 
-class _NotFiniteError(Exception):
-    pass
-
-
-@dataclass
-class ServerTest:
-    server: Server
-    scratch: Path
-    """For copies with another `lora_alpha`. The server must be able to see it."""
-    in_float32: bool = False
-
-    def __post_init__(self) -> None:
-        self._name, self._root = self.server.base_model()
-        self._bases: dict[object, list[float]] = {}
-
-    def probe_ids(self) -> list[int]:
-        return self.server.tokenize(self._name, parity.PROBE_TEXT)[: parity.PROBE_TOKENS]
-
-    def chat_prompt(self, chat: Chat) -> list[int]:
-        return self.server.chat_prompt(self._name, chat)
+class ServerTest(Prober):
+    """What the answers say of the adapter."""
 
     def run(self, check: Check, reference: Probe | str) -> SmokeResult:
         """`reference` is the trained model's output, or why there is none."""
@@ -53,7 +28,7 @@ class ServerTest:
             self._check_base_by_name(check)
             remedy = "Train with the callback, which records the trained model's output."
             return self._effect(check, tuple(self.probe_ids()), reference, remedy)
-        except _NotFiniteError:
+        except NotFiniteError:
             return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
         except HttpError as error:
             if error.status != 500 or not error.from_api:  # which is how the engine rejects an adapter
@@ -64,18 +39,53 @@ class ServerTest:
                 raise NotRunError(f"The server has stopped ({error}).", "See its log.") from None
             return rejection(check, str(error), "effect")
 
+    def answers_alike(self, check: Check, name: str) -> bool:
+        """Whether `name` answers as the adapter did in the test that it has just passed."""
+        ids, passed = self._last
+        base, found = self._base(check, ids), check.smoke and check.smoke.parity
+        if check.task.kind == "generate":
+            ids, base, passed = ids[: _SAMPLE + 1], base[:_SAMPLE], passed[:_SAMPLE]
+        noise = found.floor if found else parity.distance(base, self._ask_base(check, ids))
+        values, allowed = self._ask(check, name, ids), 3 * noise + 0.05 * parity.distance(passed, base)
+        return len(values) == len(passed) and parity.distance(values, passed) <= allowed
+
+    def queue_behind(self, check: Check, name: str) -> None:
+        """A short request. When it returns, the server has begun all earlier requests for `name`."""
+        self._ask(check, name, self._last[0][:2])
+
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:
-        ids = probe.token_ids
-        quantized = (
-            (check.training and check.training.quantization)
-            or (check.base and check.base.quantization)
-            or check.target.quantization
+        if check.adapter.heads and self.scratch is None:
+            return self._without_base(check, probe, None)
+        base, is_sure = self.base_beside(check, probe)
+        return self._compare(check, probe, base) if is_sure else self._without_base(check, probe, base)
+
+    def _without_base(self, check: Check, probe: Probe, doubtful_base: list[float] | None) -> SmokeResult:
+        """Where the base model's answers cannot be had or trusted, the server's rounding noise is not known."""
+        served, values = self._adapted(check, probe.token_ids, 1.0), VALUES[probe.task]
+        is_near = False
+        if len(served) == len(probe.base):
+            if parity.agrees(found := parity.measure((probe.base, probe.trained), (probe.base, served), 1.0)):
+                return SmokeResult("passed", evidence="parity", parity=found)
+            is_near = found.residual / parity.unit(probe) <= parity.HALF_FLOOR
+        usual = self._compare(check, probe, doubtful_base) if doubtful_base else None
+        if usual and usual.outcome == "passed" and (is_near or usual.evidence == "parity" or is_quantized(check)):
+            return usual
+        if is_near:
+            raise NotRunError(f"Its {values} differ from training's by what may be rounding.", WITH_COPIES)
+        if usual and usual.outcome != "passed":
+            return usual
+        return SmokeResult(
+            "differs", f"On the server, the adapter gives other {values} than in training.", _LOOK, "parity"
         )
+
+    def _compare(self, check: Check, probe: Probe, base: list[float]) -> SmokeResult:
+        ids = probe.token_ids
+        quantized = is_quantized(check)
         exact = self.in_float32 and probe.dtype == "float32"
-        if len(base := self._base(check, ids)) != len(probe.base):
+        if len(base) != len(probe.base):
             detail = "The server's answers have another number of values than the trained model's."
             return SmokeResult("differs", detail, "Check the server's --pooler-config.", "parity")
-        gap, values = parity.distance(base, probe.base) / parity.unit(probe), _VALUES[probe.task]
+        gap, values = parity.distance(base, probe.base) / parity.unit(probe), VALUES[probe.task]
         if quantized and gap > parity.HALF_FLOOR:
             self._check_base_by_name(check)
         elif not quantized and gap > (parity.FLOAT32_FLOOR if exact else parity.HALF_FLOOR):
@@ -90,7 +100,7 @@ class ServerTest:
         served = self._adapted(check, ids, 1.0)
         found = parity.measure((probe.base, probe.trained), (base, served), 1.0)
         if not parity.is_clear(found) and probe.amplified:
-            with contextlib.suppress(NotRunError, _NotFiniteError):  # a server elsewhere cannot see the copy
+            with contextlib.suppress(NotRunError, NotFiniteError):  # a server elsewhere cannot see the copy
                 served = self._adapted(check, ids, probe.gain)
                 found = parity.measure((probe.base, probe.amplified), (base, served), probe.gain)
         gap_note = f"Quantization changes the base model's {values} by {gap:.2g}." if quantized else ""
@@ -109,8 +119,9 @@ class ServerTest:
     def _effect(
         self, check: Check, ids: tuple[int, ...], why: str, remedy: str, found: Parity | None = None
     ) -> SmokeResult:
+        ids = ids if self.scratch else ids[:REPEATABLE_TOKENS]
         noise = parity.distance(base := self._base(check, ids), self._ask_base(check, ids))
-        for gain in (1.0, BLIND_GAIN):
+        for gain in (1.0, BLIND_GAIN) if self.scratch or noise > 1e-4 else (1.0,):
             if parity.distance(self._adapted(check, ids, gain), base) > max(3 * noise, 1e-4):
                 detail = f"The adapter changes the server's output, but was not compared with the trained model: {why}."
                 return SmokeResult("passed", detail, remedy, "effect", found)
@@ -119,65 +130,16 @@ class ServerTest:
     def _check_base_by_name(self, check: Check) -> None:
         """Where the log-probabilities cannot show that the server has the right base model, its name must."""
         assert check.base is not None
-        ours, theirs = (re.sub(r"/snapshots/\w+/?$", "", name).lower() for name in (check.base.id, self._root))
-        if re.split("/|--", ours.rstrip("/"))[-1] != re.split("/|--", theirs.rstrip("/"))[-1]:
+        if not has_same_name(check.base.id, self._root):
             raise NotRunError(
                 f"The server runs {self._root}, and the adapter is for another base model, {check.base.id}.",
                 "Use a server for that model. If the two are the same, pass the server's with --base.",
             )
 
-    def _ask(self, check: Check, model: str, ids: tuple[int, ...]) -> list[float]:
-        if (task := check.task.kind) not in ("classify", "embed"):
-            return self.server.log_probabilities(model, ids, with_head_lora=_has_head_lora(check))
-        rows = self.server.pooled(model, task, [ids[:length] for length in parity.beginnings(ids)])
-        lengths = [(math.hypot(*row) or 1.0) if task == "embed" else 1.0 for row in rows]
-        return [value / length for row, length in zip(rows, lengths, strict=True) for value in row]
 
-    def _base(self, check: Check, ids: tuple[int, ...]) -> list[float]:
-        if (key := (ids, _has_head_lora(check), check.folder if check.adapter.heads else None)) not in self._bases:
-            self._bases[key] = self._ask_base(check, ids)
-        return self._bases[key]
-
-    def _ask_base(self, check: Check, ids: tuple[int, ...]) -> list[float]:
-        if check.adapter.heads:  # there are no scores without the adapter's head, so only its LoRA is switched off
-            return self._adapted(check, ids, 0.0)
-        try:
-            values = self._ask(check, self._name, ids)
-        except HttpError as error:
-            remedy = f"Check that it runs the adapter's base model, and that it gives {_VALUES[check.task.kind]}."
-            raise NotRunError(f"The server refused a request without any adapter ({error}).", remedy) from None
-        if not all(map(math.isfinite, values)):
-            detail = f"The server's base model gives no usable {_VALUES[check.task.kind]}."
-            raise NotRunError(detail, "Restart it in bfloat16.")
-        if check.task.kind == "generate" and not (any(values) and _LIKELIEST[0] < max(values) < _LIKELIEST[1]):
-            raise NotRunError(
-                "What the server gives as log-probabilities are not the model's own.",
-                "Use a server that was started without --logprobs-mode.",
-            )
-        return values
-
-    def _adapted(self, check: Check, ids: tuple[int, ...], gain: float) -> list[float]:
-        folder = check.folder if gain == 1 else self._amplified(check, gain)
-        with self.server.adapter(folder, fused_experts=check.layers.has_fused_experts) as name:
-            values = self._ask(check, name, ids)
-        if not all(map(math.isfinite, values)):
-            raise _NotFiniteError
-        return values
-
-    def _amplified(self, check: Check, gain: float) -> Path:
-        config, weights = read_object(check.folder / CONFIG_FILE), check.adapter.weights_file
-        assert weights is not None
-        config["lora_alpha"] *= gain
-        config["alpha_pattern"] = {key: alpha * gain for key, alpha in (config.get("alpha_pattern") or {}).items()}
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        folder.chmod(0o755)  # the server may run as another user
-        (folder / CONFIG_FILE).write_text(json.dumps(config))
-        (folder / weights).symlink_to((check.folder / weights).absolute())
-        return folder
-
-
-def _has_head_lora(check: Check) -> bool:
-    return any(pair.module.endswith("lm_head") for pair in check.adapter.pairs)
+def is_quantized(check: Check) -> bool:
+    sides = (check.training, check.base, check.target)
+    return any(side and side.quantization for side in sides)
 
 
 def rejection(check: Check, error: str, evidence: Evidence) -> SmokeResult:

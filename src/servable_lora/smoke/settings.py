@@ -34,15 +34,14 @@ class Smoke:
     timeout: float = 600
 
     def __post_init__(self) -> None:
-        if self.level not in ("loader", "engine") and not _is_url(self.level):
+        if self.level not in ("loader", "engine") and not is_url(self.level):
             choices = choices_hint(str(self.level), ["loader", "engine", "a URL such as http://127.0.0.1:8000"])
             raise UsageError(f"That is not a smoke level. {choices} A server's key goes in VLLM_API_KEY.")
         if self.at not in ("end", "save"):
             raise UsageError(f"at cannot be {self.at!r}. {choices_hint(str(self.at), ['end', 'save'])}")
         if self.gpu_memory is not None and not (isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory <= 1):
             raise UsageError(f"gpu_memory is {self.gpu_memory!r}. It must be a share above 0 and up to 1.")
-        if not (isinstance(self.timeout, int | float) and 0 < self.timeout < 10**7):
-            raise UsageError(f"timeout is {self.timeout!r}. It must be a positive number of seconds.")
+        check_timeout(self.timeout)
         find_python(self.python)
         _numbers(self.devices)
 
@@ -59,6 +58,11 @@ def as_smoke(value: Smoke | str | None) -> Smoke | None:
     return value if value is None or isinstance(value, Smoke) else Smoke(value)
 
 
+def check_timeout(timeout: float) -> None:
+    if not (isinstance(timeout, int | float) and 0 < timeout < 10**7):
+        raise UsageError(f"timeout is {timeout!r}. It must be a positive number of seconds.")
+
+
 def find_python(python: str | os.PathLike[str] | None) -> str:
     """The interpreter's path, with links kept, since those are what make a virtual environment."""
     if python is None:
@@ -68,7 +72,7 @@ def find_python(python: str | os.PathLike[str] | None) -> str:
     raise UsageError(f"{python} is not a program. Pass the path of the Python that has vLLM, such as venv/bin/python.")
 
 
-def _is_url(text: object) -> bool:
+def is_url(text: object) -> bool:
     try:
         parts = urlsplit(text) if isinstance(text, str) else None
         return bool(

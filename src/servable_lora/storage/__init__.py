@@ -1,1 +1,1 @@
-"""Where files are kept: local folders and the Hugging Face Hub."""
+"""Where files are kept: local folders, object storage and the Hugging Face Hub."""

@@ -1,7 +1,8 @@
 """Waiting for something that may never return."""
 
+import collections
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TypeVar
 
@@ -25,6 +26,40 @@ def in_background(action: Callable[[], T]) -> "futures.Future[T]":
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def uninterrupted(action: Callable[[], T]) -> T:
+    """Ctrl-C takes effect once `action` has ended, which it must do by itself. A second Ctrl-C does not wait."""
+    future = in_background(action)
+    try:
+        return future.result()
+    finally:
+        futures.wait([future])
+
+
+def in_parallel(actions: Sequence[Callable[[], T]], threads: int, *, grace: float) -> list[T]:
+    """After a failure or Ctrl-C no more are begun, and those that are running get `grace` seconds to end."""
+    waiting, results = collections.deque(enumerate(actions)), dict[int, T]()
+
+    def work() -> None:
+        while (next_one := _take(waiting)) is not None:
+            results[next_one[0]] = next_one[1]()
+
+    workers = [in_background(work) for _ in range(threads)]
+    try:
+        for worker in futures.as_completed(workers):
+            worker.result()
+    finally:
+        waiting.clear()
+        futures.wait(workers, grace)
+    return [results[number] for number in range(len(actions))]
+
+
+def _take(waiting: "collections.deque[T]") -> T | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
 
 
 def within(seconds: float, action: Callable[[], T]) -> T:

@@ -14,6 +14,12 @@ def expanded(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def cache_folder() -> Path:
+    """For what comes from a bucket, and for the copies that the resolver serves."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "servable-lora")
+    return expanded(os.environ.get("SERVABLE_LORA_CACHE") or usual).absolute()
+
+
 def as_names(argument: str, given: Sequence[StrPath] | StrPath | None) -> tuple[str, ...]:
     """Folders or Hub ids: none, one, or a list."""
     names = given if isinstance(given, list | tuple) else [] if given is None else [given]

@@ -2,28 +2,27 @@
 
 import contextlib
 import errno
+import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from servable_lora.storage import atomic, temporary
 
+LATEST = "latest"
+"""In a folder of exports, the link to the newest servable one."""
+
 
 class Store(Protocol):
     """A reader never takes a folder for complete before it is, and publishing never replaces one."""
 
-    def path(self, name: str) -> Path:
-        """Where this machine can read the folder, if it exists."""
+    def exists(self, name: str) -> bool: ...
+    def read(self, name: str) -> bytes | None: ...
 
-    def publish(self, name: str, last: Sequence[str]) -> AbstractContextManager[Path]:
-        """Give an empty folder to fill, and then publish it. One that is left empty is discarded.
-
-        Where the files cannot appear all at once, those named in `last` come last, in that order.
-        Raises `FileExistsError` if another writer has published that name first.
-        """
+    def write(self, name: str, content: bytes) -> None:
+        """Replace a small file, all at once."""
 
     def link(self, name: str, target: str | None) -> None:
         """Make `name` stand for the folder `target`, or with None remove it."""
@@ -33,12 +32,23 @@ class Store(Protocol):
 class LocalStore:
     root: Path
 
-    def path(self, name: str) -> Path:
-        return self.root / name
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(self.root / name)
+
+    def read(self, name: str) -> bytes | None:
+        return (self.root / name).read_bytes() if (self.root / name).is_file() else None
+
+    def write(self, name: str, content: bytes) -> None:
+        atomic.write(self.root / name, content)
 
     @contextlib.contextmanager
     def publish(self, name: str, last: Sequence[str]) -> Iterator[Path]:
-        """An empty folder that is already there is kept: it may be a mount point, or have its own owner and mode."""
+        """Give an empty folder to fill, and then publish it. One that is left empty is discarded.
+
+        Where the files cannot appear all at once, those named in `last` come last, in that order. An empty folder that
+        is already there is kept: it may be a mount point, or have its own owner and mode.
+        Raises `FileExistsError` if another writer has published that name first.
+        """
         destination = self.root / name
         exists = destination.is_dir()
         with temporary.hidden_folder(destination if exists else self.root) as stage:

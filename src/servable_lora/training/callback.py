@@ -18,15 +18,15 @@ from servable_lora.smoke.settings import Smoke, as_smoke
 from servable_lora.smoke.tester import SmokeTester
 from servable_lora.storage import temporary
 from servable_lora.storage.deadlines import within
+from servable_lora.storage.object_storage import Bucket, is_url
 from servable_lora.storage.paths import StrPath, as_names, expanded
 from servable_lora.text import choices_hint
 from servable_lora.training import ending, initial_adapter, live_model
-from servable_lora.training.arguments import OnFailure, Options, Preflight
+from servable_lora.training.arguments import Deployment, OnFailure, Options, Preflight
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import calling_trainer
 from servable_lora.training.preflight import check_setup, without_lora
 from servable_lora.training.run_info import Framework, RunInfo
-from servable_lora.training.saving import exports
 from servable_lora.training.saving.wrappers import SaveWrappers
 from servable_lora.training.sharding.ranks import from_every_rank
 from servable_lora.training.smoke_scheduler import time_to_spare
@@ -49,11 +49,12 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         preflight: What to do, before the first step, about a set-up that can never be served.
         on_failure: What to do about a checkpoint that is not servable.
         smoke: Also try the adapters in a real vLLM: `"loader"`, `"engine"`, a running server's URL, or a `Smoke`.
-        export_dir: A folder for copies of the adapters, which checkpoint rotation never deletes.
+        export_dir: A folder, or `s3://` or `gs://`, for copies of the adapters that checkpoint rotation never deletes.
         chats: Conversations like those of your data, on which the server's prompts are also compared with training's.
         stack: The adapters that you merged into the base model before this run. Each save is then joined with them.
         merge: Also write a merged model when training ends, into `merged` in the output folder.
         probe: Record the model's log-probabilities on a fixed text when training ends, for a later smoke test.
+        deploy_to: Running servers on which to deploy the final or the best adapter: their URLs, or a `Deployment`.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         stack: Sequence[StrPath] | StrPath | None = None,
         merge: bool = False,
         probe: bool = True,
+        deploy_to: Deployment | Sequence[str] | str | None = None,
     ) -> None:
         preflight = "off" if preflight is False else preflight  # type: ignore[comparison-overlap]  # YAML's bare `off`
         for name, value, choices in [("preflight", preflight, Preflight), ("on_failure", on_failure, OnFailure)]:
@@ -85,11 +87,12 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             preflight=preflight,
             on_failure=on_failure,
             smoke=as_smoke(smoke),
-            export_dir=expanded(export_dir).absolute() if export_dir else None,
+            export_dir=_export_place(export_dir) if export_dir else None,
             chats=as_chats(chats),
             stack=as_names("stack", stack),
             merge=merge,
             probe=probe,
+            deployment=deploy_to if isinstance(deploy_to, Deployment | None) else Deployment(deploy_to),
         )
         self._framework = Framework()
         self._training: TrainingRun | None = None
@@ -100,7 +103,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         self._attach()  # again: `add_callback` misses `on_init_end`, and `train()` can replace the model
-        training, options, vocab_size = self._training, self._options, None
+        training, options, vocab_size, bucket_error = self._training, self._options, None, None
         result = without_lora(self._framework) if self._lacks_lora and options.preflight != "off" else None
         if args.save_on_each_node and (starts := from_every_rank(training and training.base_starts)[0]) and training:
             training.base_starts = starts
@@ -109,8 +112,14 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
                 vocab_size = training.record.base.vocab_size if training.record.base else None
                 if options.preflight != "off":
                     result = check_setup(training.record, self._framework, merges=options.merge)
-        views = from_every_rank((training is not None, vocab_size, result))
-        _, vocab_size, result = views[0]
+            with log_failure("check export_dir"):
+                bucket_error = training.exports.check_bucket() if training.exports else None
+        views = from_every_rank((training is not None, vocab_size, result, bucket_error))
+        _, vocab_size, result, _ = views[0]
+        if bucket_error := next((error for *_, error in views if error), None):
+            if options.preflight == "raise":
+                raise PreflightError(f"{bucket_error}\n{self._framework.train_anyway}")
+            logger.warning("%s", bucket_error)
         if training and not all(attached for attached, *_ in views):  # or its gathers would wait for that rank
             training.enabled = False
             training = self._training = None
@@ -129,9 +138,11 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         if args.should_save:
             with log_failure("prepare for the first save"):
                 temporary.remove_abandoned(Path(args.output_dir))
-                if options.export_dir:
-                    exports.prepare(options.export_dir, is_resumed=bool(state.global_step))
                 training.prepare_writer()
+                if training.deployer and args.process_index == 0:
+                    training.deployer.begin()
+                if training.exports and not bucket_error:
+                    training.exports.prepare(is_resumed=bool(state.global_step))
                 if training.smoke:
                     training.smoke.warn_if_unable()
 
@@ -152,6 +163,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         """This is the last point that every rank is sure to pass."""
         if (training := self._training) is None:
             return
+        training.has_ended = True
         best_step = state.best_global_step if args.load_best_model_at_end and state.best_model_checkpoint else None
         if args.should_save:
             with log_failure("note the best step"):
@@ -179,6 +191,11 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
                 with log_failure("write the merged model"):
                     ending.merge(training)
             from_every_rank(None)
+        if training.deployer or isinstance(training.options.export_dir, Bucket):
+            if args.should_save:
+                with log_failure("wait for the uploads and the deployment"):
+                    ending.finish_background(training)
+            from_every_rank(None)
 
     def _attach(self) -> None:
         if earlier := self._training:
@@ -202,3 +219,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             earlier.enabled = False
         if any(other._options != self._options for other in others):
             raise UsageError("The trainer has two ServableLoRA callbacks with different arguments. Keep one.")
+
+
+def _export_place(export_dir: StrPath) -> Path | Bucket:
+    return Bucket(str(export_dir)) if is_url(export_dir) else expanded(export_dir).absolute()

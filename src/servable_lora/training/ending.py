@@ -1,4 +1,4 @@
-"""What the writing ranks do when training has ended: keep the probe, and write a merged model."""
+"""What the writing ranks do when training has ended: keep the probe, write a merged model, and finish uploads."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ from servable_lora.storage import temporary
 from servable_lora.text import shell_command
 from servable_lora.training import live_model
 from servable_lora.training.log import logger
-from servable_lora.training.saving import exports, manifests
+from servable_lora.training.saving import manifests
 from servable_lora.training.saving.conversion import read_as_saved
 from servable_lora.training.smoke_scheduler import time_to_spare
 from servable_lora.training.training_run import TrainingRun
@@ -28,14 +28,25 @@ MERGE_SECONDS = 2 * 3600
 
 
 def keep_probe(training: TrainingRun, probe: Probe | None) -> None:
-    """For the saves that follow, and in the checkpoint that has the final weights."""
+    """For the saves that follow, and in the checkpoint that has the final weights, which can then be deployed."""
     if (probes := training.probes) is None:
         return
     probes.keep_final(probe, training.current_weights())
-    for old in () if training.smoke else training.recent:  # with a smoke test, each checkpoint has its own
+    for old in training.recent:
         weights = next(iter(old.parents), old.check.folder) / SAFETENSORS_FILE
         if old.name == probes.adapter and weights.is_file() and probes.final(partial(load_file, weights)):
-            exports.update([manifests.rewrite(old, training.record.with_probe(old.check, probe))])
+            if not training.probes_checkpoints:
+                old = manifests.rewrite(old, training.record.with_probe(old.check, probe))
+                if training.exports:
+                    training.exports.update([old])
+            training.deploy(old, is_checkpoint=False)
+
+
+def finish_background(training: TrainingRun) -> None:
+    is_waiting = training.deployer and training.deployer.wants_final and not training.history.halted
+    if is_waiting and training.info.args.process_index == 0:
+        logger.info("The final adapter will be deployed when it is saved, with trainer.save_model().")
+    training.wait_for_background(in_default_group=True)
 
 
 def merge(training: TrainingRun) -> None:

@@ -22,7 +22,8 @@ from servable_lora.storage.deadlines import within
 from servable_lora.text import as_argument, shell_command, some
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.run_info import RunInfo
-from servable_lora.training.saving import exports, manifests
+from servable_lora.training.saving import manifests
+from servable_lora.training.saving.exports import Exports
 from servable_lora.training.saving.history import SaveHistory
 from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.sharding.ranks import patience
@@ -35,8 +36,8 @@ SCRATCH = "_servable_smoke"  # in the output folder, which a server can see. Tra
 class SmokeScheduler:
     """A result belongs to the files' content, so the final save reuses that of a checkpoint with the same weights."""
 
-    def __init__(self, info: RunInfo, smoke: Smoke, history: SaveHistory) -> None:
-        self.settings, self._info, self._history = smoke, info, history
+    def __init__(self, info: RunInfo, smoke: Smoke, history: SaveHistory, exports: Exports | None) -> None:
+        self.settings, self._info, self._history, self._exports = smoke, info, history, exports
         self._checkpoints: list[SavedAdapter] = []
         self._busy = threading.Lock()
         self._scratch = Path(info.args.output_dir).absolute() / SCRATCH
@@ -44,7 +45,6 @@ class SmokeScheduler:
         self._results: dict[object, SmokeResult] = {}
         self._waiting: queue.SimpleQueue[tuple[Check, Path] | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
-        self.training_has_ended = False
 
     def warn_if_unable(self) -> None:
         try:
@@ -73,7 +73,6 @@ class SmokeScheduler:
 
     def test_checkpoints(self) -> None:
         """When training ends: test the checkpoints that are left, and put the results into their manifests."""
-        self.training_has_ended = True
         kept = [each for each in self._checkpoints if each.place]
         newest_first = [each.check.updated(folder=each.place) for each in reversed(kept)]  # in case time runs out
         tested = self.test_now(newest_first, in_default_group=True)
@@ -81,7 +80,8 @@ class SmokeScheduler:
         for old, result in zip(kept, reversed(tested), strict=True):
             revised.append(new := manifests.rewrite(old, old.check.updated(smoke=result.smoke)))
             self._history.add_smoke_result(new.check, while_training=False)
-        exports.update(revised)
+        if self._exports:
+            self._exports.update(revised)
 
     def test_now(self, checks: list[Check], *, in_default_group: bool = False) -> list[Check]:
         """The adapters with their results. Only what has no result yet is run, and only for so long.

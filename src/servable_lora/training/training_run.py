@@ -3,22 +3,25 @@
 import functools
 import time
 from collections.abc import Container
+from pathlib import Path
 
 from servable_lora.artifacts import keys
 from servable_lora.training import live_base, live_model
 from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
+from servable_lora.training.deployer import Deployer
 from servable_lora.training.live_model import SavedNames
 from servable_lora.training.live_probe import ProbeRecorder
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.run_record import RunRecord
+from servable_lora.training.saving.exports import Exports
 from servable_lora.training.saving.history import SaveHistory
 from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.saving.peft_writer import PeftWriter
 from servable_lora.training.sharding.gather import gather_for
 from servable_lora.training.sharding.ranks import RankError, together
-from servable_lora.training.smoke_scheduler import SmokeScheduler
+from servable_lora.training.smoke_scheduler import SmokeScheduler, time_to_spare
 from servable_lora.training.upstream import StateDict, Trainer
 
 
@@ -29,10 +32,12 @@ class TrainingRun:
         self.writer = PeftWriter(info.model)
         self.history = SaveHistory(info, options)
         task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
+        self.exports = Exports(options.export_dir, Path(info.args.output_dir)) if options.export_dir else None
+        self.deployer = Deployer(info, options.deployment, options.target) if options.deployment else None
         self.probes = None
-        if task and (options.smoke or options.probe):
+        if task and (options.smoke or options.probe or self.deployer):
             self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards, task)
-        self.smoke = SmokeScheduler(info, options.smoke, self.history) if options.smoke else None
+        self.smoke = SmokeScheduler(info, options.smoke, self.history, self.exports) if options.smoke else None
         self.recent: list[SavedAdapter] = []
         """The last checkpoint and the best one. Training ends with the weights of one of them, or of none."""
         self.base_starts: dict[str, live_base.Start] = {}
@@ -40,6 +45,7 @@ class TrainingRun:
         """Agreed between the ranks, since it decides whether the embeddings are gathered."""
         self.changed_at = time.time()
         """When the weights were last updated."""
+        self.has_ended = False
         self.enabled = True
         """False leaves every later save to the stock code."""
         self._base_sample: BaseSample | None = None
@@ -62,6 +68,26 @@ class TrainingRun:
         self.recent = [each for each in self.recent if each.report.step == self.info.state.best_global_step] + saved
         if self.smoke:
             self.smoke.add_checkpoint(saved)
+
+    @property
+    def probes_checkpoints(self) -> bool:
+        """The same on every rank."""
+        return bool(self.smoke or (self.deployer and self.deployer.follows_best))
+
+    def deploy(self, saved: SavedAdapter, *, is_checkpoint: bool) -> None:
+        """A checkpoint, if it is the best so far. After training, the first save that has the final weights."""
+        if self.deployer and self.info.args.process_index == 0 and not self.history.halted:
+            with log_failure(f"deploy {saved.report.path}"):
+                if is_checkpoint:
+                    self.deployer.add_checkpoint(saved)
+                elif self.has_ended:
+                    self.deployer.add_final(saved)
+
+    def wait_for_background(self, *, in_default_group: bool = False) -> None:
+        """Once training has ended, so that the program does not exit before its uploads and its deployment."""
+        waiting = [each for each in (self.exports, self.deployer) if each]
+        for each in waiting:
+            each.wait(time_to_spare(self.info.args, in_default_group=in_default_group) / len(waiting))
 
     def saved_names(self) -> SavedNames:
         return SavedNames(self.info.model, self.base_vocab_size)

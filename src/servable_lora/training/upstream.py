@@ -17,6 +17,9 @@ class Arguments(Protocol):
     process_index: int
     should_save: bool
     save_on_each_node: bool
+    eval_strategy: str
+    save_strategy: str
+    metric_for_best_model: str | None
     load_best_model_at_end: bool
     ddp_timeout: int
     bf16: bool
@@ -33,6 +36,7 @@ class State(Protocol):
 
     global_step: int
     max_steps: int
+    best_metric: float | None
     best_global_step: int | None
     best_model_checkpoint: str | None
 

@@ -24,6 +24,7 @@ from servable_lora.repair.rounding import DTYPES
 from servable_lora.rules import CheckInput
 from servable_lora.rules.judging import errors_of
 from servable_lora.storage import atomic, temporary
+from servable_lora.storage.object_storage import Bucket, is_url
 from servable_lora.storage.paths import StrPath, as_names, expanded
 from servable_lora.storage.store import LocalStore, is_empty
 from servable_lora.text import choices_hint
@@ -54,7 +55,8 @@ def fix(
 
     Args:
         path: An adapter's folder or Hub id, or a checkpoint.
-        out: A new or empty folder. It is not written if the result would not be servable, unless shards were rebuilt.
+        out: A new or empty folder, here or in a bucket. It is not written if the result would not be servable, unless
+            shards were rebuilt.
         base: As for `verify`.
         vllm: As for `verify`. It decides which conversions are needed.
         vllm_args: As for `verify`.
@@ -77,7 +79,8 @@ def fix(
         )
     shards, config, initial = (None if each is None else expanded(each) for each in (shards, config, initial_adapter))
     options = RepairOptions(merge, shards, config, initial, as_names("stack", stack), dtype)
-    reader, out = Reader(base, TargetOptions.of(vllm, vllm_args)), expanded(out)
+    reader, bucket = Reader(base, TargetOptions.of(vllm, vllm_args)), _empty_bucket(out)
+    out = bucket.local_place(os.urandom(12).hex()) if bucket else expanded(out)
     location, earlier = (
         locate_last(path, or_checkpoint=False),
         [locate_last(p, or_checkpoint=True) for p in options.stack],
@@ -100,7 +103,25 @@ def fix(
                 write_manifest(stage, manifest_of(result, report))
     except OSError as error:
         raise UsageError(f"{out} cannot be written ({error.strerror or error}). Nothing was changed.") from error
+    if bucket and written:
+        try:
+            bucket.upload(out, "", PUBLISHED_LAST)
+        except OSError as error:
+            raise UsageError(f"The result is in {out}, but was not uploaded. {error.strerror or error}") from None
     return Report((RepairCommands(reader, base, vllm, options).add_to(report, found, failed=options),))
+
+
+def _empty_bucket(out: StrPath) -> Bucket | None:
+    if not is_url(out):
+        return None
+    bucket = Bucket(str(out))
+    try:
+        if bucket.exists(""):
+            raise UsageError(f"{bucket} already holds something. Pass a new folder with --out.")
+        bucket.check_writable()
+    except OSError as error:
+        raise UsageError(str(error)) from None
+    return bucket
 
 
 def _for_this_base(check: Check) -> Check:

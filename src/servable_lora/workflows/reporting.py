@@ -1,16 +1,19 @@
 """From an adapter that has been read to its report, its serve command and its manifest."""
 
 import itertools
-import re
+from collections.abc import Callable
+from pathlib import Path
 
 from servable_lora.artifacts.findings import verdict_of
+from servable_lora.artifacts.folder_names import name_by_folder
 from servable_lora.artifacts.manifest import Manifest, TargetRecord
-from servable_lora.artifacts.prompt_record import SERVING_FOLDER
-from servable_lora.artifacts.report import AdapterReport, Checks, Serve
+from servable_lora.artifacts.report import AdapterReport, Checks, OnServer, Serve
 from servable_lora.artifacts.versions import installed_version
 from servable_lora.engines.protocol import Check, ServedAdapter
+from servable_lora.rules import live_rules
 from servable_lora.rules.judging import judge
 from servable_lora.rules.smoke_rules import evidence_of
+from servable_lora.storage.object_storage import url_of
 
 
 def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
@@ -19,7 +22,7 @@ def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
     findings = tuple(result.finding(**fixes_to_mention) for result in judge(check))
     verdict = verdict_of(findings)
     return AdapterReport(
-        path=str(check.folder),
+        path=url_of(check.folder) or str(check.folder),
         verdict=verdict,
         target=str(check.target.version),
         evidence=evidence_of(check),
@@ -30,6 +33,13 @@ def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
         repairs=check.repairs,
         checks=_checks(check),
     )
+
+
+def observed_only(check: Check, place: OnServer) -> AdapterReport:
+    """For a server or an adapter of which there are no files to check."""
+    findings = tuple(each.finding() for each in judge(check) if each.rule in live_rules.rules)
+    version = str(check.target.version) if check.target.source == "smoke" else "unknown"
+    return AdapterReport(place.path or place.url, verdict_of(findings), version, "static", findings, None, server=place)
 
 
 def _checks(check: Check) -> Checks:
@@ -59,12 +69,11 @@ def serve_command(check: Check, path: str | None = None) -> Serve:
     return Serve(tuple(check.target.serve_command([as_served(check, path=path)])))
 
 
-def as_served(check: Check, name: str | None = None, path: str | None = None) -> ServedAdapter:
+def as_served(
+    check: Check, name: str | None = None, path: str | None = None, naming: Callable[[Path], str] = name_by_folder
+) -> ServedAdapter:
     folder = check.folder.resolve()
-    in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    default = folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name
-    default = folder.parent.parent.name if folder.parts[-2:] == (SERVING_FOLDER, "default") else default
-    default = re.sub(r"[^\w.-]+", "-", default).strip("-.") or "adapter"  # so that it needs no quotes
+    default = naming(folder)
     default += "-lora" * (check.base is not None and default == check.base.id)
     # A server reads the folder again after evicting the adapter, and by then a link such as `latest` may have moved.
     absolute = folder if check.folder.is_symlink() and not check.is_merged else check.folder.absolute()

@@ -1,14 +1,17 @@
 """`serve`: one server command for several adapters."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from servable_lora.artifacts.discovery import locate_last
+from servable_lora.artifacts.folder_names import name_by_folder
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, PromptOptions
 from servable_lora.artifacts.report import Report
 from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.protocol import Check, Engine
+from servable_lora.engines.protocol import Check, Container, Engine
 from servable_lora.errors import UsageError
 from servable_lora.formats.scanning import digest
 from servable_lora.text import shell_command
@@ -30,6 +33,7 @@ class ServePlan(NamedTuple):
     """Empty if an adapter is known to be broken."""
     shown: Sequence[str] = ()
     """The same, without keys and tokens."""
+    container: Callable[[], Container] | None = None
 
 
 def plan_serving(
@@ -38,12 +42,13 @@ def plan_serving(
     base: str | None,
     options: TargetOptions,
     progress: NamedProgress | None = None,
+    naming: Callable[[Path], str] = name_by_folder,
 ) -> ServePlan:
     """`adapters` are `[NAME=]PATH`, and `more` are the user's own flags, which come last and so win."""
     if not adapters:
         raise UsageError("Name an adapter before vLLM's flags.")
     reader = Reader(base, options, progress)
-    entries, given = [_split(word) for word in adapters], options.engine().with_args(more)
+    entries, given = [split_name(word) for word in adapters], options.engine().with_args(more)
     found = [(path, [locate_last(path, or_checkpoint=True)]) for _, path in entries]
     checks = [check for path, last in found for check in reader.read_found(path, last)]
     report = Report(tuple(map(report_of, checks)))
@@ -55,7 +60,10 @@ def plan_serving(
 
     _check_one_base(checks)
     given = checks[0].target.with_args(more)  # the manifest may name another version
-    served = [as_served(check.updated(target=given), name) for check, (name, _) in zip(checks, entries, strict=True)]
+    served = [
+        as_served(check.updated(target=given), name, naming=naming)
+        for check, (name, _) in zip(checks, entries, strict=True)
+    ]
     names = [adapter.name for adapter in served]
     taken = [name for name, path in given.served_names.items() if (name, path) not in [each[1:] for each in served]]
     if twice := next((name for name in names if [*names, *taken].count(name) > 1), None):
@@ -67,8 +75,8 @@ def plan_serving(
     report = Report(tuple(report_of(_on_server(check, engine, given)) for check in checks))
     if report.verdict == "unservable":
         return ServePlan(report)
-    shown = engine.serve_command(served)
-    return ServePlan(report, names, [*shown, *engine.secret_flags(more)], shown)
+    shown, secrets = engine.serve_command(served), engine.secret_flags(more)
+    return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets))
 
 
 def _on_server(check: Check, engine: Engine, given: Engine) -> Check:
@@ -78,7 +86,7 @@ def _on_server(check: Check, engine: Engine, given: Engine) -> Check:
     return found.updated(prompts=check.prompts) if is_as_verified else found
 
 
-def _split(word: str) -> tuple[str | None, str]:
+def split_name(word: str) -> tuple[str | None, str]:
     name, equals, path = word.partition("=")
     return (name, path) if equals and name and "/" not in name and not os.path.lexists(word) else (None, word)
 

@@ -39,16 +39,20 @@ class VllmTarget:
     # Each comment names the place in vLLM's source that shows it.
     reads_rope_parameters = _since(0, 12)  # in --hf-overrides (transformers_utils/config.py)
     splits_fused_experts = _since(0, 14)  # in PEFT's order (lora/model_manager.py, `_stack_moe_lora_weights`)
+    loads_in_place = _since(0, 15)  # `load_inplace` (entrypoints/openai/models/serving.py)
     allows_larger_vocabulary = _since(0, 17)  # where lm_head gets LoRA (lora/layers/logits_processor.py)
     targets_packed_parts = _since(0, 20)  # `q_proj` selects `qkv_proj` (lora/utils.py, `is_in_target_modules`)
     splits_expert_lora = _since(0, 21)  # under --enable-expert-parallel (lora/layers/fused_moe.py)
     mixes_expert_layouts = _since(0, 22)  # --enable-mixed-moe-lora-format (config/lora.py)
     serves_pooling_adapters = _since(0, 31)  # with a head in modules_to_save (lora/peft_helper.py)
+    caches_by_path = _since(0, 31)  # and not by name alone (v1/core/kv_cache_utils.py, `_gen_lora_extra_hash_keys`)
     reads_patterns = _since(0, 32)  # rank_pattern and alpha_pattern (lora/peft_helper.py)
     checks_init = _since(0, 32)  # it rejects an init_lora_weights that it does not know (lora/peft_helper.py)
+    switches_at_full_speed = _since(0, 33)  # it clears `load_inplace` after a load (openai/models/serving.py)
     scales_embedding_updates = _since(0, 34)  # by the layer's embed_scale (lora/layers/vocab_parallel_embedding.py)
     shares_key_lora_with_values = _since(0, 34)  # under `attention_k_eq_v` (model_executor/models/gemma4.py)
     implies_classification_heads = _since(0, 34)  # by task_type, without modules_to_save (lora/peft_helper.py)
+    keeps_base_requests_apart = _since(0, 33)  # from LoRA in their batch, on a CPU (lora/ops/torch_ops/lora_ops.py)
     embeddings_need_flag = _since(0, 35)  # LoRA on embeddings is off by default (config/lora.py)
 
     def __str__(self) -> str:

@@ -5,15 +5,19 @@ import json
 import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
-from servable_lora.errors import HttpError, NotRunError
+from servable_lora.engines.protocol import REPEATABLE_TOKENS, TEMPORARY_PREFIX, Activity
+from servable_lora.engines.vllm.metrics import read_activity
+from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
 from servable_lora.formats.chat_templates import Chat
+from servable_lora.storage.deadlines import in_parallel, uninterrupted
 
-_UNLOAD_SECONDS = 10
+_UNLOAD, _UNLOAD_SECONDS = "/v1/unload_lora_adapter", 10
+_AT_ONCE = 8
 _POOLING_ROUTES: dict[Output, tuple[str, str, dict[str, Any]]] = {
     "classify": ("/classify", "probs", {"use_activation": False}),
     "embed": ("/v1/embeddings", "embedding", {}),
@@ -21,9 +25,10 @@ _POOLING_ROUTES: dict[Output, tuple[str, str, dict[str, Any]]] = {
 
 
 class VllmServer:
-    def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float]) -> None:
-        self._http, self._seconds_left = HttpClient(url.rstrip("/").removesuffix("/v1"), key), seconds_left
-        self._reads_prompts = True
+    def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:
+        self._url, self._seconds_left = url.rstrip("/").removesuffix("/v1"), seconds_left
+        self._http = HttpClient(self._url, key)
+        self._is_shared, self._reads_prompts = is_shared, not is_shared
         self.left_loaded = False
 
     def request(self, route: str, timeout: float = math.inf, **body: Any) -> bytes:
@@ -57,26 +62,62 @@ class VllmServer:
                 return [int(token) for token in json.loads(reply)["prompt_token_ids"]]
             return [int(token) for token in json.loads(self.request("/tokenize", **request))["tokens"]]
 
+    def stops_at(self, model: str, token: str) -> bool:
+        with _as_vllm():
+            ids = json.loads(self.request("/tokenize", model=model, prompt=token, add_special_tokens=False))["tokens"]
+            answer = self._complete(model=model, prompt="Hi", allowed_token_ids=ids[-1:], max_tokens=2, temperature=0)
+            return len(ids) == 1 and answer["finish_reason"] == "stop"
+
+    def adapters(self) -> dict[str, str]:
+        with _as_vllm():
+            models = json.loads(self.request("/v1/models"))["data"]
+            return {str(each["id"]): str(each.get("root") or "") for each in models if each.get("parent")}
+
+    def activity(self) -> Activity | None:
+        with contextlib.suppress(HttpError, KeyRefusedError), _as_vllm():
+            return read_activity(self.request("/metrics").decode(errors="replace"))
+        return None
+
+    def may_have_run_adapters(self, seconds: float) -> bool:
+        if not self._is_shared or (activity := self.activity()) is None:
+            return self._is_shared
+        since = max(activity.batches.values(), default=0.0) - seconds
+        return any(names and last > since for names, last in activity.batches.items())
+
     @contextlib.contextmanager
-    def adapter(self, folder: Path, *, fused_experts: bool) -> Iterator[str]:
+    def adapter(self, path: str, *, fused_experts: bool) -> Iterator[str]:
         """The name must be new, because the prefix cache goes by name."""
-        name = f"servable-lora-{uuid.uuid4().hex}"
-        layout = {"is_3d_lora_weight": True} if fused_experts else {}
+        name = f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
         try:
-            self._load(name, folder, layout)
+            self.load(name, path, fused_experts=fused_experts)
             yield name
         finally:
             try:
-                self._http.request("/v1/unload_lora_adapter", _UNLOAD_SECONDS, {"lora_name": name})  # even out of time
-            except (HttpError, NotRunError) as error:
-                self.left_loaded |= getattr(error, "status", None) != 404
+                self.unload(name)
+            except (HttpError, NotRunError):
+                self.left_loaded = True
 
-    def _load(self, name: str, folder: Path, layout: dict[str, Any]) -> None:
+    def unload_request(self, name: str) -> tuple[str, dict[str, str]]:
+        return self._url + _UNLOAD, {"lora_name": name}
+
+    def unload(self, name: str) -> bool:
         try:
-            self.request("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder.absolute()), **layout)
+            self._http.request(_UNLOAD, _UNLOAD_SECONDS, {"lora_name": name})  # even out of time
+        except HttpError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+    def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
+        """An interrupt waits for the answer, so that no request that undoes the load can overtake it."""
+        options = {key: True for key, on in [("is_3d_lora_weight", fused_experts), ("load_inplace", replace)] if on}
+        body = {"lora_name": name, "lora_path": path, **options}
+        try:
+            uninterrupted(lambda: self._http.request("/v1/load_lora_adapter", self._seconds_left(), body))
         except HttpError as error:
             if error.status == 404 and name in str(error):
-                raise NotRunError(
+                raise NotVisibleError(
                     "The server cannot see the adapter's folder.",
                     "vLLM opens the path itself: run the test on its machine, or mount the folder there at that path.",
                 ) from None
@@ -91,7 +132,10 @@ class VllmServer:
             raise
 
     def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
-        """On a GPU, `prompt_logprobs` applies LoRA on lm_head to only one position. From 0.35 it is refused then."""
+        """`prompt_logprobs` is quicker, but it ends a CPU server if another request is in the same batch.
+
+        On a GPU, it applies LoRA on lm_head to only one position. From 0.35 it is refused then.
+        """
         try:
             with _as_vllm():
                 return self._log_probabilities(model, token_ids, at_once=self._reads_prompts and not with_head_lora)
@@ -110,11 +154,12 @@ class VllmServer:
                 if "prompt_logprob" not in str(error):
                     raise
                 self._reads_prompts = False
-        steps = (  # it is made to generate each token in turn
-            self._complete(prompt=token_ids[:n], allowed_token_ids=[token_ids[n]], logprobs=0, **common)
+        steps = [  # it is made to generate each token
+            partial(self._complete, prompt=token_ids[:n], allowed_token_ids=[token_ids[n]], logprobs=0, **common)
             for n in range(1, len(token_ids))
-        )
-        return [_number(step["logprobs"]["token_logprobs"][0]) for step in steps]
+        ]
+        answers = in_parallel(steps, 1 if len(token_ids) <= REPEATABLE_TOKENS else _AT_ONCE, grace=_UNLOAD_SECONDS)
+        return [_number(answer["logprobs"]["token_logprobs"][0]) for answer in answers]
 
     def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
         route, field, options = _POOLING_ROUTES[task]

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.engines.protocol import Check, Server
-from servable_lora.engines.vllm import command, smoke_setup
+from servable_lora.engines.vllm import command, container, smoke_setup
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.flag_classes import FlagClass
 from servable_lora.engines.vllm.flag_words import public_options, secrets_in
@@ -25,6 +25,7 @@ from servable_lora.rules import (
     RuleGroup,
     base_rules,
     file_rules,
+    live_rules,
     module_rules,
     prompt_rules,
     smoke_rules,
@@ -33,7 +34,7 @@ from servable_lora.rules import (
 
 _RULE_MODULES = (  # in the order in which findings of the same severity are listed
     *(file_rules, feature_rules, pooling_rules, tensor_rules, architecture_rules, base_rules, module_rules),
-    *(expert_rules, flag_rules, server_rules, version_rules, prompt_rules, smoke_rules),
+    *(expert_rules, flag_rules, server_rules, version_rules, prompt_rules, smoke_rules, live_rules),
 )
 
 
@@ -45,6 +46,7 @@ class Vllm(VllmTarget):
 
     required_flags = command.required_flags
     serve_command = command.serve_command
+    container = container.container
     launch = smoke_setup.launch
     lora_bytes = smoke_setup.lora_bytes
     loader_job = smoke_setup.loader_job
@@ -71,6 +73,20 @@ class Vllm(VllmTarget):
     def gpu_count(self) -> int:
         return self.flags.tensor_parallel * self.flags.pipeline_parallel if self.flags else 1
 
+    def hidden_replicas(self, urls: int) -> str | None:
+        if self.flags and (self.flags.number("--api-server-count") or 1) > 1:
+            return "with --api-server-count above 1, each API process has its own list of adapters"
+        if self.flags and self.flags.data_parallel > urls:
+            return f"--data-parallel-size is {self.flags.data_parallel}, which is more than the URLs"
+        return None
+
+    def why_no_switch(self, *, prefix_cache: bool) -> str | None:
+        if not self.loads_in_place:
+            return f"{self} cannot replace an adapter without failing requests"
+        if prefix_cache and not self.caches_by_path:
+            return f"the prefix cache of {self} would go on answering with the old weights"
+        return None
+
     def with_args(self, args: Sequence[str]) -> "Vllm":
         engine = dataclasses.replace(self, options=public_options(args))
         _ = engine.flags  # so that a malformed value is refused at once
@@ -85,7 +101,9 @@ class Vllm(VllmTarget):
     def for_smoke_test(self, checks: Sequence[Check], *, trust_remote_code: bool) -> "Vllm":
         return self.with_args([*smoke_setup.flags_for(self, checks), *["--trust-remote-code"] * trust_remote_code])
 
-    def connect(self, url: str, key: str | None, seconds_left: Callable[[], float]) -> Server:
+    def connect(
+        self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool = True
+    ) -> Server:
         from servable_lora.engines.vllm.client import VllmServer  # a static check should start quickly
 
-        return VllmServer(url, key, seconds_left)
+        return VllmServer(url, key, seconds_left, is_shared=is_shared)

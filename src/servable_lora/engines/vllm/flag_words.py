@@ -1,5 +1,6 @@
 """Splitting the words of a `vllm serve` command into flags, as vllm/utils/argparse_utils.py does in every version."""
 
+import itertools
 import json
 import shlex
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,14 @@ def secrets_in(words: Sequence[str]) -> list[str]:
 def without(argv: Sequence[str], starts: tuple[str, ...]) -> list[str]:
     """`argv` without the flags whose names start in one of these ways, and without their values."""
     return [word for option in _options(argv) if not option[0].startswith(starts) for word in option]
+
+
+def server_flags(argv: Sequence[str]) -> list[str] | None:
+    """From the command line of vLLM's own process, without the model. None for any other program."""
+    if list(argv[1:2]) != ["serve"] and "/vllm/entrypoints/" not in argv[0]:
+        return None
+    flags = itertools.dropwhile(lambda word: not word.startswith("-"), argv[1:])
+    return [word for option in _options(list(flags)) if option[0] != "--model" for word in option]
 
 
 def _options(words: Sequence[str]) -> list[Option]:

@@ -8,6 +8,7 @@ from typing import Any
 from servable_lora.errors import NotServableError, PreflightError, UsageError
 from servable_lora.smoke.settings import Smoke
 from servable_lora.text import choices_hint
+from servable_lora.training.arguments import Deployment
 from servable_lora.training.callback import ServableLoRA
 from servable_lora.training.run_info import Framework
 
@@ -54,6 +55,8 @@ def callback_from(entry: object) -> ServableLoRA | None:
     options = _checked(entry, ServableLoRA)
     if isinstance(smoke := options.get("smoke"), Mapping):
         options["smoke"] = Smoke(**{"level": "engine", **_checked(smoke, Smoke)})
+    if isinstance(deployment := options.get("deploy_to"), Mapping):
+        options["deploy_to"] = Deployment(**{"to": (), **_checked(deployment, Deployment)})
     if isinstance(version := options.get("vllm"), float):
         if round(version, 1) == version:
             raise UsageError(f'YAML read vllm as the number {version}. Put it in quotes, as in "{version}0".')

@@ -1,77 +1,167 @@
 """Copies of saved adapters in `export_dir`.
 
 An export's files are never changed or removed, because a server reads an adapter's folder again after evicting it.
+For a bucket, each is made in the output folder first, and uploaded from there in the background.
 """
 
 import bisect
 import contextlib
 import itertools
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from servable_lora.artifacts.manifest import PUBLISHED_LAST, Manifest, read_manifest, write_manifest
+from servable_lora.artifacts.folder_names import EXPORTS_FOLDER
+from servable_lora.artifacts.manifest import (
+    MANIFEST_FILE,
+    PUBLISHED_LAST,
+    Manifest,
+    decode_manifest,
+    encode_manifest,
+    write_manifest,
+)
 from servable_lora.errors import ReadError
 from servable_lora.storage import atomic, temporary
-from servable_lora.storage.store import LocalStore, Store
+from servable_lora.storage.object_storage import Bucket
+from servable_lora.storage.store import LATEST, LocalStore, Store
+from servable_lora.training.background import Background
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.saving.manifests import SavedAdapter
 
-LATEST = "latest"
+UPLOAD_SECONDS = 3600
+"""For how long the end of a run waits for the uploads that are left."""
 _ATTEMPTS = 100
 
 
-def prepare(export_dir: Path, *, is_resumed: bool) -> None:
-    temporary.remove_abandoned(export_dir)
-    if not is_resumed and any(export_dir.glob("step-*")):
-        logger.warning(
-            "%s holds the exports of an earlier run. They are kept, and this run's are added beside them. Until its "
-            "first servable save, `latest` is still the earlier run's. To keep the runs apart, use a new export_dir.",
-            export_dir,
-        )
+class Exports:
+    def __init__(self, export_dir: Path | Bucket, output: Path) -> None:
+        self._destination = export_dir
+        self._folder = export_dir if isinstance(export_dir, Path) else output.resolve() / EXPORTS_FOLDER
+        self._uploads = Background()
+        self._uploaded: dict[Path, str] = {}
+        """Each local export's name in the bucket."""
+        self._failed: dict[Path, SavedAdapter] = {}
 
+    def check_bucket(self) -> str | None:
+        """Why nothing can be uploaded, if that is so."""
+        try:
+            if isinstance(self._destination, Bucket):
+                self._destination.check_writable()
+        except OSError as error:
+            return f"export_dir: {error}"
+        return None
 
-def export(saved: SavedAdapter, export_dir: Path | None, *, is_first: bool) -> SavedAdapter:
-    """Copy the adapter to a folder of its own, and point `latest` to it if it is servable."""
-    if export_dir is None or saved.report.verdict == "unservable":
+    def prepare(self, *, is_resumed: bool) -> None:
+        temporary.remove_abandoned(self._folder)
+        destination = self._destination
+        if not is_resumed and (
+            any(destination.glob("step-*")) if isinstance(destination, Path) else destination.read(LATEST)
+        ):
+            logger.warning(
+                "%s holds the exports of an earlier run. They are kept, and this run's are added beside them. Until "
+                "its first servable save, `latest` is still the earlier run's. To keep the runs apart, use a new "
+                "export_dir.",
+                destination,
+            )
+
+    def add(self, saved: SavedAdapter, *, is_first: bool) -> SavedAdapter:
+        """Copy the adapter to a folder of its own, and point `latest` to it if it is servable."""
+        if saved.report.verdict == "unservable":
+            return saved
+        with log_failure(f"export {saved.report.path}"):
+            store = LocalStore(self._folder if is_first else self._folder / saved.name)
+
+            def write(name: str) -> None:
+                with store.publish(name, PUBLISHED_LAST) as folder:
+                    copy_served_files(saved.check.folder, saved.manifest, folder)
+
+            saved = saved._replace(export=store.root / _publish(store, saved, write))
+            if isinstance(self._destination, Bucket):
+                self._uploads.add(f"upload {saved.export}", partial(self._upload, saved))
         return saved
-    with log_failure(f"export {saved.report.path}"):
-        store = LocalStore(export_dir if is_first else export_dir / saved.name)
-        name = _publish(store, saved)
-        if saved.report.verdict == "servable":
-            with log_failure(f"point {store.path(LATEST)} to {name}"):  # some file systems have no links
-                store.link(LATEST, name)
-        return saved._replace(export=store.path(name))
-    return saved
+
+    def update(self, saved: Sequence[SavedAdapter]) -> None:
+        """Record the probes and the smoke tests' results, and move `latest` back from an export that has failed."""
+        exported = {each.export: each for each in saved if each.export and each.export.is_dir()}
+        for parent in {folder.parent for folder in exported}:
+            siblings = {folder: each for folder, each in exported.items() if folder.parent == parent}
+            _update(
+                LocalStore(parent), {f.name: each for f, each in siblings.items()}, (parent / LATEST).resolve().name
+            )
+            if isinstance(self._destination, Bucket):
+                self._uploads.add("update the manifests in the bucket", partial(self._update_bucket, siblings))
+
+    def wait(self, seconds: float) -> None:
+        """When training has ended. A failed upload is tried once more."""
+        if isinstance(self._destination, Bucket):
+            self._uploads.add("upload the exports", self._try_again)
+            if not self._uploads.wait(min(seconds, UPLOAD_SECONDS)):
+                logger.error(
+                    "The uploads to %s have not finished. The exports are in %s.", self._destination, self._folder
+                )
+
+    def _bucket_for(self, export: Path) -> Bucket:
+        assert isinstance(self._destination, Bucket)
+        return self._destination if export.parent == self._folder else self._destination / export.parent.name
+
+    def _upload(self, saved: SavedAdapter, *, moves_latest: bool = True) -> None:
+        folder = saved.export
+        assert folder is not None
+        bucket = self._bucket_for(folder)
+        self._failed.pop(folder, None)
+        try:
+            write = partial(bucket.upload, folder, last=PUBLISHED_LAST)
+            self._uploaded[folder] = _publish(bucket, saved, write, moves_latest=moves_latest)
+        except OSError as error:
+            self._failed[folder] = saved
+            logger.error("An upload failed, and training is not affected. The export is kept in %s. %s", folder, error)
+
+    def _try_again(self) -> None:
+        for folder, saved in list(self._failed.items()):
+            self._upload(saved, moves_latest=folder == folder.with_name(LATEST).resolve())
+
+    def _update_bucket(self, siblings: dict[Path, SavedAdapter]) -> None:
+        bucket = self._bucket_for(next(iter(siblings)))
+        uploaded = {self._uploaded[folder]: each for folder, each in siblings.items() if folder in self._uploaded}
+        self._failed |= {folder: each for folder, each in siblings.items() if folder in self._failed}
+        _update(bucket, uploaded, (bucket.read(LATEST) or b"").decode(errors="replace"))
 
 
-def _publish(store: Store, saved: SavedAdapter) -> str:
+def _publish(store: Store, saved: SavedAdapter, write: Callable[[str], None], *, moves_latest: bool = True) -> str:
+    name = _free_or_same_name(store, saved, write)
+    if saved.report.verdict == "servable" and moves_latest:
+        with log_failure(f"point {LATEST} to {name}"):  # some file systems have no links
+            store.link(LATEST, name)
+    return name
+
+
+def _free_or_same_name(store: Store, saved: SavedAdapter, write: Callable[[str], None]) -> str:
     """A step can be saved with other weights again: after resuming, by another run, or at the user's call."""
 
     def name(number: int) -> str:
         return f"step-{saved.report.step}" + f".{number}" * (number > 1)
 
     def is_free(number: int) -> bool:
-        return not os.path.lexists(store.path(name(number)))
+        return not store.exists(name(number))
 
     checked = 0
     for _ in range(_ATTEMPTS):
         limit = next(2**power for power in itertools.count() if is_free(2**power))
         free = bisect.bisect_left(range(limit), True, lo=1, key=is_free)
         since = range(checked or max(free - 1, 1), free)  # what other writers have added meanwhile, or else the last
-        if same := next((n for n in (1, *since) if _holds(store.path(name(n)), saved.manifest)), None):
+        if same := next((n for n in (1, *since) if _holds(store, name(n), saved.manifest)), None):
             return name(same)
-        with contextlib.suppress(FileExistsError), store.publish(name(checked := free), PUBLISHED_LAST) as folder:
-            copy_served_files(saved.check.folder, saved.manifest, folder)
-        if _holds(store.path(name(free)), saved.manifest):
+        with contextlib.suppress(FileExistsError):
+            write(name(checked := free))
+        if _holds(store, name(free), saved.manifest):
             return name(free)
     raise OSError(f"other writers took each of {_ATTEMPTS} names first")
 
 
-def _holds(folder: Path, manifest: Manifest) -> bool:
+def _holds(store: Store, name: str, manifest: Manifest) -> bool:
     with contextlib.suppress(ReadError):
-        found = read_manifest(folder)
-        return found is not None and found.files == manifest.files
+        found = store.read(f"{name}/{MANIFEST_FILE}")
+        return found is not None and decode_manifest(found).files == manifest.files
     return False
 
 
@@ -81,12 +171,10 @@ def copy_served_files(folder: Path, manifest: Manifest, destination: Path) -> No
     write_manifest(destination, manifest)
 
 
-def update(saved: Sequence[SavedAdapter]) -> None:
-    """Record the probes and the smoke tests' results, and move `latest` back from an export that has failed."""
-    exported = {each.export: each for each in saved if each.export and each.export.is_dir()}
-    for folder, each in exported.items():
+def _update(store: Store, exported: dict[str, SavedAdapter], latest: str) -> None:
+    for name, each in exported.items():
         if each.check.smoke or each.check.probe:
-            write_manifest(folder, each.manifest)
-        if each.report.verdict == "unservable" and folder.with_name(LATEST).resolve() == folder.resolve():
-            good = [p.name for p, e in exported.items() if p.parent == folder.parent and e.report.verdict == "servable"]
-            LocalStore(folder.parent).link(LATEST, good[-1] if good else None)
+            store.write(f"{name}/{MANIFEST_FILE}", encode_manifest(each.manifest))
+    if latest in exported and exported[latest].report.verdict == "unservable":
+        good = [name for name, each in exported.items() if each.report.verdict == "servable"]
+        store.link(LATEST, good[-1] if good else None)

@@ -17,7 +17,7 @@ from servable_lora.storage import temporary
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, argument, invoke, replaced
-from servable_lora.training.saving import exports, manifests
+from servable_lora.training.saving import manifests
 from servable_lora.training.saving.conversion import read_in_servable_form
 from servable_lora.training.saving.peft_writer import is_stock
 from servable_lora.training.saving.staging import EmptyWeightsError, save_staged
@@ -63,7 +63,7 @@ class SaveSession:
 
     def save(self, write: Callable[[], T]) -> T:
         # 1. Gather and write, on every rank that the user or the trainer called.
-        if self.training.probes and self.training.smoke and self.is_checkpoint:
+        if self.training.probes and self.training.probes_checkpoints and self.is_checkpoint:
             self.probe = self.training.probes.record()
         with self._gathering_only_adapters():
             return write()
@@ -88,16 +88,21 @@ class SaveSession:
             if probes and probes.adapter in checks:
                 probe = self.probe if self.is_checkpoint else probes.final(training.current_weights)
                 checks[probes.adapter] = record.with_probe(checks[probes.adapter], probe)
-            if smoke and smoke.training_has_ended:
+            if smoke and training.has_ended:
                 checks = dict(zip(checks, smoke.test_now(list(checks.values())), strict=True))
 
-            # 4. Write the manifests, and 5. export.
+            # 4. Write the manifests, 5. export, and 6. deploy.
             saved = manifests.write_all(self.folder, folders, checks, record.libraries)
-            saved = [exports.export(s, training.options.export_dir, is_first=s.name == trained[0]) for s in saved]
+            if training.exports:
+                saved = [training.exports.add(each, is_first=each.name == trained[0]) for each in saved]
 
             training.history.add(saved, is_checkpoint=self.is_checkpoint)
             if self.is_checkpoint:
                 training.add_checkpoint(saved)
+            for each in (each for each in saved if each.name == trained[0]):
+                training.deploy(each, is_checkpoint=self.is_checkpoint)
+            if training.has_ended and saved:
+                training.wait_for_background()
 
     def _has_saved(self, name: str, folder: Path) -> bool:
         """An earlier save's files must not get this one's manifest. A checkpoint without an adapter is reported."""

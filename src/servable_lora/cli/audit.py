@@ -1,0 +1,34 @@
+"""`servable-lora audit`."""
+
+import sys
+from typing import Any
+
+import click
+
+from servable_lora.cli import options
+from servable_lora.cli.render import render
+
+
+@click.command()
+@click.argument("url")
+@click.option("--adapters", type=options.PATH, metavar="DIR", help="Where this machine has the server's adapters.")
+@options.base
+@options.vllm_args
+@options.as_json
+@click.option("--quiet", "-q", is_flag=True, help="Print nothing if all is well.")
+@options.timeout(60, "For each adapter.")
+def audit(url: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
+    """Check that a running server answers as its adapters were trained.
+
+    It loads and unloads nothing. A key goes in VLLM_API_KEY. Exits as `verify` does.
+
+    \b
+    Examples:
+      servable-lora audit http://127.0.0.1:8000
+    """
+    from servable_lora.workflows import auditing  # the other commands should start quickly
+
+    report = auditing.audit(url, **arguments)
+    if as_json or not quiet or report.exit_code():
+        render(report, as_json=as_json, quiet=quiet)
+    sys.exit(report.exit_code())

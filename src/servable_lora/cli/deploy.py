@@ -1,0 +1,49 @@
+"""`servable-lora deploy`."""
+
+import sys
+from typing import Any
+
+import click
+
+from servable_lora.cli import options
+from servable_lora.cli.render import render, render_deployment
+from servable_lora.cli.terminal import progress_bar, say
+from servable_lora.workflows.serving import split_name
+
+
+@click.command()
+@click.argument("word", metavar="[NAME=]PATH", type=options.PATH)
+@click.option("--to", metavar="URL", multiple=True, required=True, help="A running server. Once for each replica.")
+@click.option("--server-path", metavar="DIR", help="Where the servers see PATH, or with --copy-to that folder.")
+@click.option("--copy-to", type=options.PATH, metavar="DIR", help="The folder for the copy that the servers read.")
+@options.base
+@options.vllm_args
+@options.as_json
+@options.timeout(600, "For each step on each server.")
+@options.trust_remote_code
+def deploy(word: str, as_json: bool, **arguments: Any) -> None:
+    """Try an adapter on running servers, and then give it its name.
+
+    On any failure, every server answers as it did before. A key goes in VLLM_API_KEY. Exits 0 only if NAME now means
+    this adapter on every server, and otherwise as `verify` does.
+
+    \b
+    Examples:
+      servable-lora deploy runs/pirate --to http://127.0.0.1:8000
+    """
+    from servable_lora.workflows import deploying  # the other commands should start quickly
+
+    name, path = split_name(word)
+    try:
+        with progress_bar() as progress:
+            report = deploying.deploy(path, name=name, progress=progress, **arguments)
+    except (KeyboardInterrupt, SystemExit) as error:
+        if error.__context__ is None:
+            say("Interrupted. Whatever the deployment had begun is undone.", always=True)
+        else:
+            say("Interrupted while it was being undone. Run the same command again to finish it.", always=True)
+        raise
+    render(report, as_json=as_json)
+    if not as_json:
+        render_deployment(report)
+    sys.exit(report.exit_code())

@@ -1,0 +1,59 @@
+"""A serve command in vLLM's official image."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from servable_lora.engines.protocol import Container, ServedAdapter
+from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.command import serve_command
+from servable_lora.engines.vllm.flag_words import without
+from servable_lora.errors import UsageError
+
+_READ_FILES = (
+    *("--tokenizer", "--chat-template", "--generation-config", "--hf-config-path", "--allowed-local-media-path"),
+    *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--tool-parser-plugin", "--reasoning-parser-plugin"),
+    "--log-config-file",
+)
+
+
+def container(vllm: VllmTarget, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
+    flags, base = vllm.flags, adapters[0].check.base
+    assert flags is not None
+    assert base is not None
+    if vllm.version.is_devrelease:
+        raise UsageError(f"{vllm} is not a release, so it has no image. Pass the version to run with --vllm.")
+    if flags.has("--uds") or flags.has("--headless"):
+        raise UsageError("A container's readiness probe needs a port. Leave out --uds and --headless.")
+    if relative := next((path for _, path in flags.served_names if os.path.exists(path) and path[0] != "/"), None):  # noqa: PTH110
+        raise UsageError(f"{relative} in --lora-modules must be an absolute path, to be mounted in a container.")
+    _, _, model, *argv = serve_command(vllm, adapters)
+    files = [n + 1 for n, word in enumerate(argv[:-1]) if word in _READ_FILES and os.path.exists(argv[n + 1])]  # noqa: PTH110
+    for place in files:
+        argv[place] = os.path.abspath(argv[place])  # noqa: PTH100
+    paths = [model, *(each.path for each in adapters), *(path for _, path in flags.served_names)]
+    paths = [path for path in (*paths, *(argv[place] for place in files)) if path.startswith("/")]
+    mounts = {each for path in paths for each in _with_link_targets(Path(path))}
+    port, scheme = flags.number("--port") or 8000, "https" if flags.has("--ssl-certfile") else "http"
+    secrets = {
+        "VLLM_API_KEY": any(word.startswith("--api") for word in secret_flags),
+        "HF_TOKEN": not model.startswith("/") or any(word.startswith("--hf") for word in secret_flags),
+    }
+    return Container(
+        image=f"vllm/vllm-openai:v{vllm.version.public}",
+        command=["vllm", "serve", model, *without(argv, ("--host",)), "--host", "0.0.0.0"],
+        port=port,
+        host=flags.value("--host"),
+        gpus=flags.tensor_parallel * flags.pipeline_parallel * flags.data_parallel,
+        volumes=sorted(str(each) for each in mounts if mounts.isdisjoint(each.parents)),
+        secrets=[name for name, is_needed in secrets.items() if is_needed],
+        health_url=f"{scheme}://127.0.0.1:{port}/health",
+    )
+
+
+def _with_link_targets(path: Path) -> Iterator[Path]:
+    """The files of a snapshot in the Hub cache are links to another folder."""
+    yield path
+    for link in (each for each in path.glob("*") if each.is_symlink() and each.is_file()):
+        target = Path(os.path.normpath(path / link.readlink()))
+        yield target.parent if target.parent.name == "blobs" else target

@@ -1,0 +1,62 @@
+"""The part of the resolver that speaks to vLLM. It runs inside vLLM, and is imported nowhere else."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import vllm
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.lora.request import LoRARequest
+from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
+
+from servable_lora.artifacts.versions import parse_version
+from servable_lora.engines.protocol import Engine, ServedAdapter
+from servable_lora.engines.vllm.engine import Vllm
+from servable_lora.engines.vllm.flag_words import server_flags, split_text
+from servable_lora.errors import RefusalError, UsageError
+from servable_lora.text import printable
+
+FLAGS_VARIABLE = "SERVABLE_LORA_VLLM_ARGS"
+
+Admit = Callable[[str, str, Engine], "Future[ServedAdapter | None]"]
+"""Takes the requested name, the base model and the engine."""
+
+logger = init_logger("vllm.servable_lora")
+
+
+class Resolver(LoRAResolver):  # type: ignore[misc]
+    def __init__(self, admit: Admit) -> None:
+        self._admit = admit
+
+    async def resolve_lora(self, base_model_name: str, lora_name: str) -> LoRARequest | None:
+        """None gives the client a 404. The reason is for the log alone, since it can hold paths."""
+        try:
+            found = await asyncio.wrap_future(self._admit(lora_name, base_model_name, _this_engine()))
+        except Exception as error:
+            reason = f"{error} {error.remedy}" if isinstance(error, RefusalError) else error
+            logger.warning("servable-lora refuses %s", printable(f"{lora_name[:200]}: {reason}"))
+            return None
+        if found is None:
+            return None
+        is_fused = found.check.target.accepts_both_expert_layouts and found.check.layers.has_fused_experts
+        return LoRARequest(
+            found.name, 1, found.path, **{"is_3d_lora_weight": True} if is_fused else {}
+        )  # vLLM numbers it
+
+
+def _this_engine() -> Engine:
+    from vllm.platforms import current_platform
+
+    flags = split_text(os.environ[FLAGS_VARIABLE]) if FLAGS_VARIABLE in os.environ else server_flags(sys.argv)
+    if flags is None:
+        raise UsageError(f"This server was not started by vLLM's own command. Put its flags in {FLAGS_VARIABLE}.")
+    return Vllm(parse_version(vllm.__version__), "installed", is_cpu_build=current_platform.is_cpu()).with_args(flags)
+
+
+def register(admit: Admit) -> None:
+    if not envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
+        logger.warning("vLLM asks servable-lora's resolver only if VLLM_ALLOW_RUNTIME_LORA_UPDATING is 1.")
+    LoRAResolverRegistry.register_resolver("servable-lora", Resolver(admit))

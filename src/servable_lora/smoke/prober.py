@@ -1,0 +1,130 @@
+"""Asking a running server about the probe, with an adapter and without."""
+
+import json
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.lora_config import CONFIG_FILE
+from servable_lora.engines.protocol import Check, Server
+from servable_lora.errors import HttpError, NotRunError
+from servable_lora.formats.chat_templates import Chat
+from servable_lora.formats.small_files import read_object
+from servable_lora.smoke import parity
+
+_LIKELIEST = (-40, 1e-3)  # the range for the log-probability of a text's likeliest token. Logits lie outside it
+VALUES = {"generate": "log-probabilities", "classify": "scores", "embed": "vectors"}
+WITH_COPIES = "Run `servable-lora verify --smoke URL`, which loads such a copy, where the server can see its files."
+
+
+class NotFiniteError(Exception):
+    pass
+
+
+@dataclass
+class Prober:
+    server: Server
+    scratch: Path | None
+    """For copies with another `lora_alpha`. The server must be able to see it. With None, there are no such copies."""
+    in_float32: bool = False
+    loaded_as: Callable[[], str] | None = None
+    """Gives the name under which the server has the adapter itself. Otherwise it is loaded for each request."""
+    server_path: Callable[[Path], str] = os.path.abspath
+
+    def __post_init__(self) -> None:
+        self._name, self._root = self.server.base_model()
+        self._bases: dict[object, list[float]] = {}
+        self._last: tuple[tuple[int, ...], list[float]] = ((), [])
+
+    def probe_ids(self) -> list[int]:
+        return self.server.tokenize(self._name, parity.PROBE_TEXT)[: parity.PROBE_TOKENS]
+
+    def chat_prompt(self, chat: Chat) -> list[int]:
+        return self.server.chat_prompt(self._name, chat)
+
+    def base_beside(self, check: Check, probe: Probe) -> tuple[list[float], bool]:
+        """The base model's answer, and whether it is sure that no other client's adapter has changed it."""
+        ids, started = probe.token_ids, time.monotonic()
+        is_known, base = _key(check, ids) in self._bases, self._base(check, ids)
+        is_exact = len(base) != len(probe.base) or parity.distance(base, probe.base) < 1e-3 * parity.unit(probe)
+        if is_known or is_exact or check.adapter.heads or check.target.keeps_base_requests_apart:
+            return base, True
+        if not self.server.may_have_run_adapters(time.monotonic() - started):
+            return base, True
+        try:  # a copy whose LoRA is switched off stands for the base model
+            self._bases[_key(check, ids)] = self._adapted(check, ids, 0.0)
+        except NotRunError:
+            return self._bases.pop(_key(check, ids)), False
+        return self._bases[_key(check, ids)], True
+
+    def _ask(self, check: Check, model: str, ids: tuple[int, ...]) -> list[float]:
+        if (task := check.task.kind) not in ("classify", "embed"):
+            return self.server.log_probabilities(model, ids, with_head_lora=_has_head_lora(check))
+        rows = self.server.pooled(model, task, [ids[:length] for length in parity.beginnings(ids)])
+        lengths = [(math.hypot(*row) or 1.0) if task == "embed" else 1.0 for row in rows]
+        return [value / length for row, length in zip(rows, lengths, strict=True) for value in row]
+
+    def _base(self, check: Check, ids: tuple[int, ...]) -> list[float]:
+        if (key := _key(check, ids)) not in self._bases:
+            self._bases[key] = self._ask_base(check, ids)
+        return self._bases[key]
+
+    def _ask_base(self, check: Check, ids: tuple[int, ...]) -> list[float]:
+        if check.adapter.heads:  # there are no scores without the adapter's head, so only its LoRA is switched off
+            return self._adapted(check, ids, 0.0)
+        try:
+            values = self._ask(check, self._name, ids)
+        except HttpError as error:
+            remedy = f"Check that it runs the adapter's base model, and that it gives {VALUES[check.task.kind]}."
+            raise NotRunError(f"The server refused a request without any adapter ({error}).", remedy) from None
+        if not all(map(math.isfinite, values)):
+            detail = f"The server's base model gives no usable {VALUES[check.task.kind]}."
+            raise NotRunError(detail, "Restart it in bfloat16.")
+        if check.task.kind == "generate" and not (any(values) and _LIKELIEST[0] < max(values) < _LIKELIEST[1]):
+            raise NotRunError(
+                "What the server gives as log-probabilities are not the model's own.",
+                "Use a server that was started without --logprobs-mode.",
+            )
+        return values
+
+    def _adapted(self, check: Check, ids: tuple[int, ...], gain: float) -> list[float]:
+        if gain == 1 and self.loaded_as:
+            values = self._ask(check, self.loaded_as(), ids)
+        else:
+            path = self.server_path(check.folder if gain == 1 else self._amplified(check, gain))
+            with self.server.adapter(path, fused_experts=check.layers.has_fused_experts) as name:
+                values = self._ask(check, name, ids)
+        if not all(map(math.isfinite, values)):
+            raise NotFiniteError
+        if gain == 1:
+            self._last = (ids, values)
+        return values
+
+    def _amplified(self, check: Check, gain: float) -> Path:
+        if self.scratch is None:
+            raise NotRunError("Its effect can be measured only with a copy that has another lora_alpha.", WITH_COPIES)
+        config, weights = read_object(check.folder / CONFIG_FILE), check.adapter.weights_file
+        assert weights is not None
+        config["lora_alpha"] *= gain
+        config["alpha_pattern"] = {key: alpha * gain for key, alpha in (config.get("alpha_pattern") or {}).items()}
+        self.scratch.mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        folder.chmod(0o755)  # the server may run as another user
+        (folder / CONFIG_FILE).write_text(json.dumps(config))
+        # Relative, because the server may have mounted both folders somewhere else.
+        (folder / weights).symlink_to(os.path.relpath(check.folder.resolve() / weights, folder.resolve()))
+        return folder
+
+
+def _key(check: Check, ids: tuple[int, ...]) -> object:
+    """What decides the base model's answer."""
+    return ids, _has_head_lora(check), check.folder if check.adapter.heads else None
+
+
+def _has_head_lora(check: Check) -> bool:
+    return any(pair.module.endswith("lm_head") for pair in check.adapter.pairs)

@@ -1,0 +1,200 @@
+"""Object storage, through obstore. Every call has a total deadline."""
+
+import contextlib
+import datetime
+import errno
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from servable_lora.errors import UsageError
+from servable_lora.storage import atomic, temporary
+from servable_lora.storage.deadlines import DeadlineError, within
+from servable_lora.storage.paths import cache_folder
+
+ANSWER_SECONDS = 30
+SLOWEST_BYTES_PER_SECOND = 100_000
+_LIST_SECONDS = 120
+
+_URL = re.compile(r"(s3|gs)://([a-z0-9][\w.-]*)((?:/(?!\.\.?(?:/|$))[^/\x00-\x1f\x7f]+)*)/*", re.ASCII)
+_CREDENTIALS = {
+    "s3": "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION, and for another provider AWS_ENDPOINT_URL",
+    "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
+}
+
+T = TypeVar("T")
+
+
+class BucketError(OSError):
+    """The message names the cause and the remedy."""
+
+
+class StoredObject(NamedTuple):
+    key: str
+    """From the top of the bucket."""
+    size: int
+    version: str | None
+    written: float
+
+
+def is_url(path: object) -> bool:
+    """Also for a scheme that `Bucket` refuses, so that no folder named `az:` is made by mistake."""
+    return isinstance(path, str) and re.match(r"[A-Za-z][A-Za-z0-9+]+://", path) is not None
+
+
+def url_of(folder: Path) -> str | None:
+    """For a folder under a `local_place`, where it is in the bucket."""
+    if not folder.is_relative_to(top := cache_folder() / "buckets"):
+        return None
+    parts = folder.relative_to(top).parts
+    return f"{parts[1]}://{'/'.join(parts[2:])}" if parts[2:] else None
+
+
+class Bucket:
+    """A folder in a bucket, as a `Store`. A link is a small object that holds the name of its target."""
+
+    def __init__(self, url: str) -> None:
+        if (parts := _URL.fullmatch(url)) is None:
+            raise UsageError(f"{url} is not a folder in a bucket. Write s3://BUCKET/FOLDER or gs://BUCKET/FOLDER.")
+        try:
+            from obstore.store import from_url
+        except ImportError:
+            raise UsageError(f"{url} needs obstore. Install servable-lora with its `buckets` extra.") from None
+        self._scheme, self._bucket, self._prefix = parts[1], parts[2], parts[3].lstrip("/")
+        self._connect = partial(
+            from_url,
+            f"{self._scheme}://{self._bucket}",
+            client_options={"allow_http": True, "timeout": datetime.timedelta(hours=6)},
+            retry_config={"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=ANSWER_SECONDS / 2)},
+        )
+        self._client: Any = None
+
+    def __str__(self) -> str:
+        return f"{self._scheme}://{self._bucket}/{self._prefix}".rstrip("/")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bucket) and str(self) == str(other)
+
+    def __truediv__(self, name: str) -> "Bucket":
+        return Bucket(f"{self}/{name}")
+
+    def check_writable(self) -> None:
+        key = self._key(temporary.temporary_name())
+        self._call(lambda client: client.put(key, b""))
+        self._remove([key])
+
+    def objects(self, name: str = "") -> dict[str, StoredObject]:
+        """Everything under the folder, by its path from there."""
+        start = f"{self._key(name)}/".lstrip("/")
+        listed = self._call(lambda client: client.list(start or None).collect(), _LIST_SECONDS)
+        found = (StoredObject(e["path"], e["size"], e["e_tag"], e["last_modified"].timestamp()) for e in listed)
+        return {each.key.removeprefix(start): each for each in found if each.key.startswith(start)}
+
+    def exists(self, name: str) -> bool:
+        return bool(self.objects(name))
+
+    def read(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return bytes(self._call(lambda client: client.get(self._key(name)).bytes()))
+        return None
+
+    def write(self, name: str, content: bytes) -> None:
+        self._call(lambda client: client.put(self._key(name), content))
+
+    def link(self, name: str, target: str | None) -> None:
+        if target is None:
+            self._call(lambda client: client.delete(self._key(name)))
+        else:
+            self.write(name, target.encode())
+
+    def upload(self, folder: Path, name: str, last: Sequence[str]) -> None:
+        """Publish a local folder, with the files in `last` last. Raises `FileExistsError` if the name is taken."""
+        claim = self._key(name, temporary.CLAIM)
+        self._call(lambda client: client.put(claim, b"", mode="create"))  # only one writer can
+        sent: list[str] = []
+        try:
+            if self.objects(name).keys() - {temporary.CLAIM}:
+                raise FileExistsError(errno.EEXIST, "it is no longer empty")
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            for file in sorted(files, key=lambda file: last.index(file) if file in last else -1):
+                sent.append(key := self._key(name, file))
+                self._call(partial(_put, key, folder / file), _seconds_for((folder / file).stat().st_size))
+            sent = []
+        finally:
+            self._remove([*reversed(sent), claim])
+
+    def download(self, stored: StoredObject) -> Path:
+        """Into the cache, unless that has this version of the object already."""
+        path = cache_folder() / "objects" / _hash((self._scheme, self._bucket, stored))
+        if not path.exists():
+            with atomic.beside(path) as unfinished:
+                self._call(partial(_get, stored, unfinished), _seconds_for(stored.size))
+                os.utime(unfinished, (stored.written, stored.written))
+                atomic.move(unfinished, path)
+        return path
+
+    def snapshot(self, objects: Mapping[str, StoredObject]) -> Path:
+        """A local folder with these objects. Its files never change."""
+        folder = self.local_place(_hash(sorted(objects.items())))
+        for name, stored in objects.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.link(self.download(stored), folder / name)
+        return folder
+
+    def local_place(self, version: str) -> Path:
+        return cache_folder() / "buckets" / version / self._scheme / self._bucket / self._prefix
+
+    def _key(self, *names: str) -> str:
+        return "/".join(filter(None, [self._prefix, *names]))
+
+    def _remove(self, keys: Sequence[str]) -> None:
+        """In this order, as far as the bucket allows."""
+        with contextlib.suppress(OSError):
+            self._call(lambda client: [client.delete(key) for key in keys])
+
+    def _call(self, action: Callable[[Any], T], seconds: float | None = None) -> T:
+        from obstore import exceptions
+
+        try:
+            self._client = self._client or self._connect()
+            return within(seconds or ANSWER_SECONDS, partial(action, self._client))
+        except exceptions.AlreadyExistsError:
+            raise FileExistsError(errno.EEXIST, "another upload to it is running, or was interrupted") from None
+        except (exceptions.BaseError, DeadlineError, FileNotFoundError, ValueError) as error:
+            text = str(error).partition("\n\nDebug source")[0]
+            if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in text:
+                raise FileNotFoundError(errno.ENOENT, f"a file of {self} is gone") from None
+            raise BucketError(f"{self} cannot be used: {self._cause(error, text)}.") from None
+
+    def _cause(self, error: Exception, text: str) -> str:
+        if "NoSuchBucket" in text or "bucket does not exist" in text:
+            return f"there is no bucket {self._bucket}. Create it, or correct its name"
+        if type(error).__name__ == "PreconditionError":
+            return "a file changed while it was being read. Try again"
+        if re.search(r"api/token|computeMetadata|security-credentials|credential file", text):
+            return f"no credentials were found. {_CREDENTIALS[self._scheme]}"
+        if re.search(r"\b(40[13]|301) [A-Z]|incorrectly configured region", text):
+            return f"the credentials were refused, or are for another region. {_CREDENTIALS[self._scheme]}"
+        return f"{' '.join(text.split())[:300].rstrip('.')}. Check the network and the endpoint"
+
+
+def _put(key: str, path: Path, client: Any) -> None:
+    client.put(key, path)
+
+
+def _get(stored: StoredObject, path: Path, client: Any) -> None:
+    with path.open("wb") as file:
+        file.writelines(client.get(stored.key, options={"if_match": stored.version} if stored.version else None))
+
+
+def _seconds_for(size: int) -> float:
+    return ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]

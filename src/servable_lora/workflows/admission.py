@@ -1,0 +1,88 @@
+"""The resolver's decision: which folder a requested name means, and whether this server may load it."""
+
+import os
+import re
+import shlex
+import threading
+import time
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+
+from servable_lora.artifacts.discovery import Location, locate_last
+from servable_lora.artifacts.folder_names import COPIES_FOLDER
+from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines.protocol import Engine, ServedAdapter
+from servable_lora.errors import RefusalError, UsageError
+from servable_lora.storage.deadlines import in_background, within
+from servable_lora.storage.object_storage import Bucket, is_url
+from servable_lora.storage.paths import cache_folder, expanded
+from servable_lora.workflows.copies import Copies, versioned_name
+from servable_lora.workflows.live_server import is_own_base
+from servable_lora.workflows.reading import Reader
+from servable_lora.workflows.reporting import report_of
+
+ANSWER_SECONDS = 600
+REMEMBERED_SECONDS = 30
+"""For so long after a refusal, a request for the same name reads no file."""
+_AT_ONCE, _WAITING = 2, 64
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}(/[A-Za-z0-9][\w.-]{0,63}){0,2}", re.ASCII)
+
+
+class Admission:
+    """`admit` is called on the server's event loop, so it hands all work to a few threads."""
+
+    def __init__(self, root: str) -> None:
+        self._root = Bucket(root) if is_url(root) else expanded(root).resolve()
+        if isinstance(self._root, Path) and not self._root.is_dir():
+            raise UsageError(f"{root} is not a folder. Set SERVABLE_LORA_ADAPTERS to the one that holds the adapters.")
+        self._refused: dict[str, float] = {}
+        self._running, self._waiting = threading.Semaphore(_AT_ONCE), threading.Semaphore(_WAITING)
+
+    def admit(self, name: str, base: str, engine: Engine) -> "Future[ServedAdapter | None]":
+        """None, without a reason, for a name that cannot be an adapter's or that has just been refused."""
+        self._refused = {each: until for each, until in self._refused.copy().items() if until > time.monotonic()}
+        if not _NAME.fullmatch(name) or name in self._refused:
+            nothing: Future[ServedAdapter | None] = Future()
+            nothing.set_result(None)
+            return nothing
+        if not self._waiting.acquire(blocking=False):
+            raise RefusalError(f"{_WAITING} other names are being looked up.", "Try again.")
+        return in_background(partial(within, ANSWER_SECONDS, partial(self._in_turn, name, base, engine)))
+
+    def _in_turn(self, name: str, base: str, engine: Engine) -> ServedAdapter:
+        try:
+            with self._running:
+                return self._verified(name, base, engine)
+        except Exception:
+            self._refused[name] = time.monotonic() + REMEMBERED_SECONDS
+            raise
+        finally:
+            self._waiting.release()
+
+    def _verified(self, name: str, base: str, engine: Engine) -> ServedAdapter:
+        options = TargetOptions.of(str(engine.version), shlex.join(engine.args or ()), is_cpu_build=engine.is_cpu_build)
+        (check,) = Reader(base, options).read_found(name, [self._locate(name)])
+        if check.is_merged:
+            raise RefusalError("It is a merged model.", "Serve it as a model of its own.")
+        if reasons := [f for f in report_of(check).findings if f.severity == "error" or f.unchecked]:
+            raise RefusalError(" ".join(f"{each.rule}: {each.message}" for each in reasons), reasons[0].remedy)
+        if not is_own_base(check):
+            named = check.config.base_model_name_or_path
+            raise RefusalError(
+                f"It was trained on {named}, and this server runs {base}.", "Use a server for that model."
+            )
+        copies = Copies(cache_folder() / COPIES_FOLDER, versioned_name(name, check), check)
+        return ServedAdapter(check, name, str(copies.find() or copies.add()))
+
+    def _locate(self, name: str) -> Location:
+        if isinstance(self._root, Bucket):
+            return locate_last(str(self._root / name), or_checkpoint=True)
+        found = locate_last(self._inside(self._root / name), or_checkpoint=True)
+        self._inside(found.folder)
+        return found
+
+    def _inside(self, folder: Path) -> Path:
+        if not Path(os.path.realpath(folder)).is_relative_to(str(self._root)):
+            raise RefusalError(f"{folder} is a link that leads out of {self._root}.", "Copy the adapter there.")
+        return folder

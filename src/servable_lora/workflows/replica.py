@@ -1,0 +1,221 @@
+"""One server's part in a deployment, step by step, and how each step is undone."""
+
+import contextlib
+import ipaddress
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.folder_names import COPY_NAME, plain_name
+from servable_lora.artifacts.manifest import Manifest
+from servable_lora.engines.protocol import TEMPORARY_PREFIX, Activity, Check
+from servable_lora.errors import HttpError, NotRunError, NotVisibleError, UsageError
+from servable_lora.rules import live_rules
+from servable_lora.rules.rule import Observation
+from servable_lora.rules.smoke_rules import evidence_of
+from servable_lora.smoke.server_test import ServerTest
+from servable_lora.storage.deadlines import DeadlineError, within
+from servable_lora.workflows.copies import Copies
+from servable_lora.workflows.live_server import LiveServer
+from servable_lora.workflows.switching import Spelling, wait_for_requests, was_idle
+
+_LISTINGS = 12  # a load balancer that picks at random from two replicas goes unnoticed once in 4,096 times
+
+
+class ServerPaths(NamedTuple):
+    """How the servers see this machine's folders."""
+
+    of: Callable[[Path], str]
+    own_copy: str | None
+    """Where they have the adapter, if it turns out that they do not share our folders."""
+
+
+class StoppedError(Exception):
+    def __init__(self, observation: Observation) -> None:
+        self.observation = observation
+
+
+class Replica:
+    def __init__(self, server: LiveServer, check: Check, name: str, paths: ServerPaths) -> None:
+        self.server, self.check, self.name = server, check, name
+        self._client, self._paths = server.client, paths
+        self.before: dict[str, str] = {}
+        """Its adapters, as they were at the start."""
+        self.path: Spelling | None = None
+        """What `name` has been given, or is being given."""
+        self.is_current = False
+        """Whether `name` already meant this adapter."""
+        self.has_loaded = False
+        """Whether the versioned name is of our making."""
+        self.was_sent = False
+        self.why_no_switch: str | None = None
+        self._versioned_name, self._uses_own_copy, self._is_balanced = "", False, False
+        self._activity: list[Activity | None] = []
+        """As it was at the start, just before the switch, and after each load that has replaced an adapter."""
+        self._test: ServerTest
+
+    @property
+    def previous(self) -> Spelling | None:
+        return Spelling.of(self.before[self.name]) if self.name in self.before else None
+
+    def inspect(self, manifest: Manifest | None, urls: int) -> None:
+        """It changes nothing."""
+        self.server.connect()
+        if self.name == self.server.base_name:
+            raise UsageError(f"{self.name} is the name of the server's base model. Name the adapter: NAME=PATH.")
+        self.check, self.before = self.server.check(self.check, manifest), self._client.adapters()
+        self._activity = [activity := self._client.activity()]
+        if evidence := self.server.engine.hidden_replicas(urls) or _several_addresses(self.server.url):
+            raise StoppedError(live_rules.several_replicas(evidence))
+        if activity and activity.engines > 1:
+            raise StoppedError(live_rules.several_replicas(f"its metrics show {activity.engines} data-parallel ranks"))
+        if self.previous:
+            self.why_no_switch = self.server.engine.why_no_switch(prefix_cache=not activity or activity.prefix_cache)
+
+    def probe_ids(self) -> list[int]:
+        return ServerTest(self._client, None).probe_ids()
+
+    def try_adapter(self, copies: Copies, copy: Path, scratch: Path, reference: Probe | str) -> None:
+        """Under its versioned name, which no client knows yet."""
+        self._versioned_name, previous = copies.versioned_name, self.previous
+        known = Spelling.of(self.before.get(self._versioned_name, "")).folder
+        self._uses_own_copy = known == self._paths.own_copy
+        if previous and not previous.is_passing:
+            self.is_current = copies.includes(previous.folder) or previous.folder == known
+        self._refuse_missing_folders()
+        self._test = ServerTest(self._client, scratch, loaded_as=lambda: self._load(copy), server_path=self._paths.of)
+        folder = self.check.folder
+        self.check = self.server.test(self._test, self.check.updated(folder=copy), reference).updated(folder=folder)
+        if self._uses_own_copy and self._paths.own_copy:
+            seen = live_rules.server_copy if evidence_of(self.check) == "parity" else live_rules.uncompared_copy
+            self.check = self.check.noting(seen(self._paths.own_copy))
+
+    def _load(self, copy: Path) -> str:
+        if self.is_current:
+            return self.name
+        if self.has_loaded or self._versioned_name in self._client.adapters():  # from an earlier, unfinished run
+            return self._versioned_name
+        self.has_loaded = self.was_sent = True
+        try:
+            self._send(self._versioned_name, self._paths.of(copy))
+        except NotVisibleError:
+            self._load_own_copy(self._paths.of(copy))
+        if not all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS)):
+            self._is_balanced = True
+            raise StoppedError(live_rules.several_replicas("only some of its answers list the adapter after the load"))
+        return self._versioned_name
+
+    def _load_own_copy(self, unseen: str) -> None:
+        with contextlib.suppress(NotVisibleError):
+            if self._paths.own_copy:
+                self._send(self._versioned_name, self._paths.own_copy)
+                self._uses_own_copy = True
+                return
+        raise NotRunError(
+            f"The server cannot see {' or '.join(filter(None, [unseen, self._paths.own_copy]))}.",
+            "Pass a folder that the server shares with --copy-to. If it has another path there, add --server-path.",
+        )
+
+    def _refuse_missing_folders(self) -> None:
+        """Only the server can tell whether a path that is gone here is gone there too."""
+        for name, path in () if self.is_current else self.before.items():
+            if _has_gone(Path(path)) and not name.startswith(TEMPORARY_PREFIX):
+                try:
+                    with self._client.adapter(path, fused_experts=False):
+                        pass
+                except NotVisibleError:
+                    raise StoppedError(live_rules.missing_folder(name, path)) from None
+
+    def begin_switch(self, copy: Path) -> None:
+        """`copy` is a folder that no request has been served from under this name."""
+        listed, path = self._client.adapters(), Spelling(self._paths.of(copy))
+        if self._uses_own_copy and self._paths.own_copy:
+            number = COPY_NAME.fullmatch(copy.name)
+            path = Spelling(self._paths.own_copy, 2 * int((number and number[2]) or 1) - 2)
+            if self.previous and self.previous.folder == path.folder:
+                path = max(path, self.previous.unused)
+        if listed.get(self.name) != self.before.get(self.name):
+            raise NotRunError(f"Something else has just changed {self.name}.", "Name each server once, and try again.")
+        self._activity.append(self._client.activity() if self.previous else None)
+        if len({each.started for each in self._activity if each}) > 1:
+            raise StoppedError(live_rules.several_replicas("its metrics come from more than one process"))
+        self.path = path
+        try:
+            self._send(self.name, str(path.passing if self.previous else path), replace=bool(self.previous))
+        except (HttpError, NotVisibleError) as error:
+            self.path = None if getattr(error, "from_api", True) else path  # vLLM keeps what it had
+            raise
+        if self.previous:
+            self._mark_requests()
+
+    def finish_switch(self) -> None:
+        if self.previous:
+            self._send_when_drained(str(self.path))
+        is_listed = self._client.adapters().get(self.name) == str(self.path)
+        if not (is_listed and self._test.answers_alike(self.check, self.name)):
+            raise StoppedError(live_rules.not_switched(self.name))
+
+    def conclude(self) -> None:
+        """Unload older versioned names. The one that has just been replaced stays, for the clients that ask for it."""
+        if self.previous:
+            self._warn_if_slow(self._versioned_name)
+        for name, path in self.before.items():
+            version, folder = COPY_NAME.fullmatch(name), plain_name(name)
+            is_ours = version and version[1] == self.name and Path(path).name.startswith(folder)
+            is_previous = self.previous and Path(self.previous.folder).name.startswith(folder)
+            if is_ours and not is_previous and name != self._versioned_name:
+                self._client.unload(name)
+
+    def begin_undo(self) -> None:
+        if self.path and self.previous:
+            self._send(self.name, str(self.previous.passing), replace=True)
+        elif self.path:
+            self._client.unload(self.name)
+
+    def finish_undo(self) -> None:
+        """Requests that ran during the switch may have left the new weights in the cache of the old path."""
+        if self.path and (previous := self.previous):
+            self._mark_requests()
+            self._send_when_drained(str(previous if was_idle(*self._activity[1:3]) else previous.unused))
+            self._warn_if_slow(None)
+        self.path = None
+
+    def unload_versioned_name(self) -> None:
+        if self.has_loaded:
+            any(self._client.unload(self._versioned_name) for _ in range(4 * _LISTINGS if self._is_balanced else 1))
+            self.has_loaded = False
+
+    def _send(self, name: str, path: str, *, replace: bool = False) -> None:
+        self._client.load(name, path, fused_experts=self.check.layers.has_fused_experts, replace=replace)
+
+    def _mark_requests(self) -> None:
+        self._test.queue_behind(self.check, self.name)
+        self._activity.append(self._client.activity())
+
+    def _warn_if_slow(self, faster: str | None) -> None:
+        if not self.server.engine.switches_at_full_speed:
+            self.check = self.check.noting(live_rules.slow_after_switch(self.name, faster))
+
+    def _send_when_drained(self, path: str) -> None:
+        if reason := wait_for_requests(self._client, self.name, self._activity[-1], self.server.timeout / 2):
+            self.check = self.check.noting(live_rules.earlier_requests(reason))
+        self._send(self.name, path, replace=True)
+
+
+def _has_gone(folder: Path) -> bool:
+    """From a place that this machine has. A path that is wholly unknown here is likely a container's."""
+    with contextlib.suppress(OSError, ValueError):
+        return folder.is_absolute() and not folder.exists() and any(each.exists() for each in folder.parents[:-1])
+    return False
+
+
+def _several_addresses(url: str) -> str | None:
+    host = urlsplit(url).hostname
+    with contextlib.suppress(OSError, ValueError, DeadlineError):
+        found = within(10, lambda: socket.getaddrinfo(host, None, socket.AF_INET))
+        addresses = {address for *_, (address, *_) in found if not ipaddress.ip_address(address).is_loopback}
+        return f"{host} has {len(addresses)} addresses" if len(addresses) > 1 else None
+    return None

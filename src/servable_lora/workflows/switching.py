@@ -1,0 +1,69 @@
+"""Giving a name that is in use to another adapter, without failing a request. docs/production.md has the reasons.
+
+The prefix cache goes by an adapter's name and by the text of its path. While requests from before the switch are
+running, old and new weights can mix. So the adapter is loaded twice: first under a passing spelling of its path, with
+`/.` at the end, and when those requests have ended, under a spelling that no request has used.
+"""
+
+import re
+import time
+from typing import NamedTuple
+
+from servable_lora.engines.protocol import Activity, Server
+
+UNSEEN_REQUEST_SECONDS = 10.0
+"""How long earlier requests are given on a server that shows no metrics."""
+
+
+class Spelling(NamedTuple):
+    """A path with so many `/.` after it. An odd number is for the middle of a switch."""
+
+    folder: str
+    dots: int = 0
+
+    @classmethod
+    def of(cls, path: str) -> "Spelling":
+        dots = len(re.match(r"(\./)*", path[::-1])[0]) // 2  # type: ignore[index]
+        return cls(path[: len(path) - 2 * dots], dots)
+
+    def __str__(self) -> str:
+        return self.folder + "/." * self.dots * self.folder.startswith("/")  # a Hub id has only one spelling
+
+    @property
+    def is_passing(self) -> bool:
+        return self.dots % 2 == 1
+
+    @property
+    def passing(self) -> "Spelling":
+        return Spelling(self.folder, self.dots + 1 + self.dots % 2)
+
+    @property
+    def unused(self) -> "Spelling":
+        return Spelling(self.folder, self.passing.dots + 1)
+
+
+def wait_for_requests(server: Server, name: str, first: Activity | None, seconds: float) -> str | None:
+    """Until the requests for `name` that were running at `first` have ended. Gives the reason if that is not known.
+
+    Metrics do not tell requests apart. Where they never stop, the wait is for as long as nearly any of them has taken.
+    """
+    if first is None:
+        time.sleep(min(UNSEEN_REQUEST_SECONDS, seconds))
+        return "the server does not show its /metrics"
+    started, now, since = time.monotonic(), first, max(first.batches.values(), default=0.0)
+    while now.in_flight and not any(name not in names and last >= since for names, last in now.batches.items()):
+        waited = time.monotonic() - started
+        if now.finished - first.finished >= first.in_flight and waited >= now.longest_seconds:
+            break
+        if waited >= seconds:
+            return f"requests were still running after {seconds:.3g} s"
+        time.sleep(min(0.05 + waited / 10, 2))
+        now = server.activity() or now
+    return None
+
+
+def was_idle(before: Activity | None, after: Activity | None) -> bool:
+    """Whether our own single request was the only one between the two."""
+    return bool(
+        before and after and not (before.in_flight or after.in_flight) and after.finished <= before.finished + 1
+    )

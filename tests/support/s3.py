@@ -1,0 +1,82 @@
+"""A real S3 server on 127.0.0.1: MinIO."""
+
+import contextlib
+import http.client
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from examples import cpu_vllm
+from tests.support import systems
+
+BUCKET = "adapters"
+_USER, _PASSWORD = "tester", "not-a-secret"
+
+
+@dataclass
+class Storage:
+    port: int
+
+    @property
+    def variables(self):
+        """Without credentials, obstore would ask a cloud's metadata service. Here that too is this server."""
+        url = f"http://127.0.0.1:{self.port}"
+        credentials = {"AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _PASSWORD}
+        return credentials | {"AWS_ENDPOINT_URL": url, "AWS_METADATA_ENDPOINT": url}
+
+    def client(self, url):
+        from obstore.store import S3Store
+
+        settings = {"access_key_id": _USER, "secret_access_key": _PASSWORD, "client_options": {"allow_http": True}}
+        return S3Store.from_url(url, endpoint=f"http://127.0.0.1:{self.port}", **settings)
+
+    def keys(self, url):
+        return sorted(each["path"] for each in self.client(url).list().collect())
+
+    def put_folder(self, folder, url):
+        for path in (each for each in folder.rglob("*") if each.is_file()):
+            self.client(url).put(path.relative_to(folder).as_posix(), path)
+
+
+@contextlib.contextmanager
+def server(folder):
+    (folder / "data" / BUCKET).mkdir(parents=True)
+    running = cpu_vllm.Server(cpu_vllm.free_port(), "/minio/health/cluster")
+    command = [systems.program("minio"), "server", "--address", f"127.0.0.1:{running.port}"]
+    command += ["--certs-dir", folder / "certs", folder / "data"]
+    variables = {"MINIO_ROOT_USER": _USER, "MINIO_ROOT_PASSWORD": _PASSWORD, "MINIO_CI_CD": "1"}
+    variables |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+    with cpu_vllm.running(command, running, cwd=folder, log=folder / "log", **variables):
+        yield Storage(running.port)
+
+
+@contextlib.contextmanager
+def watched(storage):
+    """A proxy that notes each request and the size of its reply. `refuses(method, path)` fails one."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, content = 507, [("Content-Length", "0")], b""
+            if not proxy.refuses(self.command, self.path):
+                with contextlib.closing(http.client.HTTPConnection("127.0.0.1", storage.port)) as connection:
+                    connection.request(self.command, self.path, body, dict(self.headers))
+                    reply = connection.getresponse()
+                    status, headers, content = reply.status, reply.getheaders(), reply.read()
+            proxy.seen.append((self.command, self.path, len(content)))
+            self.send_response_only(status)
+            for name, value in headers:
+                if name != "Transfer-Encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_PUT = do_POST = do_DELETE = do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.url, proxy.seen, proxy.refuses = f"http://127.0.0.1:{proxy.server_port}", [], lambda method, path: False
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
