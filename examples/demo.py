@@ -1,4 +1,4 @@
-"""`make demo`: train with the callback, verify the run, and serve the adapter in a real vLLM."""
+"""`make demo`: train with the callback, verify the run, deploy it to a real vLLM, and audit that server."""
 
 import argparse
 import json
@@ -29,28 +29,37 @@ def main(vllm_python: Path) -> None:
     Path("runs").mkdir(exist_ok=True)
     output = Path("runs", Path(tempfile.mkdtemp(prefix="demo-", dir="runs")).name, "pirate")
 
-    console.rule(f"1/3  Train {MODEL}")
+    console.rule(f"1/4  Train {MODEL}")
     from examples.train_sft import train  # slow to import, so say something first
 
     train(MODEL, str(output), vllm=VLLM_VERSION)
 
-    console.rule(f"2/3  servable-lora verify {output}")
-    subprocess.run([sys.executable, "-m", "servable_lora", "verify", output], check=True)
+    run(console, "2/4", "verify", output)
 
-    console.rule("3/3  Serve it with the manifest's command")
-    argv = json.loads((output / "servable_manifest.json").read_text())["serve"]["argv"]
     log = output.with_name("vllm.log")
-    console.print(f"Starting vLLM {VLLM_VERSION} on the CPU, which takes about a minute (log: {log})")
-    with console.status("Waiting for vLLM"), serving(vllm_python, argv, cwd=output, log=log) as server:
-        rows = [(text, answer(server, MODEL, text), answer(server, output.name, text)) for text in UNSEEN_QUESTIONS]
+    console.print(f"\nStarting vLLM {VLLM_VERSION} on the CPU, without an adapter. It takes a minute (log: {log})")
+    argv = json.loads((output / "servable_manifest.json").read_text())["serve"]["argv"]
+    with serving(vllm_python, argv[: argv.index("--lora-modules")], cwd=output, log=log) as server:
+        url = f"http://127.0.0.1:{server.port}"
+        run(console, "3/4", "deploy", output, "--to", url)
+        show_answers(console, server, output.name)
+        run(console, "4/4", "audit", url)
+    console.print(f"The server is stopped. The adapter is in {output}.")
 
+
+def run(console: Console, step: str, *words: object) -> None:
+    console.rule(f"{step}  servable-lora {' '.join(map(str, words))}")
+    subprocess.run([sys.executable, "-m", "servable_lora", *map(str, words)], check=True)
+
+
+def show_answers(console: Console, server: Server, name: str) -> None:
+    rows = [(text, answer(server, MODEL, text), answer(server, name, text)) for text in UNSEEN_QUESTIONS]
     table = Table("question", "base model", "with the adapter", show_lines=True)
     for row in rows:
         table.add_row(*row)
     console.print(table)
     if any(base == adapted for _, base, adapted in rows):
         sys.exit("The adapter did not change every answer.")
-    console.print(f"The server is stopped. The adapter is in {output}.")
 
 
 if __name__ == "__main__":

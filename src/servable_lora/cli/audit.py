@@ -16,7 +16,7 @@ from servable_lora.cli.render import render
 @options.vllm_args
 @options.as_json
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing if all is well.")
-@options.timeout(60, "For each adapter.")
+@options.timeout(300, "For each adapter.")
 def audit(url: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
     """Check that a running server answers as its adapters were trained.
 

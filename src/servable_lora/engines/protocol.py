@@ -97,6 +97,8 @@ class Activity(NamedTuple):
 class Server(Protocol):
     """A running server. An error status raises `HttpError`, and any other failure `NotRunError`."""
 
+    is_shared: bool
+    """Whether other clients may be using it. A probe then takes a request for each token."""
     left_loaded: bool
     """Whether an adapter could not be unloaded. Its files must then stay, because the server may read them again."""
 

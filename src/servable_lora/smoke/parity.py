@@ -18,6 +18,7 @@ PROBE_TOKENS = 128
 SLOPE_TOLERANCE = 0.1
 CLEAR_SIGNAL = 10  # times the floor
 FLOAT32_FLOOR, HALF_FLOOR = 0.01, 0.25  # two sides that differ by more do not share a base
+EXACT_FLOOR = 1e-3  # only float32 on both sides comes this close
 USUAL_FLOOR = 0.15  # above this, not even an amplified adapter gives a clear signal
 POOLED_UNITS = 3
 

@@ -51,7 +51,9 @@ class Prober:
         """The base model's answer, and whether it is sure that no other client's adapter has changed it."""
         ids, started = probe.token_ids, time.monotonic()
         is_known, base = _key(check, ids) in self._bases, self._base(check, ids)
-        is_exact = len(base) != len(probe.base) or parity.distance(base, probe.base) < 1e-3 * parity.unit(probe)
+        is_exact = len(base) != len(probe.base) or parity.distance(base, probe.base) < parity.EXACT_FLOOR * parity.unit(
+            probe
+        )
         if is_known or is_exact or check.adapter.heads or check.target.keeps_base_requests_apart:
             return base, True
         if not self.server.may_have_run_adapters(time.monotonic() - started):

@@ -56,8 +56,18 @@ class ServerTest(Prober):
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:
         if check.adapter.heads and self.scratch is None:
             return self._without_base(check, probe, None)
+        if self.server.is_shared and probe.task == "generate" and (found := self._exact_on_sample(check, probe)):
+            return SmokeResult("passed", evidence="parity", parity=found)
         base, is_sure = self.base_beside(check, probe)
         return self._compare(check, probe, base) if is_sure else self._without_base(check, probe, base)
+
+    def _exact_on_sample(self, check: Check, probe: Probe) -> Parity | None:
+        """In float32 the probe's beginning can settle it, for a fifteenth of the work. That spares a CPU minutes."""
+        ids, trained = probe.token_ids[: _SAMPLE + 1], (probe.base[:_SAMPLE], probe.trained[:_SAMPLE])
+        if is_quantized(check) or parity.distance(base := self._base(check, ids), trained[0]) >= parity.EXACT_FLOOR:
+            return None
+        found = parity.measure(trained, (base, self._adapted(check, ids, 1.0)), 1.0)
+        return found if found.residual < 0.01 * found.signal and parity.is_clear(found) else None
 
     def _without_base(self, check: Check, probe: Probe, doubtful_base: list[float] | None) -> SmokeResult:
         """Where the base model's answers cannot be had or trusted, the server's rounding noise is not known."""
@@ -119,7 +129,7 @@ class ServerTest(Prober):
     def _effect(
         self, check: Check, ids: tuple[int, ...], why: str, remedy: str, found: Parity | None = None
     ) -> SmokeResult:
-        ids = ids if self.scratch else ids[:REPEATABLE_TOKENS]
+        ids = ids[:REPEATABLE_TOKENS] if self.server.is_shared else ids
         noise = parity.distance(base := self._base(check, ids), self._ask_base(check, ids))
         for gain in (1.0, BLIND_GAIN) if self.scratch or noise > 1e-4 else (1.0,):
             if parity.distance(self._adapted(check, ids, gain), base) > max(3 * noise, 1e-4):

@@ -28,7 +28,7 @@ def audit(
     adapters: StrPath | None = None,
     base: StrPath | None = None,
     vllm_args: str | None = None,
-    timeout: float = 60,
+    timeout: float = 300,
     progress: NamedProgress | None = None,
 ) -> Report:
     """Check each adapter that a running vLLM server lists against its files and its manifest. It needs no torch.

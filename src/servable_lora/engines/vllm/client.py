@@ -28,7 +28,7 @@ class VllmServer:
     def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:
         self._url, self._seconds_left = url.rstrip("/").removesuffix("/v1"), seconds_left
         self._http = HttpClient(self._url, key)
-        self._is_shared, self._reads_prompts = is_shared, not is_shared
+        self.is_shared, self._reads_prompts = is_shared, not is_shared
         self.left_loaded = False
 
     def request(self, route: str, timeout: float = math.inf, **body: Any) -> bytes:
@@ -79,8 +79,8 @@ class VllmServer:
         return None
 
     def may_have_run_adapters(self, seconds: float) -> bool:
-        if not self._is_shared or (activity := self.activity()) is None:
-            return self._is_shared
+        if not self.is_shared or (activity := self.activity()) is None:
+            return self.is_shared
         since = max(activity.batches.values(), default=0.0) - seconds
         return any(names and last > since for names, last in activity.batches.items())
 

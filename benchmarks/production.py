@@ -1,0 +1,76 @@
+"""What a deployment and a bucket cost: python -m benchmarks.production"""
+
+import contextlib
+import io
+import logging
+import os
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import transformers
+
+from benchmarks.measure import seconds, show
+from benchmarks.verify import llama
+from servable_lora import deploy, verify
+from servable_lora.artifacts.manifest import read_manifest
+from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.formats.chat_templates import with_own
+from tests.support import s3, tiny, vllm
+from tests.support.adapters import train_adapter
+
+ROUNDS = 7
+
+
+def deployment(folder: Path) -> None:
+    """On a tiny model, where the server's own work hides the least of ours."""
+    base = tiny.save_base(folder / "base")
+    with contextlib.redirect_stdout(io.StringIO()):
+        adapters = [train_adapter(base, folder / f"run-{n}", 10 + 2 * n)[0].path for n in range(ROUNDS + 1)]
+    with vllm.engine(["vllm", "serve", str(base), "--enable-lora"], folder) as engine:
+        server = DEFAULT_ENGINE.connect(engine.url, None, lambda: 600)
+
+        def bare(adapter: Path) -> None:
+            name, ids = engine.load(adapter), read_manifest(adapter).probe.token_ids[:33]  # enough in float32
+            for model in (str(base), name):
+                server.log_probabilities(model, ids)
+            for chat in with_own(()).values():
+                server.chat_prompt(str(base), chat)
+
+        def switch(adapter: Path) -> None:
+            (row,) = deploy(adapter, to=engine.url, name="pirate").adapters
+            assert (row.verdict, row.evidence, row.server.changed) == ("servable", "parity", True)
+
+        times = [[seconds(partial(each, adapter)) for each in (switch, bare)] for adapter in adapters][1:]
+    ours, floor = map(statistics.median, zip(*times, strict=True))
+    baseline = f"{floor:.2f} s for one load and the requests of parity"
+    show("A switch with parity", f"{ours:.2f} s", baseline, f"{ours / floor:.2f} times", ours <= 3 * floor)
+
+
+def bucket(folder: Path) -> None:
+    adapter = llama(folder, 16, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
+    url, size = f"s3://{s3.BUCKET}/run", 3 * sum(path.stat().st_size for path in adapter.iterdir())
+    with s3.server(folder) as storage, s3.watched(storage) as proxy:
+        for step in range(3):
+            storage.put_folder(adapter, f"{url}/checkpoint-{step}")
+        os.environ.update(storage.variables, AWS_ENDPOINT_URL=proxy.url, SERVABLE_LORA_CACHE=str(folder / "cache"))
+        for what in ("`verify` on a bucket", "The same again"):
+            proxy.seen.clear()
+            assert verify(url).verdict == "servable"
+            read = sum(length for _, path, length in proxy.seen if "list-type" not in path)
+            show(
+                what,
+                f"{read / 1e6:.1f} MB read",
+                f"{size / 1e6:.1f} MB stored",
+                f"{read / size:.2f} times",
+                read <= size,
+            )
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("servable_lora").setLevel(logging.WARNING)
+    for measure in (deployment, bucket):
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(Path(scratch))
