@@ -41,7 +41,7 @@ def files(base, tmp_path_factory):
     """What the examples take for granted."""
     folder = tmp_path_factory.mktemp("docs")
     callback = servable_lora.ServableLoRA(export_dir=folder / "exports/pirate")
-    trainer = tiny.trainer(tiny.lora_model(base, r=32), folder / "runs/pirate", [callback], max_steps=2)
+    trainer = tiny.trainer(tiny.lora_model(base, r=16), folder / "runs/pirate", [callback], max_steps=2)
     trainer.train()
     trainer.save_model()
     for name in ("poet", "sft", "dpo"):
@@ -57,8 +57,23 @@ def workspace(files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work", symlinks=True))
 
 
+def on_real_servers(line, request):
+    """Each example's servers and bucket become those of the tests."""
+    if "http://" in line:
+        engine = request.getfixturevalue("empty_engine")
+        if " audit " in line:
+            engine.load(Path("exports/pirate/latest").resolve())
+        return re.sub(r"http://\S+", engine.url, line)
+    if "s3://" in line:
+        bucket = request.getfixturevalue("bucket")
+        request.getfixturevalue("storage").put_folder(Path("exports/pirate"), f"{bucket}/pirate")
+        return line.replace("s3://adapters", bucket)
+    return line
+
+
 @pytest.mark.parametrize("line", commands())
-def test_a_command(workspace, line):
+def test_a_command(workspace, line, request):
+    line = on_real_servers(line.partition(" > ")[0], request)
     program, *words = shlex.split(line.replace("/opt/vllm/bin/python", str(systems.python_of("vllm"))))
     if program == "pip":  # `test_package.py` installs it
         extras = tomllib.loads((systems.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -85,10 +100,10 @@ def test_a_command(workspace, line):
         words += ["--print"] * (words[0] == "serve" and "--print" not in words)  # `test_serve.py` starts one
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert (program, result.exit_code) == ("servable-lora", 1 if words == ["doctor"] else 0), result.output
-        assert result.output
+        assert result.output or words[-1] == "--quiet"
 
 
-SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\(path, \*", code)]
+SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|url), \*", code)]
 PROGRAMS = [
     code for code in blocks("python") if code not in SIGNATURES and not any(map(code.count, NEED_OTHER_ENVIRONMENTS))
 ]
