@@ -145,6 +145,21 @@ def test_fix_from_a_bucket_into_a_bucket(adapter, storage, bucket):
     assert storage.keys(f"{bucket}/none") == []
 
 
+def test_google_s_protocol(adapter, storage, bucket, proxy, tmp_path, monkeypatch):
+    url = bucket.replace("s3://", "gs://")
+    for name in ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(UsageError, match=r"no credentials were found\. Set GOOGLE"):
+        verify(url)
+    storage.allow_anyone(tmp_path.name)
+    monkeypatch.setenv("GOOGLE_BASE_URL", proxy.url)
+    monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "anything")
+    assert (fix(adapter.path, out=url).verdict, storage.keys(bucket)) == ("servable", FILES)
+    (row,) = verify(url).adapters
+    assert (row.path, torch.equal(downloaded(row).tensors[Q_B], adapter.tensors[Q_B])) == (url, True)
+
+
 def test_a_merged_model_in_a_bucket(adapter, bucket):
     assert fix(adapter.path, out=bucket, merge=True).verdict == verify(bucket).verdict == "servable"
 

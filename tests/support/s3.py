@@ -1,7 +1,10 @@
 """A real S3 server on 127.0.0.1: MinIO."""
 
 import contextlib
+import hashlib
 import http.client
+import json
+import subprocess
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +25,22 @@ class Storage:
         """Without credentials, obstore would ask a cloud's metadata service. Here that too is this server."""
         url = f"http://127.0.0.1:{self.port}"
         credentials = {"AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _PASSWORD}
-        return credentials | {"AWS_ENDPOINT_URL": url, "AWS_METADATA_ENDPOINT": url}
+        metadata = dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], url.removeprefix("http://"))
+        return (
+            credentials
+            | metadata
+            | dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT", "GOOGLE_BASE_URL"], url)
+        )
+
+    def allow_anyone(self, prefix):
+        """Google's XML protocol is close to S3's, but has other signatures."""
+        resources = [f"arn:aws:s3:::{BUCKET}", f"arn:aws:s3:::{BUCKET}/{prefix}/*"]
+        rule = {"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": ["s3:*"], "Resource": resources}
+        policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+        command = ["curl", "--fail", "--silent", "--noproxy", "*", "--request", "PUT", "--data", policy]
+        command += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{_USER}:{_PASSWORD}"]
+        command += ["--header", f"x-amz-content-sha256: {hashlib.sha256(policy.encode()).hexdigest()}"]
+        subprocess.run([*command, f"http://127.0.0.1:{self.port}/{BUCKET}?policy="], check=True)
 
     def client(self, url):
         from obstore.store import S3Store
@@ -60,7 +78,8 @@ def watched(storage):
             status, headers, content = 507, [("Content-Length", "0")], b""
             if not proxy.refuses(self.command, self.path):
                 with contextlib.closing(http.client.HTTPConnection("127.0.0.1", storage.port)) as connection:
-                    connection.request(self.command, self.path, body, dict(self.headers))
+                    sent = {name: value for name, value in self.headers.items() if not value.startswith("Bearer")}
+                    connection.request(self.command, self.path, body, sent)
                     reply = connection.getresponse()
                     status, headers, content = reply.status, reply.getheaders(), reply.read()
             proxy.seen.append((self.command, self.path, len(content)))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 from peft import PeftModel
 
 from examples.cpu_vllm import free_port
-from servable_lora import UsageError, fix, verify
+from servable_lora import UsageError, audit, fix, verify
 from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
 from tests.support import pooling, saved, systems, tiny, vllm
@@ -125,6 +126,26 @@ def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
         assert (report.verdict, report.evidence, report.repairs[0].name) == ("servable", "parity", "stack")
         assert engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_end|>"))
         assert not engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_start|>"))
+
+
+@pytest.mark.sweep
+def test_two_ranks_export_to_a_bucket_and_deploy_the_best_checkpoint(trained, bases, bucket, tmp_path):
+    def run(*entries, **options):
+        words = [*QUICK.split(), f"model_name_or_path={bases['qwen2']}", f"output_dir={tmp_path}/pirate"]
+        words += ["val_size=0.25", "eval_strategy=steps", "eval_steps=2", "metric_for_best_model=loss"]
+        words += [f"servable_lora.{entry}" for entry in entries]
+        ranks = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2", "MASTER_PORT": str(free_port())}
+        return train("configs/llamafactory/qwen2_5_lora_zero3.yaml", words, tmp_path, **ranks, **options)
+
+    assert run("export_dir=s3://absent/run", succeeds=False).count("there is no bucket absent") >= 1
+    assert not list(tmp_path.glob("pirate/checkpoint-*"))
+    argv = verify(trained("qwen2") / "out").adapters[-1].serve.argv
+    with vllm.engine(argv[: argv.index("--lora-modules")], cwd=tmp_path) as engine:
+        log = run(f"export_dir={bucket}", f"deploy_to={engine.url}", LIVE_WEIGHTS=str(tmp_path / "live.pt"))
+        assert f"Deployed {tmp_path}/pirate/checkpoint-4 as pirate" in log
+        saved.assert_holds(Path(engine.adapters()["pirate"]), saved.as_saved(torch.load(tmp_path / "live.pt")))
+        assert {(row.verdict, row.evidence) for row in audit(engine.url).adapters} == {("servable", "parity")}
+    assert [(row.step, row.verdict) for row in verify(bucket).adapters] == [(2, "servable"), (4, "servable")]
 
 
 @pytest.mark.slow
