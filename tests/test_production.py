@@ -152,13 +152,13 @@ class Interrupted:
         return process.returncode
 
 
-@pytest.mark.parametrize("numbers", [[2, 5], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("numbers", [[2, 6], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
 def test_an_interrupt_at_a_load_changes_neither_server(both, trained, tmp_path, numbers):
     before = [each.state() for each in both]
     with contextlib.ExitStack() as stack:
         command = Interrupted(stack, both, trained[1][0], tmp_path)
         for number in numbers:
-            sign = signal.SIGINT if number % 2 else signal.SIGTERM
+            sign = [signal.SIGHUP, signal.SIGTERM, signal.SIGINT][number % 3]
             assert (command.run(number, sign), "is undone" in command.said) == (128 + sign, True), command.said
             assert [each.state() for each in both] == before, number
 
@@ -184,14 +184,15 @@ def test_an_interrupt_at_any_request_changes_neither_server(both, trained, tmp_p
     print(f"Interrupted at each of {number - 1} requests.")
 
 
-@pytest.mark.parametrize("numbers", [[4], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("numbers", [[3], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
 def test_after_a_kill_at_a_load_the_same_command_finishes_the_job(both, trained, tmp_path, numbers):
     for number in numbers:
-        adapter, model = trained[number]
+        (adapter, model), previous = trained[number], both[0].adapters()["pirate"].partition(".")[0]
         with contextlib.ExitStack() as stack:
             command = Interrupted(stack, both, adapter, tmp_path)
             assert command.run(number, signal.SIGKILL) == -signal.SIGKILL
             assert command.run() == 0, command.said
+        assert f"pirate={previous}" in command.said or number == 6  # by then the job was done
         for engine in both:
             assert vllm.is_close(engine.generate("pirate")[0], vllm.generated(model))
             assert not engine.adapters()["pirate"].endswith(".")

@@ -118,6 +118,29 @@ def test_a_failed_upload_keeps_the_local_copy_and_is_tried_again(base, storage, 
     assert bytes(storage.client(bucket).get("latest").bytes()) == b"step-4"
 
 
+def test_a_failed_move_of_latest_is_made_up_for(base, storage, bucket, proxy, tmp_path):
+    proxy.refuses = lambda method, path: method == "PUT" and path.endswith("/latest")
+    trainer = train(base, tmp_path / "run", bucket)
+    proxy.refuses = lambda method, path: False
+    trainer.save_model(tmp_path / "again")
+    assert bytes(storage.client(bucket).get("latest").bytes()) == b"step-4"
+
+
+def test_the_end_of_a_run_tries_a_dead_bucket_once_and_not_for_each_export(base, bucket, proxy, tmp_path):
+    proxy.refuses = lambda method, path: "step-" in path
+    trainer = train(base, tmp_path / "run", bucket)
+    proxy.seen.clear()
+    trainer.save_model()
+    assert {"step-4" in path for _, path, _ in proxy.seen} == {True}
+
+
+def test_a_folder_of_several_runs_is_refused_before_any_download(adapter, storage, bucket, proxy):
+    for name in "ab":
+        storage.put_folder(adapter.path, f"{bucket}/{name}")
+    assert "holds 2 adapters" in CliRunner().invoke(app, ["serve", bucket, "--print"]).stderr
+    assert len(proxy.seen) == 1
+
+
 def test_a_bucket_that_hangs_does_not_hold_up_a_step(base, storage, bucket, proxy, tmp_path):
     last_step, waited = threading.Event(), []
 
@@ -177,6 +200,11 @@ def test_a_server_that_never_answers(bucket, proxy, monkeypatch):
 def test_what_is_not_a_folder_in_a_bucket(url):
     with pytest.raises(UsageError, match="is not a folder in a bucket"):
         ServableLoRA(export_dir=url)
+
+
+def test_a_url_that_has_been_through_pathlib():
+    with pytest.raises(UsageError, match="as text"):
+        ServableLoRA(export_dir=Path("s3://bucket/run"))
 
 
 def test_the_extra_is_named(monkeypatch):

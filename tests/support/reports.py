@@ -1,7 +1,7 @@
 """Reading the reports of `deploy` and `audit`."""
 
-EXPECTED_HERE = ("slow-after-switch", "private-file")
-"""The tests' vLLM gets the first after every switch, and PEFT's own saves get the second."""
+EXPECTED_HERE = ("slow-after-switch", "private-file", "saved-since-start")
+"""For the tests' vLLM, for PEFT's own saves, and for any folder that a test has made."""
 
 
 def rules(report):

@@ -43,7 +43,7 @@ def test_files_that_changed_after_the_load_are_not_asked_about(relay, served):
 
 def test_a_folder_that_was_saved_again_with_its_manifest(base, engine, served):
     train_adapter(base, served.path, strength=13)
-    assert rules(audit(engine.url)) == [["smoke-parity"]]
+    assert [f.rule for f in audit(engine.url).adapters[0].findings] == ["smoke-parity", "saved-since-start"]
 
 
 def test_an_adapter_without_effect_with_a_manifest_and_without(adapter, base, engine, relay, served):
@@ -74,9 +74,12 @@ def test_files_are_found_under_adapters_and_a_server_s_text_leads_nowhere_else(r
         ("/mnt/x/../../../pirate", empty, ["files-not-found"]),
         ("/mnt/\\u0000", empty, ["files-not-found"]),
         ("/mnt/v1/pirate", tmp_path, []),
-        ("/mnt/v1", tmp_path, []),
+        ("/elsewhere/v1", tmp_path, []),
+        ("/elsewhere/pirate/checkpoint-2", tmp_path, ["files-not-found"]),
+        ("/elsewhere/other", served.path, ["files-not-found"]),
     ]:
         relay.edit = lambda route, text, there=there: text.replace(str(served.path), there)
+        relay.seen.clear()
         assert rules(audit(relay.url, adapters=folder)) == [found]
         assert ("pirate" in asked(relay)) == (not found)
 

@@ -79,8 +79,9 @@ def test_the_server_reads_a_copy_that_outlives_the_run_and_its_links(engine, old
 
 
 def test_an_adapter_without_a_manifest_is_compared_with_peft_and_can_then_be_audited(adapter, engine):
-    (row,) = deploy(adapter.configure(use_something_new=True).path, to=engine.url, name="team/x").adapters
-    assert (adapter.outcome()[0], row.verdict, row.evidence) == ("inconclusive", "servable", "parity")
+    assert adapter.configure(use_something_new=True).outcome()[0] == "inconclusive"
+    status, said = command("deploy", f"team/x={adapter.path}", "--to", engine.url)
+    assert (status, "parity check" in said, "team/x" in engine.adapters()) == (0, True, True)
     assert {(each.verdict, each.evidence) for each in audit(engine.url).adapters} == {("servable", "parity")}
 
 
@@ -138,6 +139,35 @@ def test_a_loaded_adapter_whose_folder_is_gone_stops_the_deployment(engine, old,
     assert answers(engine, old[1], "rotated")
 
 
+def test_a_deleted_copy_is_put_back_and_kept(engine, old, tmp_path):
+    (row,) = deploy(old[0].path, to=engine.url).adapters
+    shutil.rmtree(row.server.path)
+    assert deploy(old[0].path, to=engine.url).verdict == verify(row.server.path).verdict == "servable"
+
+
+def test_a_folder_that_was_saved_again_has_nothing_to_go_back_to(engine, relay, old, new):
+    engine.load(old[0].path, "pirate")
+    shutil.copytree(new[0].path, old[0].path, dirs_exist_ok=True)
+    relay.alter = lambda route, body: body.get("model", "").startswith("pirate-") and (503, "busy")
+    assert "It has changed" in command("deploy", old[0].path, "--to", relay.url)[1]
+    report = deploy(old[0].path, to=engine.url)
+    assert (rules(report), report.adapters[0].server.rollback) == ([["overwritten-folder"]], None)
+
+
+def test_a_name_that_ends_in_a_time_is_not_taken_for_a_version(engine, old, new, tmp_path):
+    engine.load(old[0].copy(tmp_path / "pirate-202612280900").path, "pirate-202612280900")
+    deploy(new[0].copy(tmp_path / "pirate-202612290900").path, to=engine.url)
+    deploy(new[0].path, to=engine.url)
+    assert engine.adapters().keys() >= {"pirate", "pirate-202612280900", "pirate-202612290900"}
+
+
+def test_an_old_version_does_not_reuse_a_name_that_was_unloaded(engine, relay, old, new):
+    engine.generate(engine.load(old[0].path, "unloaded"))
+    engine.unload_all()
+    relay.edit = lambda route, text: text.replace("0.32.0", "0.30.0")
+    assert rules(deploy(new[0].path, to=relay.url, name="unloaded")) == [["unsafe-switch"]]
+
+
 def mounted(relay, here, there):
     """The server seems to have the folder `here` at `there`, and no other."""
 
@@ -157,7 +187,13 @@ def test_a_server_that_has_mounted_the_run_somewhere_else(engine, relay, old, ne
     (second,) = deploy(old[0].path, to=relay.url, **options).adapters
     assert answers(engine, old[1])
     assert (command(*second.server.rollback[1:])[0], answers(engine, new[1])) == (0, True)
-    assert audit(relay.url, adapters=tmp_path / "pirate").verdict == "servable"
+
+
+def test_a_folder_that_has_gone_is_noticed_through_a_mount(engine, relay, old, new, tmp_path):
+    engine.load(gone := old[0].copy(tmp_path / "pirate/checkpoint-2").path)
+    shutil.rmtree(gone)
+    mounted(relay, tmp_path / "pirate", "/elsewhere/run")
+    assert rules(deploy(tmp_path / "pirate", to=relay.url, server_path="/elsewhere/run")) == [["missing-folder"]]
 
 
 def test_a_server_that_has_a_copy_of_its_own(engine, relay, old, new, tmp_path):

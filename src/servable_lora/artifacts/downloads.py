@@ -53,7 +53,7 @@ def from_bucket(url: str, *, only_last: bool) -> Path:
             bucket = Bucket(parent) / target
         objects = _published(bucket.objects())
         latest = _step_named(read_small(bucket.download(objects[LATEST]))) if LATEST in objects else None
-        objects = _of_last_step(objects, latest) if only_last else objects
+        objects = _of_one_adapter(bucket, objects, latest) if only_last else objects
         wanted = {name for name in objects if f"/{name}".endswith(_WANTED)}
         for manifest in [name for name in wanted if PurePosixPath(name).name == MANIFEST_FILE]:
             with contextlib.suppress(ReadError):
@@ -97,8 +97,14 @@ def _published(objects: Mapping[str, StoredObject]) -> dict[str, StoredObject]:
     }
 
 
-def _of_last_step(objects: dict[str, StoredObject], latest: str | None) -> dict[str, StoredObject]:
+def _of_one_adapter(bucket: Bucket, objects: dict[str, StoredObject], latest: str | None) -> dict[str, StoredObject]:
     folders = {name.partition("/")[0] for name in objects}
     steps = sorted((name == latest, step, name) for name in folders if (step := step_of(Path(name))) is not None)
-    earlier = {name for *_, name in (steps if folders & set(_ADAPTER_FILES) else steps[:-1])}
-    return {name: stored for name, stored in objects.items() if name.partition("/")[0] not in earlier}
+    if folders & set(_ADAPTER_FILES):
+        folders -= {name for *_, name in steps}
+    elif steps:
+        folders = {steps[-1][-1], LATEST, *TRAINING_LOGS}
+    elif (configs := sorted(name for name in objects if name.endswith(f"/{CONFIG_FILE}")))[1:]:
+        example = f"{bucket}/{configs[-1].partition('/')[0]}"
+        raise UsageError(f"{bucket} holds {len(configs)} adapters. Name one, such as {example}.")
+    return {name: stored for name, stored in objects.items() if name.partition("/")[0] in folders}

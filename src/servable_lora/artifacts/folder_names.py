@@ -1,9 +1,17 @@
 """What a folder's name says, and the name under which its adapter is served."""
 
+import contextlib
+import hashlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from servable_lora.artifacts.adapter import WEIGHTS_FILES
+from servable_lora.artifacts.lora_config import CONFIG_FILE
+from servable_lora.artifacts.manifest import read_manifest
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
+from servable_lora.errors import ReadError
+from servable_lora.formats.scanning import Digest
 
 COPIES_FOLDER = "_deployed"
 """Where `deploy` keeps its copies. Trainer uploads no folder whose name starts with `_`."""
@@ -39,8 +47,20 @@ def name_by_folder(folder: Path) -> str:
 
 
 def name_by_run(folder: Path) -> str:
-    copy = COPY_NAME.fullmatch(folder.name)
-    return plain_name(copy[1]) if copy else name_by_folder(run_folder(folder))
+    return copy_of(folder) or name_by_folder(run_folder(folder))
+
+
+def short_hash(files: Mapping[str, Digest]) -> str:
+    hashes = (files[name].sha256 for name in (CONFIG_FILE, *WEIGHTS_FILES) if name in files)
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()[:12]
+
+
+def copy_of(folder: Path) -> str | None:
+    """If this is a copy that `deploy` has made, its adapter's name. A run's name may end in twelve digits too."""
+    with contextlib.suppress(OSError, ReadError, ValueError):
+        if (copy := COPY_NAME.fullmatch(folder.name)) and (manifest := read_manifest(folder)):
+            return copy[1] if folder.name.startswith(f"{copy[1]}-{short_hash(manifest.files)}") else None
+    return None
 
 
 def plain_name(text: str) -> str:

@@ -215,8 +215,8 @@ class Engine(Target, Protocol):
     def hidden_replicas(self, urls: int) -> str | None:
         """How the given flags show more processes than so many URLs can reach, if they do."""
 
-    def why_no_switch(self, *, prefix_cache: bool) -> str | None:
-        """Why a name that is in use cannot be given to another adapter, if it cannot."""
+    def why_no_switch(self, *, prefix_cache: bool, is_loaded: bool) -> str | None:
+        """Why a name that has been in use cannot be given to another adapter, if it cannot."""
 
     def connect(
         self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool = True

@@ -127,6 +127,28 @@ def server_copy(path: str) -> Problem:
 
 
 @rules.observed("warning")
+def overwritten_folder(name: str, path: str) -> Problem:
+    """The name is served from the very folder that is being deployed, so there is no earlier adapter to go back to."""
+    return Problem(
+        f"The server has loaded {name} from {path} itself. If that has been saved again since, the earlier weights are "
+        "lost at the next load, even if the deployment fails.",
+        Remedy("After a deployment the server reads a copy, and the folder can safely be saved again."),
+    )
+
+
+@rules.observed("note")
+def saved_since_start() -> Problem:
+    """The adapter's folder is not one that never changes, and was written after the server started.
+
+    If that was also after the load, the prefix cache may mix two adapters. No request of `audit` can show that.
+    """
+    return Problem(
+        "Its weights were saved after the server started. If they replaced loaded ones, cached prompts may mix both.",
+        Remedy("Load adapters with `servable-lora deploy`, which gives the server a copy that never changes."),
+    )
+
+
+@rules.observed("warning")
 def slow_after_switch(name: str, versioned_name: str | None) -> Problem:
     """After a switch, vLLM before 0.33 reads the adapter from disk for every generated token, until it is restarted."""
     return Problem(

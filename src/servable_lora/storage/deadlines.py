@@ -17,6 +17,7 @@ class DeadlineError(Exception):
 def in_background(action: Callable[[], T]) -> "futures.Future[T]":
     """On a daemon thread. An executor's threads would keep Python from exiting."""
     future: futures.Future[T] = futures.Future()
+    future.set_running_or_notify_cancel()  # so that nobody can cancel it under the thread
 
     def run() -> None:
         try:

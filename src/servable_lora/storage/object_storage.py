@@ -90,7 +90,7 @@ class Bucket:
     def objects(self, name: str = "") -> dict[str, StoredObject]:
         """Everything under the folder, by its path from there."""
         start = f"{self._key(name)}/".lstrip("/")
-        listed = self._call(lambda client: client.list(start or None).collect(), _LIST_SECONDS)
+        listed = self._call(lambda client: client.list(start or None).collect(), None if name else _LIST_SECONDS)
         found = (StoredObject(e["path"], e["size"], e["e_tag"], e["last_modified"].timestamp()) for e in listed)
         return {each.key.removeprefix(start): each for each in found if each.key.startswith(start)}
 

@@ -11,6 +11,8 @@ StrPath = str | os.PathLike[str]
 
 def expanded(path: StrPath) -> Path:
     """With `~` replaced by the home folder. `Path.expanduser` would raise on an unknown user."""
+    if Path(path).parts[:1] in (("s3:",), ("gs:",)) and not isinstance(path, str):
+        raise UsageError(f"{path} is a Path, which drops a slash of s3:// and gs://. Give a bucket's URL as text.")
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

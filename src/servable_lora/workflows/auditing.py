@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from servable_lora.artifacts.adapter import Adapter, holds_adapter
 from servable_lora.artifacts.discovery import Location, locate_last, look
+from servable_lora.artifacts.folder_names import copy_of, step_of
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.report import AdapterReport, OnServer, Report
 from servable_lora.engines.choice import TargetOptions
@@ -55,7 +56,7 @@ def audit(
         with server.step():
             server.connect()
             listed = {n: path for n, path in server.client.adapters().items() if not n.startswith(TEMPORARY_PREFIX)}
-            test = ServerTest(server.client, None)
+            test, activity = ServerTest(server.client, None), server.client.activity()
     except NotRunError as error:
         return Report((_without_files(server, OnServer(url), failure(error)),))
 
@@ -67,7 +68,10 @@ def audit(
             continue
         if location.folder not in read:  # a deployed adapter has two names
             read[location.folder] = server.check(reader.read_one(location), location.manifest)
-        rows.append(row(_ask(server, test, read[location.folder], name), place))
+        check = _ask(server, test, read[location.folder], name)
+        if activity and activity.started and _may_be_saved_again(check, activity.started):
+            check = check.noting(live_rules.saved_since_start())
+        rows.append(row(check, place))
     return Report(tuple(rows) or (_without_files(server, OnServer(url), live_rules.nothing_served()),))
 
 
@@ -83,6 +87,13 @@ def _ask(server: LiveServer, test: ServerTest, check: Check, name: str) -> Check
         return check.noting(failure(error))
 
 
+def _may_be_saved_again(check: Check, since: float) -> bool:
+    with contextlib.suppress(OSError):
+        if check.adapter.weights_file and not (copy_of(check.folder) or check.folder.name.startswith("step-")):
+            return (check.folder / check.adapter.weights_file).stat().st_mtime > since
+    return False
+
+
 def _without_files(server: LiveServer, place: OnServer, observation: Observation) -> AdapterReport:
     return observed_only(CheckInput(Path(), Adapter(), server.engine).noting(observation), place)
 
@@ -95,14 +106,16 @@ def _find(name: str, path: str, top: Path | None) -> Location | None:
                 found = look(folder, (), None)
                 return found if found.folder == folder else Location(folder, folder, step=found.step)
     with contextlib.suppress(UsageError, ValueError):
-        if top and ".." not in PurePosixPath(name).parts:
+        # Other files must not stand in for a folder that has gone, as an old checkpoint has.
+        may_be_gone = step_of(Path(path)) is not None or os.path.isdir(Path(path).parent)  # noqa: PTH112
+        if top and not may_be_gone and ".." not in PurePosixPath(name).parts:
             found = locate_last(top / name.lstrip("/"), or_checkpoint=False)
             return found if holds_adapter(found.folder) else None
     return None
 
 
 def _candidates(path: str, top: Path | None) -> Iterator[Path]:
-    """Under `top`, ever shorter endings of the server's path. Then that path itself, and last `top`."""
+    """Under `top`, ever shorter endings of the server's path. Then that path itself, and `top` if it has that name."""
     parts = PurePosixPath(path.lstrip("/")).parts
     if top and ".." not in parts:
         yield from (top.joinpath(*parts[start:]) for start in range(min(len(parts), 64)))
@@ -110,5 +123,5 @@ def _candidates(path: str, top: Path | None) -> Iterator[Path]:
         yield Path(path)
     if snapshot := hub.cached(path, None, CONFIG_FILE):
         yield snapshot
-    if top:
+    if top and parts[-1:] in ((), (top.resolve().name,)):
         yield top

@@ -1,6 +1,5 @@
 """The copies that a server is given. It reads an adapter's folder again and again, so that must never change."""
 
-import hashlib
 import itertools
 import os
 import re
@@ -10,8 +9,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from servable_lora.artifacts.folder_names import COPIES_FOLDER, COPY_NAME, is_in_hub_cache, plain_name, run_folder
-from servable_lora.artifacts.lora_config import CONFIG_FILE
+from servable_lora.artifacts.folder_names import (
+    COPIES_FOLDER,
+    copy_of,
+    is_in_hub_cache,
+    plain_name,
+    run_folder,
+    short_hash,
+)
 from servable_lora.artifacts.manifest import MANIFEST_FILE, PUBLISHED_LAST, Manifest, read_manifest, write_manifest
 from servable_lora.engines.protocol import Check
 from servable_lora.formats import tokenizer_files
@@ -24,13 +29,12 @@ from servable_lora.workflows.reporting import manifest_of, report_of
 
 
 def versioned_name(name: str, check: Check) -> str:
-    hashes = (check.adapter.files[file].sha256 for file in (CONFIG_FILE, check.adapter.weights_file or ""))
-    return f"{name}-{hashlib.sha256(''.join(hashes).encode()).hexdigest()[:12]}"
+    return f"{name}-{short_hash(check.adapter.files)}"
 
 
 def usual_place(folder: Path, *, inside_run: bool) -> Path:
     """Beside the run's folder, so that the copies outlive it. A server that mounts only the run needs them inside."""
-    if COPY_NAME.fullmatch(folder.name) and (folder / MANIFEST_FILE).exists():
+    if copy_of(folder):
         return folder.parent
     if url_of(folder) or any(map(is_in_hub_cache, (folder, *folder.parents))):
         return cache_folder() / COPIES_FOLDER
@@ -57,8 +61,9 @@ class Copies(NamedTuple):
 
     def add(self) -> Path:
         """A folder that did not exist before. Raises `OSError`."""
-        temporary.remove_abandoned(self.place)
         source, files = self.check.folder, self.check.adapter.files
+        if not source.name.startswith(temporary.PREFIX):  # as the callback's is, whose process may have ended
+            temporary.remove_abandoned(self.place)
         folder = next(each for each in map(self._folder, itertools.count(1)) if not os.path.lexists(each))
         beside = () if self.check.prompt else (name for name in tokenizer_files.FILES if (source / name).is_file())
         with LocalStore(self.place).publish(folder.name, PUBLISHED_LAST) as stage:

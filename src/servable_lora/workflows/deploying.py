@@ -3,14 +3,11 @@
 import contextlib
 import json
 import os
-import posixpath
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from servable_lora.artifacts.adapter import holds_adapter
 from servable_lora.artifacts.discovery import Location, locate_last
 from servable_lora.artifacts.evidence import Probe
 from servable_lora.artifacts.folder_names import name_by_run
@@ -29,7 +26,8 @@ from servable_lora.workflows import copies
 from servable_lora.workflows.live_server import LiveServer, check_url, failure, may_be_asked, row
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
-from servable_lora.workflows.replica import Replica, ServerPaths, StoppedError
+from servable_lora.workflows.replica import Replica, StoppedError
+from servable_lora.workflows.server_paths import ServerPaths
 
 
 def deploy(
@@ -78,17 +76,16 @@ def deploy(
     folder = check.folder.resolve()
     name = name or name_by_run(folder)
     place = expanded(copy_to).resolve() if copy_to else copies.usual_place(folder, inside_run=bool(server_path))
-    view = _View.of(place if copy_to else path, server_path, location)
-    paths = ServerPaths(view.on_server, None if copy_to else view.own_copy(check.folder))
-    replicas = [Replica(LiveServer(url, options, timeout), check, name, paths) for url in urls]
+    paths = ServerPaths.of(place if copy_to else path, server_path, place if copy_to else location.home)
+    own_copy = paths.on_server(folder) if server_path and not copy_to else None
+    replicas = [Replica(LiveServer(url, options, timeout), check, name, paths, own_copy) for url in urls]
     deployment = _Deployment(replicas, name, place, trust_remote_code)
     deployment.run(location)
 
-    flags = ["--base", str(base)] * bool(base) + ["--vllm-args", shlex.join(options.engine().args or ())] * bool(
-        vllm_args
-    )
+    again = {"--base": base, "--vllm-args": shlex.join(options.engine().args or ())}
+    flags = [word for flag, value in again.items() if value for word in (flag, str(value))]
     commands = RepairCommands(reader, base, None)
-    rows = ((row(each.check, deployment.outcome(each, view, flags)), each.check) for each in replicas)
+    rows = ((row(each.check, deployment.outcome(each, flags)), each.check) for each in replicas)
     return Report(tuple(commands.add_to(report, check) if not check.smoke else report for report, check in rows))
 
 
@@ -108,36 +105,6 @@ def check_destination(
         raise UsageError(f"The copy cannot go to {copy_to!r}. vLLM loads adapters only from folders.")
     check_timeout(timeout)
     return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
-
-
-@dataclass(frozen=True)
-class _View:
-    """A folder of this machine, and its path on the servers."""
-
-    here: Path = Path("/")
-    there: str | None = None
-
-    @classmethod
-    def of(cls, path: StrPath, server_path: StrPath | None, location: Location) -> "_View":
-        if server_path is None:
-            return cls()
-        here, there = expanded(path).absolute(), Path(posixpath.normpath(server_path))
-        if not here.is_dir():  # a file of the adapter, or a download
-            here = location.home.absolute()
-        is_same_link = here.is_symlink() and here.name == there.name
-        return cls(here.parent.resolve() / here.name if is_same_link else here.resolve(), there.as_posix())
-
-    def on_server(self, folder: Path) -> str:
-        if self.there is None:
-            return str(folder)
-        return posixpath.normpath(f"{self.there}/{Path(os.path.relpath(folder, self.here)).as_posix()}")
-
-    def from_server(self, path: str) -> Path:
-        return Path(os.path.normpath(self.here / posixpath.relpath(path, self.there)) if self.there else path)
-
-    def own_copy(self, folder: Path) -> str | None:
-        """For a link such as `latest`, that is its target."""
-        return self.there and self.on_server(folder.resolve())
 
 
 class _FailedError(Exception):
@@ -166,7 +133,8 @@ class _Deployment:
                 replica.check = replica.check.noting(live_rules.not_deployed())
         else:
             for replica in (each for each in self._replicas if each.path):
-                with contextlib.suppress(NotRunError), replica.server.step():
+                # It is done, so an interrupt must not keep the caller from hearing that.
+                with contextlib.suppress(NotRunError, KeyboardInterrupt, SystemExit), replica.server.step():
                     replica.conclude()
 
     def _try(self) -> tuple[copies.Copies, Path]:
@@ -205,9 +173,8 @@ class _Deployment:
         if not behind:
             self._remove_unserved()
             return
-        fresh = (
-            copy if copy in self._unserved else self._add_copy(versions)
-        )  # an earlier one may be in the prefix cache
+        # The prefix cache may know the path of an earlier copy.
+        fresh = copy if copy in self._unserved else self._add_copy(versions)
         self._unserved.remove(fresh)
         self._each(lambda replica: replica.begin_switch(fresh), behind)
         self._each(Replica.finish_switch, behind)
@@ -252,8 +219,8 @@ class _Deployment:
 
     def _remove_unserved(self) -> None:
         """One that a server has loaded stays: a request that is still waiting would read it again."""
-        if not any(replica.was_sent for replica in self._replicas):
-            for copy in self._unserved:
+        for copy in self._unserved:
+            if not any(replica.may_read(copy) for replica in self._replicas):
                 copies.remove(copy)
 
     def _explain_if_not_undone(self, error: BaseException) -> None:
@@ -262,8 +229,8 @@ class _Deployment:
                 f"The deployment was interrupted, and could not be undone on {', '.join(urls)}. Run it again to finish."
             ) from error
 
-    def outcome(self, replica: Replica, view: _View, flags: list[str]) -> OnServer:
-        url, is_changed = replica.server.url, bool(replica.path or replica.has_loaded)
+    def outcome(self, replica: Replica, flags: list[str]) -> OnServer:
+        url, is_changed = replica.server.url, replica.has_changed
         if self._versioned_name is None:
             return OnServer(url, changed=is_changed)
         if replica.is_current:
@@ -271,21 +238,18 @@ class _Deployment:
             return OnServer(url, self._name, replica.before[self._name], listed)
         if replica.path is None:
             return OnServer(url, self._versioned_name, None, self._versioned_name, is_changed)
-        rollback = self._rollback(replica, view, flags)
-        return OnServer(url, self._name, str(replica.path), self._versioned_name, True, rollback)
+        return OnServer(url, self._name, str(replica.path), self._versioned_name, True, self._rollback(replica, flags))
 
-    def _rollback(self, replica: Replica, view: _View, flags: list[str]) -> tuple[str, ...] | None:
+    def _rollback(self, replica: Replica, flags: list[str]) -> tuple[str, ...] | None:
         """One command for all the servers that had the same adapter before."""
-        previous = replica.previous and replica.previous.folder
-        alike = [each for each in self._replicas if (each.previous and each.previous.folder) == previous]
-        if previous is None:
-            requests = [each.server.client.unload_request(self._name) for each in alike]
+        if replica.previous is None:
+            requests = [each.server.client.unload_request(self._name) for each in self._replicas if not each.previous]
             body = json.dumps(requests[0][1])
             return ("curl", "-H", "Content-Type: application/json", "-d", body, *(url for url, _ in requests))
-        if not previous or "\0" in previous or (replica.path and Path(previous).name == Path(replica.path.folder).name):
+        if not (there := replica.replaced) or "\0" in there:
             return None
-        here = view.from_server(previous) if previous.startswith("/") else Path(previous)
-        with contextlib.suppress(OSError):
-            here = here if holds_adapter(here) else Path(previous)
-        words = ["servable-lora", "deploy", f"{self._name}={here}", *(w for e in alike for w in ("--to", e.server.url))]
-        return (*words, *["--server-path", previous] * (str(here) != previous and previous.startswith("/")), *flags)
+        here = replica.paths.from_server(there)
+        here = here if os.path.isdir(here) else Path(there)  # noqa: PTH112
+        servers = (word for each in self._replicas if each.replaced == there for word in ("--to", each.server.url))
+        mount = ["--server-path", there] * (here != Path(there))
+        return ("servable-lora", "deploy", f"{self._name}={here}", *servers, *mount, *flags)

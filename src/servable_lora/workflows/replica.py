@@ -3,13 +3,12 @@
 import contextlib
 import ipaddress
 import socket
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from servable_lora.artifacts.adapter import read_adapter
 from servable_lora.artifacts.evidence import Probe
-from servable_lora.artifacts.folder_names import COPY_NAME, plain_name
+from servable_lora.artifacts.folder_names import COPY_NAME, copy_of, plain_name
 from servable_lora.artifacts.manifest import Manifest
 from servable_lora.engines.protocol import TEMPORARY_PREFIX, Activity, Check
 from servable_lora.errors import HttpError, NotRunError, NotVisibleError, UsageError
@@ -20,17 +19,10 @@ from servable_lora.smoke.server_test import ServerTest
 from servable_lora.storage.deadlines import DeadlineError, within
 from servable_lora.workflows.copies import Copies
 from servable_lora.workflows.live_server import LiveServer
+from servable_lora.workflows.server_paths import ServerPaths
 from servable_lora.workflows.switching import Spelling, wait_for_requests, was_idle
 
 _LISTINGS = 12  # a load balancer that picks at random from two replicas goes unnoticed once in 4,096 times
-
-
-class ServerPaths(NamedTuple):
-    """How the servers see this machine's folders."""
-
-    of: Callable[[Path], str]
-    own_copy: str | None
-    """Where they have the adapter, if it turns out that they do not share our folders."""
 
 
 class StoppedError(Exception):
@@ -39,20 +31,21 @@ class StoppedError(Exception):
 
 
 class Replica:
-    def __init__(self, server: LiveServer, check: Check, name: str, paths: ServerPaths) -> None:
-        self.server, self.check, self.name = server, check, name
-        self._client, self._paths = server.client, paths
+    def __init__(self, server: LiveServer, check: Check, name: str, paths: ServerPaths, own_copy: str | None) -> None:
+        """`own_copy` is where the server has the adapter, if it turns out not to share our folders."""
+        self.server, self.check, self.name, self.paths = server, check, name, paths
+        self._client, self._own_copy = server.client, own_copy
         self.before: dict[str, str] = {}
         """Its adapters, as they were at the start."""
         self.path: Spelling | None = None
         """What `name` has been given, or is being given."""
         self.is_current = False
         """Whether `name` already meant this adapter."""
-        self.has_loaded = False
-        """Whether the versioned name is of our making."""
-        self.was_sent = False
+        self.replaced: str | None = None
+        """The folder of the adapter to go back to."""
         self.why_no_switch: str | None = None
         self._versioned_name, self._uses_own_copy, self._is_balanced = "", False, False
+        self._has_loaded = self._was_sent = self._is_overwritten = False
         self._activity: list[Activity | None] = []
         """As it was at the start, just before the switch, and after each load that has replaced an adapter."""
         self._test: ServerTest
@@ -60,6 +53,13 @@ class Replica:
     @property
     def previous(self) -> Spelling | None:
         return Spelling.of(self.before[self.name]) if self.name in self.before else None
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.path or self._has_loaded or (self._is_overwritten and self._was_sent))
+
+    def may_read(self, copy: Path) -> bool:
+        return self._was_sent or any(Spelling.of(p).folder == self.paths.on_server(copy) for p in self.before.values())
 
     def inspect(self, manifest: Manifest | None, urls: int) -> None:
         """It changes nothing."""
@@ -72,8 +72,9 @@ class Replica:
             raise StoppedError(live_rules.several_replicas(evidence))
         if activity and activity.engines > 1:
             raise StoppedError(live_rules.several_replicas(f"its metrics show {activity.engines} data-parallel ranks"))
-        if self.previous:
-            self.why_no_switch = self.server.engine.why_no_switch(prefix_cache=not activity or activity.prefix_cache)
+        if self.previous or (activity and any(self.name in names for names in activity.batches)):
+            prefix_cache, is_loaded = not activity or activity.prefix_cache, self.previous is not None
+            self.why_no_switch = self.server.engine.why_no_switch(prefix_cache=prefix_cache, is_loaded=is_loaded)
 
     def probe_ids(self) -> list[int]:
         return ServerTest(self._client, None).probe_ids()
@@ -82,27 +83,51 @@ class Replica:
         """Under its versioned name, which no client knows yet."""
         self._versioned_name, previous = copies.versioned_name, self.previous
         known = Spelling.of(self.before.get(self._versioned_name, "")).folder
-        self._uses_own_copy = known == self._paths.own_copy
+        self._uses_own_copy = known == self._own_copy
         if previous and not previous.is_passing:
             self.is_current = copies.includes(previous.folder) or previous.folder == known
         self._refuse_missing_folders()
-        self._test = ServerTest(self._client, scratch, loaded_as=lambda: self._load(copy), server_path=self._paths.of)
+        if previous and not self.is_current:
+            self._find_replaced(previous.folder, copies)
+        self._test = ServerTest(
+            self._client, scratch, loaded_as=lambda: self._load(copy), server_path=self.paths.on_server
+        )
         folder = self.check.folder
         self.check = self.server.test(self._test, self.check.updated(folder=copy), reference).updated(folder=folder)
-        if self._uses_own_copy and self._paths.own_copy:
+        if self._uses_own_copy and self._own_copy:
             seen = live_rules.server_copy if evidence_of(self.check) == "parity" else live_rules.uncompared_copy
-            self.check = self.check.noting(seen(self._paths.own_copy))
+            self.check = self.check.noting(seen(self._own_copy))
+
+    def _find_replaced(self, folder: str, copies: Copies) -> None:
+        if copies.includes(folder):  # from an earlier, unfinished run
+            self.replaced = next(reversed(self._other_versions().values()), None)
+        elif "\0" not in folder and self.paths.from_server(folder).resolve() == self.check.folder.resolve():
+            self._is_overwritten = True
+            self.check = self.check.noting(live_rules.overwritten_folder(self.name, folder))
+        else:
+            self.replaced = folder
+
+    def _other_versions(self) -> dict[str, str]:
+        """The versioned names of earlier deployments, with their folders."""
+        return {
+            name: path
+            for name, path in self.before.items()
+            if name != self._versioned_name
+            and name.rpartition("-")[0] == self.name
+            and Path(path).name.startswith(plain_name(name))
+            and copy_of(self.paths.from_server(path)) == plain_name(self.name)
+        }
 
     def _load(self, copy: Path) -> str:
         if self.is_current:
             return self.name
-        if self.has_loaded or self._versioned_name in self._client.adapters():  # from an earlier, unfinished run
+        if self._has_loaded or self._versioned_name in self._client.adapters():  # from an earlier, unfinished run
             return self._versioned_name
-        self.has_loaded = self.was_sent = True
+        self._has_loaded = self._was_sent = True
         try:
-            self._send(self._versioned_name, self._paths.of(copy))
+            self._send(self._versioned_name, self.paths.on_server(copy))
         except NotVisibleError:
-            self._load_own_copy(self._paths.of(copy))
+            self._load_own_copy(self.paths.on_server(copy))
         if not all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS)):
             self._is_balanced = True
             raise StoppedError(live_rules.several_replicas("only some of its answers list the adapter after the load"))
@@ -110,19 +135,19 @@ class Replica:
 
     def _load_own_copy(self, unseen: str) -> None:
         with contextlib.suppress(NotVisibleError):
-            if self._paths.own_copy:
-                self._send(self._versioned_name, self._paths.own_copy)
+            if self._own_copy:
+                self._send(self._versioned_name, self._own_copy)
                 self._uses_own_copy = True
                 return
         raise NotRunError(
-            f"The server cannot see {' or '.join(filter(None, [unseen, self._paths.own_copy]))}.",
+            f"The server cannot see {' or '.join(filter(None, [unseen, self._own_copy]))}.",
             "Pass a folder that the server shares with --copy-to. If it has another path there, add --server-path.",
         )
 
     def _refuse_missing_folders(self) -> None:
         """Only the server can tell whether a path that is gone here is gone there too."""
-        for name, path in () if self.is_current else self.before.items():
-            if _has_gone(Path(path)) and not name.startswith(TEMPORARY_PREFIX):
+        for name, path in self.before.items():
+            if self.paths.may_have_gone(path) and not name.startswith(TEMPORARY_PREFIX):
                 try:
                     with self._client.adapter(path, fused_experts=False):
                         pass
@@ -131,10 +156,10 @@ class Replica:
 
     def begin_switch(self, copy: Path) -> None:
         """`copy` is a folder that no request has been served from under this name."""
-        listed, path = self._client.adapters(), Spelling(self._paths.of(copy))
-        if self._uses_own_copy and self._paths.own_copy:
+        listed, path = self._client.adapters(), Spelling(self.paths.on_server(copy))
+        if self._uses_own_copy and self._own_copy:
             number = COPY_NAME.fullmatch(copy.name)
-            path = Spelling(self._paths.own_copy, 2 * int((number and number[2]) or 1) - 2)
+            path = Spelling(self._own_copy, 2 * int((number and number[2]) or 1) - 2)
             if self.previous and self.previous.folder == path.folder:
                 path = max(path, self.previous.unused)
         if listed.get(self.name) != self.before.get(self.name):
@@ -162,11 +187,8 @@ class Replica:
         """Unload older versioned names. The one that has just been replaced stays, for the clients that ask for it."""
         if self.previous:
             self._warn_if_slow(self._versioned_name)
-        for name, path in self.before.items():
-            version, folder = COPY_NAME.fullmatch(name), plain_name(name)
-            is_ours = version and version[1] == self.name and Path(path).name.startswith(folder)
-            is_previous = self.previous and Path(self.previous.folder).name.startswith(folder)
-            if is_ours and not is_previous and name != self._versioned_name:
+        for name in self._other_versions():
+            if not Path(self.replaced or "").name.startswith(plain_name(name)):
                 self._client.unload(name)
 
     def begin_undo(self) -> None:
@@ -184,12 +206,16 @@ class Replica:
         self.path = None
 
     def unload_versioned_name(self) -> None:
-        if self.has_loaded:
+        if self._has_loaded:
             any(self._client.unload(self._versioned_name) for _ in range(4 * _LISTINGS if self._is_balanced else 1))
-            self.has_loaded = False
+            self._has_loaded = False
 
     def _send(self, name: str, path: str, *, replace: bool = False) -> None:
-        self._client.load(name, path, fused_experts=self.check.layers.has_fused_experts, replace=replace)
+        check, folder = self.check, Spelling.of(path).folder
+        if check.base and check.base.experts and self.previous and folder == self.previous.folder:
+            old = read_adapter(self.paths.from_server(folder))  # its experts may be in the other layout
+            check = check.updated(adapter=old) if old.config and old.tensors else check
+        self._client.load(name, path, fused_experts=check.layers.has_fused_experts, replace=replace)
 
     def _mark_requests(self) -> None:
         self._test.queue_behind(self.check, self.name)
@@ -203,13 +229,6 @@ class Replica:
         if reason := wait_for_requests(self._client, self.name, self._activity[-1], self.server.timeout / 2):
             self.check = self.check.noting(live_rules.earlier_requests(reason))
         self._send(self.name, path, replace=True)
-
-
-def _has_gone(folder: Path) -> bool:
-    """From a place that this machine has. A path that is wholly unknown here is likely a container's."""
-    with contextlib.suppress(OSError, ValueError):
-        return folder.is_absolute() and not folder.exists() and any(each.exists() for each in folder.parents[:-1])
-    return False
 
 
 def _several_addresses(url: str) -> str | None:

@@ -14,6 +14,7 @@ from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check, Container, Engine
 from servable_lora.errors import UsageError
 from servable_lora.formats.scanning import digest
+from servable_lora.storage.object_storage import is_url
 from servable_lora.text import shell_command
 from servable_lora.workflows.prompts import with_prompts
 from servable_lora.workflows.reading import NamedProgress, Reader
@@ -88,7 +89,8 @@ def _on_server(check: Check, engine: Engine, given: Engine) -> Check:
 
 def split_name(word: str) -> tuple[str | None, str]:
     name, equals, path = word.partition("=")
-    return (name, path) if equals and name and "/" not in name and not os.path.lexists(word) else (None, word)
+    is_name = "/" not in name or (not is_url(word) and (os.path.lexists(path) or is_url(path)))
+    return (name, path) if equals and name and is_name and not os.path.lexists(word) else (None, word)
 
 
 def _check_one_base(checks: Sequence[Check]) -> None:

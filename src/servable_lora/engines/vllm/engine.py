@@ -80,8 +80,8 @@ class Vllm(VllmTarget):
             return f"--data-parallel-size is {self.flags.data_parallel}, which is more than the URLs"
         return None
 
-    def why_no_switch(self, *, prefix_cache: bool) -> str | None:
-        if not self.loads_in_place:
+    def why_no_switch(self, *, prefix_cache: bool, is_loaded: bool) -> str | None:
+        if is_loaded and not self.loads_in_place:
             return f"{self} cannot replace an adapter without failing requests"
         if prefix_cache and not self.caches_by_path:
             return f"the prefix cache of {self} would go on answering with the old weights"

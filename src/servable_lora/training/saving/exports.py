@@ -40,7 +40,8 @@ class Exports:
         self._uploads = Background()
         self._uploaded: dict[Path, str] = {}
         """Each local export's name in the bucket."""
-        self._failed: dict[Path, SavedAdapter] = {}
+        self._missing: dict[Path, SavedAdapter] = {}
+        self._is_ending = False
 
     def check_bucket(self) -> str | None:
         """Why nothing can be uploaded, if that is so."""
@@ -75,9 +76,12 @@ class Exports:
                 with store.publish(name, PUBLISHED_LAST) as folder:
                     copy_served_files(saved.check.folder, saved.manifest, folder)
 
-            saved = saved._replace(export=store.root / _publish(store, saved, write))
+            saved = saved._replace(export=store.root / (name := _publish(store, saved, write)))
+            if saved.report.verdict == "servable":
+                with log_failure(f"point {store.root / LATEST} to {name}"):  # some file systems have no links
+                    store.link(LATEST, name)
             if isinstance(self._destination, Bucket):
-                self._uploads.add(f"upload {saved.export}", partial(self._upload, saved))
+                self._uploads.add(f"upload {saved.export}", partial(self._upload_in_turn, saved))
         return saved
 
     def update(self, saved: Sequence[SavedAdapter]) -> None:
@@ -85,15 +89,15 @@ class Exports:
         exported = {each.export: each for each in saved if each.export and each.export.is_dir()}
         for parent in {folder.parent for folder in exported}:
             siblings = {folder: each for folder, each in exported.items() if folder.parent == parent}
-            _update(
-                LocalStore(parent), {f.name: each for f, each in siblings.items()}, (parent / LATEST).resolve().name
-            )
+            by_name = {folder.name: each for folder, each in siblings.items()}
+            _update(LocalStore(parent), by_name, (parent / LATEST).resolve().name)
             if isinstance(self._destination, Bucket):
                 self._uploads.add("update the manifests in the bucket", partial(self._update_bucket, siblings))
 
     def wait(self, seconds: float) -> None:
-        """When training has ended. A failed upload is tried once more."""
+        """When training has ended. Failed uploads are tried once more, the newest first, until one fails again."""
         if isinstance(self._destination, Bucket):
+            self._is_ending = True
             self._uploads.add("upload the exports", self._try_again)
             if not self._uploads.wait(min(seconds, UPLOAD_SECONDS)):
                 logger.error(
@@ -104,38 +108,38 @@ class Exports:
         assert isinstance(self._destination, Bucket)
         return self._destination if export.parent == self._folder else self._destination / export.parent.name
 
-    def _upload(self, saved: SavedAdapter, *, moves_latest: bool = True) -> None:
-        folder = saved.export
-        assert folder is not None
-        bucket = self._bucket_for(folder)
-        self._failed.pop(folder, None)
-        try:
-            write = partial(bucket.upload, folder, last=PUBLISHED_LAST)
-            self._uploaded[folder] = _publish(bucket, saved, write, moves_latest=moves_latest)
-        except OSError as error:
-            self._failed[folder] = saved
-            logger.error("An upload failed, and training is not affected. The export is kept in %s. %s", folder, error)
+    def _upload_in_turn(self, saved: SavedAdapter) -> None:
+        assert saved.export is not None
+        self._missing[saved.export] = saved
+        if not self._is_ending:
+            self._upload(saved.export)
 
     def _try_again(self) -> None:
-        for folder, saved in list(self._failed.items()):
-            self._upload(saved, moves_latest=folder == folder.with_name(LATEST).resolve())
+        all(map(self._upload, list(reversed(self._missing))))
+
+    def _upload(self, folder: Path) -> bool:
+        bucket, saved = self._bucket_for(folder), self._missing[folder]
+        try:
+            name = self._uploaded[folder] = _publish(bucket, saved, partial(bucket.upload, folder, last=PUBLISHED_LAST))
+            link = folder.with_name(LATEST)  # which a smoke test may have moved back
+            is_newest = not (self._is_ending and link.is_symlink()) or link.resolve() == folder
+            if saved.report.verdict == "servable" and is_newest:
+                bucket.link(LATEST, name)
+        except OSError as error:
+            logger.error("An upload failed, and training is not affected. The export is kept in %s. %s", folder, error)
+            return False
+        del self._missing[folder]
+        return True
 
     def _update_bucket(self, siblings: dict[Path, SavedAdapter]) -> None:
         bucket = self._bucket_for(next(iter(siblings)))
         uploaded = {self._uploaded[folder]: each for folder, each in siblings.items() if folder in self._uploaded}
-        self._failed |= {folder: each for folder, each in siblings.items() if folder in self._failed}
-        _update(bucket, uploaded, (bucket.read(LATEST) or b"").decode(errors="replace"))
+        self._missing |= {folder: each for folder, each in siblings.items() if folder in self._missing}
+        if uploaded:
+            _update(bucket, uploaded, (bucket.read(LATEST) or b"").decode(errors="replace"))
 
 
-def _publish(store: Store, saved: SavedAdapter, write: Callable[[str], None], *, moves_latest: bool = True) -> str:
-    name = _free_or_same_name(store, saved, write)
-    if saved.report.verdict == "servable" and moves_latest:
-        with log_failure(f"point {LATEST} to {name}"):  # some file systems have no links
-            store.link(LATEST, name)
-    return name
-
-
-def _free_or_same_name(store: Store, saved: SavedAdapter, write: Callable[[str], None]) -> str:
+def _publish(store: Store, saved: SavedAdapter, write: Callable[[str], None]) -> str:
     """A step can be saved with other weights again: after resuming, by another run, or at the user's call."""
 
     def name(number: int) -> str:
