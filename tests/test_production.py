@@ -224,3 +224,19 @@ def test_the_resolver_serves_a_run_s_export_from_a_bucket_and_refuses_a_broken_o
     assert "refuses broken: unmatched-module" in log
     assert "refuses wide: missing-flag" in log
     assert list(second.adapters()) == ["pirate", "pirate/step-1"]
+
+
+@pytest.mark.sweep
+def test_a_server_in_bfloat16_with_the_resolver_on_a_folder(base, trained, tmp_path):
+    (weak, _), (strong, model) = train_adapter(base, tmp_path / "weak", 0.2), trained[10]
+    strong.copy(tmp_path / "served/strong")
+    variables = {"SERVABLE_LORA_ADAPTERS": str(tmp_path / "served"), "SERVABLE_LORA_CACHE": str(tmp_path / "cache")}
+    command = ["vllm", "serve", str(base), "--enable-lora", "--dtype", "bfloat16"]
+    with vllm.engine(command, tmp_path, **variables) as engine:
+        assert engine.error("strong", tiny.log_probabilities(model)) < 0.05
+        (row,) = deploy(weak.path, to=engine.url, name="strong").adapters
+        assert (row.verdict, row.evidence, row.smoke.parity.gain > 10) == ("servable", "parity", True)
+        assert engine.error("strong", tiny.log_probabilities(model)) > 0.9
+        assert [row.verdict for row in audit(engine.url).adapters] == ["servable"] * 2
+        assert deploy(strong.path, to=engine.url, name="strong").verdict == "servable"
+        assert engine.error("strong", tiny.log_probabilities(model)) < 0.05

@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer import losses, modules
 
 from servable_lora import ServableLoRA, verify
 from tests.support import pooling, saved, tiny, vllm
+from tests.support.reports import assert_switches_and_passes_an_audit
 
 TEXT = "The sky is blue."
 
@@ -61,3 +62,4 @@ def test_the_serve_command_gives_the_trained_vector(trained, tmp_path):
         chat = [{"role": "user", "content": TEXT}]
         assert error("checkpoint-4", messages=chat) < 1e-3 * error(engine.base, messages=chat)
         assert error("checkpoint-4", input=TEXT) > 0.1
+        assert_switches_and_passes_an_audit(output / "checkpoint-4", engine, "checkpoint-4", tmp_path)

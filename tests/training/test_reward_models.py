@@ -17,6 +17,7 @@ from servable_lora.smoke.parity import PROBE_TEXT
 from tests.support import pooling, saved, tiny, vllm
 from tests.support.adapters import Folder
 from tests.support.pooling import HEAD
+from tests.support.reports import assert_switches_and_passes_an_audit
 
 
 def reward_trainer(base, output, **settings):
@@ -141,4 +142,6 @@ def test_the_serve_command_gives_the_trained_score_and_vllm_rejects_what_peft_sa
         with pytest.raises(urllib.error.HTTPError):
             engine.load(output)
         reply = json.loads(engine.server.request("/classify", model=output.name, input=ids))
-    assert reply["data"][0]["probs"] == pytest.approx([score], abs=1e-3)
+        assert reply["data"][0]["probs"] == pytest.approx([score], abs=1e-3)
+        assert_switches_and_passes_an_audit(output, engine, output.name, tmp_path)
+        assert json.loads(engine.server.request("/classify", model=output.name, input=ids))["data"] == reply["data"]

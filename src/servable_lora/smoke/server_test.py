@@ -1,6 +1,7 @@
 """Testing one adapter on a running server."""
 
 import contextlib
+import functools
 import re
 
 from servable_lora.artifacts.base_lookup import has_same_name
@@ -129,10 +130,15 @@ class ServerTest(Prober):
     def _effect(
         self, check: Check, ids: tuple[int, ...], why: str, remedy: str, found: Parity | None = None
     ) -> SmokeResult:
-        ids = ids[:REPEATABLE_TOKENS] if self.server.is_shared else ids
-        noise = parity.distance(base := self._base(check, ids), self._ask_base(check, ids))
-        for gain in (1.0, BLIND_GAIN) if self.scratch or noise > 1e-4 else (1.0,):
-            if parity.distance(self._adapted(check, ids, gain), base) > max(3 * noise, 1e-4):
+        @functools.cache
+        def noise(text: tuple[int, ...]) -> float:
+            return parity.distance(self._base(check, text), self._ask_base(check, text))
+
+        first = ids[:REPEATABLE_TOKENS] if self.server.is_shared else ids
+        may_amplify = self.scratch or noise(first) > 1e-4  # without copies, the attempt says why there is no result
+        for text, gain in dict.fromkeys([(first, 1.0), (ids, 1.0), *[(ids, BLIND_GAIN)] * bool(may_amplify)]):
+            least = max(3 * noise(text), 1e-4)
+            if parity.distance(self._adapted(check, text, gain), self._base(check, text)) > least:
                 detail = f"The adapter changes the server's output, but was not compared with the trained model: {why}."
                 return SmokeResult("passed", detail, remedy, "effect", found)
         return SmokeResult("no-effect", "On the server, the adapter has no effect.", _LOOK, "effect", found)

@@ -34,6 +34,8 @@ class TrainingRun:
         task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
         self.exports = Exports(options.export_dir, Path(info.args.output_dir)) if options.export_dir else None
         self.deployer = Deployer(info, options.deployment, options.target) if options.deployment else None
+        self.probes_checkpoints = bool(options.smoke or (self.deployer and self.deployer.follows_best))
+        """The same on every rank."""
         self.probes = None
         if task and (options.smoke or options.probe or self.deployer):
             self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards, task)
@@ -68,11 +70,6 @@ class TrainingRun:
         self.recent = [each for each in self.recent if each.report.step == self.info.state.best_global_step] + saved
         if self.smoke:
             self.smoke.add_checkpoint(saved)
-
-    @property
-    def probes_checkpoints(self) -> bool:
-        """The same on every rank."""
-        return bool(self.smoke or (self.deployer and self.deployer.follows_best))
 
     def deploy(self, saved: SavedAdapter, *, is_checkpoint: bool) -> None:
         """A checkpoint, if it is the best so far. After training, the first save that has the final weights."""
