@@ -71,7 +71,9 @@ def on_real_servers(line, request):
     return line
 
 
-@pytest.mark.parametrize("line", commands())
+@pytest.mark.parametrize(
+    "line", [pytest.param(line, marks=[pytest.mark.sweep] * ("--smoke engine" in line)) for line in commands()]
+)
 def test_a_command(workspace, line, request):
     line = on_real_servers(line.partition(" > ")[0], request)
     program, *words = shlex.split(line.replace("/opt/vllm/bin/python", str(systems.python_of("vllm"))))

@@ -62,7 +62,7 @@ def test_verify_works_as_installed(adapter, tmp_path, source, python, resolution
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.sweep)])
 def test_the_yaml_entry_and_the_callback_work_as_installed(base, tmp_path, source):
     venv = tmp_path / "venv"
     succeed("uv", "venv", "--python", python_of("llamafactory"), venv)

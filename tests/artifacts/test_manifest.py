@@ -132,6 +132,7 @@ def test_an_embedding_copy_cannot_be_compared_without_the_base(base, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_its_command_serves_the_trained_model_after_a_move(tmp_path):
     base = tiny.save_base(tmp_path / "base", tie_word_embeddings=True)
     model = tiny.lora_model(base, r=24, target_modules=["embed_tokens", "lm_head", "q_proj", "down_proj"])

@@ -93,7 +93,8 @@ def test_three_adapters_of_different_ranks_answer_through_one_server(base, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("interface", ["llm", pytest.param("async", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("interface", ["llm", "async"])
 def test_the_offline_example_answers_as_the_trained_model(base, tmp_path, interface):
     model = as_if_trained(tiny.lora_model(base, r=32)).eval()
     model.save_pretrained(adapter := Folder(tmp_path / "adapter").path)

@@ -95,6 +95,7 @@ def test_what_the_files_do_not_determine_is_refused(adapter, tmp_path, fields):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_vllm_serves_it_with_the_trained_tokenizer_template_and_stop_token(tmp_path):
     base = in_float32(zoo.save("llama", tmp_path / "base"))
     want = trained(base, tmp_path / "adapter", resize=260, modules_to_save=BOTH, use_dora=True)

@@ -144,7 +144,7 @@ def chat_template(base, output, kind, with_callback):
 
 def slow_smoke_test(base, output, mode):
     """Every request is answered well within the timeout. Another process group is less patient than the default."""
-    with servers.serving(servers.slow_vllm(base, 0.3)) as url:
+    with servers.serving(servers.slow_vllm(base, 2.4)) as url:
         trainer = build(base, output, mode, [ServableLoRA(smoke=url)], ddp_timeout=45, max_steps=2)
         impatient = dist.new_group(timeout=datetime.timedelta(seconds=9))
         started = time.monotonic()
