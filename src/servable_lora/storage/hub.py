@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import huggingface_hub  # its parts are slow to import, and it imports them on first use
 
 from servable_lora.errors import ReadError
-from servable_lora.storage.deadlines import DeadlineError, in_background, within
+from servable_lora.storage.deadlines import DeadlineError, in_background, in_parallel, within
 
 ANSWER_SECONDS = 20
 SLOWEST_BYTES_PER_SECOND = 100_000
@@ -130,8 +130,7 @@ def fetch_starts(name: str, snapshot: Path, sizes: Sequence[tuple[RemoteTensor, 
 
 
 def _in_parallel(requests: Sequence[Callable[[], T]]) -> list[T]:
-    batches = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
-    return [within(ANSWER_SECONDS, each.result) for batch in batches for each in [in_background(r) for r in batch]]
+    return in_parallel([partial(within, ANSWER_SECONDS, request) for request in requests], _AT_ONCE, grace=0)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,8 @@ def keep_probe(training: TrainingRun, probe: Probe | None) -> None:
     if (probes := training.probes) is None:
         return
     probes.keep_final(probe, training.current_weights())
+    if training.probes_checkpoints and not training.deployer:  # each has its own, so none needs to be read
+        return
     for old in training.recent:
         weights = next(iter(old.parents), old.check.folder) / SAFETENSORS_FILE
         if old.name == probes.adapter and weights.is_file() and probes.final(partial(load_file, weights)):
