@@ -4,8 +4,10 @@ import ast
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import servable_lora
-from servable_lora.engines.choice import RULES
+from servable_lora.engines.choice import rules_by_name
 
 ROOT = Path(servable_lora.__file__).parent
 LAYERS = [
@@ -46,9 +48,10 @@ def test_imports_point_down():
         assert [name for name in imports(path) if LAYERS.index(name.partition(".")[0]) < own] == [], path
 
 
-def test_only_the_choice_of_engine_imports_from_vllm_s_package():
-    importers = {path for path in MODULES if any(name.startswith("engines.vllm") for name in imports(path))}
-    assert {str(path) for path in importers if path.parts[:2] != ("engines", "vllm")} == {"engines/choice.py"}
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_only_the_choice_of_engine_imports_from_an_engine_s_package(engine):
+    importers = {path for path in MODULES if any(name.startswith(f"engines.{engine}") for name in imports(path))}
+    assert {str(path) for path in importers if path.parts[:2] != ("engines", engine)} == {"engines/choice.py"}
 
 
 def test_scripts_for_other_interpreters_import_nothing_from_the_package():
@@ -62,8 +65,12 @@ def test_rule_names_are_text_only_among_the_rules():
     for path, tree in MODULES.items():
         if "rules" not in path.parts and path.name != "known_errors.py":
             texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-            assert texts & RULES.keys() <= ({"expert-layout"} if path == Path("repair/experts.py") else set()), path
+            assert texts & rules_by_name().keys() <= (
+                {"expert-layout"} if path == Path("repair/experts.py") else set()
+            ), path
 
 
-def test_no_file_name_occurs_twice():
-    assert [name for name, count in Counter(path.name for path in MODULES).items() if count > 1] == ["__init__.py"]
+@pytest.mark.parametrize("other_engine", ["vllm", "sglang"])
+def test_no_file_name_occurs_twice_but_in_the_packages_of_two_engines(other_engine):
+    names = Counter(path.name for path in MODULES if other_engine not in path.parts)
+    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]

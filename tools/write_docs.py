@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from servable_lora.artifacts.manifest import json_schema
-from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines.choice import all_engines
 
 INTRODUCTION = """\
 # Rules
@@ -15,12 +15,15 @@ INTRODUCTION = """\
 An **error** makes an adapter not servable. An **unchecked** rule makes the verdict inconclusive: its findings have
 the severity `warning` and `"unchecked": true`. A **warning** changes only the exit status under `--strict`. Errors
 marked **stops preflight** have no remedy by a flag or an exact repair. Rule names are stable.
+
+Where vLLM and SGLang each have a rule of one name, it is listed twice.
 """
 
 
 def rule_reference() -> str:
     parts = [INTRODUCTION]
-    for rules in DEFAULT_ENGINE.rule_groups:
+    groups = [group for engine in all_engines() for group in engine.rule_groups]
+    for rules in (group for group in groups if group is next(each for each in groups if each.title == group.title)):
         parts.append(f"## {rules.title}\n")
         for rule in rules:
             parts.append(f"### `{rule.name}`\n\n*{rule.label}.* {rule.explanation}\n")

@@ -19,7 +19,12 @@ TEXT = {
     "qwen3-tied": {"tie_word_embeddings": True},
     "mistral": {},
     "gemma": {"tie_word_embeddings": True},
-    "gemma2": {"tie_word_embeddings": True, "attn_logit_softcapping": None, "query_pre_attn_scalar": 32},
+    "gemma2": {
+        "tie_word_embeddings": True,
+        "attn_logit_softcapping": None,
+        "query_pre_attn_scalar": 32,
+        "hidden_act": "gelu_pytorch_tanh",  # published configs have it, and SGLang reads it
+    },
     "gemma3_text": {"tie_word_embeddings": True, "query_pre_attn_scalar": 32},
     "gemma4_text": {
         "tie_word_embeddings": True,

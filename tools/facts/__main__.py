@@ -20,9 +20,11 @@ import meta_model
 meta_model.prepare()
 
 import vllm
+from vllm.entrypoints.cli import serve
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_lora
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tools.facts import configs, flags, layouts, store
 
@@ -52,7 +54,7 @@ def describe(architecture: str, folder: Path) -> dict[str, Any]:
 
 def main(output: str, *chosen: str) -> None:
     file = Path(output, f"{vllm.__version__.partition('+')[0]}.json")
-    flags.write(Path(output, "flags", file.name))
+    flags.write(serve.make_arg_parser(FlexibleArgumentParser()), Path(output, "flags", file.name))
     facts = store.read(file)["architectures"]
     names = [name for name in chosen or [*registry.ModelRegistry.models, *UNREGISTERED] if not name.startswith("--")]
     if "--missing" in chosen:
@@ -60,7 +62,7 @@ def main(output: str, *chosen: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = scratch
         facts |= {name: describe(name, Path(scratch, name)) for name in sorted(set(names))}
-    store.write(file, sorted(QUANTIZATION_METHODS), facts)
+    store.write(file, facts, quantizations=sorted(QUANTIZATION_METHODS))
     counts = [sum(bool(known.get(key)) for known in facts.values()) for key in ("lora", "layout")]
     print(f"vLLM {vllm.__version__}: {len(facts)} architectures, {counts[0]} with LoRA, {counts[1]} built")
 

@@ -1,20 +1,20 @@
-"""Reading the flags of `vllm serve` from its own argument parser. `engines/vllm/records.py` has their form."""
+"""Reading a server's flags from its own argument parser. `engines/command_line.py` has their form.
+
+python -m tools.facts.flags FOLDER      records those of the installed SGLang
+"""
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
-from vllm.entrypoints.cli import serve
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-
-def write(path: Path) -> None:
-    parser = serve.make_arg_parser(FlexibleArgumentParser())
+def write(parser: argparse.ArgumentParser, path: Path) -> None:
     actions = [action for action in parser._actions if action.option_strings and action.dest != "help"]
     flags = dict(sorted(_describe(parser, action) for action in actions))
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(flag)}" for name, flag in flags.items())
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"{{\n{lines}\n}}\n")
 
 
@@ -36,3 +36,11 @@ def _describe(parser: argparse.ArgumentParser, action: argparse.Action) -> tuple
 def _sets(parser: argparse.ArgumentParser, action: argparse.Action, spelling: str) -> bool:
     action(parser, parsed := argparse.Namespace(), [], spelling)
     return bool(getattr(parsed, action.dest))
+
+
+if __name__ == "__main__":
+    import sglang
+    from sglang.srt.server_args import ServerArgs
+
+    ServerArgs.add_cli_args(own := argparse.ArgumentParser())
+    write(own, Path(sys.argv[1], "flags", f"{sglang.__version__}.json"))

@@ -9,6 +9,7 @@ def read(file: Path) -> dict[str, Any]:
     return json.loads(file.read_text()) if file.exists() else {"architectures": {}}
 
 
-def write(file: Path, quantizations: list[str], architectures: dict[str, Any]) -> None:
+def write(file: Path, architectures: dict[str, Any], **others: Any) -> None:
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(known)}" for name, known in sorted(architectures.items()))
-    file.write_text(f'{{"quantizations": {json.dumps(quantizations)},\n"architectures": {{\n{lines}\n}}}}\n')
+    first = "".join(f"{json.dumps(name)}: {json.dumps(value)},\n" for name, value in others.items())
+    file.write_text(f'{{{first}"architectures": {{\n{lines}\n}}}}\n')

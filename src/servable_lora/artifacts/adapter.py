@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from servable_lora.artifacts import keys
-from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig, NotLoraError, decode_config
+from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig, NotLoraError, parse_config
 from servable_lora.errors import ReadError, SystemReadError
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.scanning import Digest, Progress, Tensor, digest, scan
-from servable_lora.formats.small_files import folder_error, read_small, unreadable
+from servable_lora.formats.small_files import decode_object, folder_error, read_small, unreadable
 from servable_lora.formats.tokenizer_files import Tokenizer, read_tokenizer
 from servable_lora.storage import temporary
 
@@ -88,6 +88,8 @@ class Adapter:
     is_pissa_helper: bool = False
     folder_error: str | None = None
     """Why the folder as a whole cannot be checked."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The config as it is written."""
 
     @cached_property
     def pairs(self) -> list[LoraPair]:
@@ -200,7 +202,8 @@ def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | Non
     if name == CONFIG_FILE:
         raw = read_small(path)
         adapter.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())
-        adapter.config = decode_config(raw)
+        adapter.fields = decode_object(raw, CONFIG_FILE)
+        adapter.config = parse_config(adapter.fields)
     elif name in WEIGHTS_FILES:
         adapter.tensors, adapter.files[name] = scan(path, progress)
     else:

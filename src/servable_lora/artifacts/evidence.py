@@ -68,6 +68,8 @@ class SmokeResult(msgspec.Struct, frozen=True):
     """The version that ran."""
     same_prompts: bool = False
     """Whether the server turned the recorded conversations into the token ids of training."""
+    sglang: str | None = None
+    """In place of `vllm`, if it ran on SGLang."""
 
 
 class Repair(msgspec.Struct, frozen=True):

@@ -35,6 +35,8 @@ class Conversion(Enum):
     FOLD_SCALES = "gives all modules one rank and one alpha, and rescales lora_B to match"
     EXPERT_LAYOUT = "rewrites the LoRA weights of the experts in a supported layout"
     FILL_EXPERTS = "adds zeros for the missing weights"
+    FILL_PROJECTIONS = "adds zeros for the missing projections"
+    LIST_TARGETS = "lists the adapter's modules in target_modules"
     DROP_COPIES = "removes the full weights if training did not change them"
     DROP_ZERO = "removes these all-zero tensors"
     REBALANCE = "rescales lora_A and lora_B so that both fit in float16"

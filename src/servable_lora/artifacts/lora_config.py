@@ -11,7 +11,6 @@ import msgspec
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.patterns import Patterns
 from servable_lora.errors import ReadError
-from servable_lora.formats.small_files import decode_object
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -110,10 +109,6 @@ IRRELEVANT_FIELDS = {
     *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's settings for training
 }
 _LIKE_A_VARIANT = re.compile(r"use_.+|.+_config")  # as PEFT names them, so that a new one is not converted either
-
-
-def decode_config(raw: bytes) -> LoraConfig:
-    return parse_config(decode_object(raw, CONFIG_FILE))
 
 
 def parse_config(fields: Mapping[str, Any]) -> LoraConfig:

@@ -26,12 +26,23 @@ PUBLISHED_LAST = ("config.json", CONFIG_FILE, MANIFEST_FILE)
 
 
 class TargetRecord(msgspec.Struct, frozen=True):
-    """The server that the verdict is for."""
+    """The vLLM server that the verdict is for."""
 
     vllm: str
     source: VersionSource
     args: tuple[str, ...] | None
     cpu_build: bool = False
+
+
+class SglangRecord(msgspec.Struct, frozen=True):
+    """The SGLang server that the adapter was checked for, and what was found for it."""
+
+    version: str
+    source: VersionSource
+    args: tuple[str, ...] | None
+    verdict: Verdict
+    serve: Serve | None
+    smoke: SmokeResult | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,6 +74,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     base_weights: WeightComparison | None = None
     """How `fingerprint` compared with the files of `base`."""
     fingerprint: Fingerprint = {}
+    sglang: SglangRecord | None = None
+    only_sglang: bool = False
+    """Whether vLLM was left out. Otherwise `verdict` and `findings` are for both engines, and the rest for vLLM."""
 
 
 class _Versioned(msgspec.Struct):
@@ -81,6 +95,8 @@ def decode_manifest(content: bytes) -> Manifest:
             raise ReadError(f"{MANIFEST_FILE} has format {version}, which needs a later release of servable-lora")
         manifest = msgspec.json.decode(content, type=Manifest)
         parse_version(manifest.target.vllm)
+        if manifest.sglang:
+            parse_version(manifest.sglang.version)
     except (msgspec.DecodeError, UsageError, RecursionError, UnicodeError) as error:
         raise ReadError(f"{MANIFEST_FILE} is not a valid manifest ({error})") from error
     for inner in map(PurePosixPath, [manifest.adapter_path, *manifest.files]):

@@ -47,6 +47,7 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     """The conversations for which vLLM gives other tokens than training did, even with `flags`."""
     date: str | None = None
     """The day on which the prompts were rendered, if the template puts that into them."""
+    stop_token_id: int | None = None
 
 
 def ids_digest(ids: Sequence[int]) -> str:
@@ -62,6 +63,8 @@ class PromptOptions(NamedTuple):
     variables: Mapping[str, Any] = {}
     unchecked: tuple[str, ...] = ()
     """Further flags that can change a prompt."""
+    stop_ids: tuple[int, ...] = ()
+    """Further tokens at which it stops."""
 
 
 class PromptComparison(NamedTuple):

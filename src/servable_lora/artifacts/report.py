@@ -44,7 +44,7 @@ class AdapterReport(msgspec.Struct, frozen=True):
     path: str
     verdict: Verdict
     target: str
-    """The vLLM version that the verdict is for."""
+    """The version of `engine` that the verdict is for."""
     evidence: Evidence
     findings: tuple[Finding, ...]
     serve: Serve | None

@@ -15,11 +15,13 @@ def installed_version(distribution: str) -> str:
     return metadata.version(distribution)
 
 
-def parse_version(text: str) -> Version:
+def parse_version(text: str, engine: str = "vLLM", example: str = "0.35.0") -> Version:
     try:
         version = Version(text) if isinstance(text, str) else None
     except InvalidVersion:
         version = None
     if version is None or len(version.release) < 2:
-        raise UsageError(f'{text!r} is not a vLLM version. Give it as text, such as "0.35.0".')
+        raise UsageError(
+            f'{text!r} is not a{"n" * (engine[0] == "S")} {engine} version. Give it as text, such as "{example}".'
+        )
     return Version(f"{version}.0") if str(version) == f"{version.major}.{version.minor}" else version

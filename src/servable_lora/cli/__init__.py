@@ -48,7 +48,7 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="servable-lora", message="%(prog)s %(version)s")
 def app() -> None:
-    """Check that vLLM serves a LoRA adapter as it was trained.
+    """Check that vLLM or SGLang serves a LoRA adapter as it was trained.
 
     \b
     Examples:

@@ -14,13 +14,14 @@ from servable_lora.cli.render import render
 @click.option("--adapters", type=options.PATH, metavar="DIR", help="Where this machine has the server's adapters.")
 @options.base
 @options.vllm_args
+@options.sglang_args
 @options.as_json
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing if all is well.")
 @options.timeout(300, "For each adapter.")
 def audit(url: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
     """Check that a running server answers as its adapters were trained.
 
-    It loads and unloads nothing. A key goes in VLLM_API_KEY. Exits as `verify` does.
+    It loads and unloads nothing. A key goes in VLLM_API_KEY or SGLANG_API_KEY. Exits as `verify` does.
 
     \b
     Examples:

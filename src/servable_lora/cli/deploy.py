@@ -18,14 +18,15 @@ from servable_lora.workflows.serving import split_name
 @click.option("--copy-to", type=options.PATH, metavar="DIR", help="The folder for the copy that the servers read.")
 @options.base
 @options.vllm_args
+@options.sglang_args
 @options.as_json
 @options.timeout(600, "For each step on each server.")
 @options.trust_remote_code
 def deploy(word: str, as_json: bool, **arguments: Any) -> None:
     """Try an adapter on running servers, and then give it its name.
 
-    On any failure, every server answers as it did before. A key goes in VLLM_API_KEY. Exits 0 only if NAME now means
-    this adapter on every server, and otherwise as `verify` does.
+    On any failure, every server answers as it did before. Exits 0 only if NAME now means this adapter on every server,
+    and otherwise as `verify` does. A key goes in VLLM_API_KEY, or in SGLANG_API_KEY and SGLANG_ADMIN_API_KEY.
 
     \b
     Examples:

@@ -32,6 +32,8 @@ class _SeveralAfterStack(click.Command):
 @options.base
 @options.vllm
 @options.vllm_args
+@options.sglang
+@options.sglang_args
 @click.option("--merge", is_flag=True, help="Write a full model instead of an adapter.")
 @click.option("--dtype", metavar="TYPE", help="The merged model's type, such as float32. Default: the base model's.")
 @click.option("--stack", type=PATH, metavar="EARLIER...", multiple=True, help="Adapters merged before this training.")

@@ -7,7 +7,7 @@ import re
 import sys
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from servable_lora.smoke.host_checks import Check
 
 _MARKS = {"servable": ("✓", "green"), "unservable": ("✗", "red"), "inconclusive": ("?", "yellow")}
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _PLAIN_MARKS = {"✓": "+", "✗": "x"}
 _LABELS = {"error": "", "warning": "Warning: ", "note": "Note: "}
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
@@ -64,12 +65,17 @@ def render(report: Report, *, as_json: bool = False, quiet: bool = False, strict
 
 def render_next_steps(report: Report) -> None:
     """The commands that repair the last adapter and serve the last servable one, each on one line for copying."""
-    console, last = _console(), report.adapters[-1]
-    servable = next((adapter for adapter in reversed(report.adapters) if adapter.serve), last)
-    repair = next((finding.fix for finding in last.findings if finding.fix), None)
-    for verb, adapter, argv in [("Repair", last, repair), ("Serve", servable, servable.serve and servable.serve.argv)]:
-        if argv:
-            _command(console, f"{verb} {printable(adapter.path) if report.adapters[1:] else 'it'} with:", argv)
+    console, rows = _console(), report.adapters
+    is_alone, last = len(rows) == len({row.engine for row in rows}), rows[-1]
+    if repair := next((f.fix for row in rows[::-1] if row.path == last.path for f in row.findings if f.fix), None):
+        _command(console, f"Repair {'it' if is_alone else printable(last.path)} with:", repair)
+    for row in {row.engine: row for row in rows if row.serve}.values():
+        assert row.serve is not None
+        _command(console, f"Serve {'it' if is_alone else printable(row.path)} with:", argv := row.serve.argv)
+        if row.engine == "sglang" and "--lora-paths" in argv:
+            base = argv[argv.index("--served-model-name" if "--served-model-name" in argv else "--model-path") + 1]
+            model = printable(f"{base}:{argv[argv.index('--lora-paths') + 1].partition('=')[0]}")
+            console.print(f'A request must have "model": "{model}". Otherwise the base model answers.', soft_wrap=True)
 
 
 def render_deployment(report: Report) -> None:
@@ -105,7 +111,7 @@ def _alike(adapters: Iterable[AdapterReport]) -> Iterable[list[AdapterReport]]:
     groups = defaultdict(list)
     for adapter in (adapter for adapter in adapters if adapter.findings):
         gist = ((f.rule, f.remedy if f.tensors else f.message) for f in adapter.findings)
-        groups[re.sub(r"\d+", "", repr(list(gist)))].append(adapter)
+        groups[adapter.engine, re.sub(r"\d+", "", repr(list(gist)))].append(adapter)
     return groups.values()
 
 
@@ -115,15 +121,18 @@ def _mark(console: Console, mark: str, colour: str) -> Text:
 
 def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
     """A row stays one line, for grep. A narrow terminal loses the columns that matter least."""
-    rows = [[Text(heading, "bold") for heading in ("", "adapter", "step", "verdict", "vLLM", "findings")]]
+    names = {_ENGINES[adapter.engine] for adapter in adapters}
+    engine = "engine" if len(names) != 1 else next(iter(names))
+    rows = [[Text(heading, "bold") for heading in ("", "adapter", "step", "verdict", engine, "findings")]]
     for adapter in adapters:
         mark, colour = _MARKS[adapter.verdict]
         step, rules = adapter.step, ", ".join(dict.fromkeys(finding.rule for finding in adapter.findings))
         cells = [_title(adapter), "" if step is None else str(step), VERDICT_WORDS[adapter.verdict]]
-        rows.append([_mark(console, mark, colour), *map(Text, [*cells, adapter.target, rules])])
+        version = f"{_ENGINES[adapter.engine]} " * (len(names) > 1) + adapter.target
+        rows.append([_mark(console, mark, colour), *map(Text, [*cells, version, rules])])
         rows[-1][3].stylize(colour)
     widths = {column: max(row[column].cell_len for row in rows) for column in range(6)}
-    for column in (4, 2, 5):
+    for column in (2, 5) if len(names) > 1 else (4, 2, 5):
         if console.is_terminal and sum(widths.values()) + 2 * len(widths) - 2 > console.width:
             del widths[column]
     for row in rows if adapters else ():
@@ -135,7 +144,9 @@ def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
 
 
 def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterReport] = ()) -> None:
-    verdict = f"{VERDICT_WORDS[adapter.verdict]} on vLLM {adapter.target} ({adapter.evidence} check)"
+    verdict = (
+        f"{VERDICT_WORDS[adapter.verdict]} on {_ENGINES[adapter.engine]} {adapter.target} ({adapter.evidence} check)"
+    )
     mark, path = _mark(console, *_MARKS[adapter.verdict]), (_title(adapter), "bold")
     console.print(Text.assemble(mark, " ", path, "  ", verdict), soft_wrap=True)
     rows = [(Text(f"  {repair.name}", "green"), f"Repair: {repair.detail}", "") for repair in adapter.repairs]
@@ -171,9 +182,12 @@ def render_checks(checks: Sequence["Check"]) -> None:
     _hanging(console, [(_mark(console, *marks[c.status]) + f" {c.name}", c.detail, c.remedy) for c in checks])
 
 
-def render_rule(rule: Rule) -> None:
-    paragraphs = (" ".join(paragraph.split()) for paragraph in rule.explanation.split("\n\n"))
-    _console().print(Text.assemble((rule.name, "bold"), f" ({rule.label})"), *paragraphs, sep="\n\n")
+def render_rule(by_engine: Mapping[str, Rule]) -> None:
+    alike = len({rule.function for rule in by_engine.values()}) == 1
+    for number, (engine, rule) in enumerate(list(by_engine.items())[: 1 if alike else None]):
+        paragraphs = (" ".join(paragraph.split()) for paragraph in rule.explanation.split("\n\n"))
+        label = f" ({rule.label}){'' if alike else f' on {engine}'}"
+        _console().print(Text.assemble("\n" * number, (rule.name, "bold"), label), *paragraphs, sep="\n\n")
 
 
 def render_causes(causes: Sequence[KnownError]) -> None:

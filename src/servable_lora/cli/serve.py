@@ -12,8 +12,9 @@ from servable_lora.artifacts.folder_names import name_by_folder, name_by_run
 from servable_lora.cli import options
 from servable_lora.cli.render import render_findings
 from servable_lora.cli.terminal import progress_bar, say
-from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
+from servable_lora.engines.choice import TargetOptions, newest
 from servable_lora.errors import NotRunError, UsageError
+from servable_lora.rules.conventions import conventions
 from servable_lora.smoke.settings import find_python
 from servable_lora.text import shell_command
 from servable_lora.workflows.serving import ServePlan, plan_serving
@@ -24,45 +25,58 @@ from servable_lora.workflows.serving import ServePlan, plan_serving
 @options.base
 @options.vllm
 @options.vllm_python
+@options.sglang
+@options.sglang_python
 @click.option("--print", "only_print", is_flag=True, help="Print the command and a request, and run nothing.")
 @click.option(
     "--format",
     "form",
     type=click.Choice(["shell", "json", "compose", "kubernetes"]),
     default="shell",
-    help="What --print writes. All but shell are for vLLM's official image.",
+    help="What --print writes. All but shell are for the engine's official image.",
 )
 def serve(
-    words: tuple[str, ...], base: str | None, vllm: str | None, vllm_python: str | None, only_print: bool, form: str
+    words: tuple[str, ...],
+    base: str | None,
+    vllm: str | None,
+    vllm_python: str | None,
+    sglang: str | None,
+    sglang_python: str | None,
+    only_print: bool,
+    form: str,
 ) -> None:
-    """Verify adapters, work out vLLM's flags, and serve them.
+    """Verify adapters, work out the server's flags, and serve them.
 
-    The adapters share one base. A training run's folder stands for its last adapter. FLAGS go to vLLM.
+    The adapters share one base. A training run's folder stands for its last adapter. FLAGS go to the server.
 
     \b
     Examples:
       servable-lora serve runs/pirate --print
       servable-lora serve pirate=runs/pirate poet=runs/poet --print -- --port 9000
       servable-lora serve runs/pirate --print --format compose
+      servable-lora serve runs/pirate --sglang 1.0.1 --print
     """
     from servable_lora.smoke.children import find_installation
 
     if form != "shell" and not only_print:
         raise UsageError("--format is for what is printed. Add --print.")
     split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
+    if (sglang or sglang_python) and (vllm or vllm_python):
+        raise UsageError("A server has one engine. Pass the options of vLLM or those of SGLang.")
+    key, python = ("sglang", sglang_python) if sglang or sglang_python else ("vllm", vllm_python)
     with progress_bar() as progress:
         installed = None
         try:
-            installed = find_installation(find_python(vllm_python))
+            installed = find_installation(find_python(python), key)
         except NotRunError as error:
-            if vllm_python or not (only_print or shutil.which("vllm")):
+            if python or not (only_print or shutil.which(key)):
                 raise UsageError(
-                    f"{error.detail} Pass a Python that has it with --vllm-python, or add --print."
+                    f"{error.detail} Pass a Python that has it with --{key}-python, or add --print."
                 ) from None
-        target = TargetOptions.of(vllm, None)
+        target = TargetOptions.of(vllm, None, sglang)
         target = target.with_installation(installed) if installed else target
         if form != "shell":  # the image is for GPUs
-            target = dataclasses.replace(target, is_cpu_build=False)
+            target = target.with_engine(dataclasses.replace(target.each[0], is_cpu_build=False))
         naming = name_by_folder if form == "shell" else name_by_run
         found = plan_serving(words[:split], words[split:], base, target, progress, naming)
     render_findings(found.report)
@@ -72,13 +86,11 @@ def serve(
         sys.exit(found.report.exit_code())
     if only_print:
         click.echo(shell_command(found.shown) if form == "shell" else _for_a_container(found, form))
-        say(
-            f"To use an adapter, a request must give the adapter's name as its model:\n  {_request(found)}",
-            always=True,
-        )
+        what = "the adapter's name" if found.models == found.names else "BASE:NAME, and not the name alone,"
+        say(f"To use an adapter, a request must give {what} as its model:\n  {_request(found, key)}", always=True)
         return
     say(shell_command(found.shown), always=True)
-    command = DEFAULT_ENGINE.command_in(installed, found.argv) if installed else list(found.argv)
+    command = newest(key).command_in(installed, found.argv) if installed else list(found.argv)
     os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
 
 
@@ -88,12 +100,14 @@ def _for_a_container(found: ServePlan, form: str) -> str:
     assert found.container is not None
     container = found.container()
     if form == "json":
-        return json.dumps({"names": found.names, "argv": found.shown, "container": container._asdict()}, indent=2)
+        content = {"names": found.names, "models": found.models, "argv": found.shown, "container": container._asdict()}
+        return json.dumps(content, indent=2)
     return (handover.compose if form == "compose" else handover.kubernetes)(container, found.names).rstrip()
 
 
-def _request(found: ServePlan) -> str:
-    port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else "8000"
-    body = json.dumps({"model": found.names[0], "messages": [{"role": "user", "content": "Hello"}]})
+def _request(found: ServePlan, key: str) -> str:
+    usual = conventions(newest(key)).default_port
+    port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else usual
+    body = json.dumps({"model": found.models[0], "messages": [{"role": "user", "content": "Hello"}]})
     url = f"http://127.0.0.1:{port}/v1/chat/completions"
     return shell_command(["curl", url, "-H", "Content-Type: application/json", "-d", body])

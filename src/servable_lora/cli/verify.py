@@ -18,14 +18,17 @@ from servable_lora.workflows import verification
 @options.base
 @options.vllm
 @options.vllm_args
+@options.sglang
+@options.sglang_args
 @options.as_json
 @click.option("--quiet", "-q", is_flag=True, help="Show only the adapters that have a warning or an error.")
 @click.option("--strict", is_flag=True, help="Exit 1 on a warning.")
-@click.option("--smoke", metavar="loader|engine|URL", help="Also try it in a real vLLM. A key goes in VLLM_API_KEY.")
+@click.option("--smoke", metavar="loader|engine|URL", help="Also try it in a real engine, or in a running one.")
 @options.vllm_python
+@options.sglang_python
 @click.option("--devices", metavar="0,1", help="The engine's GPUs. Default: the freest.")
 @click.option("--gpu-memory", type=float, metavar="SHARE", help="The engine's share of each. Default: what it needs.")
-@options.timeout(Smoke.timeout, "For vLLM's start, and for the test of each adapter.")
+@options.timeout(Smoke.timeout, "For the engine's start, and for the test of each adapter.")
 @options.trust_remote_code
 def verify(
     paths: tuple[str, ...],
@@ -34,6 +37,7 @@ def verify(
     strict: bool,
     smoke: str | None,
     vllm_python: str | None,
+    sglang_python: str | None,
     devices: str | None,
     gpu_memory: float | None,
     timeout: float,
@@ -50,16 +54,24 @@ def verify(
       servable-lora verify runs/pirate
       servable-lora verify runs/pirate --vllm 0.32 --quiet --strict
       servable-lora verify runs/pirate --vllm-args "--enable-lora --max-lora-rank 32"
+      servable-lora verify runs/pirate --sglang 1.0.1
     """
     test = None
     if smoke is not None:
-        test = Smoke(smoke, python=vllm_python, devices=devices, gpu_memory=gpu_memory, timeout=timeout)
+        test = Smoke(
+            smoke,
+            python=vllm_python,
+            devices=devices,
+            gpu_memory=gpu_memory,
+            timeout=timeout,
+            sglang_python=sglang_python,
+        )
         if test.kind != "server":
-            say("Starting vLLM for the smoke test, which can take minutes.")
+            say("Starting an engine for the smoke test, which can take minutes.")
     elif (devices, gpu_memory) != (None, None):
         raise UsageError("--devices and --gpu-memory are for a smoke test. Add --smoke engine.")
     else:
-        arguments["vllm_python"] = vllm_python
+        arguments |= {"vllm_python": vllm_python, "sglang_python": sglang_python}
     with progress_bar() as progress:
         report = verification.verify(paths, smoke=test, progress=progress, **arguments)
     render(report, as_json=as_json, quiet=quiet, strict=strict)

@@ -21,8 +21,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class HttpClient:
-    def __init__(self, url: str, key: str | None) -> None:
-        self._url, self._key = url, key
+    def __init__(self, url: str, key: str | None, key_variable: str = "VLLM_API_KEY") -> None:
+        self._url, self._key, self._key_variable = url, key, key_variable
         local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None), _NoRedirects)
 
@@ -46,13 +46,12 @@ class HttpClient:
                 message, "Check its URL, and that it is running. If it is slow, set a longer timeout."
             ) from None
         if status in (401, 403):
-            raise KeyRefusedError("The server refused the API key.", "Put its key in VLLM_API_KEY.")
+            raise KeyRefusedError("The server refused the API key.", f"Put its key in {self._key_variable}.")
         if status >= 300:
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 reply = json.loads(content)
-                raise HttpError(
-                    status, self.without_key(str(reply.get("error", reply)["message"]))[:2000], from_api=True
-                )
+                message = reply.get("error_message") or reply.get("error", reply)["message"]
+                raise HttpError(status, self.without_key(str(message))[:2000], from_api=True)
             raise HttpError(status, self.without_key(content.decode(errors="replace"))[:300], from_api=False)
         return content
 

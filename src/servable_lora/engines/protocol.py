@@ -37,10 +37,11 @@ class Installation(NamedTuple):
     python: str
     distribution: str
     version: str
+    lacks_gpu_torch: bool = False
 
     @property
     def is_cpu_build(self) -> bool:
-        return "cpu" in self.distribution + self.version
+        return self.lacks_gpu_torch or "cpu" in self.distribution + self.version
 
     @property
     def variables(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from servable_lora.errors import RefusalError
-from servable_lora.repair import experts, inits, names, other_tools, tokens, updates
+from servable_lora.repair import experts, inits, names, other_tools, targets, tokens, updates
 from servable_lora.repair.arrays import LazyArray, as_float
 from servable_lora.repair.base_weights import BaseWeights, drop_copies, drop_zero_pairs
 from servable_lora.repair.editable import EditableAdapter
@@ -35,8 +35,19 @@ def refuse_lost_modules(adapter: EditableAdapter) -> None:
 
 
 def convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
-    """Make it servable as an adapter, as far as that can be done exactly."""
+    """Make it servable as an adapter, as far as that can be done exactly. It is first done for the first engine."""
+    _convert(adapter, initial)
+    if adapter.source.second:
+        adapter.source = adapter.source.swapped()
+        try:
+            _convert(adapter, initial)
+        finally:
+            adapter.source = adapter.source.swapped()
+
+
+def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
     base_weights = BaseWeights(adapter.source)
+    targets.tidy_config(adapter)
     names.clean(adapter)
     other_tools.split_experts(adapter)
     drop_copies(adapter, base_weights)
@@ -54,6 +65,8 @@ def convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -
     if Conversion.FOLD_SCALES in conversions_for(adapter.check):
         updates.pack(adapter, {})
         adapter.record("fold-scales", f"Gave all modules rank {adapter.fields['r']}, and rescaled lora_B to match.")
+    targets.fill_projections(adapter)
+    targets.list_targets(adapter)
     _rebalance(adapter)
 
 

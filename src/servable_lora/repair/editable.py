@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from servable_lora.artifacts.adapter import SAFETENSORS_FILE, WEIGHTS_FILES
+from servable_lora.artifacts.adapter import SAFETENSORS_FILE
 from servable_lora.artifacts.evidence import Repair
 from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
 from servable_lora.engines.protocol import Check
@@ -15,6 +15,12 @@ from servable_lora.errors import RefusalError
 from servable_lora.repair import arrays
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.storage import atomic
+
+
+def is_kept(file: str) -> bool:
+    """Whether the rules should count on this file being beside the result. New embeddings must not go unnoticed."""
+    is_left_out = file.endswith((".safetensors", ".bin", ".pt", "added_tokens.json"))
+    return file.startswith("new_embeddings.") or not is_left_out
 
 
 @dataclasses.dataclass
@@ -37,19 +43,20 @@ class EditableAdapter:
     @cached_property
     def check(self) -> Check:
         """The adapter as it is now, for the rules."""
-        others = (name for name in self.source.adapter.file_names if name not in WEIGHTS_FILES)
+        others = (name for name in self.source.adapter.file_names if is_kept(name))
         adapter = dataclasses.replace(
             self.source.adapter,
             config=parse_config(self.fields),
             tensors={key: array.summary for key, array in self.tensors.items()},
             weights_file=SAFETENSORS_FILE,
             file_names=(*others, CONFIG_FILE, SAFETENSORS_FILE),
+            fields=self.fields,
             errors={},
             misnamed=None,
             private_files=(),
             folder_error=None,
         )
-        return self.source.updated(adapter=adapter, recorded_files=None, smoke=None)
+        return self.source.updated(adapter=adapter, recorded_files=None).with_smokes()
 
     def record(self, name: str, detail: str) -> None:
         self.repairs.append(Repair(name, detail))

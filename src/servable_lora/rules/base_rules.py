@@ -3,6 +3,7 @@
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_lookup import AdapterAsBaseError
 from servable_lora.rules import MERGE, CheckInput, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.conventions import flag_name
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
 
@@ -22,7 +23,7 @@ def adapter_as_base(check: CheckInput[Target]) -> Problems:
             f"{check.base_error}. {check.target.name} cannot start on it.",
             Remedy(
                 f"Pass the model that it was trained on{f' (its config says {recorded})' if recorded else ''}. "
-                "The adapter goes in --lora-modules."
+                f"The adapter goes in {flag_name(check.target, '--lora-modules')}."
             ),
         )
 

@@ -135,9 +135,9 @@ def no_tensors(check: CheckInput[Target]) -> Problems:
     """
     if check.adapter.tensors == {}:
         yield Problem(
-            "The weights file holds no tensors, as happens when a ZeRO-3 save does not gather the weights. "
-            f"{check.target.name} rejects the adapter.",
+            "The weights file holds no tensors, as happens when a ZeRO-3 save does not gather the weights.",
             recover_weights(check),
+            effect="vLLM rejects the adapter.",
         )
 
 

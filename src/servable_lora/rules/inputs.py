@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from packaging.version import Version
 
@@ -20,6 +20,7 @@ from servable_lora.artifacts.task import Task, ValueHead, task_of
 from servable_lora.errors import ReadError, RefusalError
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.scanning import Digest, Tensor
+from servable_lora.rules.conventions import conventions
 from servable_lora.rules.placement import LayerMap
 from servable_lora.rules.rule import Observation, RuleGroup
 
@@ -44,6 +45,14 @@ class Target(Protocol):
 
     def layout(self, base: BaseModel, *, pooling: bool = False) -> Layout | None:
         """None if its handling of this architecture is not known. With `pooling`, it is to classify or embed."""
+
+
+class Second(NamedTuple):
+    """A further engine that is to serve the same files, with what is known for it alone."""
+
+    target: Any
+    smoke: SmokeResult | None = None
+    prompts: PromptComparison = PromptComparison()
 
 
 TargetT = TypeVar("TargetT", bound=Target, covariant=True)
@@ -85,6 +94,29 @@ class CheckInput(Generic[TargetT]):
     manifest_error: str | None = None
     refusal: RefusalError | None = None
     observations: tuple[Observation, ...] = ()
+    second: Second | None = None
+    """The rules do not look at it. See `on_each`."""
+
+    def on_each(self) -> "list[CheckInput[TargetT]]":
+        """For each engine alone, with the tensors named as it reads them."""
+        views = []
+        for each in [self, self.swapped()] if self.second else [self]:
+            alone = each.updated(second=None) if each.second else each
+            read = conventions(alone.target).as_read(alone.adapter)
+            views.append(alone if read is alone.adapter else alone.updated(adapter=read))
+        return views
+
+    def swapped(self) -> "CheckInput[TargetT]":
+        """With the second engine first."""
+        assert self.second is not None
+        return self.updated(**self.second._asdict(), second=Second(self.target, self.smoke, self.prompts))
+
+    @property
+    def smokes(self) -> tuple[SmokeResult | None, ...]:
+        return (self.smoke, self.second.smoke) if self.second else (self.smoke,)
+
+    def with_smokes(self, first: SmokeResult | None = None, second: SmokeResult | None = None) -> "CheckInput[TargetT]":
+        return self.updated(smoke=first, second=self.second and self.second._replace(smoke=second))
 
     def noting(self, *observations: Observation) -> "CheckInput[TargetT]":
         return self.updated(observations=self.observations + observations)

@@ -20,7 +20,8 @@ class RuleResult(NamedTuple):
         return self.rule.kind in ("error", "unchecked")
 
     def finding(self, **fixes_to_mention: bool) -> Finding:
-        (message, remedy, tensors), kind = self.problem, self.rule.kind
+        (message, remedy, tensors, effect), kind = self.problem, self.rule.kind
+        message = f"{message} {self.rule.effect or effect}" if effect else message
         words = remedy.in_words(**fixes_to_mention)
         severity = "warning" if kind == "unchecked" else kind
         return Finding(self.rule.name, severity, message, tuple(tensors), words, kind == "unchecked")
@@ -45,6 +46,11 @@ def errors_of(check: CheckInput[Target]) -> list[RuleResult]:
     return [each for each in judge(check) if each.rule.kind == "error"]
 
 
+def errors_on_any(check: CheckInput[Target]) -> list[RuleResult]:
+    """With those of the second engine."""
+    return [error for each in check.on_each() for error in errors_of(each)]
+
+
 def conversions_for(check: CheckInput[Target]) -> set[Conversion]:
-    """The conversions that the errors ask for."""
+    """The conversions that the first engine's errors ask for."""
     return {conversion for each in errors_of(check) if (conversion := each.problem.remedy.fix.conversion)}

@@ -53,7 +53,7 @@ def missing_folder(name: str, path: str) -> Problem:
     """
     return Problem(
         f"The server has loaded {name} from {path}, which is gone. A request for it could end the server.",
-        Remedy(f"Put that folder back, or unload {name} with /v1/unload_lora_adapter."),
+        Remedy(f"Put that folder back, or unload {name} with the server's unload_lora_adapter route."),
     )
 
 
@@ -99,6 +99,24 @@ def files_not_found(path: str) -> Problem:
             "Pass the folder that holds the adapters on this machine with --adapters. "
             "If the files were deleted, put them back: vLLM stops when it cannot read them again."
         ),
+    )
+
+
+@rules.observed("unchecked")
+def not_asked(engine: str) -> Problem:
+    """It is not known that the adapter fits this model in SGLang, which ends at the first request if it does not."""
+    return Problem(
+        f"No request was sent for it, because one for an adapter that does not fit ends {engine}.",
+        Remedy("Try it with `servable-lora verify --smoke engine`. If that passes, load it into the server yourself."),
+    )
+
+
+@rules.observed("warning")
+def name_not_retired(model: str) -> Problem:
+    """A first deployment under this name was undone. SGLang remembers every name until it is restarted."""
+    return Problem(
+        f"The adapter was unloaded, but a request for {model} would load it again.",
+        Remedy("Deploy the adapter that the name should mean, or restart the server."),
     )
 
 

@@ -60,13 +60,13 @@ def unmatched_module(check: CheckInput[Target]) -> Problems:
     if pairs := _select(check, is_unmatched):
         cause = _cause_of_unmatched(check, pairs[0])
         yield Problem(
-            f"{among_modules(check, pairs)} match no layer of the model in {check.target.name}. {cause}"
-            f"{check.target.name} {_effect_of_unmatched(check, pairs)}",
+            f"{among_modules(check, pairs)} match no layer of the model in {check.target.name}. {cause}".strip(),
             Remedy(
                 "" if cause else f"That helps only if the start of the names is wrong. {_CHECK_BASE}",
                 Fix(Conversion.RENAME),
             ),
             keys_of(pairs),
+            f"vLLM {_effect_of_unmatched(check, pairs)}",
         )
 
 
@@ -130,11 +130,11 @@ def shape_mismatch(check: CheckInput[Target]) -> Problems:
         yield Problem(
             f"{among_modules(check, pairs)} do not fit the base model. The first of them expects a weight of "
             f"shape {first.pair.weight_shape}. In the base model, that weight has {first.size}"
-            f"{' values' * isinstance(first.size, int)}. "
-            f"{'PEFT swapped the input and output dimensions of these experts. ' * swapped}"
-            f"{check.target.name} {effect}",
+            f"{' values' * isinstance(first.size, int)}."
+            f"{' PEFT swapped the input and output dimensions of these experts.' * swapped}",
             Remedy(fix=Fix(Conversion.EXPERT_LAYOUT)) if swapped else Remedy(_CHECK_BASE),
             keys_of(pairs),
+            f"vLLM {effect}",
         )
 
 
@@ -182,9 +182,10 @@ def rejected_module(check: CheckInput[Target]) -> Problems:
     """The layer exists, but this version of the server does not support LoRA on it, and rejects the adapter."""
     if pairs := _select(check, lambda placed: placed.support == "rejected"):
         yield Problem(
-            f"{check.target} does not support LoRA on {among_modules(check, pairs)}, and rejects the adapter.",
+            f"{check.target} does not support LoRA on {among_modules(check, pairs)}.",
             Remedy("To serve an adapter, train again without these modules in target_modules.", MERGE),
             keys_of(pairs),
+            "It rejects the adapter.",
         )
 
 

@@ -4,9 +4,38 @@ from pathlib import PurePosixPath
 
 from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.conventions import conventions, flag_name
 from servable_lora.text import some
 
 rules = RuleGroup("The prompt")
+
+
+def _in_command(check: CheckInput[Target], flag: str) -> str:
+    return f"The serve command includes {flag_name(check.target, flag)}, which applies to every model on that server."
+
+
+@rules.rule("note", unless=["new-vocabulary"])
+def prompt_flag(check: CheckInput[Target]) -> Problems:
+    """Training used another tokenizer, chat template or stop token than the base model has.
+
+    The server ignores the tokenizer files in an adapter's folder, so the serve command points it to `servable/`.
+    """
+    if check.prompt and check.target.prompt_options is None:
+        for need in check.prompt_needs:
+            yield Problem(need.reason, Remedy(_in_command(check, need.flag)))
+
+
+@rules.rule("warning", unless=["new-vocabulary"])
+def tokenizer_drift(check: CheckInput[Target]) -> Problems:
+    """The tokenizer or chat template that was saved with the adapter is not the base model's, and is ignored.
+
+    No manifest records what training used, so the saved files are assumed to show it.
+    """
+    if check.prompt is None and check.target.prompt_options is None:
+        for need in check.prompt_needs:
+            where = f"{check.target.name} with {flag_name(check.target, need.flag)}"
+            lacking = f"Save the whole tokenizer beside the adapter, and pass that folder to {where}."
+            yield Problem(need.reason, Remedy(_in_command(check, need.flag) if need.path else lacking))
 
 
 @rules.rule("error", unless=["new-vocabulary", "invalid-flag", "manifest-mismatch"], server_setting=True)
@@ -18,11 +47,13 @@ def missing_prompt_flag(check: CheckInput[Target]) -> Problems:
     """
     needs = {need.flag: need.path for need in check.prompt_needs if need.path}
     for flag, difference in check.prompts.differences:
+        own = flag_name(check.target, flag)
         if chosen := flag if flag in needs else "--tokenizer" if "--tokenizer" in needs else None:
-            remedy = f"Start the server with {chosen} {PurePosixPath('ADAPTER', needs[chosen])}."
+            words = conventions(check.target).prompt_flag(chosen, str(PurePosixPath("ADAPTER", needs[chosen])))
+            remedy = f"Start the server with {' '.join(words) or f'the {own} that `servable-lora verify` prints'}."
         else:
             remedy = (
-                f"Give the server what training used, with {flag}. If that was the base model's, leave the flag out."
+                f"Give the server what training used, with {own}. If that was the base model's, leave the flag out."
             )
         yield Problem(difference, Remedy(remedy))
 

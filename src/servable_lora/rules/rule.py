@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, ParamSpec
 
 from servable_lora.artifacts.findings import Remedy
@@ -16,6 +16,8 @@ class Problem(NamedTuple):
     """What is wrong, and what the server will do."""
     remedy: Remedy
     tensors: Sequence[str] = ()
+    effect: str = ""
+    """What vLLM does about it, where that is apart from the message so that another engine can say otherwise."""
 
 
 Problems = Iterator[Problem]
@@ -45,6 +47,8 @@ class Rule:
     """A smoke test that shows parity answers the question that this rule leaves open."""
     server_setting: bool = False
     """The adapter is correct, and only the flags of the given server are not."""
+    effect: str = ""
+    """In place of that of its problems."""
 
     @property
     def name(self) -> str:
@@ -65,15 +69,21 @@ class Rule:
 class RuleGroup(list[Rule]):
     """The rules of one module. `defaults` are `Rule` fields that they share."""
 
-    def __init__(self, title: str, **defaults: bool) -> None:
+    def __init__(self, title: str, **defaults: Any) -> None:
         self.title, self._defaults = title, defaults
 
-    def rule(self, kind: Kind, *, unless: Sequence[str] = (), **fields: bool) -> Callable[[RuleFunction], Rule]:
+    def rule(self, kind: Kind, *, unless: Sequence[str] = (), **fields: Any) -> Callable[[RuleFunction], Rule]:
         def add(function: RuleFunction) -> Rule:
             self.append(Rule(function, kind, tuple(unless), **self._defaults | fields))
             return self[-1]
 
         return add
+
+    def adapted(self, effects: Mapping[str, str], without: Sequence[Rule] = ()) -> "RuleGroup":
+        """For an engine that reacts in other ways, which `effects` has by a rule's name."""
+        group = RuleGroup(self.title)
+        group += (replace(r, effect=effects[r.name]) if r.name in effects else r for r in self if r not in without)
+        return group
 
     def observed(self, kind: Kind) -> Callable[[Callable[P, Problem]], Callable[P, Observation]]:
         """For a function that words what its caller has seen. The rule reports it from `CheckInput.observations`."""

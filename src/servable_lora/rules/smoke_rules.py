@@ -5,6 +5,7 @@ from packaging.version import InvalidVersion, Version
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.evidence import Evidence, Outcome
 from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.conventions import key_of
 
 rules = RuleGroup("Smoke tests", needs_config=False)
 
@@ -23,8 +24,10 @@ def parity_covers_adapter(check: CheckInput[Target]) -> bool:
 
 
 def _is_for_target(check: CheckInput[Target]) -> bool:
+    parts = 3 if check.smoke and check.smoke.sglang else 2  # SGLang's features come with the third number
     try:
-        return Version((check.smoke and check.smoke.vllm) or "").release[:2] == check.target.version.release[:2]
+        ran = Version(getattr(check.smoke, key_of(check.target), None) or "")
+        return ran.release[:parts] == check.target.version.release[:parts]
     except InvalidVersion:
         return False
 
@@ -80,7 +83,8 @@ def smoke_not_run(check: CheckInput[Target]) -> Problems:
         yield Problem(message, Remedy(result.remedy))
     elif result.outcome != "passed" and not _is_for_target(check):
         yield Problem(
-            f"The smoke test failed, but it ran on version {result.vllm} and not on {check.target}. {result.detail}",
+            f"The smoke test failed, but it ran on version {result.vllm or result.sglang} and not on {check.target}. "
+            f"{result.detail}",
             Remedy(f"Run it with {check.target}."),
         )
 
@@ -95,7 +99,7 @@ def smoke_incomplete(check: CheckInput[Target]) -> Problems:
         return
     if not _is_for_target(check):
         yield Problem(
-            f"The smoke test passed, but it ran on version {result.vllm} and not on {check.target}.",
+            f"The smoke test passed, but it ran on version {result.vllm or result.sglang} and not on {check.target}.",
             Remedy(f"Run it with {check.target}."),
         )
     elif result.detail:

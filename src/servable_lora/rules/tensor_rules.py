@@ -12,6 +12,9 @@ from servable_lora.text import count, some
 
 rules = RuleGroup("Tensors")
 
+ADDED_ZEROS = "fill-projections"
+"""The repair that adds modules whose lora_A is zero too."""
+
 
 def _among(check: CheckInput[Target], names: Sequence[str], fault: str) -> str:
     return f"{len(names)} of {len(check.tensors)} tensors {fault} ({some([keys.short(name) for name in names])})."
@@ -41,10 +44,10 @@ def empty_tensor(check: CheckInput[Target]) -> Problems:
         flat = any(len(check.tensors[name].shape) < 2 for name in names)
         effect = "fails when it loads the adapter" if flat else "loads them and applies nothing"
         yield Problem(
-            f"{_among(check, names, 'are empty')} They were saved under DeepSpeed ZeRO-3 without being gathered. "
-            f"{check.target.name} {effect}.",
+            f"{_among(check, names, 'are empty')} They were saved under DeepSpeed ZeRO-3 without being gathered.",
             recover_weights(check),
             names,
+            f"vLLM {effect}.",
         )
 
 
@@ -57,10 +60,10 @@ def flat_tensor(check: CheckInput[Target]) -> Problems:
     names = [n for n, t in check.tensors.items() if len(t.shape) < 2 and not t.empty and keys.split_lora_key(n)]
     if names:
         yield Problem(
-            f"{_among(check, names, 'have one dimension instead of two')} They were saved from a sharded model. "
-            f"{check.target.name} fails when it loads the adapter.",
+            f"{_among(check, names, 'have one dimension instead of two')} They were saved from a sharded model.",
             recover_weights(check),
             names,
+            "vLLM fails when it loads the adapter.",
         )
 
 
@@ -70,9 +73,10 @@ def unpaired_tensor(check: CheckInput[Target]) -> Problems:
     paired = set(keys_of(check.adapter.pairs))
     if names := [name for name in check.tensors if name not in paired and keys.split_lora_key(name)]:
         yield Problem(
-            f"{_among(check, names, 'have no matching lora_A or lora_B')} {check.target.name} rejects the adapter.",
+            _among(check, names, "have no matching lora_A or lora_B"),
             Remedy("Save it again with save_pretrained(), without filtering the state dict."),
             names,
+            "vLLM rejects the adapter.",
         )
 
 
@@ -85,12 +89,12 @@ def extra_tensor(check: CheckInput[Target]) -> Problems:
     """
     if names := [n for n in check.tensors if not (keys.split_lora_key(n) or keys.copied_module(n) or keys.is_head(n))]:
         yield Problem(
-            f"{_among(check, names, 'are not named as lora_A or lora_B weights')} "
-            f"{check.target.name} rejects the adapter.",
+            _among(check, names, "are not named as lora_A or lora_B weights"),
             Remedy(fix=Fix(Conversion.RENAME))
             if any(".lora_" in name for name in names)
             else Remedy("If they were trained, they cannot be part of an adapter.", Fix(Conversion.DROP_COPIES, True)),
             names,
+            "vLLM rejects the adapter.",
         )
 
 
@@ -125,10 +129,10 @@ def extra_dimension(check: CheckInput[Target]) -> Problems:
     pairs = (pair for pair in check.adapter.pairs if max(len(pair.a.shape), len(pair.b.shape)) > 2)
     if names := keys_of(pair for pair in pairs if check.layers.place(pair).support == "applied"):
         yield Problem(
-            f"{_among(check, names, 'belong to a linear layer, but are not two matrices')} "
-            f"{check.target.name} fails when it loads the adapter.",
+            _among(check, names, "belong to a linear layer, but are not two matrices"),
             Remedy("Save the adapter again with PEFT's save_pretrained(), or remove the further dimensions."),
             names,
+            "vLLM fails when it loads the adapter.",
         )
 
 
@@ -173,13 +177,13 @@ def rank_mismatch(check: CheckInput[Target]) -> Problems:
         yield Problem(
             f"The LoRA rank of {count(len(wrong), 'module')} differs from the config. {first.module} has "
             f"{first.a.shape[0]} in lora_A and {first.b.shape[1]} in lora_B, and the config says "
-            f"{check.layers.expected_rank(found[0])}{' for all experts together' * found[0].fused}. "
-            f"{check.target.name} applies the adapter with a wrong scale.",
+            f"{check.layers.expected_rank(found[0])}{' for all experts together' * found[0].fused}.",
             Remedy(
                 "The tensors do not show the correct scale, so pass the config that training used: "
                 "`servable-lora fix --config FILE`."
             ),
             keys_of(wrong),
+            "vLLM applies the adapter with a wrong scale.",
         )
 
 
@@ -203,7 +207,8 @@ def zero_update(check: CheckInput[Target]) -> Problems:
 @rules.rule("warning", unless=["zero-update", "empty-tensor", "flat-tensor"])
 def zero_tensor(check: CheckInput[Target]) -> Problems:
     """`lora_B @ lora_A` is zero in some modules. That is normal for layers that the training data never reached."""
-    if zero := check.adapter.zero_pairs.values():
+    is_filled = any(repair.name == ADDED_ZEROS for repair in check.repairs)
+    if zero := [pair for pair in check.adapter.zero_pairs.values() if pair.a.max_abs or not is_filled]:
         yield Problem(
             f"In {len(zero)} of {len(check.adapter.pairs)} modules the LoRA update is zero "
             f"({some([pair.module for pair in zero])}), so those layers are served as in the base model.",

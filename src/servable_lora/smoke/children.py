@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines.choice import newest
 from servable_lora.engines.diagnosis import explain_failure
 from servable_lora.engines.protocol import Engine, Installation
 from servable_lora.errors import NotRunError
@@ -85,14 +85,15 @@ def run_script(
 
 
 @cache
-def find_installation(python: str) -> Installation:
+def find_installation(python: str, key: str = "vllm") -> Installation:
     """Without importing the engine, which takes many seconds."""
-    engine = DEFAULT_ENGINE
+    engine = newest(key)
     found = run_script(engine, python, SCRIPTS / "host.py", "packages", 60, "Asking the interpreter for its packages")
     if name := next((name for name in engine.distributions if name in found), None):
-        return Installation(python, name, found[name])
+        return Installation(python, name, found[name], key == "sglang" and "+cpu" in found.get("torch", ""))
     which = "The Python that runs servable-lora" if python == sys.executable else "The given Python"
+    argument = "python" if key == "vllm" else f"{key}_python"
     raise NotRunError(
         f"{which} does not have {engine.name}.",
-        f"Pass a Python that has {engine.name} with --vllm-python (in a program, Smoke(python=...)).",
+        f"Pass a Python that has {engine.name} with --{key}-python (in a program, Smoke({argument}=...)).",
     )

@@ -10,6 +10,7 @@ from servable_lora.artifacts.prompt_record import ids_digest
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import HttpError, NotRunError
 from servable_lora.formats.chat_templates import Chat, with_own
+from servable_lora.rules.conventions import flag_name
 from servable_lora.text import some
 
 
@@ -26,7 +27,7 @@ def with_prompt_result(result: SmokeResult, check: Check, ask: Callable[[Chat], 
     names = [name for name in trained if trained[name] and (name not in record.unmatched or check.prompts.unchecked)]
     served = {name: _digest(ask, chats[name]) for name in names}
     if differing := [name for name in names if served[name] != trained[name] and name not in record.unmatched]:
-        needs = " and ".join(need.flag for need in check.prompt_needs)
+        needs = " and ".join(flag_name(check.target, need.flag) for need in check.prompt_needs)
         return msgspec.structs.replace(
             result,
             outcome="other-prompt",

@@ -4,11 +4,14 @@ import contextlib
 import functools
 import re
 
+import msgspec
+
 from servable_lora.artifacts.base_lookup import has_same_name
 from servable_lora.artifacts.evidence import Evidence, Parity, Probe, SmokeResult
 from servable_lora.engines.diagnosis import diagnose
-from servable_lora.engines.protocol import REPEATABLE_TOKENS, Check
+from servable_lora.engines.protocol import REPEATABLE_TOKENS, Check, Engine
 from servable_lora.errors import HttpError, NotRunError
+from servable_lora.rules.conventions import key_of
 from servable_lora.smoke import parity
 from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober
 
@@ -171,3 +174,7 @@ def rejection(check: Check, error: str, evidence: Evidence) -> SmokeResult:
 def _is_far_off(found: Parity) -> bool:
     """Too close to the noise to confirm, but rounding cannot make the slope this wrong."""
     return found.signal > 3 * found.floor and abs(found.slope - 1) > 0.4
+
+
+def ran_on(engine: Engine, version: str | None, level: str, result: SmokeResult) -> SmokeResult:
+    return msgspec.structs.replace(result, level=level, **{key_of(engine): version})

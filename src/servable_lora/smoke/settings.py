@@ -14,7 +14,7 @@ from servable_lora.text import choices_hint
 
 @dataclass(frozen=True)
 class Smoke:
-    """A test of the adapter in a real vLLM.
+    """A test of the adapter in a real vLLM or SGLang.
 
     Args:
         level: `loader` loads it into a model without weights, `engine` starts a server, and a URL uses a running one.
@@ -22,7 +22,8 @@ class Smoke:
         python: The interpreter that has vLLM. By default this one.
         devices: The GPUs for the engine, as `nvidia-smi` numbers them. By default, those with the most free memory.
         gpu_memory: The share of each GPU that the engine may take. By default, what the model needs.
-        timeout: The seconds that vLLM gets to start, and for the test of each adapter.
+        timeout: The seconds that the engine gets to start, and for the test of each adapter.
+        sglang_python: The interpreter that has SGLang. By default the same as `python`.
     """
 
     level: str
@@ -32,6 +33,7 @@ class Smoke:
     devices: Sequence[int] | str | int | None = None
     gpu_memory: float | None = None
     timeout: float = 600
+    sglang_python: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if self.level not in ("loader", "engine") and not is_url(self.level):
@@ -42,12 +44,15 @@ class Smoke:
         if self.gpu_memory is not None and not (isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory <= 1):
             raise UsageError(f"gpu_memory is {self.gpu_memory!r}. It must be a share above 0 and up to 1.")
         check_timeout(self.timeout)
-        find_python(self.python)
+        find_python(self.python), find_python(self.sglang_python)
         _numbers(self.devices)
 
     @property
     def kind(self) -> Literal["loader", "engine", "server"]:
         return "loader" if self.level == "loader" else "engine" if self.level == "engine" else "server"
+
+    def python_for(self, engine: str) -> str:
+        return find_python((engine == "sglang" and self.sglang_python) or self.python)
 
     @property
     def gpus(self) -> tuple[int, ...] | None:
@@ -69,7 +74,9 @@ def find_python(python: str | os.PathLike[str] | None) -> str:
         return sys.executable
     if isinstance(python, str | os.PathLike) and (found := shutil.which(os.path.expanduser(python))):  # noqa: PTH111
         return os.path.abspath(found)  # noqa: PTH100
-    raise UsageError(f"{python} is not a program. Pass the path of the Python that has vLLM, such as venv/bin/python.")
+    raise UsageError(
+        f"{python} is not a program. Pass the path of the Python with the engine, such as venv/bin/python."
+    )
 
 
 def is_url(text: object) -> bool:

@@ -1,10 +1,9 @@
 """Running a smoke test over many adapters, with one start of the engine for those that can share it."""
 
-import dataclasses
+import contextlib
 import functools
 import hashlib
 import math
-import os
 import shutil
 import tempfile
 import time
@@ -16,19 +15,19 @@ import msgspec
 
 from servable_lora.artifacts.evidence import Probe, SmokeResult
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
-from servable_lora.artifacts.versions import parse_version
-from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
+from servable_lora.engines.choice import Connection, TargetOptions, connect, newest
 from servable_lora.engines.protocol import Check, Engine
 from servable_lora.errors import HttpError, NotRunError, UsageError
 from servable_lora.formats.scanning import Digest
+from servable_lora.rules.conventions import conventions, key_of
 from servable_lora.rules.judging import errors_of
 from servable_lora.smoke import loader_test, reference
 from servable_lora.smoke.children import find_installation
 from servable_lora.smoke.gpus import NoRoomError
 from servable_lora.smoke.local_server import LocalServer
 from servable_lora.smoke.prompt_test import with_prompt_result
-from servable_lora.smoke.server_test import ServerTest
-from servable_lora.smoke.settings import Smoke, find_python
+from servable_lora.smoke.server_test import ServerTest, ran_on
+from servable_lora.smoke.settings import Smoke
 from servable_lora.storage import atomic, temporary
 
 OUT_OF_TIME = NotRunError("Its time ran out.", "Run `servable-lora verify --smoke`, or set a longer timeout.")
@@ -41,49 +40,69 @@ class SmokeTester:
         self, smoke: Smoke, *, trust_remote_code: bool = False, scratch: Path | None = None, fall_back: bool = False
     ) -> None:
         self._smoke, self._trusts, self._fall_back, self._parent = smoke, trust_remote_code, fall_back, scratch
-        self._python, self.only_idle_gpus = find_python(smoke.python), False
+        self.only_idle_gpus = False
         self.deadline = self._step_deadline = math.inf
         """For all tests together, by `time.monotonic`. Each step also has the timeout from `smoke`."""
-        key = os.environ.get("VLLM_API_KEY")
-        self._remote = DEFAULT_ENGINE.connect(smoke.level, key, self._seconds_left) if smoke.kind == "server" else None
+        self._remote: Connection | None = None
+        self._engines: set[str] = set()
         self._local: LocalServer | None = None
         self._scratch: Path | None = None
 
-    def version(self) -> str:
-        """Of the engine that will run."""
+    def version(self, key: str) -> str:
+        """Of that engine, or of the running server."""
         self._begin_step()
+        if self._smoke.kind != "server":
+            return find_installation(self._smoke.python_for(key), key).version
         try:
-            return self._remote.version() if self._remote else find_installation(self._python).version
+            earlier, self._remote = self._remote, connect(self._smoke.level, TargetOptions(), self._seconds_left)
         except HttpError as error:
             raise NotRunError(f"The server answered {error.status} for its version.", "Check its URL.") from None
+        self._remote.server.left_loaded = earlier is not None and earlier.server.left_loaded
+        return self._remote.version
 
     def with_its_version(self, options: TargetOptions) -> TargetOptions:
-        """If the engine cannot be asked for its version, `test` says why."""
-        try:
-            version = parse_version(self.version())
-            # On a GPU, a server with flags that only a CPU build accepts would not have started.
-            is_cpu_build = options.flags is not None if self._remote else find_installation(self._python).is_cpu_build
-            return dataclasses.replace(options, smoke_version=version, is_cpu_build=is_cpu_build)
-        except (NotRunError, UsageError):
+        """A running server's engine is added to those asked for. If a version cannot be had, `test` says why."""
+        if self._smoke.kind == "server":
+            with contextlib.suppress(NotRunError, HttpError):
+                self._begin_step()
+                return options.with_engine(connect(self._smoke.level, options, self._seconds_left).options)
             return options
+        if self._smoke.sglang_python:
+            options = options.with_engine(options.of_engine("sglang"))
+            options = options.with_engine(options.of_engine("vllm")) if self._smoke.python else options
+        for key in [each.key for each in options.each]:
+            with contextlib.suppress(NotRunError, UsageError):
+                options = options.with_installation(find_installation(self._smoke.python_for(key), key))
+        return options
 
     @property
     def holds_files(self) -> bool:
         """Whether a server that goes on running may still read what it was given."""
-        return self._remote is not None and self._remote.left_loaded
+        return self._remote is not None and self._remote.server.left_loaded
 
     def test(self, checks: Sequence[Check]) -> list[Check]:
         """The same adapters, with results on those that are safe to try."""
+        views = [check.on_each() for check in checks]
+        self._engines = {key_of(view.target) for each in views for view in each}
+        first = self._test([each[0] for each in views])
+        # Of two engines, only vLLM has a loader that can be tried alone.
+        second = iter(self._test([each[1] for each in views if each[1:]] * (self._smoke.kind != "loader")))
+        return [
+            check.with_smokes(one, next(second, None) if check.second else None)
+            for check, one in zip(checks, first, strict=True)
+        ]
+
+    def _test(self, checks: Sequence[Check]) -> list[SmokeResult | None]:
         groups: dict[object, list[int]] = defaultdict(list)
         for number, check in enumerate(checks):
             if check.base and self._is_safe(check) and check.task.kind != "other":
                 server = check.layers.has_other_expert_layout, check.config_overrides, _prompt_files(check), check.task
-                groups[check.base.id, check.base.revision, repr(server)].append(number)
+                groups[check.target.name, check.base.id, check.base.revision, repr(server)].append(number)
         merged = SmokeResult("not-run", "It is for adapters, and this is a full model.", "Serve the model to try it.")
-        tested = [check.updated(smoke=merged) if check.is_merged else check for check in checks]
+        tested = [merged if check.is_merged else check.smoke for check in checks]
         for numbers in groups.values():
             for number, result in zip(numbers, self._test_group([checks[n] for n in numbers]), strict=True):
-                tested[number] = checks[number].updated(smoke=result)
+                tested[number] = result
         return tested
 
     def close(self) -> None:
@@ -112,12 +131,14 @@ class SmokeTester:
             return False
         return self._smoke.kind == "loader" or not errors_of(check)
 
-    def _test_group(self, checks: list[Check]) -> list[SmokeResult]:
-        level, version = self._smoke.kind, None
+    def _test_group(self, checks: list[Check]) -> Sequence[SmokeResult | None]:
+        level, version, key = self._smoke.kind, None, key_of(checks[0].target)
         engine = checks[0].target.for_smoke_test(checks, trust_remote_code=self._trusts)
-        load = functools.partial(loader_test.run, engine, self._python, checks)
+        load = functools.partial(loader_test.run, engine, self._smoke.python_for(key), checks)
         try:
-            version = self.version()
+            version = self.version(key)
+            if self._remote and self._remote.options.key != key:
+                return self._on_other_engine(checks)
             try:
                 results = load(self._begin_step()) if level == "loader" else self._serve(engine, checks)
             except NoRoomError as error:
@@ -126,7 +147,15 @@ class SmokeTester:
                 level, results = "loader", [_loader_only(each, error) for each in load(self._begin_step())]
         except NotRunError as error:
             results = [SmokeResult("not-run", error.detail, error.remedy)] * len(checks)
-        return [msgspec.structs.replace(result, level=level, vllm=version) for result in results]
+        return [ran_on(engine, version, level, result) for result in results]
+
+    def _on_other_engine(self, checks: list[Check]) -> list[SmokeResult | None]:
+        """The server is tested by the adapter's other row. It has one unless the server came up only later."""
+        assert self._remote is not None
+        if self._remote.options.key in self._engines:
+            return [None] * len(checks)
+        name = newest(self._remote.options.key).name
+        raise NotRunError(f"The server is {name}, which the adapter was not checked for.", "Verify it again.")
 
     def _serve(self, engine: Engine, checks: list[Check]) -> list[SmokeResult]:
         test = self._server_test(engine, checks[0])
@@ -142,6 +171,11 @@ class SmokeTester:
         return [self._try(test, c, probe or next(computed)) for c, probe in zip(checks, probes, strict=True)]
 
     def _try(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
+        if self._remote and conventions(check.target).may_end_server(check):
+            detail = (
+                f"It is not known to fit this model in {check.target.name}, which ends at a request if it does not."
+            )
+            return SmokeResult("not-run", detail, "Try it in a server of its own, with --smoke engine.")
         try:
             self._begin_step()
             result = with_prompt_result(test.run(check, probe), check, test.chat_prompt)
@@ -160,7 +194,7 @@ class SmokeTester:
             self._scratch.chmod(0o755)
         try:
             if self._remote:
-                return ServerTest(self._remote, self._scratch)
+                return ServerTest(self._remote.server, self._scratch)
             local = self._running_server(_with_prompt_flags(engine, check, self._scratch), check)
             self._begin_step()
             return ServerTest(local.client, self._scratch, local.in_float32)
@@ -170,10 +204,11 @@ class SmokeTester:
     def _running_server(self, engine: Engine, check: Check) -> LocalServer:
         base, local = check.base, self._local
         assert base is not None
-        if local and (local.base_id, local.engine.args) == (base.id, engine.args) and local.client.is_healthy():
+        is_same = local and (local.base_id, local.engine.name, local.engine.args) == (base.id, engine.name, engine.args)
+        if local and is_same and local.client.is_healthy():
             return local
         self._stop_server()
-        installation = find_installation(self._python)
+        installation = find_installation(self._smoke.python_for(key_of(engine)), key_of(engine))
         self._local = LocalServer(
             engine, installation, base, self._smoke, self._seconds_left, only_idle_gpus=self.only_idle_gpus
         )
@@ -197,7 +232,8 @@ def _with_prompt_flags(engine: Engine, check: Check, scratch: Path) -> Engine:
     folder = scratch / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
     for name in files:
         atomic.copy(check.folder / name, folder / name)
-    flags = (word for need in check.prompt_needs if need.path for word in (need.flag, str(folder / need.path)))
+    paths = {need.flag: str(folder / need.path) for need in check.prompt_needs if need.path}
+    flags = (word for flag, path in paths.items() for word in conventions(engine).prompt_flag(flag, path))
     return engine.with_args([*(engine.args or ()), *flags])
 
 

@@ -55,6 +55,8 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         merge: Also write a merged model when training ends, into `merged` in the output folder.
         probe: Record the model's log-probabilities on a fixed text when training ends, for a later smoke test.
         deploy_to: Running servers on which to deploy the final or the best adapter: their URLs, or a `Deployment`.
+        sglang: The SGLang version that will serve the adapter: alone, or beside vLLM if `vllm` is given too.
+        sglang_args: As `vllm_args`.
     """
 
     def __init__(
@@ -71,6 +73,8 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         merge: bool = False,
         probe: bool = True,
         deploy_to: Deployment | Sequence[str] | str | None = None,
+        sglang: str | None = None,
+        sglang_args: str | None = None,
     ) -> None:
         preflight = "off" if preflight is False else preflight  # type: ignore[comparison-overlap]  # YAML's bare `off`
         for name, value, choices in [("preflight", preflight, Preflight), ("on_failure", on_failure, OnFailure)]:
@@ -83,7 +87,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         ):
             raise UsageError(f"{wrong} must be true or false.")
         self._options = Options(
-            target=TargetOptions.of(vllm, vllm_args),
+            target=TargetOptions.of(vllm, vllm_args, sglang, sglang_args),
             preflight=preflight,
             on_failure=on_failure,
             smoke=as_smoke(smoke),
@@ -144,7 +148,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
                 if training.exports and not bucket_error:
                     training.exports.prepare(is_resumed=bool(state.global_step))
                 if training.smoke:
-                    training.smoke.warn_if_unable()
+                    training.smoke.warn_if_unable(options.target)
 
     def on_step_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         if self._training:

@@ -96,8 +96,8 @@ class Deployer:
             copies.remove(folder)
 
     def _arguments(self, path: object) -> list[str]:
-        args = self._target.engine().args
-        values = {"copy-to": self._place, "server-path": self._server_path, "vllm-args": args and shlex.join(args)}
+        values = {"copy-to": self._place, "server-path": self._server_path}
+        values |= {f"{each.key}-args": shlex.join(each.engine().args or ()) for each in self._target.asked}
         flags = [f"--{flag}={value}" for flag, value in values.items() if value]
         return ["deploy", f"{self._name}={path}", *(f"--to={url}" for url in self._settings.urls), *flags]
 
@@ -126,7 +126,7 @@ class Deployer:
             rollbacks = dict.fromkeys(place.rollback for place in places if place.rollback)
             back = "".join(f"\n  Go back with: {shell_command(argv)}" for argv in rollbacks)
             logger.info(
-                "Deployed %s as %s on %s.%s%s", what, self._name, ", ".join(self._settings.urls), findings, back
+                "Deployed %s as %s on %s.%s%s", what, places[0].name, ", ".join(self._settings.urls), findings, back
             )
         else:
             failed = ", ".join(

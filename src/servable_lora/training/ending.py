@@ -84,7 +84,7 @@ def merge(training: TrainingRun) -> None:
             return
     if not done.stdout:
         raise RuntimeError(done.stderr.decode(errors="replace").strip()[-500:] or f"status {done.returncode}")
-    (report,) = json.loads(done.stdout)["adapters"]
+    report = json.loads(done.stdout)["adapters"][0]
     findings = "".join(f"\n  {f['rule']}: {f['message']} {f['remedy']}" for f in report["findings"])
     if report["serve"]:
         logger.info(

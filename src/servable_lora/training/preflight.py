@@ -24,7 +24,7 @@ from servable_lora.workflows.base_values import with_base_values
 
 _ALWAYS_SUCCEED = (
     *(Conversion.PLAIN_LORA, Conversion.FOLD_SCALES, Conversion.VALUE_HEAD),
-    *(Conversion.EXPERT_LAYOUT, Conversion.FILL_EXPERTS),
+    *(Conversion.EXPERT_LAYOUT, Conversion.FILL_EXPERTS, Conversion.FILL_PROJECTIONS, Conversion.LIST_TARGETS),
 )
 
 
@@ -48,23 +48,25 @@ def check_setup(record: RunRecord, framework: Framework, *, merges: bool) -> Pre
     if not all(check.tensors for check in checks):
         return without_lora(framework)
     merges = merges and record.base is not None and not record.base.quantization
+    checks = [each for check in checks for each in check.on_each()]
     results = (result for check in checks for result in _after_conversion(check))
     findings = list(dict.fromkeys(each.finding() for each in results if not (merges and each.problem.remedy.fix.merge)))
     if not findings:
         return None
-    if fatal := any(_never_servable(check, merges) for check in checks):
-        headline = f"{record.engine.name} cannot serve the adapter that this set-up trains."
+    engines = " and ".join(dict.fromkeys(str(check.target) for check in checks))
+    if hopeless := next((check for check in checks if _never_servable(check, merges)), None):
+        headline = f"{hopeless.target.name} cannot serve the adapter that this set-up trains."
         findings = [finding for finding in findings if finding.severity == "error"]
     elif any(finding.severity == "error" for finding in findings):
-        headline = f"As they will be saved, this run's checkpoints will not be servable on {record.engine}."
+        headline = f"As they will be saved, this run's checkpoints will not be servable on {engines}."
     else:
-        headline = f"About serving this run's checkpoints on {record.engine}:"
+        headline = f"About serving this run's checkpoints on {engines}:"
     settings = "".join(
         f"\n  In your config, {field} is set by {name}."
         for field, name in framework.setting_names.items()
         if any(getattr(check.config, field) for check in checks)
     )
-    return PreflightResult(headline + format_findings(findings) + settings, fatal, tuple(findings))
+    return PreflightResult(headline + format_findings(findings) + settings, hopeless is not None, tuple(findings))
 
 
 def _after_stacking(check: Check, record: RunRecord) -> Check:

@@ -14,12 +14,13 @@ from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.evidence import Probe, Training
 from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.prompt_record import Prompt
-from servable_lora.engines.protocol import Check, Engine
+from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, RefusalError, UsageError
 from servable_lora.repair import stack
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.rules import CheckInput
+from servable_lora.rules.inputs import Second
 from servable_lora.training import live_base, live_model, trained_prompt
 from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
@@ -36,7 +37,8 @@ class RunRecord:
         self, info: RunInfo, options: Options, base_sample: BaseSample | None, starts: Mapping[str, live_base.Start]
     ) -> None:
         self._info, self._chats = info, options.chats
-        self.engine: Engine = options.target.engine()
+        self.engine, *others = options.target.engines()
+        self._second = Second(others[0]) if others else None
         self.base: BaseModel | None = None
         self._base_error: ReadError | None = None
         try:
@@ -144,6 +146,7 @@ class RunRecord:
             fingerprint=self._fingerprint,
             recorded_base=None if self._overrides is None else self.base,
             refusal=self._refusal,
+            second=self._second,
         )
 
     def planned(self, name: str) -> Check:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.evidence import SmokeResult
+from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import NotRunError
 from servable_lora.smoke.settings import Smoke
@@ -42,13 +43,13 @@ class SmokeScheduler:
         self._busy = threading.Lock()
         self._scratch = Path(info.args.output_dir).absolute() / SCRATCH
         self._tester = SmokeTester(self.settings, scratch=self._scratch, fall_back=True)
-        self._results: dict[object, SmokeResult] = {}
+        self._results: dict[object, tuple[SmokeResult | None, ...]] = {}
         self._waiting: queue.SimpleQueue[tuple[Check, Path] | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
 
-    def warn_if_unable(self) -> None:
+    def warn_if_unable(self, target: TargetOptions) -> None:
         try:
-            within(time_to_spare(self._info.args), self._tester.version)
+            within(time_to_spare(self._info.args), lambda: [self._tester.version(each.key) for each in target.each])
         except NotRunError as error:
             logger.warning("The smoke test will not run unless this changes. %s %s", error.detail, error.remedy)
 
@@ -78,7 +79,7 @@ class SmokeScheduler:
         tested = self.test_now(newest_first, in_default_group=True)
         self._checkpoints, revised = [], []
         for old, result in zip(kept, reversed(tested), strict=True):
-            revised.append(new := manifests.rewrite(old, old.check.updated(smoke=result.smoke)))
+            revised.append(new := manifests.rewrite(old, old.check.with_smokes(*result.smokes)))
             self._history.add_smoke_result(new.check, while_training=False)
         if self._exports:
             self._exports.update(revised)
@@ -94,7 +95,7 @@ class SmokeScheduler:
         with log_failure("run the smoke test"):
             within(seconds + min(seconds, _STOP_SECONDS), functools.partial(self._finish, checks))
         late = SmokeResult("not-run", OUT_OF_TIME.detail, OUT_OF_TIME.remedy, level=self.settings.kind)
-        return [c.updated(smoke=self._results.get(_key(c), late if self._busy.locked() else None)) for c in checks]
+        return [c.with_smokes(*self._results.get(_key(c), (late, late) if self._busy.locked() else ())) for c in checks]
 
     def _finish(self, checks: list[Check]) -> None:
         with self._busy, contextlib.closing(self):
@@ -103,9 +104,9 @@ class SmokeScheduler:
                 self._worker.join()
                 self._worker = None
                 self._results = {
-                    key: result
-                    for key, result in self._results.items()
-                    if result.outcome != "not-run" and result.level == self.settings.kind
+                    key: results
+                    for key, results in self._results.items()
+                    if all(each.outcome != "not-run" and each.level == self.settings.kind for each in results if each)
                 }
             self._tester.only_idle_gpus = False
             if new := list({_key(each): each for each in checks if _key(each) not in self._results}.values()):
@@ -117,7 +118,7 @@ class SmokeScheduler:
 
     def _run(self, checks: list[Check]) -> list[Check]:
         tested = self._tester.test(checks)
-        self._results |= {_key(each): each.smoke for each in tested if each.smoke}
+        self._results |= {_key(each): each.smokes for each in tested if any(each.smokes)}
         return tested
 
     def _work(self, training_thread: int) -> None:
@@ -130,7 +131,7 @@ class SmokeScheduler:
             check, copy = item
             with log_failure(f"run the smoke test of {check.folder}"):
                 (tested,) = self._run([check.updated(folder=copy)])
-                self._history.add_smoke_result(check.updated(smoke=tested.smoke), while_training=True)
+                self._history.add_smoke_result(check.with_smokes(*tested.smokes), while_training=True)
             if not self._tester.holds_files:
                 shutil.rmtree(copy, ignore_errors=True)
         self.close()  # an exception has ended training, and no event tells a callback of that

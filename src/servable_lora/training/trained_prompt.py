@@ -119,6 +119,7 @@ def record(renderer: Renderer, base_folder: Path | None, own: Sequence[Chat]) ->
         chat_template_sha256=_sha256(renderer.saved_template) if renderer.saved_template else None,
         eos_token=tokenizer.eos_token,
         stop_token=None if stop is None else tokenizer.convert_ids_to_tokens(stop),
+        stop_token_id=stop,
         token_ids=tuple(trained[name] for name in CONVERSATIONS),
         chats_sha256=tuple(ids_digest(ids) if ids else None for ids in list(trained.values())[len(CONVERSATIONS) :]),
         saved_template_agrees=not missed_by_saved,

@@ -31,16 +31,18 @@ def audit(
     vllm_args: str | None = None,
     timeout: float = 300,
     progress: NamedProgress | None = None,
+    sglang_args: str | None = None,
 ) -> Report:
-    """Check each adapter that a running vLLM server lists against its files and its manifest. It needs no torch.
+    """Check each adapter that a running vLLM or SGLang lists against its files and its manifest. It needs no torch.
 
     Args:
-        url: The server. Its key goes in `VLLM_API_KEY`.
+        url: The server. Its key goes in `VLLM_API_KEY` or `SGLANG_API_KEY`.
         adapters: The folder that holds the adapters on this machine, if that is not where the server has them.
         base: As for `verify`.
         vllm_args: The server's flags, which vLLM does not show.
         timeout: The seconds that the server gets for each adapter.
         progress: As for `verify`.
+        sglang_args: Flags of an SGLang server. It shows those that the rules read by itself.
 
     Returns:
         A row for each adapter. A server that does not answer, or has no adapter, gives one inconclusive row.
@@ -48,7 +50,7 @@ def audit(
     Raises:
         UsageError: An argument is wrong.
     """
-    options = TargetOptions.of(None, vllm_args)
+    options = TargetOptions.of(None, vllm_args, None, sglang_args)
     server, top = LiveServer(url, options, timeout), None if adapters is None else expanded(adapters)
     if top and not os.path.isdir(top):  # noqa: PTH112
         raise UsageError(f"{adapters} is not a folder. Pass the one that holds the server's adapters with --adapters.")
@@ -62,7 +64,7 @@ def audit(
 
     reader, read, rows = Reader(base, options, progress), dict[Path, Check](), []
     for name, path in listed.items():
-        place = OnServer(url, name, path)
+        place = OnServer(url, server.model(name), path)
         if (location := _find(name, path, top)) is None:
             rows.append(_without_files(server, place, live_rules.files_not_found(path)))
             continue

@@ -26,7 +26,7 @@ def with_base_values(check: Check) -> Check:
         return check
     check = with_prompts(check)
     assert check.base is not None
-    copies = {key: module for key in check.tensors if (module := keys.copied_module(key))}
+    copies = {key: module for each in check.on_each() for key in each.tensors if (module := keys.copied_module(key))}
     stop = check.prompt.stop_token if check.prompt else check.adapter.tokenizer and check.adapter.tokenizer.eos_token
     stop = None if stop == check.base.eos_token or not check.task.depends_on("--generation-config") else stop
     if not (copies or stop) or (base_folder := local_folder(check.base.id, check.base.revision)) is None:
@@ -44,9 +44,9 @@ def _compare(check: Check, copies: dict[str, str], weights: Path, base_folder: P
     saved, originals, layers = read_header(weights), read_entries(base_folder), check.layers
     tied = originals.get(input_embedding(originals) or "") if check.base and check.base.tied_embeddings else None
     return {
-        key: is_copy(saved[key], original)
+        key: is_copy(copy, original)
         for key, module in copies.items()
-        if key in saved
+        if (copy := saved.get(key) or saved.get(key.replace(".base_layer.", ".")))
         and (original := originals.get(f"{layers.base_modules.get(layers.served_name(module))}.weight", tied))
     }
 

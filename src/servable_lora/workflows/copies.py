@@ -25,7 +25,7 @@ from servable_lora.storage import atomic, temporary
 from servable_lora.storage.object_storage import url_of
 from servable_lora.storage.paths import cache_folder
 from servable_lora.storage.store import LocalStore
-from servable_lora.workflows.reporting import manifest_of, report_of
+from servable_lora.workflows.reporting import manifest_of, reports_of
 
 
 def versioned_name(name: str, check: Check) -> str:
@@ -85,7 +85,7 @@ class Copies(NamedTuple):
         """With the probe, so that `audit` can compare an adapter that was trained without the callback too."""
         own = None if self.check.manifest_error else read_manifest(self.check.folder)
         if own is None or own.files != self.check.adapter.files:
-            return manifest_of(self.check, report_of(self.check))
+            return manifest_of(self.check, reports_of(self.check))
         return msgspec.structs.replace(own, probe=self.check.probe)
 
 

@@ -42,14 +42,16 @@ def deploy(
     timeout: float = 600,
     trust_remote_code: bool = False,
     progress: NamedProgress | None = None,
+    sglang_args: str | None = None,
 ) -> Report:
-    """Load an adapter into running vLLM servers, compare it with the trained model, and only then give it its name.
+    """Load an adapter into running servers, compare it with the trained model, and only then give it its name.
 
     If that fails on any server, or is interrupted, every server answers as it did before.
 
     Args:
         path: An adapter's folder, Hub id or bucket. A training run's folder stands for its last adapter.
-        to: The URL of each replica. Their key goes in `VLLM_API_KEY`.
+        to: The URL of each replica of vLLM or SGLang. Their key goes in `VLLM_API_KEY`, or in `SGLANG_API_KEY` and
+            `SGLANG_ADMIN_API_KEY`.
         name: The `model` with which requests get it. By default, the name of its run's folder.
         server_path: Where the servers see `path`, or `copy_to` if that is given.
         base: As for `verify`.
@@ -58,6 +60,7 @@ def deploy(
         timeout: The seconds that each server gets for each step.
         trust_remote_code: Whether code that comes with the base may run, if the manifest has no probe.
         progress: As for `verify`.
+        sglang_args: Flags of SGLang servers. They show those that the rules read by themselves.
 
     Returns:
         A row for each server. The verdict is `servable` only if `name` now means this adapter on all of them.
@@ -65,7 +68,7 @@ def deploy(
     Raises:
         UsageError: An argument is wrong, or the copy cannot be written.
     """
-    options = TargetOptions.of(None, vllm_args)
+    options = TargetOptions.of(None, vllm_args, None, sglang_args)
     urls = check_destination(to, name=name, server_path=server_path, copy_to=copy_to, timeout=timeout)
     if not os.fspath(path):
         raise UsageError("The path is empty. Pass an adapter's folder or the output folder of a training run.")
@@ -82,11 +85,11 @@ def deploy(
     deployment = _Deployment(replicas, name, place, trust_remote_code)
     deployment.run(location)
 
-    again = {"--base": base, "--vllm-args": shlex.join(options.engine().args or ())}
+    again = {"--base": base, **{f"--{each.key}-args": shlex.join(each.engine().args or ()) for each in options.asked}}
     flags = [word for flag, value in again.items() if value for word in (flag, str(value))]
-    commands = RepairCommands(reader, base, None)
+    commands = RepairCommands(reader, base)
     rows = ((row(each.check, deployment.outcome(each, flags)), each.check) for each in replicas)
-    return Report(tuple(commands.add_to(report, check) if not check.smoke else report for report, check in rows))
+    return Report(tuple(commands.add_to([report], check)[0] if not check.smoke else report for report, check in rows))
 
 
 def check_destination(
@@ -102,7 +105,7 @@ def check_destination(
     if server_path is not None and not str(server_path).startswith("/"):
         raise UsageError(f"The server's path is {server_path!r}. It must be absolute, such as /adapters/pirate.")
     if not isinstance(copy_to, str | os.PathLike | None) or is_url(copy_to):
-        raise UsageError(f"The copy cannot go to {copy_to!r}. vLLM loads adapters only from folders.")
+        raise UsageError(f"The copy cannot go to {copy_to!r}. Servers load adapters only from folders.")
     check_timeout(timeout)
     return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
 
@@ -230,20 +233,24 @@ class _Deployment:
             ) from error
 
     def outcome(self, replica: Replica, flags: list[str]) -> OnServer:
-        url, is_changed = replica.server.url, replica.has_changed
+        url, is_changed, model = replica.server.url, replica.has_changed, replica.server.model
         if self._versioned_name is None:
             return OnServer(url, changed=is_changed)
         if replica.is_current:
-            listed = self._versioned_name if self._versioned_name in replica.before else None
-            return OnServer(url, self._name, replica.before[self._name], listed)
+            listed = model(self._versioned_name) if self._versioned_name in replica.before else None
+            return OnServer(url, model(self._name), replica.before[self._name], listed)
         if replica.path is None:
             return OnServer(url, self._versioned_name, None, self._versioned_name, is_changed)
-        return OnServer(url, self._name, str(replica.path), self._versioned_name, True, self._rollback(replica, flags))
+        rollback = self._rollback(replica, flags)
+        return OnServer(url, model(self._name), str(replica.path), model(self._versioned_name), True, rollback)
 
     def _rollback(self, replica: Replica, flags: list[str]) -> tuple[str, ...] | None:
         """One command for all the servers that had the same adapter before."""
         if replica.previous is None:
-            requests = [each.server.client.unload_request(self._name) for each in self._replicas if not each.previous]
+            if not replica.replaces_in_place:  # such a server would load the adapter again for the next request
+                return None
+            first_times = (each for each in self._replicas if each.replaces_in_place and not each.previous)
+            requests = [each.server.client.unload_request(self._name) for each in first_times]
             body = json.dumps(requests[0][1])
             return ("curl", "-H", "Content-Type: application/json", "-d", body, *(url for url, _ in requests))
         if not (there := replica.replaced) or "\0" in there:

@@ -22,7 +22,9 @@ from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.merge import Merge
 from servable_lora.repair.rounding import DTYPES
 from servable_lora.rules import CheckInput
-from servable_lora.rules.judging import errors_of
+from servable_lora.rules.conventions import key_of
+from servable_lora.rules.inputs import Second
+from servable_lora.rules.judging import errors_on_any
 from servable_lora.storage import atomic, temporary
 from servable_lora.storage.object_storage import Bucket, is_url
 from servable_lora.storage.paths import StrPath, as_names, expanded
@@ -33,7 +35,7 @@ from servable_lora.workflows.prompts import has_other_prompt_files
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_command import RepairCommands, RepairOptions
 from servable_lora.workflows.repair_plan import initial_adapter, recover
-from servable_lora.workflows.reporting import manifest_of, report_of
+from servable_lora.workflows.reporting import manifest_of, reports_of
 
 
 def fix(
@@ -50,6 +52,8 @@ def fix(
     trust_remote_code: bool = False,
     stack: Sequence[StrPath] | StrPath | None = None,
     dtype: str | None = None,
+    sglang: str | None = None,
+    sglang_args: str | None = None,
 ) -> Report:
     """Repair an adapter exactly, into a new folder, and verify the result. The input is never changed.
 
@@ -67,6 +71,8 @@ def fix(
         trust_remote_code: Has no effect, since no repair runs any of the base model's code.
         stack: The adapters that were merged into the base model before this one was trained, the first one first.
         dtype: With `merge`, the type of the weights, if not the base model's.
+        sglang: As for `verify`. Beside vLLM, the result is one adapter that both serve.
+        sglang_args: As for `verify`.
 
     Raises:
         UsageError: A path is wrong, or `out` holds something. A refused repair raises nothing.
@@ -79,7 +85,7 @@ def fix(
         )
     shards, config, initial = (None if each is None else expanded(each) for each in (shards, config, initial_adapter))
     options = RepairOptions(merge, shards, config, initial, as_names("stack", stack), dtype)
-    reader, bucket = Reader(base, TargetOptions.of(vllm, vllm_args)), _empty_bucket(out)
+    reader, bucket = Reader(base, TargetOptions.of(vllm, vllm_args, sglang, sglang_args)), _empty_bucket(out)
     out = bucket.local_place(os.urandom(12).hex()) if bucket else expanded(out)
     location, earlier = (
         locate_last(path, or_checkpoint=False),
@@ -98,9 +104,9 @@ def fix(
             result = _repair(reader, found, location, options, stage)
             written = result.folder == stage
             result = result.updated(folder=out) if written else result
-            report = report_of(result, convert=merge, merge=not merge)
+            rows = reports_of(result, convert=merge, merge=not merge)
             if written:
-                write_manifest(stage, manifest_of(result, report))
+                write_manifest(stage, manifest_of(result, rows))
     except OSError as error:
         raise UsageError(f"{out} cannot be written ({error.strerror or error}). Nothing was changed.") from error
     if bucket and written:
@@ -108,7 +114,7 @@ def fix(
             bucket.upload(out, "", PUBLISHED_LAST)
         except OSError as error:
             raise UsageError(f"The result is in {out}, but was not uploaded. {error.strerror or error}") from None
-    return Report((RepairCommands(reader, base, vllm, options).add_to(report, found, failed=options),))
+    return Report(RepairCommands(reader, base, options).add_to(rows, found, failed=options))
 
 
 def _empty_bucket(out: StrPath) -> Bucket | None:
@@ -176,11 +182,11 @@ def _converted(adapter: EditableAdapter, found: Check, options: RepairOptions, s
         if not rebuilt:
             raise
         refusal = _as_refusal(error)
-    if not rebuilt and errors_of(result := adapter.check if adapter.repairs else found):
+    if not rebuilt and errors_on_any(result := adapter.check if adapter.repairs else found):
         return result
     _name_the_base(adapter)
     adapter.save(stage)
-    saved = read_back(stage, _copy_tokenizer_files(found.folder, stage))
+    saved = read_back(stage, _copy_tokenizer_files(found, stage))
     return with_base_values(
         adapter.check.updated(folder=stage, adapter=saved, refusal=refusal, repairs=tuple(adapter.repairs))
     )
@@ -192,9 +198,8 @@ def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> Ch
     files = weights | {path.name: digest(path) for path in sorted(stage.iterdir()) if path.name not in weights}
     source, model = adapter.source, Adapter(files=files, file_names=tuple(files))
     base = source.base and msgspec.structs.replace(source.base, dtype=options.dtype or source.base.dtype)
-    return CheckInput(
-        stage, model, source.target, source.step, base=base, training=source.training, repairs=tuple(adapter.repairs)
-    )
+    check = CheckInput(stage, model, source.target, source.step, base=base, training=source.training)
+    return check.updated(repairs=tuple(adapter.repairs), second=source.second and Second(source.second.target))
 
 
 def _name_the_base(adapter: EditableAdapter) -> None:
@@ -207,10 +212,13 @@ def _name_the_base(adapter: EditableAdapter) -> None:
         )
 
 
-def _copy_tokenizer_files(folder: Path, stage: Path) -> list[str]:
+def _copy_tokenizer_files(found: Check, stage: Path) -> list[str]:
     """Returns those among them that the serve command may point to."""
+    folder, is_for_sglang = found.folder, any(key_of(each.target) == "sglang" for each in found.on_each())
     serving = [f"{SERVING_FOLDER}/{name}" for name in (*tokenizer_files.FILES, "generation_config.json")]
     present = [name for name in (*tokenizer_files.FILES, *serving) if (folder / name).is_file()]
-    for name in present:
+    for name in (
+        name for name in present if not (is_for_sglang and name == "added_tokens.json")
+    ):  # which it may reject
         atomic.copy(folder / name, stage / name)
     return [name for name in present if name in serving]

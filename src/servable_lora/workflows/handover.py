@@ -46,15 +46,15 @@ def compose(container: Container, names: Sequence[str]) -> str:
         },
         "restart": "unless-stopped",
     }
-    return _as_yaml({"services": {_label(names): service}, "volumes": {"hub-cache": {}}})
+    return _as_yaml({"services": {_label(container, names): service}, "volumes": {"hub-cache": {}}})
 
 
 def kubernetes(container: Container, names: Sequence[str]) -> str:
-    name, url = _label(names), urlsplit(container.health_url)
+    name, url = _label(container, names), urlsplit(container.health_url)
     labels, volumes = {"app.kubernetes.io/name": name}, list(enumerate(container.volumes, 1))
     probe = {"httpGet": {"path": url.path, "port": "http", "scheme": url.scheme.upper()}, "periodSeconds": 10}
     server = {
-        "name": "vllm",
+        "name": container.command[0],
         "image": container.image,
         "command": container.command[:2],
         "args": [word.replace("$", "$$") for word in container.command[2:]],
@@ -97,9 +97,9 @@ def kubernetes(container: Container, names: Sequence[str]) -> str:
     )
 
 
-def _label(names: Sequence[str]) -> str:
+def _label(container: Container, names: Sequence[str]) -> str:
     """Valid as a host's name."""
-    return re.sub(r"[^a-z0-9]+", "-", f"vllm-{names[0].lower()}")[:63].strip("-")
+    return re.sub(r"[^a-z0-9]+", "-", f"{container.command[0]}-{names[0].lower()}")[:63].strip("-")
 
 
 class _Dumper(yaml.SafeDumper):  # type: ignore[misc]

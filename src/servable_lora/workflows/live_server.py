@@ -1,7 +1,6 @@
 """A server that is already running, and the checks that `deploy` and `audit` both make on it."""
 
 import contextlib
-import dataclasses
 import os
 import time
 from collections.abc import Iterator
@@ -12,17 +11,17 @@ from servable_lora.artifacts.base_lookup import has_same_name, local_folder
 from servable_lora.artifacts.evidence import Probe
 from servable_lora.artifacts.manifest import Manifest
 from servable_lora.artifacts.report import AdapterReport, OnServer
-from servable_lora.artifacts.versions import parse_version
-from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
-from servable_lora.engines.protocol import Check
+from servable_lora.engines.choice import TargetOptions, connect
+from servable_lora.engines.protocol import Check, Server
 from servable_lora.errors import HttpError, NotRunError, UsageError
 from servable_lora.rules import live_rules, prompt_rules
+from servable_lora.rules.conventions import conventions
 from servable_lora.rules.judging import errors_of, judge
 from servable_lora.rules.rule import Observation
 from servable_lora.rules.smoke_rules import evidence_of, parity_covers_adapter
 from servable_lora.smoke import parity
 from servable_lora.smoke.prompt_test import with_prompt_result
-from servable_lora.smoke.server_test import ServerTest, is_quantized
+from servable_lora.smoke.server_test import ServerTest, is_quantized, ran_on
 from servable_lora.smoke.settings import check_timeout, is_url
 from servable_lora.workflows.base_values import with_base_values
 from servable_lora.workflows.prompts import with_prompts
@@ -42,7 +41,8 @@ class LiveServer:
         check_url(url)
         check_timeout(timeout)
         self.url, self.timeout, self._options = url, timeout, options
-        self.client = DEFAULT_ENGINE.connect(url, os.environ.get("VLLM_API_KEY"), self._seconds_left)
+        self.client: Server
+        """Once it is connected."""
         self.engine, self.base_name, self._base_path = options.engine(), "", ""
         self._deadline = 0.0
 
@@ -56,18 +56,19 @@ class LiveServer:
             raise NotRunError(f"The server answered {error.status} ({error}).", "See its log.") from None
 
     def connect(self) -> None:
-        try:
-            version = parse_version(self.client.version())
-        except UsageError:
-            raise NotRunError("The server does not say which version it is.", "Use a release of vLLM.") from None
-        # On a GPU, a server with flags that only a CPU build accepts would not have started.
-        is_cpu_build = self._options.flags is not None
-        self.engine = dataclasses.replace(self._options, smoke_version=version, is_cpu_build=is_cpu_build).engine()
+        self.client, _, found = connect(self.url, self._options, self._seconds_left)
+        if found.smoke_version is None:
+            raise NotRunError("The server does not say which version it is.", "Use a release of vLLM or SGLang.")
+        self.engine = found.engine()
         self.base_name, self._base_path = self.client.base_model()
+
+    def model(self, name: str) -> str:
+        """What a request must give as its model in order to get the adapter of this name."""
+        return conventions(self.engine).request_model(self.base_name, name)
 
     def check(self, read: Check, manifest: Manifest | None) -> Check:
         """The static check, for this server's version, and for its base model if that is on this machine."""
-        own = with_prompts(read.updated(target=self.engine, smoke=None))
+        own = with_prompts(read.updated(target=self.engine, smoke=None, second=None).on_each()[0])
         folder, config = local_folder(self._base_path, None), own.adapter.config
         if folder is None or config is None or not own.tensors or own.is_merged:
             return own
@@ -80,7 +81,7 @@ class LiveServer:
 
     def test(self, test: ServerTest, check: Check, reference: Probe | str) -> Check:
         result = with_prompt_result(test.run(check, reference), check, test.chat_prompt)
-        tested = check.updated(smoke=msgspec.structs.replace(result, level="server", vllm=str(self.engine.version)))
+        tested = check.updated(smoke=ran_on(self.engine, str(self.engine.version), "server", result))
         if result.outcome != "passed":
             return tested
         if isinstance(reference, Probe) and result.parity and result.evidence != "parity" and not is_quantized(check):
@@ -120,7 +121,8 @@ def may_be_asked(check: Check) -> bool:
     """A request for a broken adapter can end a server. So none is made unless it can settle all that is open."""
     open_rules = [each.rule for each in judge(check) if each.decides]
     can_settle = all(rule.settled_by_parity or rule is prompt_rules.unchecked_prompt for rule in open_rules)
-    return can_settle and not errors_of(check) and check.base is not None and not check.is_merged
+    is_safe = not (errors_of(check) or conventions(check.target).may_end_server(check))
+    return can_settle and is_safe and check.base is not None and not check.is_merged
 
 
 def failure(error: NotRunError) -> Observation:
@@ -128,4 +130,6 @@ def failure(error: NotRunError) -> Observation:
 
 
 def row(check: Check, server: OnServer) -> AdapterReport:
+    if check.smoke is None and not errors_of(check) and conventions(check.target).may_end_server(check):
+        check = check.noting(live_rules.not_asked(check.target.name))
     return msgspec.structs.replace(report_of(check), server=server)

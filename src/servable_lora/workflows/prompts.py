@@ -43,6 +43,10 @@ def _has_other_tokenizer(check: Check) -> bool:
 
 
 def with_prompts(check: Check) -> Check:
+    return _with_prompts(_with_prompts(check).swapped()).swapped() if check.second else _with_prompts(check)
+
+
+def _with_prompts(check: Check) -> Check:
     base, record, options = check.base, check.prompt, check.target.prompt_options
     if base is None or check.is_merged:
         return check
@@ -81,7 +85,11 @@ class _Comparison(NamedTuple):
         is_unmatched = (
             record is not None and record.base_template_agrees is False and "--chat-template" not in record.flags
         )
-        if options[:4] == PromptOptions()[:4] and not self.base_has_changed and (record or self.base is None):
+        if (
+            options._replace(unchecked=()) == PromptOptions()
+            and not self.base_has_changed
+            and (record or self.base is None)
+        ):
             yield from ((need.flag, need.reason) for need in check.prompt_needs)
             if is_unmatched:
                 yield "--chat-template", "The base model's chat template gives other tokens than training used."
@@ -122,10 +130,9 @@ class _Comparison(NamedTuple):
             raise ReadError(f"the folder {given} (--generation-config) is not on this machine")
         stop = check.prompt.stop_token if check.prompt else self.saved and self.saved.tokenizer.eos_token
         stop, stops = stop or check.base.eos_token, stop_ids(Path(given)) if given else check.base.stop_ids
-        is_missed = (
-            served.tokenizer.eos_token not in (None, stop)
-            and served.tokenizer.added_tokens.get(stop or "") not in stops
-        )
+        is_missed = served.tokenizer.eos_token not in (None, stop) and served.tokenizer.added_tokens.get(
+            stop or ""
+        ) not in (*stops, *self.options.stop_ids)
         return stop if is_missed else None
 
     def _other_prompts(self, trained: _Files, served: _Files) -> list[str]:

@@ -18,13 +18,14 @@ from servable_lora.artifacts.lora_config import LoraConfig
 from servable_lora.artifacts.manifest import Manifest
 from servable_lora.artifacts.pooling import read_pooling
 from servable_lora.artifacts.task import find_value_head
-from servable_lora.artifacts.versions import parse_version
 from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.formats.scanning import Progress
 from servable_lora.formats.stored import Values
 from servable_lora.rules import CheckInput
+from servable_lora.rules.conventions import key_of
+from servable_lora.rules.inputs import Second
 from servable_lora.storage.paths import StrPath
 from servable_lora.workflows.base_values import with_base_values
 
@@ -94,13 +95,16 @@ class Reader:
         is_recorded = manifest and manifest.base and manifest.base.id == self._given
         if self._given and not (is_recorded or may_exist(self._given)):
             raise UsageError(f"The base model {self._given} is not a folder, and cannot be a Hub id. Check --base.")
+        engine, *others = self._options.engines(None if location.error else manifest)
+        second = Second(others[0]) if others else None
         if location.error:
-            return CheckInput(folder, Adapter(folder_error=location.error), self._options.engine(), location.step)
+            return CheckInput(folder, Adapter(folder_error=location.error), engine, location.step, second=second)
         adapter = self._adapter_at(location)
-        engine = self._options.engine(parse_version(manifest.target.vllm) if manifest else None)
         if manifest and manifest.target.cpu_build and manifest.target.args == engine.args:
             engine = engine.as_cpu_build()
-        check = CheckInput(folder, adapter, engine, location.step, manifest_error=location.manifest_error)
+        check = CheckInput(
+            folder, adapter, engine, location.step, manifest_error=location.manifest_error, second=second
+        )
         pooling = read_pooling(folder) or (manifest.pooling if manifest else None)
         generates = manifest and manifest.training and manifest.training.task == "generate"
         check = check.updated(pooling=pooling, value_head=None if generates else find_value_head(folder))
@@ -186,20 +190,20 @@ def _with_merged_model(check: Check, manifest: Manifest) -> Check:
 
 def _with_manifest(check: Check, manifest: Manifest) -> Check:
     """A recorded smoke test counts only while the files, the base model and the server are the same."""
-    check, smoke = check.updated(repairs=manifest.repairs, recorded_files=manifest.files), manifest.smoke
+    check = check.updated(repairs=manifest.repairs, recorded_files=manifest.files)
     if check.is_merged:
         return _with_merged_model(check, manifest)
-    same = (
-        check.adapter.files == manifest.files
-        and (str(check.target.version), check.target.args) == (manifest.target.vllm, manifest.target.args)
-        and (check.base and check.base.id) == (manifest.base and manifest.base.id)
-    )
-    smoke = smoke if same and smoke and smoke.outcome != "not-run" else None
+    tested = {("vllm", manifest.target.vllm, manifest.target.args): manifest.smoke}
+    if own := manifest.sglang:
+        tested["sglang", own.version, own.args] = own.smoke
+    has_same_base = (check.base and check.base.id) == (manifest.base and manifest.base.id)
+    if has_same_base and check.adapter.files == manifest.files:
+        smokes = (tested.get((key_of(c.target), str(c.target.version), c.target.args)) for c in check.on_each())
+        check = check.with_smokes(*(smoke if smoke and smoke.outcome != "not-run" else None for smoke in smokes))
     return check.updated(
         training=manifest.training,
         prompt=manifest.prompt,
         probe=manifest.probe,
-        smoke=smoke,
         fingerprint=manifest.fingerprint,
         recorded_base=manifest.base,
     )

@@ -4,16 +4,18 @@ import dataclasses
 import itertools
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from servable_lora.artifacts.findings import Conversion, Fix
 from servable_lora.artifacts.report import AdapterReport
-from servable_lora.engines.protocol import Check
+from servable_lora.engines.protocol import Check, Engine
 from servable_lora.formats.small_files import read_optional
+from servable_lora.rules.conventions import key_of
 from servable_lora.rules.file_rules import repair_refused
-from servable_lora.rules.judging import conversions_for, errors_of
+from servable_lora.rules.judging import conversions_for, errors_on_any
 from servable_lora.storage.paths import StrPath
 from servable_lora.text import as_argument
 from servable_lora.workflows.reading import Reader
@@ -31,31 +33,36 @@ class RepairOptions:
 
 @dataclasses.dataclass
 class RepairCommands:
-    """`base`, `vllm` and `given` are arguments of the call that made the reports, which a repair needs again."""
+    """`base` and `given` are arguments of the call that made the reports, which a repair needs again."""
 
     reader: Reader
     base: StrPath | None
-    vllm: str | None
     given: RepairOptions = RepairOptions()
     _taken: set[str] = dataclasses.field(default_factory=set)
 
-    def add_to(self, report: AdapterReport, found: Check, failed: RepairOptions | None = None) -> AdapterReport:
-        """Put the command into each error of the report. `found` is the adapter as it is on disk.
+    def add_to(
+        self, rows: Sequence[AdapterReport], found: Check, failed: RepairOptions | None = None
+    ) -> tuple[AdapterReport, ...]:
+        """Put the command into each error of an adapter's rows. `found` is the adapter as it is on disk.
 
         `failed` has just been tried. It may have failed in a step that a dry run leaves out.
         """
-        options = self._choose(found) if report.verdict == "unservable" else None
+        options = self._choose(found) if any(row.verdict == "unservable" for row in rows) else None
         if options is None or options == failed:
-            return report
+            return tuple(rows)
         argv = self._argv(found, options)
-        findings = (msgspec.structs.replace(f, fix=argv) if f.severity == "error" else f for f in report.findings)
-        return msgspec.structs.replace(report, findings=tuple(findings))
+
+        def with_command(row: AdapterReport) -> AdapterReport:
+            findings = (msgspec.structs.replace(f, fix=argv) if f.severity == "error" else f for f in row.findings)
+            return msgspec.structs.replace(row, findings=tuple(findings))
+
+        return tuple(map(with_command, rows))
 
     def _choose(self, found: Check) -> RepairOptions | None:
         from servable_lora.workflows.repair_plan import dry_run  # few runs need it, and it is slow to import
 
         options = self.given
-        fixes = [each.problem.remedy.fix for each in errors_of(found) if each.rule is not repair_refused]
+        fixes = [each.problem.remedy.fix for each in errors_on_any(found) if each.rule is not repair_refused]
         if options == RepairOptions() and Fix() in fixes:
             return None
         attempts = [options]
@@ -72,23 +79,30 @@ class RepairCommands:
         return None
 
     def _argv(self, found: Check, options: RepairOptions) -> tuple[str, ...]:
-        args, version = found.target.args, str(found.target.version)
-        if found.target.is_cpu_build and args is not None:  # which `fix` can learn only from the version
-            version = f"{found.target.version.public}+cpu"
-        is_implied = found.target.source != "smoke" and version == str(found.target.version)
-        values = {
+        values: dict[str, object] = {
             "--shards": options.shards,
             "--config": options.config,
             "--initial-adapter": options.initial_adapter,
             "--base": self.base,
             "--dtype": options.dtype,
-            "--vllm": self.vllm if is_implied else version,
-            "--vllm-args": None if args is None else shlex.join(args),
         }
+        for each in found.on_each():
+            values |= self._engine_flags(each.target, is_alone=found.second is None)
         flags = [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
         flags += [word for earlier in options.stack for word in ("--stack", earlier)]
         out = self._new_folder(found.folder, "merged" if options.merge else "fixed")
         return ("servable-lora", "fix", as_argument(found.folder), *["--merge"] * options.merge, *flags, "--out", out)
+
+    def _engine_flags(self, engine: Engine, *, is_alone: bool) -> dict[str, object]:
+        key, args, version = key_of(engine), engine.args, str(engine.version)
+        if engine.is_cpu_build and args is not None:  # which `fix` can learn only from the version
+            version = f"{engine.version.public}+cpu"
+        is_default = is_alone and key == "vllm" and engine.source not in ("given", "smoke")
+        is_implied = is_default and version == str(engine.version)
+        return {
+            f"--{key}": None if is_implied else version,
+            f"--{key}-args": None if args is None else shlex.join(args),
+        }
 
     def _new_folder(self, source: Path, stem: str) -> str:
         real = Path(os.path.realpath(source))

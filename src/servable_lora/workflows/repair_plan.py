@@ -17,7 +17,7 @@ from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.merge import Merge
-from servable_lora.rules.judging import errors_of
+from servable_lora.rules.judging import errors_on_any
 from servable_lora.rules.tensor_rules import rank_mismatch
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_command import RepairOptions
@@ -92,6 +92,6 @@ def dry_run(reader: Reader, found: Check, options: RepairOptions) -> list[Fix]:
             Merge(adapter, initial_adapter(adapter, options), options.dtype)
             return []
         convert(adapter, initial_adapter(adapter, options))
-        return [each.problem.remedy.fix for each in errors_of(adapter.check)]
+        return [each.problem.remedy.fix for each in errors_on_any(adapter.check)]
     except (RefusalError, ReadError, OSError):
         return [Fix()]

@@ -10,9 +10,10 @@ from servable_lora.artifacts.adapter import read_adapter
 from servable_lora.artifacts.evidence import Probe
 from servable_lora.artifacts.folder_names import COPY_NAME, copy_of, plain_name
 from servable_lora.artifacts.manifest import Manifest
-from servable_lora.engines.protocol import TEMPORARY_PREFIX, Activity, Check
+from servable_lora.engines.protocol import TEMPORARY_PREFIX, Activity, Check, Server
 from servable_lora.errors import HttpError, NotRunError, NotVisibleError, UsageError
 from servable_lora.rules import live_rules
+from servable_lora.rules.conventions import conventions
 from servable_lora.rules.rule import Observation
 from servable_lora.rules.smoke_rules import evidence_of
 from servable_lora.smoke.server_test import ServerTest
@@ -34,7 +35,7 @@ class Replica:
     def __init__(self, server: LiveServer, check: Check, name: str, paths: ServerPaths, own_copy: str | None) -> None:
         """`own_copy` is where the server has the adapter, if it turns out not to share our folders."""
         self.server, self.check, self.name, self.paths = server, check, name, paths
-        self._client, self._own_copy = server.client, own_copy
+        self._own_copy = own_copy
         self.before: dict[str, str] = {}
         """Its adapters, as they were at the start."""
         self.path: Spelling | None = None
@@ -49,6 +50,15 @@ class Replica:
         self._activity: list[Activity | None] = []
         """As it was at the start, just before the switch, and after each load that has replaced an adapter."""
         self._test: ServerTest
+
+    @property
+    def _client(self) -> Server:
+        return self.server.client
+
+    @property
+    def replaces_in_place(self) -> bool:
+        """Then old and new weights can mix, and a switch takes the two loads that `switching.py` describes."""
+        return conventions(self.server.engine).replaces_in_place
 
     @property
     def previous(self) -> Spelling | None:
@@ -147,7 +157,8 @@ class Replica:
     def _refuse_missing_folders(self) -> None:
         """Only the server can tell whether a path that is gone here is gone there too."""
         for name, path in self.before.items():
-            if self.paths.may_have_gone(path) and not name.startswith(TEMPORARY_PREFIX):
+            is_read_again = self.replaces_in_place or name == self.name  # by vLLM at any time, and by an undo
+            if is_read_again and self.paths.may_have_gone(path) and not name.startswith(TEMPORARY_PREFIX):
                 try:
                     with self._client.adapter(path, fused_experts=False):
                         pass
@@ -168,16 +179,18 @@ class Replica:
         if len({each.started for each in self._activity if each}) > 1:
             raise StoppedError(live_rules.several_replicas("its metrics come from more than one process"))
         self.path = path
+        is_twice = bool(self.previous) and self.replaces_in_place
         try:
-            self._send(self.name, str(path.passing if self.previous else path), replace=bool(self.previous))
+            self._send(self.name, str(path.passing if is_twice else path), replace=bool(self.previous))
         except (HttpError, NotVisibleError) as error:
-            self.path = None if getattr(error, "from_api", True) else path  # vLLM keeps what it had
+            if getattr(error, "from_api", True) and (is_twice or not self.previous):  # it has kept what it had
+                self.path = None
             raise
-        if self.previous:
+        if is_twice:
             self._mark_requests()
 
     def finish_switch(self) -> None:
-        if self.previous:
+        if self.previous and self.replaces_in_place:
             self._send_when_drained(str(self.path))
         is_listed = self._client.adapters().get(self.name) == str(self.path)
         if not (is_listed and self._test.answers_alike(self.check, self.name)):
@@ -193,13 +206,13 @@ class Replica:
 
     def begin_undo(self) -> None:
         if self.path and self.previous:
-            self._send(self.name, str(self.previous.passing), replace=True)
-        elif self.path:
-            self._client.unload(self.name)
+            self._send(self.name, str(self.previous.passing if self.replaces_in_place else self.previous), replace=True)
+        elif self.path and self._client.unload(self.name) and not self.replaces_in_place:
+            self.check = self.check.noting(live_rules.name_not_retired(self.server.model(self.name)))
 
     def finish_undo(self) -> None:
         """Requests that ran during the switch may have left the new weights in the cache of the old path."""
-        if self.path and (previous := self.previous):
+        if self.path and (previous := self.previous) and self.replaces_in_place:
             self._mark_requests()
             self._send_when_drained(str(previous if was_idle(*self._activity[1:3]) else previous.unused))
             self._warn_if_slow(None)

@@ -1,22 +1,34 @@
 """From an adapter that has been read to its report, its serve command and its manifest."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.findings import verdict_of
 from servable_lora.artifacts.folder_names import name_by_folder
-from servable_lora.artifacts.manifest import Manifest, TargetRecord
-from servable_lora.artifacts.report import AdapterReport, Checks, OnServer, Serve
+from servable_lora.artifacts.manifest import Manifest, SglangRecord, TargetRecord
+from servable_lora.artifacts.report import AdapterReport, Checks, OnServer, Report, Serve
 from servable_lora.artifacts.versions import installed_version
+from servable_lora.engines.choice import DEFAULT_ENGINE
 from servable_lora.engines.protocol import Check, ServedAdapter
 from servable_lora.rules import live_rules
+from servable_lora.rules.conventions import key_of
 from servable_lora.rules.judging import judge
 from servable_lora.rules.smoke_rules import evidence_of
 from servable_lora.storage.object_storage import url_of
 
 
-def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
+def reports_of(check: Check, **fixes_to_mention: bool) -> tuple[AdapterReport, ...]:
+    """One for each engine."""
+    return tuple(_report(each, **fixes_to_mention) for each in check.on_each())
+
+
+def report_of(check: Check) -> AdapterReport:
+    """For the first engine."""
+    return _report(check.on_each()[0])
+
+
+def _report(check: Check, **fixes_to_mention: bool) -> AdapterReport:
     if check.task.kind in ("classify", "embed"):
         fixes_to_mention["merge"] = False
     findings = tuple(result.finding(**fixes_to_mention) for result in judge(check))
@@ -31,6 +43,7 @@ def report_of(check: Check, **fixes_to_mention: bool) -> AdapterReport:
         step=check.step,
         smoke=check.smoke,
         repairs=check.repairs,
+        engine=key_of(check.target),
         checks=_checks(check),
     )
 
@@ -39,7 +52,8 @@ def observed_only(check: Check, place: OnServer) -> AdapterReport:
     """For a server or an adapter of which there are no files to check."""
     findings = tuple(each.finding() for each in judge(check) if each.rule in live_rules.rules)
     version = str(check.target.version) if check.target.source == "smoke" else "unknown"
-    return AdapterReport(place.path or place.url, verdict_of(findings), version, "static", findings, None, server=place)
+    path, engine = place.path or place.url, key_of(check.target)
+    return AdapterReport(path, verdict_of(findings), version, "static", findings, None, engine=engine, server=place)
 
 
 def _checks(check: Check) -> Checks:
@@ -83,26 +97,34 @@ def as_served(
 
 
 def manifest_of(
-    check: Check, report: AdapterReport, adapter_path: str = ".", libraries: dict[str, str] | None = None
+    check: Check, reports: Sequence[AdapterReport], adapter_path: str = ".", libraries: dict[str, str] | None = None
 ) -> Manifest:
+    views = {key_of(each.target): each for each in check.on_each()}
+    commands = {row.engine: row.serve and serve_command(views[row.engine], adapter_path) for row in reports}
+    vllm, sglang = views["vllm"].target if "vllm" in views else DEFAULT_ENGINE, None
+    if own := views.get("sglang"):
+        target, verdict = own.target, reports[-1].verdict
+        sglang = SglangRecord(str(target.version), target.source, target.args, verdict, commands["sglang"], own.smoke)
     return Manifest(
         schema_version=1,
-        verdict=report.verdict,
-        evidence=report.evidence,
-        findings=report.findings,
+        verdict=Report(tuple(reports)).verdict,
+        evidence=reports[0].evidence,
+        findings=tuple(finding for row in reports for finding in row.findings),
         adapter_path=adapter_path,
         files=check.adapter.files,
-        target=TargetRecord(report.target, check.target.source, check.target.args, check.target.is_cpu_build),
-        serve=report.serve and serve_command(check, adapter_path),
+        target=TargetRecord(str(vllm.version), vllm.source, vllm.args, vllm.is_cpu_build),
+        serve=commands[reports[0].engine],
         repairs=check.repairs,
         training=check.training,
         lora=check.adapter.config,
         prompt=check.prompt,
         pooling=check.pooling,
-        smoke=check.smoke,
+        smoke=check.smoke if "vllm" in views else None,
         probe=check.probe,
         libraries=libraries or {"servable-lora": installed_version("servable-lora")},
         base=check.base,
         base_weights=check.base_weights,
         fingerprint=check.fingerprint,
+        sglang=sglang,
+        only_sglang="vllm" not in views,
     )

@@ -14,6 +14,7 @@ from servable_lora.engines.choice import TargetOptions
 from servable_lora.engines.protocol import Check, Container, Engine
 from servable_lora.errors import UsageError
 from servable_lora.formats.scanning import digest
+from servable_lora.rules.conventions import conventions, flag_name
 from servable_lora.storage.object_storage import is_url
 from servable_lora.text import shell_command
 from servable_lora.workflows.prompts import with_prompts
@@ -35,6 +36,8 @@ class ServePlan(NamedTuple):
     shown: Sequence[str] = ()
     """The same, without keys and tokens."""
     container: Callable[[], Container] | None = None
+    models: Sequence[str] = ()
+    """For each adapter, the `model` with which a request gets it."""
 
 
 def plan_serving(
@@ -47,11 +50,11 @@ def plan_serving(
 ) -> ServePlan:
     """`adapters` are `[NAME=]PATH`, and `more` are the user's own flags, which come last and so win."""
     if not adapters:
-        raise UsageError("Name an adapter before vLLM's flags.")
-    reader = Reader(base, options, progress)
+        raise UsageError("Name an adapter before the server's flags.")
+    reader = Reader(base, TargetOptions(options.each), progress)
     entries, given = [split_name(word) for word in adapters], options.engine().with_args(more)
     found = [(path, [locate_last(path, or_checkpoint=True)]) for _, path in entries]
-    checks = [check for path, last in found for check in reader.read_found(path, last)]
+    checks = [check.on_each()[0] for path, last in found for check in reader.read_found(path, last)]
     report = Report(tuple(map(report_of, checks)))
     if merged := next((check for check in checks if check.is_merged), None):
         command = shell_command(serve_command(merged).argv)
@@ -77,7 +80,12 @@ def plan_serving(
     if report.verdict == "unservable":
         return ServePlan(report)
     shown, secrets = engine.serve_command(served), engine.secret_flags(more)
-    return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets))
+    assert checks[0].base is not None
+    base_name = (
+        shown[shown.index("--served-model-name") + 1] if "--served-model-name" in shown[:-1] else checks[0].base.id
+    )
+    models = [conventions(engine).request_model(base_name, name) for name in names]
+    return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets), models)
 
 
 def _on_server(check: Check, engine: Engine, given: Engine) -> Check:
@@ -116,8 +124,8 @@ def _check_one_base(checks: Sequence[Check]) -> None:
 
 def _prompt_flags(checks: Sequence[Check], own: Sequence[str]) -> list[str]:
     """These apply to the whole server, so every adapter must need the same."""
-    flags = []
-    for flag in (flag for flag in FLAG_PATHS if flag not in own):
+    flags, engine = [], checks[0].target
+    for flag in (flag for flag in FLAG_PATHS if flag_name(engine, flag) not in own):
         paths = [
             next((check.folder.absolute() / n.path for n in check.prompt_needs if n.flag == flag and n.path), None)
             for check in checks
@@ -127,9 +135,10 @@ def _prompt_flags(checks: Sequence[Check], own: Sequence[str]) -> list[str]:
             for path in paths
         }
         if len(contents) > 1:
+            name = flag_name(engine, flag)
             raise UsageError(
-                f"These adapters need different values of {flag}, and a server has only one. "
-                f"Serve them separately, or choose it yourself: -- {flag} PATH."
+                f"These adapters need different values of {name}, and a server has only one. "
+                f"Serve them separately, or choose it yourself: -- {name} PATH."
             )
-        flags += [flag, str(paths[0])] if paths[0] else []
+        flags += conventions(engine).prompt_flag(flag, str(paths[0])) if paths[0] else []
     return flags

@@ -12,9 +12,9 @@ from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.layout import Layout
 from servable_lora.artifacts.prompt_record import PromptOptions
 from servable_lora.artifacts.versions import VersionSource
+from servable_lora.engines.command_line import Option
 from servable_lora.engines.vllm import records
 from servable_lora.engines.vllm.flag_classes import FlagClass
-from servable_lora.engines.vllm.flag_words import Option
 from servable_lora.engines.vllm.flags import ServerFlags
 from servable_lora.rules import RuleGroup
 

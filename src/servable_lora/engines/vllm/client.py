@@ -4,13 +4,14 @@ import contextlib
 import json
 import math
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
-from servable_lora.engines.protocol import REPEATABLE_TOKENS, TEMPORARY_PREFIX, Activity
+from servable_lora.engines.protocol import REPEATABLE_TOKENS, Activity
+from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
 from servable_lora.engines.vllm.metrics import read_activity
 from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
 from servable_lora.formats.chat_templates import Chat
@@ -18,6 +19,7 @@ from servable_lora.storage.deadlines import in_parallel, uninterrupted
 
 _UNLOAD, _UNLOAD_SECONDS = "/v1/unload_lora_adapter", 10
 _AT_ONCE = 8
+_as_vllm = partial(answering_as, "vLLM")
 _POOLING_ROUTES: dict[Output, tuple[str, str, dict[str, Any]]] = {
     "classify": ("/classify", "probs", {"use_activation": False}),
     "embed": ("/v1/embeddings", "embedding", {}),
@@ -25,6 +27,8 @@ _POOLING_ROUTES: dict[Output, tuple[str, str, dict[str, Any]]] = {
 
 
 class VllmServer:
+    adapter = loaded_for_a_test
+
     def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:
         self._url, self._seconds_left = url.rstrip("/").removesuffix("/v1"), seconds_left
         self._http = HttpClient(self._url, key)
@@ -54,8 +58,7 @@ class VllmServer:
             return [int(token) for token in json.loads(self.request("/tokenize", model=model, prompt=text))["tokens"]]
 
     def chat_prompt(self, model: str, chat: Chat) -> list[int]:
-        request: dict[str, Any] = {"model": model, "messages": list(map(_as_request, chat["messages"]))}
-        request |= {"tools": chat["tools"]} if chat.get("tools") else {}
+        request = chat_request(model, chat)
         with _as_vllm():
             with contextlib.suppress(HttpError):  # the prompt may be too long, or the server may have no tool parser
                 reply = self.request("/v1/chat/completions", **request, max_tokens=1, return_token_ids=True)
@@ -83,19 +86,6 @@ class VllmServer:
             return self.is_shared
         since = max(activity.batches.values(), default=0.0) - seconds
         return any(names and last > since for names, last in activity.batches.items())
-
-    @contextlib.contextmanager
-    def adapter(self, path: str, *, fused_experts: bool) -> Iterator[str]:
-        """The name must be new, because the prefix cache goes by name."""
-        name = f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
-        try:
-            self.load(name, path, fused_experts=fused_experts)
-            yield name
-        finally:
-            try:
-                self.unload(name)
-            except (HttpError, NotRunError):
-                self.left_loaded = True
 
     def unload_request(self, name: str) -> tuple[str, dict[str, str]]:
         return self._url + _UNLOAD, {"lora_name": name}
@@ -149,7 +139,7 @@ class VllmServer:
         if at_once:
             try:
                 positions = self._complete(prompt=token_ids, prompt_logprobs=0, **common)["prompt_logprobs"][1:]
-                return [_number(at[str(id_)]["logprob"]) for at, id_ in zip(positions, token_ids[1:], strict=True)]
+                return [as_number(at[str(id_)]["logprob"]) for at, id_ in zip(positions, token_ids[1:], strict=True)]
             except HttpError as error:
                 if "prompt_logprob" not in str(error):
                     raise
@@ -159,14 +149,14 @@ class VllmServer:
             for n in range(1, len(token_ids))
         ]
         answers = in_parallel(steps, 1 if len(token_ids) <= REPEATABLE_TOKENS else _AT_ONCE, grace=_UNLOAD_SECONDS)
-        return [_number(answer["logprobs"]["token_logprobs"][0]) for answer in answers]
+        return [as_number(answer["logprobs"]["token_logprobs"][0]) for answer in answers]
 
     def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
         route, field, options = _POOLING_ROUTES[task]
         try:
             with _as_vllm():
                 replies = (self.request(route, model=model, input=text, **options) for text in texts)
-                return [list(map(_number, json.loads(reply)["data"][0][field])) for reply in replies]
+                return [list(map(as_number, json.loads(reply)["data"][0][field])) for reply in replies]
         except HttpError as error:
             if "Out of range float" in str(error):
                 return [[math.nan]] * len(texts)
@@ -178,26 +168,3 @@ class VllmServer:
 
     def _complete(self, **body: Any) -> Any:
         return json.loads(self.request("/v1/completions", **body))["choices"][0]
-
-
-def _as_request(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates get the arguments of a tool call as an object, and OpenAI's protocol sends them as text."""
-    calls = [
-        {"id": "call00000", **call, "function": {**call["function"], "arguments": json.dumps(arguments)}}
-        if isinstance(arguments := call["function"].get("arguments"), dict)
-        else call
-        for call in message.get("tool_calls") or ()
-    ]
-    return message | ({"tool_calls": calls} if calls else {})
-
-
-def _number(value: float | None) -> float:
-    return math.nan if value is None else float(value)
-
-
-@contextlib.contextmanager
-def _as_vllm() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError, OverflowError):
-        raise NotRunError("The server does not answer as vLLM does.", "Pass the URL of vLLM itself.") from None

@@ -4,20 +4,17 @@ import json
 from collections.abc import Sequence
 
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.engines.command_line import with_entries, without
+from servable_lora.engines.overrides import needs_bfloat16
 from servable_lora.engines.protocol import Installation, ServedAdapter
 from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.flag_words import without
 from servable_lora.engines.vllm.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS, rank_limit
 from servable_lora.rules import CheckInput, Target
 
 
 def needs_embedding_flag(vllm: VllmTarget, check: CheckInput[Target]) -> bool:
     return vllm.embeddings_need_flag and bool(check.layers.nonzero("embedding"))
-
-
-def needs_bfloat16(check: CheckInput[Target]) -> bool:
-    return bool(check.adapter.beyond_float16) and not (check.base and check.base.dtype == "bfloat16")
 
 
 def merged_dtype(vllm: VllmTarget, check: CheckInput[Target]) -> str | None:
@@ -61,12 +58,7 @@ def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter]) -> list[s
         argv = ["--revision", check.base.revision, *argv]
     listed = vllm.flags.served_names if vllm.flags else []
     entries = [_entry(a, "--enable-mixed-moe-lora-format" in argv) for a in adapters if (a.name, a.path) not in listed]
-    if "--lora-modules" in argv:  # vLLM keeps only the last such flag
-        after = len(argv) - argv[::-1].index("--lora-modules")
-        argv[after:after] = entries
-    else:
-        argv += ["--lora-modules", *entries]
-    return ["vllm", "serve", check.base.id, *argv]
+    return ["vllm", "serve", check.base.id, *with_entries(argv, "--lora-modules", entries)]
 
 
 def _entry(adapter: ServedAdapter, mixed: bool) -> str:

@@ -1,13 +1,13 @@
 """A serve command in vLLM's official image."""
 
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
+from servable_lora.engines.command_line import without
+from servable_lora.engines.mounts import with_mounts
 from servable_lora.engines.protocol import Container, ServedAdapter
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.command import serve_command
-from servable_lora.engines.vllm.flag_words import without
 from servable_lora.errors import UsageError
 
 _READ_FILES = (
@@ -28,12 +28,8 @@ def container(vllm: VllmTarget, adapters: Sequence[ServedAdapter], secret_flags:
     if relative := next((path for _, path in flags.served_names if os.path.exists(path) and path[0] != "/"), None):  # noqa: PTH110
         raise UsageError(f"{relative} in --lora-modules must be an absolute path, to be mounted in a container.")
     _, _, model, *argv = serve_command(vllm, adapters)
-    files = [n + 1 for n, word in enumerate(argv[:-1]) if word in _READ_FILES and os.path.exists(argv[n + 1])]  # noqa: PTH110
-    for place in files:
-        argv[place] = os.path.abspath(argv[place])  # noqa: PTH100
     paths = [model, *(each.path for each in adapters), *(path for _, path in flags.served_names)]
-    paths = [path for path in (*paths, *(argv[place] for place in files)) if path.startswith("/")]
-    mounts = {each for path in paths for each in _with_link_targets(Path(path))}
+    argv, volumes = with_mounts(argv, _READ_FILES, paths)
     port, scheme = flags.number("--port") or 8000, "https" if flags.has("--ssl-certfile") else "http"
     secrets = {
         "VLLM_API_KEY": any(word.startswith("--api") for word in secret_flags),
@@ -45,15 +41,7 @@ def container(vllm: VllmTarget, adapters: Sequence[ServedAdapter], secret_flags:
         port=port,
         host=flags.value("--host"),
         gpus=flags.tensor_parallel * flags.pipeline_parallel * flags.data_parallel,
-        volumes=sorted(str(each) for each in mounts if mounts.isdisjoint(each.parents)),
+        volumes=volumes,
         secrets=[name for name, is_needed in secrets.items() if is_needed],
         health_url=f"{scheme}://127.0.0.1:{port}/health",
     )
-
-
-def _with_link_targets(path: Path) -> Iterator[Path]:
-    """The files of a snapshot in the Hub cache are links to another folder."""
-    yield path
-    for link in (each for each in path.glob("*") if each.is_symlink() and each.is_file()):
-        target = Path(os.path.normpath(path / link.readlink()))
-        yield target.parent if target.parent.name == "blobs" else target

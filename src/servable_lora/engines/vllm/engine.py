@@ -9,7 +9,7 @@ from servable_lora.engines.protocol import Check, Server
 from servable_lora.engines.vllm import command, container, smoke_setup
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.flag_classes import FlagClass
-from servable_lora.engines.vllm.flag_words import public_options, secrets_in
+from servable_lora.engines.vllm.flag_words import COMMAND_LINE
 from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
 from servable_lora.engines.vllm.records import KNOWN_VERSIONS
 from servable_lora.engines.vllm.rules import (
@@ -30,11 +30,12 @@ from servable_lora.rules import (
     prompt_rules,
     smoke_rules,
     tensor_rules,
+    variant_rules,
 )
 
 _RULE_MODULES = (  # in the order in which findings of the same severity are listed
-    *(file_rules, feature_rules, pooling_rules, tensor_rules, architecture_rules, base_rules, module_rules),
-    *(expert_rules, flag_rules, server_rules, version_rules, prompt_rules, smoke_rules, live_rules),
+    *(file_rules, variant_rules, feature_rules, pooling_rules, tensor_rules, architecture_rules, base_rules),
+    *(module_rules, expert_rules, flag_rules, server_rules, version_rules, prompt_rules, smoke_rules, live_rules),
 )
 
 
@@ -51,7 +52,7 @@ class Vllm(VllmTarget):
     lora_bytes = smoke_setup.lora_bytes
     loader_job = smoke_setup.loader_job
     command_in = staticmethod(command.command_in)
-    secret_flags = staticmethod(secrets_in)
+    secret_flags = COMMAND_LINE.secrets_in
 
     @property
     def args(self) -> tuple[str, ...] | None:
@@ -88,7 +89,7 @@ class Vllm(VllmTarget):
         return None
 
     def with_args(self, args: Sequence[str]) -> "Vllm":
-        engine = dataclasses.replace(self, options=public_options(args))
+        engine = dataclasses.replace(self, options=COMMAND_LINE.public_options(args))
         _ = engine.flags  # so that a malformed value is refused at once
         return engine
 

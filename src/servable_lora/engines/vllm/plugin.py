@@ -15,7 +15,7 @@ from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
 from servable_lora.artifacts.versions import parse_version
 from servable_lora.engines.protocol import Engine, ServedAdapter
 from servable_lora.engines.vllm.engine import Vllm
-from servable_lora.engines.vllm.flag_words import server_flags, split_text
+from servable_lora.engines.vllm.flag_words import COMMAND_LINE, server_flags
 from servable_lora.errors import RefusalError, UsageError
 from servable_lora.text import printable
 
@@ -50,7 +50,7 @@ class Resolver(LoRAResolver):  # type: ignore[misc]
 def _this_engine() -> Engine:
     from vllm.platforms import current_platform
 
-    flags = split_text(os.environ[FLAGS_VARIABLE]) if FLAGS_VARIABLE in os.environ else server_flags(sys.argv)
+    flags = COMMAND_LINE.split(os.environ[FLAGS_VARIABLE]) if FLAGS_VARIABLE in os.environ else server_flags(sys.argv)
     if flags is None:
         raise UsageError(f"This server was not started by vLLM's own command. Put its flags in {FLAGS_VARIABLE}.")
     return Vllm(parse_version(vllm.__version__), "installed", is_cpu_build=current_platform.is_cpu()).with_args(flags)

@@ -7,6 +7,7 @@ import msgspec
 from packaging.version import Version
 
 from servable_lora.artifacts.layout import Layout
+from servable_lora.engines.command_line import Flag
 
 _FOLDER = Path(__file__).parent / "facts"
 
@@ -26,17 +27,6 @@ class Architecture(msgspec.Struct, frozen=True):
 class Release(msgspec.Struct, frozen=True):
     quantizations: list[str]
     architectures: dict[str, msgspec.Raw]
-
-
-class Flag(msgspec.Struct, frozen=True):
-    """One flag of `vllm serve`."""
-
-    aliases: list[str] = []
-    off: list[str] = []
-    """For a switch, the spellings that turn it off."""
-    takes: str = "1"
-    """How many values, as argparse's `nargs`."""
-    choices: list[str] = []
 
 
 def nearest_known(version: Version) -> Version | None:

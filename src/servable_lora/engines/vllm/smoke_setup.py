@@ -6,10 +6,10 @@ from pathlib import Path
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.command_line import without
 from servable_lora.engines.protocol import GpuChoice, Installation, Launch
 from servable_lora.engines.vllm import command
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.flag_words import without
 from servable_lora.engines.vllm.flags import ServerFlags
 from servable_lora.rules import CheckInput, Target
 

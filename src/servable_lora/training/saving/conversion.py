@@ -13,7 +13,7 @@ from servable_lora.repair import inits, names, recovery, stack, value_head
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
-from servable_lora.rules.judging import conversions_for, errors_of
+from servable_lora.rules.judging import conversions_for, errors_on_any
 from servable_lora.rules.tensor_rules import zero_update
 from servable_lora.storage import atomic
 from servable_lora.training.log import log_failure
@@ -62,8 +62,8 @@ def _converted(record: RunRecord, saved: Check, name: str, head: Mapping[str, La
     """The trainer's files stay, for resuming. The copy goes two levels down, where `Trainer` does not load it."""
     if not (saved.adapter.config and saved.adapter.tensors and saved.base):
         return saved
-    has_other_form = saved.layers.has_other_expert_layout or conversions_for(saved)
-    if not (record.earlier or has_other_form or (errors_of(saved) and names.moves(saved))):
+    has_other_form = saved.layers.has_other_expert_layout or any(map(conversions_for, saved.on_each()))
+    if not (record.earlier or has_other_form or (errors_on_any(saved) and names.moves(saved))):
         return saved
     repairs: list[Repair] = []
     fields = recovery.read_fields(saved.folder, None, repairs)
@@ -75,7 +75,7 @@ def _converted(record: RunRecord, saved: Check, name: str, head: Mapping[str, La
         convert(adapter, record.initial_adapters.get(name))
     except RefusalError as error:
         return saved.updated(refusal=error.with_traceback(None))
-    if not repairs or any(not (e.rule.server_setting or e.rule is zero_update) for e in errors_of(adapter.check)):
+    if not repairs or any(not (e.rule.server_setting or e.rule is zero_update) for e in errors_on_any(adapter.check)):
         return saved
     adapter.save(folder := saved.folder / SERVING_FOLDER / name)
     return with_base_values(

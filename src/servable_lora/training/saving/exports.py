@@ -177,7 +177,7 @@ def copy_served_files(folder: Path, manifest: Manifest, destination: Path) -> No
 
 def _update(store: Store, exported: dict[str, SavedAdapter], latest: str) -> None:
     for name, each in exported.items():
-        if each.check.smoke or each.check.probe:
+        if any(each.check.smokes) or each.check.probe:
             store.write(f"{name}/{MANIFEST_FILE}", encode_manifest(each.manifest))
     if latest in exported and exported[latest].report.verdict == "unservable":
         good = [name for name, each in exported.items() if each.report.verdict == "servable"]

@@ -11,6 +11,7 @@ from servable_lora.artifacts.findings import Finding, Verdict
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import NotServableError
+from servable_lora.rules.conventions import key_of
 from servable_lora.rules.judging import errors_of
 from servable_lora.rules.tensor_rules import zero_update
 from servable_lora.text import as_argument, count, printable, shell_command
@@ -35,6 +36,8 @@ class _Checkpoint(NamedTuple):
 class SaveHistory:
     def __init__(self, info: RunInfo, options: Options) -> None:
         self._info, self._on_failure, self._merges = info, options.on_failure, options.merge
+        engine = options.target.engine()
+        self._engine_flags = [] if key_of(engine) == "vllm" else [f"--{key_of(engine)}", str(engine.version)]
         self.halted = False
         """Whether a bad checkpoint has ended the run. The same on every rank."""
         self.logged: set[Finding | str] = set()
@@ -47,12 +50,13 @@ class SaveHistory:
 
     def add(self, saved: list[SavedAdapter], *, is_checkpoint: bool) -> None:
         """Called on the writing ranks, right after a save. For a checkpoint, that is before its push and rotation."""
-        failures = [failure for each in saved if (failure := self._log(each.check, each.report))]
+        rows = (row for each in saved for row in zip(each.check.on_each(), each.rows, strict=True))
+        failures = [failure for row in rows if (failure := self._log(*row))]
         if not is_checkpoint or not saved:
             return
         while self._late_failures:
             failures.append(self._late_failures.pop())
-        report = Report(tuple(each.report for each in saved))
+        report = Report(tuple(row for each in saved for row in each.rows))
         errors = sum(len(_errors(each)) for each in report.adapters)
         self._unshared = _Checkpoint(report.verdict, errors, "\n".join(failures) or None)
         self._checkpoints[saved[0].report.step] = self._unshared
@@ -64,8 +68,10 @@ class SaveHistory:
 
     def add_smoke_result(self, check: Check, *, while_training: bool) -> None:
         """For an earlier checkpoint. A failure counts for `on_failure` at the next one."""
-        if not check.smoke:
-            return
+        for each in (each for each in check.on_each() if each.smoke):
+            self._add_smoke_result(each, while_training=while_training)
+
+    def _add_smoke_result(self, check: Check, *, while_training: bool) -> None:
         report = report_of(check)
         if failure := self._log(check, report):
             self._late_failures.append(failure)
@@ -120,7 +126,8 @@ class SaveHistory:
         if unsure := sum(each.verdict == "inconclusive" for each in checkpoints.values()):
             ending += f" No error was found in {unsure}, but something could not be checked."
         if places:
-            ending += f" Serve it with: {shell_command(['servable-lora', 'serve', as_argument(places[chosen][-1])])}"
+            command = ["servable-lora", "serve", as_argument(places[chosen][-1]), *self._engine_flags]
+            ending += f" Serve it with: {shell_command(command)}"
         level = logging.WARNING if any(each.failure for each in checkpoints.values()) or not places else logging.INFO
         logger.log(level, "Servable: %d of %s.%s", good, count(len(checkpoints), "checkpoint"), ending)
 

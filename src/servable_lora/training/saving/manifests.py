@@ -14,17 +14,23 @@ from servable_lora.artifacts.report import AdapterReport
 from servable_lora.engines.protocol import Check
 from servable_lora.storage import atomic
 from servable_lora.training.log import log_failure
-from servable_lora.workflows.reporting import manifest_of, report_of
+from servable_lora.workflows.reporting import manifest_of, reports_of
 
 
 class SavedAdapter(NamedTuple):
     name: str
     check: Check
-    report: AdapterReport
+    rows: tuple[AdapterReport, ...]
+    """One for each engine."""
     manifest: Manifest
     parents: Sequence[Path]
     """The folders above its own that have a manifest that points to it."""
     export: Path | None = None
+
+    @property
+    def report(self) -> AdapterReport:
+        """The row with the worst verdict."""
+        return next(row for row in self.rows if row.verdict == self.manifest.verdict)
 
     @property
     def place(self) -> Path | None:
@@ -57,12 +63,12 @@ def rewrite(old: SavedAdapter, check: Check) -> SavedAdapter:
 
 
 def write(name: str, check: Check, parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:
-    report = report_of(check)
-    manifest = manifest_of(check, report, ".", libraries)
+    rows = reports_of(check)
+    manifest = manifest_of(check, rows, ".", libraries)
     with log_failure(f"write the manifest in {check.folder}"):
         if check.folder.is_dir():  # unless checkpoint rotation has deleted it since it was read
             write_manifest(check.folder, manifest)
             for parent in parents:
-                pointer = manifest_of(check, report, check.folder.relative_to(parent).as_posix(), libraries)
+                pointer = manifest_of(check, rows, check.folder.relative_to(parent).as_posix(), libraries)
                 write_manifest(parent, msgspec.structs.replace(pointer, beside=digests_in(parent)))
-    return SavedAdapter(name, check, report, manifest, parents)
+    return SavedAdapter(name, check, rows, manifest, parents)

@@ -4,16 +4,15 @@ from collections import defaultdict
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import LoraPair, keys_of
+from servable_lora.engines.overrides import needs_bfloat16
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.command import needs_bfloat16, needs_embedding_flag
+from servable_lora.engines.vllm.command import needs_embedding_flag
 from servable_lora.engines.vllm.flags import RANK_LIMITS, rank_limit
 from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.placement import LayerMap
 from servable_lora.text import some
 
 rules = RuleGroup("vLLM flags")
-
-_IN_COMMAND = "The serve command includes {}, which applies to every model on that server."
 
 
 @rules.rule("error", stops_preflight=True)
@@ -136,26 +135,3 @@ def uneven_sharding(check: CheckInput[VllmTarget]) -> Problems:
         yield Problem("vLLM fails with both --fully-sharded-loras and --enable-expert-parallel.", remedy)
     elif uneven := next(((name, size) for name, size in sizes if size % gpus), None):
         yield Problem(f"{uneven[0]} is {uneven[1]}, which is not divisible by {gpus} GPUs, so vLLM fails.", remedy)
-
-
-@rules.rule("note", unless=["new-vocabulary"])
-def prompt_flag(check: CheckInput[VllmTarget]) -> Problems:
-    """Training used another tokenizer, chat template or stop token than the base model has.
-
-    vLLM ignores the tokenizer files in an adapter's folder, so the serve command points it to `servable/`.
-    """
-    if check.prompt and check.target.flags is None:
-        for need in check.prompt_needs:
-            yield Problem(need.reason, Remedy(_IN_COMMAND.format(need.flag)))
-
-
-@rules.rule("warning", unless=["new-vocabulary"])
-def tokenizer_drift(check: CheckInput[VllmTarget]) -> Problems:
-    """The tokenizer or chat template that was saved with the adapter is not the base model's, and vLLM ignores it.
-
-    No manifest records what training used, so the saved files are assumed to show it.
-    """
-    if check.prompt is None and check.target.flags is None:
-        for need in check.prompt_needs:
-            lacking = f"Save the whole tokenizer beside the adapter, and pass that folder to vLLM with {need.flag}."
-            yield Problem(need.reason, Remedy(_IN_COMMAND.format(need.flag) if need.path else lacking))

@@ -7,6 +7,7 @@ from collections import Counter
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_lookup import as_revision
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.engines.overrides import compare_overrides
 from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.command import merged_dtype
@@ -134,19 +135,10 @@ def unsupported_expert_flags(check: CheckInput[VllmTarget]) -> Problems:
     )
 
 
-def _overrides(check: CheckInput[VllmTarget], flags: ServerFlags) -> tuple[list[str], list[str]]:
-    """The settings of training that `--hf-overrides` does not restore, and those that it changes further."""
-    base, trained = check.base.settings if check.base else {}, model_config.settings(check.config_overrides)
-    served = model_config.settings(flags.hf_overrides)
-    missing = [name for name, value in trained.items() if served.get(name) != value]
-    others = [name for name in served.keys() - trained.keys() if name not in base or served[name] != base[name]]
-    return missing, others + model_config.unread(flags.hf_overrides)
-
-
 @rules.rule("error", server_setting=True)
 def missing_override(check: CheckInput[VllmTarget]) -> Problems:
     """Training changed the model's config as it loaded it, for example its RoPE scaling, and the server does not."""
-    if (flags := _flags(check)) and (names := _overrides(check, flags)[0]):
+    if (flags := _flags(check)) and (names := compare_overrides(check, flags.hf_overrides)[0]):
         yield Problem(
             f"Training used another {some(names)} than the server will, so the model computes something else.",
             Remedy(f"Start the server with {shell_command(['--hf-overrides', json.dumps(check.config_overrides)])}."),
@@ -211,7 +203,7 @@ def _unchecked(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
     backend, revision = "transformers" if architecture and architecture.transformers_backend else "vllm", flags.revision
     is_other = {
         "--model-impl": flags.model_impl not in ("auto", backend),
-        "--hf-overrides": _overrides(check, flags)[1],
+        "--hf-overrides": compare_overrides(check, flags.hf_overrides)[1],
         **{flag: check.is_merged and flags.has(flag) for flag in ("--tokenizer", "--chat-template")},
         "--enable-expert-parallel": experts and _splits_tokens(flags),
         f"--revision {revision}": commit and revision and revision != named and not commit.startswith(revision),

@@ -1,0 +1,1 @@
+"""SGLang: its records, flags, rules, command line and HTTP routes."""

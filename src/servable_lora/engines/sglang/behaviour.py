@@ -1,0 +1,124 @@
+"""One version of SGLang, with a server's flags or without. This is what its rules look at."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import ClassVar
+
+from packaging.version import Version
+
+from servable_lora.artifacts.adapter import Adapter
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.artifacts.prompt_record import PromptOptions
+from servable_lora.artifacts.versions import VersionSource
+from servable_lora.engines.command_line import Option
+from servable_lora.engines.sglang import names, records
+from servable_lora.engines.sglang.flags import OVERRIDES, ServerFlags
+from servable_lora.rules import CheckInput, RuleGroup, Target
+from servable_lora.rules.conventions import Conventions
+
+_ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(?!(?:weight|bias)$)[^.]+(?=\.weight$|$)")
+_WHOLE_EMBEDDING = re.compile(r"(?<=\.)(embed_tokens|lm_head)\.weight$")
+
+
+@dataclasses.dataclass(frozen=True)
+class SglangTarget(Conventions):
+    version: Version
+    source: VersionSource
+    options: tuple[Option, ...] | None = None
+    """None if the server is yet to be started, with whichever flags the adapter needs."""
+    is_cpu_build: bool = False
+    rule_groups: tuple[RuleGroup, ...] = ()
+    is_running: bool = False
+    """Whether its flags are final. Otherwise it can still take the rank and the modules from the adapter."""
+
+    name = "SGLang"
+    default_port = 30000
+    replaces_in_place = False
+    joined_projections = tuple(names.PACKED.values())
+    optional_projections = ("k_proj", "up_proj")
+    flag_names: ClassVar[Mapping[str, str]] = {
+        "--tokenizer": "--tokenizer-path",
+        "--generation-config": OVERRIDES,
+        "--lora-modules": "--lora-paths",
+    }
+
+    def __str__(self) -> str:
+        return f"SGLang {self.version}"
+
+    @cached_property
+    def known(self) -> Version | None:
+        """The recorded version that stands for this one. None for a version that is older than all records."""
+        return records.nearest_known(self.version)
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.known is not None and self.known.release == self.version.release
+
+    @cached_property
+    def flags(self) -> ServerFlags | None:
+        if self.options is None:
+            return None
+        return ServerFlags(self.options, records.flags(self.known or records.KNOWN_VERSIONS[0]))
+
+    @property
+    def quantization(self) -> str | None:
+        return self.flags.value("--quantization") if self.flags else None
+
+    @property
+    def prompt_options(self) -> PromptOptions | None:
+        if (flags := self.flags) is None:
+            return None
+        template, stops = flags.value("--chat-template"), flags.overrides.get("eos_token_id")
+        is_jinja = template is None or template.endswith(".jinja")  # and not one of SGLang's own, or its JSON form
+        return PromptOptions(
+            tokenizer=flags.value("--tokenizer-path"),
+            chat_template=template if is_jinja else None,
+            variables=flags.template_variables,
+            unchecked=(*flags.unchecked_for_prompts, *[f"--chat-template {template}"] * (not is_jinja)),
+            stop_ids=tuple(each for each in (stops if isinstance(stops, list) else [stops]) if type(each) is int),
+        )
+
+    def layout(self, base: BaseModel, *, pooling: bool = False) -> names.SglangLayout | None:
+        return records.layouts(self.known).get(base.architecture or "") if self.known and not pooling else None
+
+    def as_read(self, adapter: Adapter) -> Adapter:
+        """It looks for `lora_A` anywhere in a key, and passes over a whole embedding as it does over PEFT's copy."""
+        tensors = adapter.tensors or {}
+        read = {
+            _WHOLE_EMBEDDING.sub(r"\1.base_layer.weight", _ADAPTER_NAME.sub(r"\1", k)): t for k, t in tensors.items()
+        }
+        is_other = len(read) == len(tensors) and read.keys() != tensors.keys()
+        return dataclasses.replace(adapter, tensors=read) if is_other else adapter
+
+    def request_model(self, base_name: str, name: str) -> str:
+        return f"{base_name}:{name}"
+
+    def prompt_flag(self, flag: str, path: str) -> list[str]:
+        """The stop tokens are not read from a folder, so they are among the required flags."""
+        return [] if flag == "--generation-config" else super().prompt_flag(flag, path)
+
+    def may_end_server(self, check: CheckInput[Target]) -> bool:
+        """It compares a tensor with its layer only at the first request, by an assertion."""
+        return any(placed.support is None or placed.size is None for placed in check.layers.placements)
+
+
+def layout_of(check: CheckInput[Target]) -> names.SglangLayout | None:
+    return layout if isinstance(layout := check.layers.layout, names.SglangLayout) else None
+
+
+def listed_targets(check: CheckInput[Target]) -> set[str]:
+    """What the config asks the server to have prepared."""
+    listed = check.config.target_modules
+    return names.targets(listed) if isinstance(listed, list) else set()
+
+
+def used_targets(check: CheckInput[Target]) -> set[str]:
+    """What the server must have prepared for the tensors to be applied."""
+    layout, placements = layout_of(check), check.layers.placements
+    used = (each for each in placements if each.support in ("applied", "embedding", None) and not each.experts)
+    found = (
+        {layout.target_of(each.served_name) for each in used} if layout else names.targets(p.pair.module for p in used)
+    )
+    return found | (names.ON_EXPERTS if any(each.experts for each in placements) else set())

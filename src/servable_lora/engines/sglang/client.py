@@ -1,0 +1,191 @@
+"""An SGLang server's HTTP routes."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from functools import cached_property, partial
+from typing import Any
+
+from servable_lora.artifacts.evidence import Output
+from servable_lora.engines.http_client import HttpClient
+from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
+from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
+from servable_lora.formats.chat_templates import Chat
+from servable_lora.storage.deadlines import in_background, uninterrupted
+
+_UNLOAD, _UNLOAD_SECONDS = "/unload_lora_adapter", 10
+_WAITING_LOADS, _ATTEMPTS = 3, 10
+_SHOWN = """
+    enable_lora max_lora_rank lora_target_modules lora_backend dtype quantization load_format model_impl revision
+    tokenizer_path chat_template default_chat_template_kwargs json_model_override_args disable_shared_experts_fusion
+    dp_size tokenizer_worker_num
+"""
+_as_sglang = partial(answering_as, "SGLang")
+
+
+class SglangServer:
+    adapter = loaded_for_a_test
+
+    def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:
+        self._url, self._seconds_left = url.rstrip("/").removesuffix("/v1"), seconds_left
+        admin_key = (is_shared and os.environ.get("SGLANG_ADMIN_API_KEY")) or key
+        self._http = HttpClient(self._url, key, "SGLANG_API_KEY")
+        self._admin = HttpClient(self._url, admin_key, "SGLANG_ADMIN_API_KEY")
+        self.is_shared, self.left_loaded = is_shared, False
+
+    def _request(self, route: str, timeout: float = math.inf, **body: Any) -> Any:
+        with _as_sglang():
+            return json.loads(self._http.request(route, min(timeout, self._seconds_left()), body))
+
+    def is_healthy(self) -> bool:
+        with contextlib.suppress(NotRunError, HttpError):
+            self._http.request("/health", 30, {})  # it generates a token for that
+            return True
+        return False
+
+    def version(self) -> str:
+        with _as_sglang():
+            return self._http.without_key(str(self._request("/server_info", 30)["version"]))[:100]
+
+    def shown_flags(self) -> list[str]:
+        """Those that the rules read. No value can be taken for a flag."""
+        words = []
+        with _as_sglang():
+            info = self._request("/server_info")
+            for name in (name for name in _SHOWN.split() if info.get(name) not in (None, False, info["model_path"])):
+                flag, value = f"--{name.replace('_', '-')}", info[name]
+                if isinstance(value, list):
+                    words += [flag, *(str(each).lstrip("-") for each in value)]
+                else:
+                    text = json.dumps(value) if isinstance(value, dict) else str(value)
+                    words.append(flag if value is True else f"{flag}={self._http.without_key(text)}")
+        return words
+
+    def base_model(self) -> tuple[str, str]:
+        with _as_sglang():
+            return self._base_name, self._http.without_key(str(self._request("/model_info")["model_path"]))
+
+    @cached_property
+    def _base_name(self) -> str:
+        with _as_sglang():
+            return str(next(each for each in self._request("/v1/models")["data"] if not each.get("parent"))["id"])
+
+    def adapters(self) -> dict[str, str]:
+        with _as_sglang():
+            models = self._request("/v1/models")["data"]
+            return {str(each["id"]): str(each.get("root") or "") for each in models if each.get("parent")}
+
+    def tokenize(self, model: str, text: str) -> list[int]:
+        return self._tokens(model=model, prompt=text)
+
+    def chat_prompt(self, model: str, chat: Chat) -> list[int]:
+        return self._tokens(**chat_request(model, chat))
+
+    def _tokens(self, **body: Any) -> list[int]:
+        with _as_sglang():
+            return [int(token) for token in self._request("/tokenize", **body)["tokens"]]
+
+    def stops_at(self, model: str, token: str) -> bool:
+        ids = self._tokens(model=model, prompt=token, add_special_tokens=False)
+        options = {"max_new_tokens": 2, "temperature": 0, "logit_bias": {str(each): 100 for each in ids[-1:]}}
+        with _as_sglang():
+            ending = self._generate(model, text="Hi", sampling_params=options)["finish_reason"]
+            return len(ids) == 1 and ending["type"] == "stop"
+
+    def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
+        options = {"return_logprob": True, "logprob_start_len": 0, "sampling_params": {"max_new_tokens": 1}}
+        with _as_sglang():
+            positions = self._generate(model, input_ids=token_ids, **options)["input_token_logprobs"]
+            return [as_number(at[0]) for at, _ in zip(positions[1:], token_ids[1:], strict=True)]
+
+    def _generate(self, model: str, **body: Any) -> Any:
+        """With only its name as the model, a request for an adapter would be answered by the base model."""
+        return self._request("/generate", **body, lora_path=None if model == self._base_name else model)["meta_info"]
+
+    def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
+        raise NotRunError("On SGLang, only models that generate text are tested.", "Test it on vLLM.")
+
+    def activity(self) -> None:
+        """A deployment needs none: each request keeps the weights that it began with."""
+
+    def may_have_run_adapters(self, seconds: float) -> bool:
+        return self.is_shared
+
+    def unload_request(self, name: str) -> tuple[str, dict[str, str]]:
+        return self._url + _UNLOAD, {"lora_name": name}
+
+    def unload(self, name: str, seconds: float = _UNLOAD_SECONDS) -> bool:
+        """It returns when the adapter's requests have ended."""
+        try:
+            self._manage(_UNLOAD, seconds, lora_name=name)
+        except HttpError as error:
+            if "does not exist" not in str(error):
+                raise
+            return False
+        return True
+
+    def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
+        """An interrupt waits for the answer, so that no request that undoes the load can overtake it."""
+        uninterrupted(partial(self._replace if replace else self._load, name, path))
+
+    def _load(self, name: str, path: str) -> None:
+        try:
+            self._manage("/load_lora_adapter", self._seconds_left(), lora_name=name, lora_path=path)
+        except HttpError as error:
+            if not (error.status == 400 and error.from_api):
+                raise
+            if "Repo id must" in str(error):  # it takes a folder that is not there for a Hub id
+                raise NotVisibleError(
+                    "The server cannot see the adapter's folder.",
+                    "SGLang opens the path itself: run this on its machine, or mount the folder there at that path.",
+                ) from None
+            if "LoRA is not enabled" in str(error) or "dynamic lora loading" in str(error):
+                raise NotRunError(
+                    f"The server loads no adapter while it runs ({error}).",
+                    "Start it with --enable-lora, --max-lora-rank and --lora-target-modules, and without --dp-size.",
+                ) from None
+            raise HttpError(500, str(error), from_api=True) from None  # which stands for a rejected adapter
+
+    def _replace(self, name: str, path: str) -> None:
+        """A name in use has to be unloaded first, and any request in between loads the old adapter again.
+
+        All loads and unloads wait in one line. So loads of ours, which are refused while the name is in use, are kept
+        waiting in it, and one of them comes right after the unload. The requests behind it get the new adapter.
+        """
+        for _ in range(_ATTEMPTS):
+            if self.adapters().get(name) == path:
+                return
+            unloaded: futures.Future[bool] = futures.Future()
+            loads = [in_background(partial(self._load_when_free, name, path, unloaded)) for _ in range(_WAITING_LOADS)]
+            try:
+                self.unload(name, self._seconds_left())
+            finally:
+                unloaded.set_result(True)
+                futures.wait(loads)
+            for load in loads:
+                load.result()
+        if self.adapters().get(name) != path:
+            raise NotRunError(f"Requests for {name} keep loading the earlier adapter again.", "Try again.")
+
+    def _load_when_free(self, name: str, path: str, unloaded: "futures.Future[bool]") -> None:
+        is_last = False
+        while not is_last:
+            is_last = unloaded.done()
+            try:
+                return self._load(name, path)
+            except HttpError as error:
+                if "already loaded" not in str(error):
+                    raise
+        return None
+
+    def _manage(self, route: str, seconds: float, **body: str) -> None:
+        try:
+            self._admin.request(route, seconds, body)
+        except KeyRefusedError:
+            raise KeyRefusedError(
+                "The server does not let this client load adapters.",
+                "Start it with --admin-api-key, and put that key in SGLANG_ADMIN_API_KEY.",
+            ) from None

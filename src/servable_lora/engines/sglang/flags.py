@@ -1,0 +1,92 @@
+"""The flags of an SGLang server, and which of them can change what an adapter serves."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from servable_lora.engines.command_line import CommandLine, Flag, Option, ParsedFlags, dtype_name, json_or_text
+
+COMMAND_LINE = CommandLine(
+    "SGLang", ("--model-path", "--model"), ("--api-key", "--admin-api-key", "--ssl-keyfile-password")
+)
+OVERRIDES = "--json-model-override-args"
+
+# The rules read these.
+_MODELLED = f"""
+    chat-template default-chat-template-kwargs disable-shared-experts-fusion dp-size dtype enable-lora {OVERRIDES[2:]}
+    lora-paths lora-target-modules max-lora-rank quantization revision tokenizer-path
+"""
+# The network, logs, scheduling, memory, caches, kernels for attention, default sampling, and parsing the answer.
+_IRRELEVANT = """
+    host port nccl-port dist-.* nnodes node-rank ssl-.* enable-ssl-refresh fastapi-root-path enable-http2 http2-.*
+    served-model-name download-dir trust-remote-code device base-gpu-id gpu-id-step numa-node tp-size random-seed
+    log-.* .*metric.* bucket-.* .*-buckets enable-trace otlp-.* trace-modules decode-log-interval uvicorn-.*
+    enable-cache-report show-time-cost enable-request-time-stats-logging crash-dump-folder .*watchdog-timeout gc-.*
+    mem-fraction-static context-length max-(running|queued)-requests max-(total|prefill)-tokens chunked-prefill-size
+    page-size schedule-.* .*priority.* prefill-max-requests enable-mixed-chunk disable-overlap-schedule sleep-on-idle
+    num-continuous-decode-steps skip-server-warmup warmups load-balance-method (de)?tokenizer-worker-num stream-.*
+    incremental-streaming-output kv-cache-dtype disable-radix-cache radix-eviction-.* enable-hierarchical-cache
+    hicache-.* swa-full-tokens-ratio disable-hybrid-swa-memory cuda-graph-(bs|max-bs)-.* disable-.*cuda-graph.*
+    (decode-|prefill-|mm-)?attention-backend sampling-backend grammar-backend constrained-json-.* sampling-defaults
+    preferred-sampling-params reasoning-parser tool-call-parser disable-custom-all-reduce enable-p2p-check
+    (en|dis)able-multimodal limit-mm-data-per-request enable-deterministic-inference weight-loader-.* weight-version
+    max-(host|device|loaded)-loras max-loras-per-batch (device-)?lora-eviction-policy lora-drain-wait-threshold
+    max-lora-chunk-size lora-strict-loading enable-lora-overlap-loading
+"""
+_FOR_PROMPTS = ("--tokenizer-mode", "--tokenizer-backend", "--hf-chat-template-name", "--skip-tokenizer-init")
+_HARMLESS_VALUES = {
+    "--load-format": ("auto", "safetensors"),
+    "--lora-backend": ("csgmv", "triton", "torch_native"),
+    "--model-impl": ("auto",),
+    "--moe-runner-backend": ("auto", "triton"),
+    "--tokenizer-mode": ("auto",),
+    "--tokenizer-backend": ("huggingface",),
+    **dict.fromkeys(["--pp-size", "--ep-size"], ("1",)),
+}
+
+
+class ServerFlags(ParsedFlags):
+    def __init__(self, options: Sequence[Option], known: Mapping[str, Flag]) -> None:
+        super().__init__(COMMAND_LINE, options, known)
+        self.adapters = list(self._adapters())
+        """The name and the path of each entry of `--lora-paths`."""
+        self.enable_lora = self.has("--enable-lora") or bool(self.adapters)
+        self.max_lora_rank = self.number("--max-lora-rank")
+        self.target_modules = self._values.get("--lora-target-modules") or None
+        self.tensor_parallel = self.number("--tp-size") or 1
+        self.pipeline_parallel = self.number("--pp-size") or 1
+        self.data_parallel = self.number("--dp-size") or 1
+        self.http_workers = self.number("--tokenizer-worker-num") or 1
+        self.dtype = dtype_name(self.value("--dtype"))
+        self.overrides = self._object(OVERRIDES)
+        self.template_variables = self._object("--default-chat-template-kwargs")
+        if "all" in (self.target_modules or ()) and set(self.target_modules or ()) != {"all"}:
+            self.rejected.append("In --lora-target-modules, `all` must stand alone.")
+
+    @property
+    def relevant(self) -> list[str]:
+        """Those that can change what is served. One that this release does not know is among them."""
+        is_harmless = re.compile(f"--({'|'.join(_IRRELEVANT.split())})").fullmatch
+        return [
+            flag
+            for flag in self._values
+            if not is_harmless(flag) and self.value(flag) not in _HARMLESS_VALUES.get(flag, ())
+        ]
+
+    @property
+    def unchecked(self) -> list[str]:
+        return [flag for flag in self.relevant if flag[2:] not in _MODELLED.split() and flag not in _FOR_PROMPTS]
+
+    @property
+    def unchecked_for_prompts(self) -> list[str]:
+        return [flag for flag in self.relevant if flag in _FOR_PROMPTS]
+
+    def _adapters(self) -> Iterator[tuple[str, str]]:
+        """As `LoRAPathAction` and `check_lora_server_args` read them."""
+        for word in self._values.get("--lora-paths", ()):
+            if not word.strip().startswith("{"):
+                name, _, path = word.partition("=")
+                yield name, path or name
+            elif isinstance(entry := json_or_text(word), dict) and entry.keys() >= {"lora_name", "lora_path"}:
+                yield str(entry["lora_name"]), str(entry["lora_path"])
+            else:
+                self.rejected.append(f"{word} in --lora-paths is not NAME=PATH.")

@@ -1,0 +1,87 @@
+"""How SGLang finds a tensor's layer: by the block's number and the last part of its name (srt/lora/lora.py)."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.layout import LayerSupport, Layout
+
+EMBEDDINGS = {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}
+EXPERTS = "model.layers.*.mlp.experts"
+EXPERT_PARTS = ["gate_proj", "down_proj", "up_proj"]
+ON_EXPERTS = {"gate_up_proj", "down_proj"}
+"""SGLang prepares the experts for LoRA only if it targets both of these."""
+
+PACKED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+"""The layers that it joins into one. It looks for the other parts only where it finds the first."""
+
+_TARGETS = {  # srt/lora/lora_config.py, `get_normalized_target_modules`
+    **{part: whole for whole, parts in PACKED.items() for part in parts},
+    **dict.fromkeys(["vocab_emb", "embeddings", "word_embeddings"], "embed_tokens"),
+    **dict.fromkeys(["output", "unembed_tokens"], "lm_head"),
+}
+_OLD_PARTS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_IN_BLOCK = re.compile(r"layers\.(\d{1,9})\.(.+)", re.DOTALL)
+_IN_EXPERTS = re.compile(r"(?:^|\.)experts(\..+|$)", re.DOTALL)
+
+
+def targets(names: Iterable[str]) -> set[str]:
+    """What entries of `target_modules`, or of `--lora-target-modules`, mean to SGLang."""
+    leaves = (name.rpartition(".")[2] for name in names)
+    return {_TARGETS.get(leaf, leaf) for leaf in leaves}
+
+
+def usual_name(module: str) -> str:
+    """As in Llama, whatever stands before the block's number."""
+    if keys.is_tower(module):
+        return module
+    if block := _IN_BLOCK.search(keys.without_wrappers(module)):
+        parent, dot, leaf = block[2].rpartition(".")
+        inner = parent + dot + _OLD_PARTS.get(leaf, leaf)
+        experts = _IN_EXPERTS.search(inner)
+        return f"model.layers.{block[1]}.{f'mlp.experts{experts[1]}' if experts else inner}"
+    return EMBEDDINGS.get(module.rpartition(".")[2].replace("unembed_tokens", "lm_head"), module)
+
+
+class SglangLayout(Layout, frozen=True, dict=True):
+    targets: tuple[str, ...] = ()
+    """What `--lora-target-modules all` stands for."""
+    fails_with_all: bool = False
+    """Whether the model fails once its embedding is prepared for LoRA, as `all` does. `targets` then lacks it."""
+
+    def served_name(self, module: str) -> str:
+        name = usual_name(module)
+        if (
+            keys.any_layer(name) in self._supports
+            or keys.is_tower(name)
+            or keys.is_expert(name)
+            or not (block := _IN_BLOCK.search(name))
+        ):
+            return name
+        alike = self._by_leaf.get(name.rpartition(".")[2], [])
+        return alike[0].replace("*", block[1], 1) if len(alike) == 1 and not self.experts else name
+
+    def support(self, served_name: str, *, tied: bool = False) -> LayerSupport | None:
+        if keys.is_tower(served_name):  # with `layers.N.` in its name, it is taken for the language model's
+            return "rejected" if _IN_BLOCK.search(served_name) else "ignored"
+        support = super().support(served_name, tied=tied)
+        is_plain = _IN_BLOCK.search(served_name) and not keys.is_expert(served_name)
+        return support or ("ignored" if is_plain and self.target_of(served_name) not in self.targets else None)
+
+    def target_of(self, served_name: str) -> str:
+        """Where there is no gate_proj, a few models give up_proj a buffer of its own."""
+        leaf = served_name.rpartition(".")[2]
+        return leaf if leaf in self.targets else _TARGETS.get(leaf, leaf)
+
+    @cached_property
+    def _by_leaf(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in self._supports:
+            found[name.rpartition(".")[2]].append(name)
+        return found

@@ -1,0 +1,1 @@
+"""The rules about what SGLang implements and how it is started."""

@@ -1,0 +1,228 @@
+"""Does SGLang read the adapter as PEFT wrote it? srt/lora/lora.py and mem_pool.py have its side."""
+
+import math
+
+from servable_lora.artifacts import keys
+from servable_lora.artifacts.adapter import keys_of
+from servable_lora.artifacts.lora_config import changes_base
+from servable_lora.artifacts.task import VALUE_HEAD_FILES
+from servable_lora.engines.sglang import names
+from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets
+from servable_lora.engines.sglang.records import KNOWN_VERSIONS
+from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.rules.module_rules import NO_TEXT_LORA, among_modules
+from servable_lora.rules.projections import missing_projections
+from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
+from servable_lora.rules.variant_rules import changed_base_weights, convertible_variants
+from servable_lora.text import some
+
+rules = RuleGroup("Adapters in SGLang")
+
+_NOT_WEIGHTS = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
+_REWRITE = Remedy(fix=Fix(Conversion.REWRITE_FILES))
+
+
+def _files_read(check: CheckInput[SglangTarget]) -> list[str]:
+    """Every file of the first kind that the folder has (model_loader/loader.py, `_prepare_weights`)."""
+    present = [name for name in check.adapter.file_names if not name.startswith(".")]
+    kind = next((end for end in (".safetensors", ".bin", ".pt") if any(name.endswith(end) for name in present)), "/")
+    return [name for name in present if name.endswith(kind) and not name.endswith(_NOT_WEIGHTS)]
+
+
+@rules.rule("unchecked", unless=["not-lora", "shadowed-weights"], needs_config=False)
+def misnamed_weights(check: CheckInput[SglangTarget]) -> Problems:
+    """The LoRA weights are in a file of another name than `adapter_model`. SGLang reads it, but it was not checked."""
+    if check.adapter.misnamed:
+        yield Problem(f"The LoRA weights are in {check.adapter.misnamed.file}, and were not checked.", _REWRITE)
+
+
+@rules.rule("error", needs_config=False)
+def shadowed_weights(check: CheckInput[SglangTarget]) -> Problems:
+    """SGLang takes every `.safetensors` file of the folder for the adapter, or if there is none, every pickle."""
+    own, misnamed, read = check.adapter.weights_file, check.adapter.misnamed, _files_read(check)
+    if misnamed and misnamed.with_base:
+        yield Problem(
+            f"{misnamed.file} holds a full model with unmerged LoRA layers, which SGLang cannot serve.",
+            Remedy("Save the PeftModel itself with save_pretrained(), or call merge_and_unload() before saving."),
+        )
+    elif own and own not in read:
+        yield Problem(f"SGLang does not read {own}, because it finds {some(read) or 'another file'} first.", _REWRITE)
+    elif own and (models := [name for name in read if name.startswith(("model.", "model-", "pytorch_model"))]):
+        yield Problem(f"SGLang takes the tensors of {some(models)} for a part of the adapter.", _REWRITE)
+
+
+@rules.rule("unchecked", unless=["shadowed-weights", "new-vocabulary"])
+def other_weights_file(check: CheckInput[SglangTarget]) -> Problems:
+    """The folder has a further file of tensors, which SGLang takes for a part of the adapter."""
+    own = check.adapter.weights_file
+    if own and (others := [name for name in _files_read(check) if name not in (own, *VALUE_HEAD_FILES)]):
+        yield Problem(f"SGLang also reads {some(others)}, which was not checked.", _REWRITE)
+
+
+@rules.rule("error", unless=["new-vocabulary"])
+def added_tokens_file(check: CheckInput[SglangTarget]) -> Problems:
+    """`added_tokens.json` has a token past the model's vocabulary. SGLang rejects the adapter, even if it is unused.
+
+    The tokenizer of Gemma 3 1B is like that.
+    """
+    saved, size = check.adapter.tokenizer, check.base and (check.base.config_vocab_size or check.base.vocab_size)
+    if "added_tokens.json" in check.adapter.file_names and saved and size and (saved.token_count or 0) > size:
+        yield Problem(f"added_tokens.json has tokens past the model's {size}, so SGLang rejects the adapter.", _REWRITE)
+
+
+@rules.rule("error")
+def loose_config(check: CheckInput[SglangTarget]) -> Problems:
+    """The config lacks `peft_type`, or gives the rank as a number such as `8.0`. SGLang fails on both."""
+    if not (fields := check.adapter.fields):
+        return
+    if str(fields.get("peft_type")).lower() != "lora":
+        yield Problem('SGLang rejects a config without "peft_type": "LORA".', _REWRITE)
+    if type(fields.get("r")) is not int:
+        yield Problem(f"The rank is written as {fields['r']}, and SGLang ends at the first request.", _REWRITE)
+
+
+@rules.rule("error", unless=["unsupported-feature"])
+def needs_conversion(check: CheckInput[SglangTarget]) -> Problems:
+    """The adapter has an exact form as plain LoRA, but SGLang does not serve it as it was saved.
+
+    Some initializations (PiSSA, OLoRA, CorDA) change the base weights. SGLang also gives every module the rank `r` and
+    the scale `lora_alpha / r`: it ignores `use_rslora`, `rank_pattern` and `alpha_pattern`.
+    """
+    config, pairs, fold = check.config, check.adapter.pairs, Remedy(fix=Fix(Conversion.FOLD_SCALES))
+    if changes_base(check.init):
+        yield changed_base_weights(check)
+    yield from convertible_variants(check)
+    if ranked := [pair for pair in pairs if config.rank(pair.module) != config.r]:
+        yield Problem(
+            f"SGLang ignores rank_pattern, so it fails on {among_modules(check, ranked)}.", fold, keys_of(ranked)
+        )
+    elif scaled := [p for p in pairs if not math.isclose(config.scale(p.module), config.lora_alpha / config.r)]:
+        yield Problem(
+            f"SGLang ignores {'use_rslora' if config.use_rslora else 'alpha_pattern'}, and without an error applies a "
+            f"wrong scale to {among_modules(check, scaled)}.",
+            fold,
+            keys_of(scaled),
+        )
+
+
+@rules.rule("error", unless=["classification-head"], stops_preflight=True)
+def saved_module(check: CheckInput[SglangTarget]) -> Problems:
+    """`modules_to_save` stores full modules in the adapter. SGLang serves the base model's in their place."""
+    compared = [module for key in check.tensors if (module := keys.copied_module(key))]  # by `changed-embedding`
+    listed = (name for name in check.config.modules_to_save or () if name not in keys.HEADS)
+    if modules := sorted(name for name in listed if not any(module.endswith(name) for module in compared)):
+        yield Problem(
+            f"The adapter holds the full weights of {some(modules)} (modules_to_save), which SGLang does not apply.",
+            Remedy(
+                "If training changed them and you need an adapter, train again without modules_to_save.",
+                Fix(Conversion.DROP_COPIES, merge=True),
+            ),
+            [key for key in check.tensors if any(f".{module}." in key for module in modules)],
+        )
+
+
+@rules.rule("error", stops_preflight=True)
+def classification_head(check: CheckInput[SglangTarget]) -> Problems:
+    """The adapter is for a reward model or a classifier with a head of its own. SGLang does not apply that head."""
+    has_new_head = check.training and check.training.task == "classify" and check.task.kind == "generate"
+    is_listed = check.config.task_type != "CAUSAL_LM" and set(check.config.modules_to_save or ()) & set(keys.HEADS)
+    if check.adapter.heads or check.value_head == "reward" or has_new_head or is_listed:
+        yield Problem(
+            "The adapter has a classification head, and SGLang applies only its LoRA weights.",
+            Remedy("Serve it with vLLM, or merge it with PEFT's merge_and_unload()."),
+            list(check.adapter.heads),
+        )
+
+
+@rules.rule("unchecked", unless=["classification-head"])
+def pooling_task(check: CheckInput[SglangTarget]) -> Problems:
+    """The adapter is for a model that gives vectors or scores. On SGLang, only text generation is checked."""
+    if check.task.kind != "generate":
+        yield Problem(
+            "The adapter is not for generating text, and what SGLang does with it is not known.",
+            Remedy("Serve it with vLLM, or compare SGLang's output with the trained model's."),
+        )
+
+
+@rules.rule("unchecked", unless=[*NO_TEXT_LORA, "classification-head"], needs_config=False, settled_by_parity=True)
+def unknown_architecture(check: CheckInput[SglangTarget]) -> Problems:
+    """This architecture has not been compared with its trained model on this version of SGLang."""
+    if check.base is None or check.layers.layout:
+        return
+    if check.target.known:
+        yield Problem(
+            f"servable-lora does not know how {check.target} serves {check.base.architecture or 'this model'}.",
+            Remedy("Start SGLang on the merged model to find out." if check.is_merged else RUN_SMOKE_TEST),
+        )
+    else:
+        yield Problem(
+            f"servable-lora does not know {check.target}. The oldest version that it knows is {KNOWN_VERSIONS[0]}.",
+            Remedy("If a later version will serve the adapter, pass it with --sglang or sglang=."),
+        )
+
+
+@rules.rule("unchecked", unless=["unquantized-base"], settled_by_parity=True)
+def unknown_quantization(check: CheckInput[SglangTarget]) -> Problems:
+    """The base model is quantized by a method with which LoRA on SGLang is not known to work."""
+    if check.base and check.base.quantization not in (None, "fp8", "awq", "gptq", "compressed-tensors"):
+        yield Problem(
+            f"The base model is quantized with {check.base.quantization}, and it is not known whether {check.target} "
+            "applies LoRA to that.",
+            Remedy("Serve the adapter on the unquantized model: pass that to `servable-lora verify` with --base."),
+        )
+
+
+@rules.rule("error", unless=NO_TEXT_LORA)
+def expert_layout(check: CheckInput[SglangTarget]) -> Problems:
+    """The LoRA weights of the experts are fused, as PEFT's `target_parameters` writes them. SGLang ignores those."""
+    if pairs := [placed.pair for placed in check.layers.placements if placed.fused and not placed.zero]:
+        yield Problem(
+            "The LoRA weights of the experts are fused. SGLang ignores them unless they are stored per expert.",
+            Remedy(fix=Fix(Conversion.EXPERT_LAYOUT if check.layers.expert_layout else None, merge=True)),
+            keys_of(pairs),
+        )
+
+
+@rules.rule("error", unless=[*NO_TEXT_LORA, "unmatched-module", "unpaired-tensor", "empty-tensor", "flat-tensor"])
+def missing_projection(check: CheckInput[SglangTarget]) -> Problems:
+    """SGLang joins `q_proj`, `k_proj` and `v_proj` into one layer, and so `gate_proj` and `up_proj`.
+
+    It rejects `q_proj` without `v_proj`. Without an error, it ignores `k_proj` and `v_proj` if there is no `q_proj`,
+    and `up_proj` if there is no `gate_proj`.
+    """
+    if missing := missing_projections(check):
+        rejects = any(name.endswith("v_proj") for name in missing)
+        yield Problem(
+            f"There are no LoRA weights for {some(list(missing))}. SGLang joins such projections into one layer, and "
+            f"{'rejects the adapter' if rejects else 'without them it ignores the others'}.",
+            Remedy(fix=Fix(Conversion.FILL_PROJECTIONS, merge=None in missing.values())),
+        )
+
+
+@rules.rule("error", unless=[*NO_TEXT_LORA, "rejected-module", "ignored-module", "unmatched-module"])
+def target_list(check: CheckInput[SglangTarget]) -> Problems:
+    """SGLang reads `target_modules`, which must be `all-linear` or a list of layers that it has in this model.
+
+    It also ignores LoRA on the embedding or on `lm_head` if the list does not name it.
+    """
+    listed, layout, remedy = check.config.target_modules, layout_of(check), Remedy(fix=Fix(Conversion.LIST_TARGETS))
+    if not isinstance(listed, list):
+        if listed not in ("all", "all-linear"):
+            what = "is a regular expression" if listed else "is empty"
+            yield Problem(f"target_modules {what}, and SGLang rejects the adapter unless it is a list.", remedy)
+        return
+    if layout and (unknown := sorted(listed_targets(check) - set(layout.targets))):
+        yield Problem(f"target_modules has {some(unknown)}, so SGLang rejects the adapter on this model.", remedy)
+    on_embeddings = names.targets(placed.served_name for placed in check.layers.nonzero("embedding"))
+    if unlisted := sorted(on_embeddings - listed_targets(check)):
+        yield Problem(f"target_modules lacks {some(unlisted)}, so SGLang ignores the LoRA weights there.", remedy)
+
+
+@rules.rule("warning")
+def newer_version(check: CheckInput[SglangTarget]) -> Problems:
+    """servable-lora has no record of this release, so the verdict is for the last one before it."""
+    if check.target.known and not check.target.is_recorded:
+        yield Problem(
+            f"servable-lora does not know {check.target}, so the adapter was checked for {check.target.known}.",
+            Remedy("Upgrade servable-lora."),
+        )

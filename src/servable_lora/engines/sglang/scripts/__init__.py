@@ -1,0 +1,1 @@
+"""Run by the interpreter that has SGLang."""

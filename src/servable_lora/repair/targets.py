@@ -1,0 +1,43 @@
+"""For an engine that joins projections and reads `target_modules`: zeros for the missing ones, and a plain list."""
+
+import numpy as np
+
+from servable_lora.repair import updates
+from servable_lora.repair.editable import EditableAdapter
+from servable_lora.repair.updates import Update
+from servable_lora.rules import Conversion
+from servable_lora.rules.judging import conversions_for
+from servable_lora.rules.projections import missing_projections
+from servable_lora.rules.tensor_rules import ADDED_ZEROS
+from servable_lora.text import count, some
+
+_USUAL_PARTS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+def fill_projections(adapter: EditableAdapter) -> None:
+    check = adapter.check
+    if Conversion.FILL_PROJECTIONS not in conversions_for(check):
+        return
+    dtype, scale = adapter.tensors[check.adapter.pairs[0].keys[0]].dtype, check.config.scale() or 1.0
+    zeros = {
+        name: Update(np.zeros((1, 1, shape[1]), dtype), np.zeros((1, shape[0], 1), dtype), scale)
+        for name, shape in missing_projections(check).items()
+        if shape
+    }
+    if zeros:
+        updates.pack(adapter, zeros)
+        adapter.record(ADDED_ZEROS, f"Added zeros for {count(len(zeros), 'projection')} ({some(list(zeros), 1)}).")
+
+
+def list_targets(adapter: EditableAdapter) -> None:
+    if Conversion.LIST_TARGETS in conversions_for(adapter.check):
+        updates.update_target_modules(adapter)
+        listed = {_USUAL_PARTS.get(name, name) for name in adapter.fields["target_modules"]}
+        adapter.fields |= {"target_modules": sorted(listed)}
+        adapter.record("list-targets", "Listed the adapter's modules in target_modules.")
+
+
+def tidy_config(adapter: EditableAdapter) -> None:
+    if Conversion.REWRITE_FILES in conversions_for(adapter.check):
+        adapter.fields |= {"peft_type": "LORA", "r": adapter.check.config.r}
+        adapter.record("standard-config", "Wrote peft_type and r as PEFT does.")
