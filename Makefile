@@ -2,10 +2,11 @@
 PYTHON ?= python3
 UV_VERSION := 0.13.15
 BIN := .venvs/train/bin
-ENVS := train oldest llamafactory vllm official
+ENVS := train oldest llamafactory vllm official sglang
 READY := $(ENVS:%=.venvs/%/.ready) .venvs/programs/.ready
 LOCK := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt
 VLLM_LOCK := --overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
+SGLANG_LOCK := --overrides requirements/overrides.txt --excludes requirements/sglang-excluded.txt
 SUITE := pytest -m "not sweep" --numprocesses 2 --dist loadfile
 
 # uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
@@ -80,6 +81,7 @@ lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 	done
 	$(LOCK) requirements/fastchat.in --output-file requirements/fastchat.txt
 	$(LOCK) requirements/official.in --output-file requirements/official.txt $(VLLM_LOCK)
+	$(LOCK) requirements/sglang.in --output-file requirements/sglang.txt $(SGLANG_LOCK)
 
 facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0 [WITH=transformers==5.6.0]
 	uv venv --quiet --clear --python 3.11 .venvs/facts

@@ -8,7 +8,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import adapters, s3, servers, tiny, vllm  # noqa: E402
+from tests.support import adapters, s3, servers, sglang, tiny, vllm  # noqa: E402
 
 torch.set_num_threads(1)  # the models are too small to gain from more
 
@@ -41,6 +41,13 @@ def engine(base, tmp_path_factory):
     """One real vLLM on the tiny base, into which tests load their adapters."""
     with vllm.engine(["vllm", "serve", str(base), "--enable-lora"], tmp_path_factory.mktemp("engine")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def sglang_servers(tmp_path_factory):
+    """Starts real SGLang servers. SGLANG_PYTHON and SGLANG_VERSION name another release."""
+    with sglang.launcher(tmp_path_factory.mktemp("sglang"), os.environ.get("SGLANG_PYTHON")) as serve:
+        yield serve
 
 
 @pytest.fixture

@@ -5,11 +5,16 @@ import peft
 import pytest
 
 from servable_lora.artifacts import lora_config
-from servable_lora.artifacts.lora_config import decode_config
+from servable_lora.artifacts.lora_config import parse_config
 from servable_lora.errors import ReadError
+from servable_lora.formats.small_files import decode_object
 from tests.support import tiny
 
 MINIMAL = {"r": 8, "lora_alpha": 16, "target_modules": ["q_proj"]}
+
+
+def decode_config(raw):
+    return parse_config(decode_object(raw, "adapter_config.json"))
 
 
 def encoded(**fields):

@@ -22,7 +22,7 @@ import torch
 from safetensors.torch import save_file
 
 from servable_lora.artifacts import keys
-from servable_lora.engines.sglang import names
+from servable_lora.engines.sglang import layers
 from tests.support import forward, sglang, tiny, zoo
 from tools.facts import store
 
@@ -65,14 +65,14 @@ def describe(serve: Any, base: Path) -> tuple[str, str, dict[str, Any]]:
         version = engine.request("/server_info")["version"]
         supports = dict(_supports(engine, model, base))
     if "fails_with_all" in layout:
-        supports |= dict.fromkeys(names.EMBEDDINGS.values(), "rejected")
-    if supports.pop(names.EXPERTS, None) == "applied":
-        layout["experts"] = {"modules": [names.EXPERTS], "parts": names.EXPERT_PARTS}
+        supports |= dict.fromkeys(layers.EMBEDDINGS.values(), "rejected")
+    if supports.pop(layers.EXPERTS, None) == "applied":
+        layout["experts"] = {"modules": [layers.EXPERTS], "parts": layers.EXPERT_PARTS}
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     if not (is_tied or "fails_with_all" in layout):
         tied = _when_tied(serve, model, base)
         layout["when_tied"] = {
-            name: tied.get(name) for name in names.EMBEDDINGS.values() if tied.get(name) != supports.get(name)
+            name: tied.get(name) for name in layers.EMBEDDINGS.values() if tied.get(name) != supports.get(name)
         }
     modules = {
         kind: sorted(n for n in supports if supports[n] == kind) for kind in sorted(filter(None, {*supports.values()}))
@@ -87,7 +87,7 @@ def _when_tied(serve: Any, model: Any, base: Path) -> dict[str, str | None]:
     with contextlib.suppress(sglang.NotStartedError, OSError, AssertionError, RuntimeError):
         model.save_pretrained(tied := shutil.copytree(base, base.with_name(f"{base.name}-tied")))
         with serve(sglang.command(tied)) as engine:
-            return dict(_supports(engine, model, tied, only=names.EMBEDDINGS.values()))
+            return dict(_supports(engine, model, tied, only=layers.EMBEDDINGS.values()))
     return {}
 
 
@@ -105,13 +105,13 @@ def _supports(engine: Any, model: Any, base: Path, only: Any = None) -> Iterator
     for name, module in model.named_modules():
         is_layer = isinstance(module, torch.nn.Linear | torch.nn.Embedding) and not name.endswith(".router")
         if (is_layer or (name.endswith(".experts") and hasattr(module, "gate_up_proj"))) and not keys.is_tower(name):
-            kinds[keys.any_layer(names.usual_name(name))][name] = module
+            kinds[keys.any_layer(layers.usual_name(name))][name] = module
     torch.manual_seed(0)
     for number, kind in enumerate(kind for kind in kinds if only is None or kind in only):
         with contextlib.ExitStack() as undo:
             pairs = {}
             for name, module in kinds[kind].items():
-                pairs |= (_change_experts if kind == names.EXPERTS else _change_layer)(model, name, module, undo)
+                pairs |= (_change_experts if kind == layers.EXPERTS else _change_layer)(model, name, module, undo)
             want = tiny.log_probabilities(model) - untrained
         got = engine.outcome(_save(base / str(number), model, pairs))
         if isinstance(got, str):  # any other crash may be for want of a GPU
@@ -119,7 +119,7 @@ def _supports(engine: Any, model: Any, base: Path, only: Any = None) -> Iterator
         elif want.norm() < 0.05:
             support = None
         elif (got - served - want).norm() < 0.02 * want.norm():
-            support = "embedding" if kind in names.EMBEDDINGS.values() else "applied"
+            support = "embedding" if kind in layers.EMBEDDINGS.values() else "applied"
         else:
             support = "ignored"
         if support not in ("applied", "embedding"):
@@ -142,7 +142,7 @@ def _change_layer(model: Any, name: str, layer: Any, undo: contextlib.ExitStack)
     a, b = _random(*layer.weight.shape)
     undo.enter_context(layer.register_forward_hook(lambda _, given, out: out + given[0] @ (b @ a).T))
     (parent, _, leaf), pairs = name.rpartition("."), {}
-    for part in next((parts for parts in names.PACKED.values() if leaf in parts), ()):
+    for part in next((parts for parts in layers.PACKED.values() if leaf in parts), ()):
         if isinstance(other := getattr(model.get_submodule(parent), part, None), torch.nn.Linear):
             pairs[f"{parent}.{part}"] = tuple(map(torch.zeros_like, _random(*other.weight.shape)))
     return pairs | {name: (a, b)}
@@ -156,7 +156,7 @@ def _change_experts(model: Any, name: str, experts: Any, undo: contextlib.ExitSt
         gate_up, down = gate_up.mT, down.mT
     gate, up = (gate_up[:, ::2], gate_up[:, 1::2]) if model.config.model_type == "gpt_oss" else gate_up.chunk(2, 1)
     pairs = {}
-    for part, weights in zip(names.EXPERT_PARTS, (gate, down, up), strict=True):
+    for part, weights in zip(layers.EXPERT_PARTS, (gate, down, up), strict=True):
         for number, weight in enumerate(weights):
             a, b = pairs[f"{name}.{number}.{part}"] = _random(*weight.shape)
             weight += b @ a

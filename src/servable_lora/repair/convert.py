@@ -47,7 +47,7 @@ def convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -
 
 def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
     base_weights = BaseWeights(adapter.source)
-    targets.tidy_config(adapter)
+    targets.tidy_files(adapter)
     names.clean(adapter)
     other_tools.split_experts(adapter)
     drop_copies(adapter, base_weights)

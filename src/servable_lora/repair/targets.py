@@ -37,7 +37,10 @@ def list_targets(adapter: EditableAdapter) -> None:
         adapter.record("list-targets", "Listed the adapter's modules in target_modules.")
 
 
-def tidy_config(adapter: EditableAdapter) -> None:
+def tidy_files(adapter: EditableAdapter) -> None:
     if Conversion.REWRITE_FILES in conversions_for(adapter.check):
         adapter.fields |= {"peft_type": "LORA", "r": adapter.check.config.r}
         adapter.record("standard-config", "Wrote peft_type and r as PEFT does.")
+    elif not adapter.repairs and Conversion.REWRITE_FILES in conversions_for(adapter.source):
+        others = [name for name in adapter.source.adapter.file_names if name not in adapter.check.adapter.file_names]
+        adapter.record("leave-out-files", f"Left out {some(others)}.")

@@ -21,7 +21,7 @@ def missing_projections(check: CheckInput[Target]) -> dict[str, Shape | None]:
         for first, *others in engine.joined_projections:
             if first in found:
                 absent = [part for part in others if part not in found and part not in engine.optional_projections]
-            elif any(not found[part].zero for part in others if part in found) and _may_have(check, parent, first):
+            elif found.keys() & others and _may_have(check, parent, first):
                 absent = [first, *(p for p in others if p not in found and p not in engine.optional_projections)]
             else:
                 continue

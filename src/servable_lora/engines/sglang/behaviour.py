@@ -8,12 +8,13 @@ from typing import ClassVar
 
 from packaging.version import Version
 
+from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.prompt_record import PromptOptions
 from servable_lora.artifacts.versions import VersionSource
 from servable_lora.engines.command_line import Option
-from servable_lora.engines.sglang import names, records
+from servable_lora.engines.sglang import layers, records
 from servable_lora.engines.sglang.flags import OVERRIDES, ServerFlags
 from servable_lora.rules import CheckInput, RuleGroup, Target
 from servable_lora.rules.conventions import Conventions
@@ -36,7 +37,7 @@ class SglangTarget(Conventions):
     name = "SGLang"
     default_port = 30000
     replaces_in_place = False
-    joined_projections = tuple(names.PACKED.values())
+    joined_projections = tuple(layers.PACKED.values())
     optional_projections = ("k_proj", "up_proj")
     flag_names: ClassVar[Mapping[str, str]] = {
         "--tokenizer": "--tokenizer-path",
@@ -80,7 +81,7 @@ class SglangTarget(Conventions):
             stop_ids=tuple(each for each in (stops if isinstance(stops, list) else [stops]) if type(each) is int),
         )
 
-    def layout(self, base: BaseModel, *, pooling: bool = False) -> names.SglangLayout | None:
+    def layout(self, base: BaseModel, *, pooling: bool = False) -> layers.SglangLayout | None:
         return records.layouts(self.known).get(base.architecture or "") if self.known and not pooling else None
 
     def as_read(self, adapter: Adapter) -> Adapter:
@@ -104,14 +105,14 @@ class SglangTarget(Conventions):
         return any(placed.support is None or placed.size is None for placed in check.layers.placements)
 
 
-def layout_of(check: CheckInput[Target]) -> names.SglangLayout | None:
-    return layout if isinstance(layout := check.layers.layout, names.SglangLayout) else None
+def layout_of(check: CheckInput[Target]) -> layers.SglangLayout | None:
+    return layout if isinstance(layout := check.layers.layout, layers.SglangLayout) else None
 
 
 def listed_targets(check: CheckInput[Target]) -> set[str]:
     """What the config asks the server to have prepared."""
     listed = check.config.target_modules
-    return names.targets(listed) if isinstance(listed, list) else set()
+    return layers.targets(listed) if isinstance(listed, list) else set()
 
 
 def used_targets(check: CheckInput[Target]) -> set[str]:
@@ -119,6 +120,8 @@ def used_targets(check: CheckInput[Target]) -> set[str]:
     layout, placements = layout_of(check), check.layers.placements
     used = (each for each in placements if each.support in ("applied", "embedding", None) and not each.experts)
     found = (
-        {layout.target_of(each.served_name) for each in used} if layout else names.targets(p.pair.module for p in used)
+        {layout.target_of(each.served_name) for each in used} if layout else layers.targets(p.pair.module for p in used)
     )
-    return found | (names.ON_EXPERTS if any(each.experts for each in placements) else set())
+    if layout and not layout.skips_others and isinstance(check.config.target_modules, str):
+        found |= layers.targets(filter(None, map(keys.copied_module, check.tensors)))
+    return found | (layers.ON_EXPERTS if any(each.experts for each in placements) else set())

@@ -9,7 +9,7 @@ from servable_lora.engines.command_line import with_entries, without
 from servable_lora.engines.mounts import with_mounts
 from servable_lora.engines.overrides import needs_bfloat16
 from servable_lora.engines.protocol import Container, Installation, ServedAdapter
-from servable_lora.engines.sglang import names, records
+from servable_lora.engines.sglang import layers, records
 from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets, used_targets
 from servable_lora.engines.sglang.flags import OVERRIDES
 from servable_lora.errors import UsageError
@@ -41,7 +41,7 @@ def needed_overrides(check: CheckInput[Target]) -> dict[str, Any]:
 def target_words(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
     """For `--lora-target-modules`, which has no word for some layers."""
     needed = {target for check in checks for target in listed_targets(check) | used_targets(check)}
-    words = {"fused_qkv_a_proj_with_mqa": names.PACKED["fused_qkv_a_proj_with_mqa"][0]}
+    words = {"fused_qkv_a_proj_with_mqa": layers.PACKED["fused_qkv_a_proj_with_mqa"][0]}
     chosen = sorted(words.get(target, target) for target in needed)
     choices = records.flags(sglang.known or records.KNOWN_VERSIONS[0])["--lora-target-modules"].choices
     layout = layout_of(checks[0])

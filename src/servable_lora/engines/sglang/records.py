@@ -7,7 +7,7 @@ import msgspec
 from packaging.version import Version
 
 from servable_lora.engines.command_line import Flag
-from servable_lora.engines.sglang.names import SglangLayout
+from servable_lora.engines.sglang.layers import SglangLayout
 
 _FOLDER = Path(__file__).parent / "facts"
 
@@ -30,4 +30,5 @@ def flags(known: Version) -> dict[str, Flag]:
 
 @cache
 def layouts(known: Version) -> dict[str, SglangLayout]:
-    return msgspec.json.decode((_FOLDER / f"{known}.json").read_bytes(), type=_Release).architectures
+    found = msgspec.json.decode((_FOLDER / f"{known}.json").read_bytes(), type=_Release).architectures
+    return {name: msgspec.structs.replace(each, skips_others=known.major >= 1) for name, each in found.items()}

@@ -49,9 +49,9 @@ def flags_for(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> lis
 
 def lora_bytes(sglang: SglangTarget, base: BaseModel) -> int:
     """At most: every layer and expert gets 16-bit slots of the highest rank (srt/lora/mem_pool.py)."""
-    layers = sum(sum(size) for size in base.modules.values() if isinstance(size, tuple))
+    dense = sum(sum(size) for size in base.modules.values() if isinstance(size, tuple))
     experts = sum(3 * each.count * sum(each.shape or ()) for each in base.experts.values())
-    return 2 * _SLOTS * ((sglang.flags and sglang.flags.max_lora_rank) or 0) * (layers + experts)
+    return 2 * _SLOTS * ((sglang.flags and sglang.flags.max_lora_rank) or 0) * (dense + experts)
 
 
 def launch(

@@ -6,7 +6,7 @@ from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.task import VALUE_HEAD_FILES
-from servable_lora.engines.sglang import names
+from servable_lora.engines.sglang import layers
 from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets
 from servable_lora.engines.sglang.records import KNOWN_VERSIONS
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
@@ -188,13 +188,13 @@ def missing_projection(check: CheckInput[SglangTarget]) -> Problems:
     """SGLang joins `q_proj`, `k_proj` and `v_proj` into one layer, and so `gate_proj` and `up_proj`.
 
     It rejects `q_proj` without `v_proj`. Without an error, it ignores `k_proj` and `v_proj` if there is no `q_proj`,
-    and `up_proj` if there is no `gate_proj`.
+    and `up_proj` if there is no `gate_proj`. Before 1.0, those end the server at their first request.
     """
     if missing := missing_projections(check):
         rejects = any(name.endswith("v_proj") for name in missing)
         yield Problem(
             f"There are no LoRA weights for {some(list(missing))}. SGLang joins such projections into one layer, and "
-            f"{'rejects the adapter' if rejects else 'without them it ignores the others'}.",
+            f"{'rejects the adapter' if rejects else 'without them it does not apply the others'}.",
             Remedy(fix=Fix(Conversion.FILL_PROJECTIONS, merge=None in missing.values())),
         )
 
@@ -213,7 +213,7 @@ def target_list(check: CheckInput[SglangTarget]) -> Problems:
         return
     if layout and (unknown := sorted(listed_targets(check) - set(layout.targets))):
         yield Problem(f"target_modules has {some(unknown)}, so SGLang rejects the adapter on this model.", remedy)
-    on_embeddings = names.targets(placed.served_name for placed in check.layers.nonzero("embedding"))
+    on_embeddings = layers.targets(placed.served_name for placed in check.layers.nonzero("embedding"))
     if unlisted := sorted(on_embeddings - listed_targets(check)):
         yield Problem(f"target_modules lacks {some(unlisted)}, so SGLang ignores the LoRA weights there.", remedy)
 

@@ -8,7 +8,7 @@ from collections import Counter
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.engines.overrides import compare_overrides, needs_bfloat16
-from servable_lora.engines.sglang import command, names
+from servable_lora.engines.sglang import command, layers
 from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets, used_targets
 from servable_lora.engines.sglang.flags import OVERRIDES, ServerFlags
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
@@ -84,10 +84,10 @@ def excluded_module(check: CheckInput[SglangTarget]) -> Problems:
         return
     listed, given = listed_targets(check), flags.target_modules
     is_all = given == ["all"] or (given is None and isinstance(check.config.target_modules, str))
-    prepared = names.targets(given) if given else listed
+    prepared = layers.targets(given) if given else listed
     words = " ".join(command.target_words(check.target, [check]))
     remedy = Remedy(f"Start the server with --lora-target-modules {words}.")
-    if layout and layout.fails_with_all and (is_all or prepared & names.EMBEDDINGS.keys()):
+    if layout and layout.fails_with_all and (is_all or prepared & layers.EMBEDDINGS.keys()):
         yield Problem("SGLang fails on this model once its embedding is prepared for LoRA, as `all` does.", remedy)
     elif not is_all and (left_out := sorted((listed | used_targets(check)) - prepared)):
         effect = "rejects the adapter" if listed - prepared else "ignores the adapter's LoRA there"

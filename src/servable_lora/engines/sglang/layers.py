@@ -54,6 +54,8 @@ class SglangLayout(Layout, frozen=True, dict=True):
     """What `--lora-target-modules all` stands for."""
     fails_with_all: bool = False
     """Whether the model fails once its embedding is prepared for LoRA, as `all` does. `targets` then lacks it."""
+    skips_others: bool = True
+    """Before 1.0, a block's tensor that matches no target ends the server."""
 
     def served_name(self, module: str) -> str:
         name = usual_name(module)
@@ -72,7 +74,9 @@ class SglangLayout(Layout, frozen=True, dict=True):
             return "rejected" if _IN_BLOCK.search(served_name) else "ignored"
         support = super().support(served_name, tied=tied)
         is_plain = _IN_BLOCK.search(served_name) and not keys.is_expert(served_name)
-        return support or ("ignored" if is_plain and self.target_of(served_name) not in self.targets else None)
+        if is_plain and self.target_of(served_name) not in self.targets:
+            return "ignored" if self.skips_others else "rejected"
+        return support
 
     def target_of(self, served_name: str) -> str:
         """Where there is no gate_proj, a few models give up_proj a buffer of its own."""

@@ -1,0 +1,162 @@
+"""The verdicts and repairs for SGLang, held against a real server."""
+
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from servable_lora import fix, verify
+from servable_lora.artifacts.base_model import read_folder
+from servable_lora.engines.sglang import records
+from tests.differential import samples
+from tests.support import forward, sglang, systems, tiny, zoo
+
+pytestmark = pytest.mark.slow
+
+VERSION = os.environ.get("SGLANG_VERSION", sglang.VERSION)
+TOLERANCE = 0.01
+
+
+def only(*endings):
+    return {"targets": lambda name: name.endswith(endings)}, None
+
+
+def with_file(name, write):
+    def add(adapter):
+        write(adapter.path / name)
+        return adapter
+
+    return add
+
+
+def with_unused_token(adapter):
+    tiny.save_tokenizer(adapter.path, ["<image>"])
+    (adapter.path / "added_tokens.json").write_text(json.dumps({"<image>": tiny.VOCAB_SIZE}))
+    return adapter
+
+
+OWN_KINDS = {
+    "q": only("q_proj"),
+    "q and v": only("q_proj", "v_proj"),
+    "q and k": only("q_proj", "k_proj"),
+    "k and v": only("k_proj", "v_proj", "o_proj"),
+    "gate": only("gate_proj"),
+    "up": only("up_proj", "o_proj"),
+    "alpha pattern": ({"alpha_pattern": {"down_proj": 40}}, None),
+    "rank pattern": ({"rank_pattern": {"q_proj": 3}}, None),
+    "expression": ({}, lambda a: a.configure(target_modules=".*_proj")),
+    "all-linear": ({}, lambda a: a.configure(target_modules="all-linear")),
+    "spare target": ({}, lambda a: a.configure(target_modules=[*a.config["target_modules"], "fc1"])),
+    "unlisted head": ({"also": "lm_head"}, lambda a: a.configure(target_modules=a.config["target_modules"][:-1])),
+    "no peft_type": ({}, lambda a: a.configure(peft_type=None)),
+    "other parent": ({}, lambda a: a.rename("self_attn", "attention")),
+    "head saved unchanged": ({"modules_to_save": ["lm_head"]}, None),
+    "shadowed pickle": (
+        {},
+        lambda a: with_file("x.safetensors", lambda p: save_file({"x": torch.ones(1)}, p))(a.pickle()),
+    ),
+}
+FEW_KINDS = ["plain", "embedding", "head", "rslora", "one layer", "fused", "per expert", "per expert, no up"]
+SAMPLE = ["plain", "rslora", "q", "k and v", "rank pattern", "expression", "adapter's name", "stale rank"]
+CANNOT_BE_FIXED = {"dora", "past the end", "stale rank", "zero alpha", "extra dimension", "empty", "unpaired"}
+CANNOT_BE_FIXED |= {"integers", "narrow"}
+UNTRAINED = {"saved norm"}  # so it is served rightly by chance, and `fix` drops the copies
+
+
+def listed(adapter):
+    """The samples have a regular expression in `target_modules`."""
+    names = {key.split(".lora_")[0].removeprefix("base_model.model.") for key in adapter.tensors if ".lora_" in key}
+    names = (name for name in names if not name.endswith(("experts", "base_layer")))
+    return adapter.configure(target_modules=sorted(names, key=lambda name: name == "lm_head"))
+
+
+def after_listing(kinds):
+    def both(damage):
+        return lambda adapter: damage(listed(adapter)) if damage else listed(adapter)
+
+    return {kind: (settings, both(damage)) for kind, (settings, damage) in kinds.items()}
+
+
+def compare(serve, name, kinds, folder):
+    """For each adapter, and for what `fix` makes of it: the verdict, and what the server did."""
+    base, results = forward.save(name, folder / "base"), {}
+    found, untrained = read_folder(base, name), tiny.log_probabilities(zoo.load(base))
+    layout = records.layouts(records.nearest_known(records.Version(VERSION)))[found.architecture]
+    targets = layout.targets if layout.fails_with_all else ["all"]
+    flags = [
+        "--enable-lora",
+        "--max-lora-rank",
+        "32",
+        "--lora-target-modules",
+        *targets,
+        "--disable-shared-experts-fusion",
+    ]
+    server = {"sglang": VERSION, "sglang_args": " ".join(flags)}
+    kinds = {kind: how for kind, how in kinds.items() if found.experts or kind not in samples.MIXTURE}
+    with serve(sglang.command(base, *flags)) as engine:
+
+        def seen(path, sample):
+            if isinstance(got := engine.outcome(path), str):
+                return got
+            error = (got - sample.log_probabilities).norm() / (sample.log_probabilities - untrained).norm()
+            return "matches" if error < TOLERANCE else "differs"
+
+        for sample in samples.make(base, folder, after_listing(kinds)):
+            path, out = sample.adapter.path, folder / f"fixed {sample.name}"
+            results[sample.name] = verify(path, **server).verdict, seen(path, sample)
+            if results[sample.name][0] != "servable" and fix(path, out=out, **server).verdict == "servable":
+                results[f"{sample.name}, fixed"] = "servable", seen(out, sample)
+    print(*(f"{name}, {kind}: {verdict}, {outcome}" for kind, (verdict, outcome) in results.items()), sep="\n")
+    return results
+
+
+def disagreements(results):
+    agreeing = {("servable", "matches"), *(("unservable", seen) for seen in ("differs", "rejected", "crashes"))}
+    return {kind: result for kind, result in results.items() if result not in agreeing and kind not in UNTRAINED}
+
+
+def unfixed(results):
+    broken = (kind for kind, (verdict, _) in results.items() if verdict != "servable")
+    return {kind for kind in broken if f"{kind}, fixed" not in results}
+
+
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_llama(sglang_servers, tmp_path, whole):
+    kinds = samples.kinds_for("llama", engine=True) | OWN_KINDS
+    results = compare(sglang_servers, "llama", kinds if whole else {kind: kinds[kind] for kind in SAMPLE}, tmp_path)
+    assert disagreements(results) == {}
+    assert unfixed(results) == CANNOT_BE_FIXED & results.keys()
+    assert {seen for _, seen in results.values()} == {"matches", "differs", "rejected", "crashes"}
+
+
+@pytest.mark.sweep
+def test_a_token_that_the_model_lacks_in_the_base_s_own_tokenizer(sglang_servers, adapter, tmp_path):
+    base = tiny.save_base(tmp_path / "base")
+    tiny.save_tokenizer(base, ["<image>"])
+    options = {"base": base, "sglang": VERSION}
+    assert with_unused_token(adapter).outcome(**options) == ("unservable", "added-tokens-file")
+    assert fix(adapter.path, out=tmp_path / "fixed", **options).verdict == "servable"
+    with sglang_servers(sglang.command(base)) as engine:
+        assert engine.outcome(adapter.path) == "rejected"
+        assert not torch.allclose(engine.outcome(tmp_path / "fixed"), engine.log_probabilities())
+
+
+@pytest.mark.sweep
+def test_every_recorded_architecture(sglang_servers, tmp_path):
+    kinds = samples.ANY_MODEL | samples.MIXTURE
+    recorded, compared, wrong = records.layouts(records.nearest_known(records.Version(VERSION))), {}, {}
+    for name in forward.NAMES:
+        base = read_folder(forward.save(name, tmp_path / name / "base"), name)
+        if base.architecture in recorded:
+            # PEFT takes the names of a shared expert's layers to mean all experts, so those cannot be split.
+            has_shared = any("shared_expert" in module for module in base.modules)
+            chosen = {kind: kinds[kind] for kind in FEW_KINDS if not (has_shared and kind.startswith("per expert"))}
+            results = compare(sglang_servers, name, chosen, tmp_path / name)
+            wrong |= {(name, kind): result for kind, result in disagreements(results).items()}
+            if ("servable", "matches") in results.values():
+                compared[base.architecture] = results.get("fused, fixed") == ("servable", "matches")
+    assert wrong == {}
+    claim = f"{len(compared)} architectures, {sum(compared.values())} of them with LoRA on their experts"
+    assert claim in " ".join((systems.ROOT / "docs/sglang.md").read_text().split()) or VERSION != sglang.VERSION, claim
