@@ -3,10 +3,12 @@ PYTHON ?= python3
 UV_VERSION := 0.13.15
 BIN := .venvs/train/bin
 ENVS := train oldest llamafactory vllm official sglang
+TRAINERS := axolotl swift unsloth rl
 READY := $(ENVS:%=.venvs/%/.ready) .venvs/programs/.ready
 LOCK := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt
 VLLM_LOCK := --overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
 SGLANG_LOCK := --overrides requirements/overrides.txt --excludes requirements/sglang-excluded.txt
+SGLANG_FACTS := src/servable_lora/engines/sglang/facts
 SUITE := pytest -m "not sweep" --numprocesses 2 --dist loadfile
 
 # uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
@@ -23,7 +25,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-gpu sweep fuzz newest quick lint demo bench docs picture lock facts forward
+.PHONY: test test-gpu sweep fuzz newest quick lint demo bench docs picture lock facts facts-sglang forward
 
 test: lint $(READY)  ## Lint, types and every test
 	$(BIN)/$(SUITE)
@@ -31,7 +33,7 @@ test: lint $(READY)  ## Lint, types and every test
 test-gpu:  ## The tests for one NVIDIA GPU, with the packages that $(PYTHON) has. It installs nothing
 	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/devices -m gpu -rs
 
-sweep: $(READY) .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
+sweep: $(READY) $(TRAINERS:%=.venvs/%/.ready) .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
 	$(BIN)/pytest -m sweep -rP --show-capture=stdout
 
 fuzz: .venvs/train/.ready  ## Damage every parsed input many times, in 2 GB and 20 minutes
@@ -79,6 +81,11 @@ lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 	for name in train oldest llamafactory vllm; do \
 		$(LOCK) requirements/$$name.in pyproject.toml --output-file requirements/$$name.txt || exit; \
 	done
+	for name in $(TRAINERS); do \
+		case $$name in rl) more="--overrides requirements/rl-overrides.txt";; *) more=;; esac; \
+		$(LOCK) requirements/$$name.in pyproject.toml --output-file requirements/$$name.txt $$more \
+			--excludes requirements/trainers-excluded.txt || exit; \
+	done
 	$(LOCK) requirements/fastchat.in --output-file requirements/fastchat.txt
 	$(LOCK) requirements/official.in --output-file requirements/official.txt $(VLLM_LOCK)
 	$(LOCK) requirements/sglang.in --output-file requirements/sglang.txt $(SGLANG_LOCK)
@@ -88,6 +95,13 @@ facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.3
 	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) $(WITH) \
 		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
 	.venvs/facts/bin/python -m tools.facts src/servable_lora/engines/vllm/facts $(ONLY)
+
+facts-sglang: .venvs/train/.ready  ## Record an official SGLang release: make facts-sglang SGLANG=1.0.1
+	echo "sglang==$(SGLANG)\ntriton" | $(LOCK) - $(SGLANG_LOCK) > .venvs/sglang-facts.txt
+	tools/make_env.sh .venvs/sglang-facts .venvs/sglang-facts.txt
+	SGLANG_USE_CPU_ENGINE=1 PYTHONPATH=tests/support/sglang_site \
+		.venvs/sglang-facts/bin/python -m tools.facts.flags $(SGLANG_FACTS)
+	$(BIN)/python -m tools.facts.sglang_layers $(SGLANG_FACTS) .venvs/sglang-facts/bin/python $(ONLY)
 
 forward: .venvs/train/.ready .venvs/official/.ready  ## Add what a forward pass shows to the newest record
 	$(BIN)/python -m tools.facts.forward $(ONLY)

@@ -1,8 +1,9 @@
-"""Lets LLaMA-Factory accept the `servable_lora` entry in a training config.
+"""Lets LLaMA-Factory accept the `servable_lora` entry in a config, or as a flag.
 
 LLaMA-Factory has no plugin mechanism and refuses unknown keys, so `servable_lora_hook.pth` imports this module as
-Python starts. It imports nothing, and does nothing until LLaMA-Factory's tuner is imported. It then wraps that
-module's `run_exp`, which passes a config without the entry through unchanged. SERVABLE_LORA_HOOK=0 switches it off.
+Python starts. It imports nothing, and does nothing until one of four modules of LLaMA-Factory is imported. It then
+wraps one function there, which passes a config without the entry through unchanged.
+SERVABLE_LORA_HOOK=0 switches it off.
 """
 
 import os
@@ -13,13 +14,84 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-TUNER = "llamafactory.train.tuner"
 ENTRY = "servable"  # only the start of its name, so that a mistyped one gets advice
+
+
+def has_entry(config: "Any") -> bool:
+    start = ENTRY if isinstance(config, dict) else f"--{ENTRY}"
+    return any(str(key).lower().startswith(start) for key in config)
+
+
+def wrap_run_exp(tuner: "Any") -> None:
+    """`train`"""
+    original, read_args = tuner.run_exp, tuner.read_args
+
+    def run_exp(args: "Any" = None, callbacks: "Any" = None) -> "Any":
+        if not has_entry(config := read_args(args)):
+            return original(args, callbacks)
+        from servable_lora.training.integrations.llamafactory import run_with_entry
+
+        return run_with_entry(original, config, callbacks, from_command_line=args is None)
+
+    tuner.run_exp = run_exp
+
+
+def wrap_get_infer_args(parser: "Any") -> None:
+    """`export`, `chat` and `api`, which have no use for the entry."""
+    original, read_args = parser.get_infer_args, parser.read_args
+
+    def get_infer_args(args: "Any" = None) -> "Any":
+        if not has_entry(config := read_args(args)):
+            return original(args)
+        from servable_lora.training.integrations.llamafactory import take_entry
+
+        return original(take_entry(config)[1])
+
+    parser.get_infer_args = get_infer_args
+
+
+def wrap_get_args(parser: "Any") -> None:
+    """Every command under USE_V1=1. It reads and parses its config in one function."""
+    original, loader = parser.get_args, parser.OmegaConf
+
+    def get_args(args: "Any" = None) -> "Any":
+        config = sys.argv[1:] if args is None else args
+        if args is None and config and config[0].endswith((".yaml", ".yml")):
+            config = loader.to_container(loader.merge(loader.load(config[0]), loader.from_cli(config[1:])))
+        if not has_entry(config):
+            return original(args)
+        from servable_lora.training.integrations.llamafactory_v1 import parse_with_entry
+
+        return parse_with_entry(original, config)
+
+    parser.get_args = get_args
+
+
+def wrap_fit(module: "Any") -> None:
+    """Training under USE_V1=1."""
+    original = module.BaseTrainer.fit
+
+    def fit(trainer: "Any") -> "Any":
+        if getattr(trainer.args, "servable_lora", None) is None:
+            return original(trainer)
+        from servable_lora.training.integrations.llamafactory_v1 import fit_with_entry
+
+        return fit_with_entry(original, trainer)
+
+    module.BaseTrainer.fit = fit
+
+
+WRAPPERS = {
+    "llamafactory.train.tuner": wrap_run_exp,
+    "llamafactory.hparams.parser": wrap_get_infer_args,
+    "llamafactory.v1.config.arg_parser": wrap_get_args,
+    "llamafactory.v1.core.base_trainer": wrap_fit,
+}
 
 
 class TunerFinder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != TUNER:
+        if name not in WRAPPERS:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -30,25 +102,14 @@ class TunerFinder:
 
         def execute_and_wrap(module: "Any") -> None:
             execute(module)
-            if module.__name__ == TUNER and hasattr(module, "run_exp") and hasattr(module, "read_args"):
-                wrap_run_exp(module)
+            try:
+                if module.__name__ == name:
+                    WRAPPERS[name](module)
+            except AttributeError:  # another version, which then refuses the entry by itself
+                pass
 
         loader.exec_module = execute_and_wrap
         return spec
-
-
-def wrap_run_exp(tuner: "Any") -> None:
-    original = tuner.run_exp
-
-    def run_exp(args: "Any" = None, callbacks: "Any" = None) -> "Any":
-        config = tuner.read_args(args)
-        if not isinstance(config, dict) or not any(str(key).lower().startswith(ENTRY) for key in config):
-            return original(args, callbacks)
-        from servable_lora.training.integrations.llamafactory import run_with_entry
-
-        return run_with_entry(original, config, callbacks, from_command_line=args is None)
-
-    tuner.run_exp = run_exp
 
 
 if os.environ.get("SERVABLE_LORA_HOOK") != "0":

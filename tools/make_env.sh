@@ -12,13 +12,14 @@ torch=$(grep '^torch==' "$lock")
 uv pip install --quiet --python "$venv" --no-deps "$torch" 2>/dev/null ||
     uv pip install --quiet --python "$venv" --no-deps --torch-backend cpu "$torch"
 uv pip install --quiet --python "$venv" --no-deps --requirements "$lock"
-if grep -q '^vllm\|^sglang' "$lock"; then
+if grep -q '^vllm\|^sglang\|^unsloth' "$lock"; then
     # Multimodal models import torchvision. Its usual build imports beside the CPU build of torch once this file,
     # which describes two GPU operators, is out of the way.
     uv pip install --quiet --python "$venv" --no-deps torchvision==0.28.0
     registrations=$venv/lib/python3.11/site-packages/torchvision/_meta_registrations.py
     rm "$registrations" && touch "$registrations"
 fi
-if [ "$name" != fastchat ] && [ "$name" != official ] && [ "$name" != sglang ]; then
-    uv pip install --quiet --python "$venv" --no-deps --editable .
-fi
+case $name in
+fastchat | official | sglang*) ;;
+*) uv pip install --quiet --python "$venv" --no-deps --editable . ;;
+esac

@@ -1,4 +1,4 @@
-"""Make LoRA training produce adapters that vLLM really serves."""
+"""Make LoRA training produce adapters that vLLM and SGLang really serve."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from servable_lora.smoke.settings import Smoke
     from servable_lora.training.arguments import Deployment
     from servable_lora.training.callback import ServableLoRA
+    from servable_lora.training.loop import save
     from servable_lora.workflows.auditing import audit
     from servable_lora.workflows.deploying import deploy
     from servable_lora.workflows.fixing import fix
@@ -28,6 +29,7 @@ __all__ = [
     "audit",
     "deploy",
     "fix",
+    "save",
     "verify",
 ]
 _MODULES = {
@@ -41,6 +43,10 @@ _MODULES = {
     "smoke.settings": ("Smoke",),
     "training.arguments": ("Deployment",),
     "training.callback": ("ServableLoRA",),
+    "training.loop": ("save",),
+    # Not in `__all__`, since each imports its framework.
+    "training.integrations.axolotl": ("AxolotlPlugin",),
+    "training.integrations.swift": ("register_with_swift",),
 }
 
 
@@ -51,10 +57,10 @@ def __getattr__(name: str) -> object:
     try:
         return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     except ModuleNotFoundError as error:
-        if name != "ServableLoRA":
+        if name not in ("ServableLoRA", "save"):
             raise
         raise ImportError(
-            f"ServableLoRA needs the training libraries, and {error.name} is not installed. "
+            f"{name} needs the training libraries, and {error.name} is not installed. "
             "Install servable-lora with its `train` or `trl` extra."
         ) from error
 

@@ -1,6 +1,6 @@
 """Record what a real SGLang server does with LoRA on each kind of layer of the tests' tiny models.
 
-    python -m tools.facts.sglang_layers FOLDER PYTHON [MODEL_TYPE ...]      (or: make facts SGLANG=1.0.1)
+    python -m tools.facts.sglang_layers FOLDER PYTHON [MODEL_TYPE ...]      (or: make facts-sglang SGLANG=1.0.1)
 
 Each adapter changes one kind of layer, and the server's log-probabilities are compared with transformers'. A model
 that does not run here, or runs differently without any adapter, stays unknown.

@@ -26,7 +26,7 @@ FLAG_PATHS: dict[PromptFlag, str] = {
 class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     """The tokenizer, template and stop token that training used, shown on fixed neutral conversations."""
 
-    source: Literal["tokenizer", "llamafactory"]
+    source: Literal["tokenizer", "llamafactory", "ms-swift"]
     """Whose template rendered the training data."""
     vocabulary_sha256: str
     chat_template_sha256: str | None

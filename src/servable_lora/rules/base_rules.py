@@ -1,5 +1,7 @@
 """Is the base model known, and is it the one that was trained on?"""
 
+import re
+
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_lookup import AdapterAsBaseError
 from servable_lora.rules import MERGE, CheckInput, Problem, Problems, Remedy, RuleGroup, Target
@@ -9,6 +11,7 @@ from servable_lora.text import some
 
 rules = RuleGroup("The base model")
 
+_FOUR_BIT_COPY = re.compile(r"([\w.-]{1,96}/[\w.-]{1,96}?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)
 _FLOAT32_ROUNDING = 1e-4
 _REPEATED_ROUNDING = 0.05  # for a trainer that merges and unmerges at every step
 _ROUNDING = 0.004  # one step between neighbouring values in bfloat16
@@ -233,6 +236,19 @@ def base_vocab_size(check: CheckInput[Target]) -> Problems:
         )
 
 
+@rules.rule("warning")
+def four_bit_base(check: CheckInput[Target]) -> Problems:
+    """The adapter names a `-bnb-4bit` copy as its base, which Unsloth loads in place of the model that was asked for.
+
+    The adapter is usually served on the 16-bit model. Unsloth has that under the same name, without the ending.
+    """
+    if copy := _FOUR_BIT_COPY.fullmatch((check.base.id if check.base else check.config.base_model_name_or_path) or ""):
+        yield Problem(
+            f"The adapter was trained in 4 bits, on {copy[0]}. That is a quantized copy of {copy[1]}.",
+            Remedy(f"To serve it on the 16-bit model, pass --base {copy[1]}, and evaluate the result."),
+        )
+
+
 @rules.rule("warning", unless=["unquantized-base"])
 def quantized_training(check: CheckInput[Target]) -> Problems:
     """The base model is quantized in training (QLoRA) and not on the server, or on the server and not in training.
@@ -242,6 +258,9 @@ def quantized_training(check: CheckInput[Target]) -> Problems:
     if check.base is None:
         return
     trained = check.training.quantization if check.training else check.base.quantization
+    trained = trained or (
+        "bitsandbytes" if _FOUR_BIT_COPY.fullmatch(check.config.base_model_name_or_path or "") else None
+    )
     served = check.base.quantization or check.target.quantization
     if trained and not served:
         difference = f"The base model was quantized with {trained} for training, and the served one is not."

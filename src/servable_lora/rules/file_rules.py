@@ -4,7 +4,9 @@ from servable_lora.artifacts.adapter import SAFETENSORS_FILE
 from servable_lora.artifacts.lora_config import CONFIG_FILE, MlxError, NotLoraError
 from servable_lora.errors import SystemReadError, UncheckedError
 from servable_lora.formats.small_files import ByteOrderMarkError
-from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.conventions import key_of
+from servable_lora.text import as_argument, shell_command
 
 rules = RuleGroup("Files", needs_config=False)
 
@@ -76,7 +78,7 @@ def no_adapter(check: CheckInput[Target]) -> Problems:
     if "config.json" in names:
         yield Problem(
             "This is a full or merged model, so it cannot be loaded as an adapter.",
-            Remedy("Serve it as the model itself, without --enable-lora."),
+            Remedy(f"If it is the trained model, serve it without --enable-lora: {_serve_whole(check)}"),
         )
     elif "trainer_state.json" in names:
         yield Problem("This checkpoint was saved without an adapter, so there is none to load.", recover_weights(check))
@@ -84,6 +86,33 @@ def no_adapter(check: CheckInput[Target]) -> Problems:
         yield Problem(
             "There is no adapter or checkpoint in this folder.",
             Remedy(f"Pass the folder that holds {CONFIG_FILE}, or the output folder of a training run."),
+        )
+
+
+def _serve_whole(check: CheckInput[Target]) -> str:
+    return shell_command([key_of(check.target), "serve", as_argument(check.folder)])
+
+
+@rules.rule("note")
+def whole_model(check: CheckInput[Target]) -> Problems:
+    """The folder holds a whole model from `llamafactory-cli export`. It is served as a model, and needs no LoRA.
+
+    Nothing in it shows what was merged, so its weights and its chat template are not compared with training's.
+    """
+    if check.is_export:
+        yield Problem(
+            "This is a whole model, and not an adapter. It was not compared with the trained one.",
+            Remedy(f"Serve it without --enable-lora: {_serve_whole(check)}"),
+        )
+
+
+@rules.rule("warning")
+def unmerged_model(check: CheckInput[Target]) -> Problems:
+    """verl's model merger writes the base model, and puts the adapter into `lora_adapter/`. It does not merge them."""
+    if check.inside_model:
+        yield Problem(
+            "The model in the folder around this adapter is the base model, and not the trained one.",
+            Remedy("Serve that folder only together with the adapter.", MERGE),
         )
 
 

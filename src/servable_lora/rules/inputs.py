@@ -69,6 +69,10 @@ class CheckInput(Generic[TargetT]):
     pooling: Pooling | None = None
     """From sentence-transformers' files beside the adapter, or from training."""
     value_head: ValueHead | None = None
+    is_export: bool = False
+    """Whether the folder holds the whole model that `llamafactory-cli export` wrote, which is then `base`."""
+    inside_model: bool = False
+    """Whether it is verl's `lora_adapter`, in the folder of a whole model."""
 
     base: BaseModel | None = None
     base_error: ReadError | None = None
@@ -151,8 +155,8 @@ class CheckInput(Generic[TargetT]):
 
     @property
     def is_merged(self) -> bool:
-        """Whether this is the full model that `fix --merge` wrote."""
-        return any(repair.name == "merge" for repair in self.repairs)
+        """Whether this is a full model, which `fix --merge` or a trainer's export wrote."""
+        return self.is_export or any(repair.name == "merge" for repair in self.repairs)
 
     @property
     def init(self) -> str | None:

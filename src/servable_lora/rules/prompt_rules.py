@@ -130,7 +130,7 @@ def partial_chat_template(check: CheckInput[Target]) -> Problems:
 def saved_template_differs(check: CheckInput[Target]) -> Problems:
     """The chat template that was saved with the tokenizer is not the one that training used.
 
-    LLaMA-Factory formats its data with its own `template`, and usually leaves the tokenizer's template unchanged.
+    LLaMA-Factory and ms-swift format their data with templates of their own, and leave the tokenizer's unchanged.
     """
     if check.prompt and not check.prompt.saved_template_agrees:
         yield Problem(

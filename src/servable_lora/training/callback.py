@@ -28,6 +28,7 @@ from servable_lora.training.patching import calling_trainer
 from servable_lora.training.preflight import check_setup, without_lora
 from servable_lora.training.run_info import Framework, RunInfo
 from servable_lora.training.saving.wrappers import SaveWrappers
+from servable_lora.training.sharding.gather import gather_for
 from servable_lora.training.sharding.ranks import from_every_rank
 from servable_lora.training.smoke_scheduler import time_to_spare
 from servable_lora.training.training_run import TrainingRun
@@ -208,14 +209,12 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         with log_failure("wrap the trainer's save methods, so no save will be verified"):
             trainer = calling_trainer()
             others = [each for each in trainer.callback_handler.callbacks if isinstance(each, ServableLoRA)]
-            model, target, smoke = live_model.lora_model(trainer.model), self._options.target, self._options.smoke
+            model = live_model.lora_model(trainer.model)
             self._lacks_lora = model is None
-            if smoke and trainer.args.should_save:
-                with log_failure("ask the smoke test's engine for its version"):
-                    target = within(time_to_spare(trainer.args), partial(SmokeTester(smoke).with_its_version, target))
             if model is not None:
                 info = RunInfo.of(trainer, model, self._framework)
-                training = TrainingRun(trainer, info, self._options._replace(target=target))
+                shards = gather_for(trainer, model, info.sharding)
+                training = TrainingRun(info, self._options_for(trainer.args), shards, trainer.model_wrapped)
                 training.sample_base(earlier)
                 SaveWrappers(trainer, training)
                 self._training = training
@@ -223,6 +222,13 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             earlier.enabled = False
         if any(other._options != self._options for other in others):
             raise UsageError("The trainer has two ServableLoRA callbacks with different arguments. Keep one.")
+
+    def _options_for(self, args: Arguments) -> Options:
+        target, smoke = self._options.target, self._options.smoke
+        if smoke and args.should_save:
+            with log_failure("ask the smoke test's engine for its version"):
+                target = within(time_to_spare(args), partial(SmokeTester(smoke).with_its_version, target))
+        return self._options._replace(target=target)
 
 
 def _export_place(export_dir: StrPath) -> Path | Bucket:

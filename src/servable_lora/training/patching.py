@@ -30,11 +30,7 @@ def wrap_method(owner: object, name: str, around: Callable[[Callable[..., Any], 
 
     A copy or an unpickled twin of `owner` gets the plain method.
     """
-    original = getattr(owner, name)
-    function = getattr(original, "__func__", original)
-    marks = getattr(function, "__dict__", {})
-    if marks.get("servable_wrapper") is function:  # a decorator copies attributes, but not identity
-        original = marks["unwrapped"](owner)
+    original = without_wrapping(owner, name)
     signature = inspect.signature(original)
 
     def unwrapped(self: Any) -> Any:  # `copy.deepcopy` binds `method` to the copy
@@ -46,6 +42,15 @@ def wrap_method(owner: object, name: str, around: Callable[[Callable[..., Any], 
 
     vars(method).update(servable_wrapper=method, unwrapped=unwrapped)
     vars(owner)[name] = types.MethodType(method, owner)
+
+
+def without_wrapping(owner: object, name: str) -> Any:
+    """The method as it was before `wrap_method`."""
+    method = getattr(owner, name)
+    function = getattr(method, "__func__", method)
+    marks = getattr(function, "__dict__", {})
+    is_ours = marks.get("servable_wrapper") is function  # a decorator copies attributes, but not identity
+    return marks["unwrapped"](owner) if is_ours else method
 
 
 def argument(call: Call, name: str, default: Any = None) -> Any:

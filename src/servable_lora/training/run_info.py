@@ -1,7 +1,7 @@
 """What every rank knows about the training run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ class Framework(NamedTuple):
     """Its own names for fields of `LoraConfig`."""
     merged_adapters: tuple[str, ...] = ()
     """Those that its config asks it to merge into the base model before training."""
+    template: str | None = None
+    """The chat template with which it renders the data, if that is not the tokenizer's."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,19 @@ class RunInfo:
     merged_adapters: tuple[str, ...]
     has_value_head: bool
     """Whether this is LLaMA-Factory's reward model, whose head is outside the adapter."""
+    has_trainer: bool = True
+    """False for a loop that is not transformers' `Trainer`."""
 
     @classmethod
     def of(cls, trainer: Trainer, model: LoraModel, framework: Framework) -> "RunInfo":
+        renderer = Renderer.of(trainer)
         return cls(
             args=trainer.args,
             state=trainer.state,
             model=model,
             outer_model=trainer.model,
             saves_only_adapters=_is_only_wrapped(trainer.model, model) and not _overrides_saving(type(trainer)),
-            renderer=Renderer.of(trainer),
+            renderer=renderer and replace(renderer, template=framework.template or renderer.template),
             sharding=_sharding(trainer),
             is_model_parallel=_is_model_parallel(trainer),
             loading={**(getattr(trainer.args, "model_init_kwargs", None) or {}), **framework.loading},  # TRL's

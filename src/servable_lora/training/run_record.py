@@ -29,7 +29,10 @@ from servable_lora.training.run_info import RunInfo
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_plan import read_earlier
 
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "trl", "deepspeed", "llamafactory", "bitsandbytes")
+_LIBRARIES = (
+    *("torch", "transformers", "peft", "accelerate", "trl", "deepspeed", "bitsandbytes"),
+    *("llamafactory", "axolotl", "unsloth"),
+)
 
 
 class RunRecord:

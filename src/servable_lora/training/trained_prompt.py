@@ -9,7 +9,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from servable_lora.artifacts.prompt_record import FLAG_PATHS, SERVING_FOLDER, Pr
 from servable_lora.formats.chat_templates import ANSWER, CONVERSATIONS, PLAIN, QUESTION, Chat, with_own
 from servable_lora.formats.small_files import read_optional
 from servable_lora.training.log import logger
+from servable_lora.training.own_templates import LlamaFactoryTemplate, OwnTemplate, SwiftTemplate
 from servable_lora.training.undisturbed import TEMPLATE_SECONDS, TemplateTimeout, own_random_state, template_time_limit
 from servable_lora.training.upstream import Trainer
 
@@ -40,35 +41,42 @@ class Renderer:
     template: str | None
     """TRL may train with a variant of the template that it saves."""
     variables: dict[str, Any]
-    llamafactory: Any
-    """LLaMA-Factory's `Template`, which takes the place of the tokenizer's."""
+    own: OwnTemplate | None = None
+    """The framework's, which takes the place of the tokenizer's."""
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Renderer | None":
         holder = trainer.processing_class if trainer.processing_class is not None else trainer.data_collator
-        tokenizer = getattr(holder, "tokenizer", holder)
-        if not hasattr(tokenizer, "get_vocab"):
+        if (found := cls.of_tokenizer(holder)) is None:
             return None
-        saved = _template_of(holder) or _template_of(tokenizer)
-        own = getattr(trainer.data_collator, "template", None)
+        own: OwnTemplate | None = None
+        if hasattr(template := getattr(trainer.data_collator, "template", None), "encode_oneturn"):
+            own = LlamaFactoryTemplate(template, found.tokenizer)
+        elif hasattr(template := getattr(trainer, "template", None), "template_meta"):
+            own = SwiftTemplate(template, found.tokenizer)
         variables = getattr(trainer.args, "chat_template_kwargs", None) or {}
-        return cls(
-            tokenizer, saved, _template_of(trainer) or saved, variables, own if hasattr(own, "encode_oneturn") else None
-        )
+        return replace(found, template=_template_of(trainer) or found.template, variables=variables, own=own)
+
+    @classmethod
+    def of_tokenizer(cls, holder: object) -> "Renderer | None":
+        """Or of a processor that has one."""
+        tokenizer = getattr(holder, "tokenizer", holder)
+        saved = _template_of(holder) or _template_of(tokenizer)
+        return cls(tokenizer, saved, saved, {}) if hasattr(tokenizer, "get_vocab") else None
 
     def prompt(self, chat: Chat) -> TokenIds:
-        if self.llamafactory is None:
+        if self.own is None:
             return _render(self.tokenizer, self.template, chat, self.variables)
-        with contextlib.suppress(Exception):  # not every template has a form for tools
-            return tuple(self.llamafactory.encode_oneturn(self.tokenizer, *_for_llamafactory(chat))[0])
+        with contextlib.suppress(Exception), own_random_state():  # not every template has a form for tools
+            return tuple(self.own.prompt(chat))
         return None
 
     def stop_token_id(self) -> int | None:
         """The first special token after an answer, or else the EOS that trainers append."""
-        if self.llamafactory is None:
+        if self.own is None:
             ids = _render(self.tokenizer, self.template, {"messages": [QUESTION, ANSWER]}, self.variables)
         else:
-            ids = self.llamafactory.encode_oneturn(self.tokenizer, [QUESTION, ANSWER])[1]
+            ids = tuple(self.own.answer())
         ending = self.tokenizer.decode(ids or []).partition(ANSWER["content"])[2]
         special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         after = self.tokenizer.encode(ending, add_special_tokens=False)
@@ -84,23 +92,8 @@ class Renderer:
                 "".join(f"{{% set {k} = {json.dumps(v)} %}}" for k, v in values.items() if v is not None)
                 + self.template
             )
-        if self.llamafactory is not None:
-            with contextlib.suppress(AttributeError, ValueError):  # private, and not every template has a Jinja form
-                yield self.llamafactory._get_jinja_template(self.tokenizer)
-
-
-def _for_llamafactory(chat: Chat) -> tuple[list[dict[str, str]], str | None, str | None]:
-    """The messages, system text and tools, as its converter for OpenAI's format gives them (data/converter.py)."""
-    messages, system = [], None
-    turns: list[dict[str, Any]] = [*chat["messages"], ANSWER]
-    for message in turns:
-        if message["role"] == "system":
-            system = message["content"]
-        elif calls := message.get("tool_calls"):
-            messages.append({"role": "function", "content": json.dumps([call["function"] for call in calls])})
-        else:
-            messages.append({"role": message["role"].replace("tool", "observation"), "content": message["content"]})
-    return messages, system, json.dumps(chat["tools"]) if chat.get("tools") else None
+        if self.own is not None:
+            yield from self.own.as_jinja()
 
 
 def record(renderer: Renderer, base_folder: Path | None, own: Sequence[Chat]) -> tuple[Prompt, dict[str, bytes]]:
@@ -114,7 +107,7 @@ def record(renderer: Renderer, base_folder: Path | None, own: Sequence[Chat]) ->
 
     missed_by_saved = misses(tokenizer, renderer.saved_template)
     prompt = Prompt(
-        source="tokenizer" if renderer.llamafactory is None else "llamafactory",
+        source=renderer.own.source if renderer.own else "tokenizer",
         vocabulary_sha256=_sha256(json.dumps(sorted(vocabulary.items()))),
         chat_template_sha256=_sha256(renderer.saved_template) if renderer.saved_template else None,
         eos_token=tokenizer.eos_token,

@@ -5,6 +5,8 @@ import time
 from collections.abc import Container
 from pathlib import Path
 
+import torch
+
 from servable_lora.artifacts import keys
 from servable_lora.training import live_base, live_model
 from servable_lora.training.arguments import Options
@@ -19,16 +21,15 @@ from servable_lora.training.saving.exports import Exports
 from servable_lora.training.saving.history import SaveHistory
 from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.saving.peft_writer import PeftWriter
-from servable_lora.training.sharding.gather import gather_for
+from servable_lora.training.sharding.gather import Gather
 from servable_lora.training.sharding.ranks import RankError, together
 from servable_lora.training.smoke_scheduler import SmokeScheduler, time_to_spare
-from servable_lora.training.upstream import StateDict, Trainer
+from servable_lora.training.upstream import StateDict
 
 
 class TrainingRun:
-    def __init__(self, trainer: Trainer, info: RunInfo, options: Options) -> None:
-        self.info, self.options = info, options
-        self.shards = gather_for(trainer, info.model, info.sharding)
+    def __init__(self, info: RunInfo, options: Options, shards: Gather | None, outermost: torch.nn.Module) -> None:
+        self.info, self.options, self.shards = info, options, shards
         self.writer = PeftWriter(info.model)
         self.history = SaveHistory(info, options)
         task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
@@ -38,7 +39,7 @@ class TrainingRun:
         """The same on every rank."""
         self.probes = None
         if task and (options.smoke or options.probe or self.deployer):
-            self.probes = ProbeRecorder(info, trainer.model_wrapped, self.shards, task)
+            self.probes = ProbeRecorder(info, outermost, self.shards, task)
         self.smoke = SmokeScheduler(info, options.smoke, self.history, self.exports) if options.smoke else None
         self.recent: list[SavedAdapter] = []
         """The last checkpoint and the best one. Training ends with the weights of one of them, or of none."""

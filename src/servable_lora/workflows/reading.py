@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from servable_lora.artifacts import fingerprint
-from servable_lora.artifacts.adapter import Adapter, read_adapter
+from servable_lora.artifacts.adapter import Adapter, holds_adapter, read_adapter
 from servable_lora.artifacts.base_lookup import find_base, may_exist, read_starts
 from servable_lora.artifacts.base_model import BaseModel, read_folder
 from servable_lora.artifacts.discovery import Location, locate, look, state_of
@@ -34,6 +34,7 @@ NamedProgress = Callable[[str, int, int], None]
 
 _WRITE_WAIT_SECONDS = 0.5
 _READS = 4
+_VERL_FOLDER = "lora_adapter"
 _READ_AHEAD = min(os.cpu_count() or 1, 4)
 _READ_AHEAD_BYTES = 1 << 24  # a smaller adapter's time goes to Python code, which threads do not speed up
 
@@ -108,6 +109,10 @@ class Reader:
         pooling = read_pooling(folder) or (manifest.pooling if manifest else None)
         generates = manifest and manifest.training and manifest.training.task == "generate"
         check = check.updated(pooling=pooling, value_head=None if generates else find_value_head(folder))
+        if folder.resolve().name == _VERL_FOLDER and os.path.isfile(folder.resolve().with_name("config.json")):  # noqa: PTH113
+            check = check.updated(inside_model=True)
+        if not manifest and (model := _exported_model(check)):
+            return check.updated(base=model, is_export=True)
         if adapter.config and adapter.tensors:  # otherwise no rule asks for the base model
             check = self.with_base(check, adapter.config, manifest)
         return with_base_values(_with_manifest(check, manifest) if manifest else check)
@@ -123,7 +128,7 @@ class Reader:
         return adapter
 
     def with_base(self, check: Check, config: LoraConfig, manifest: Manifest | None) -> Check:
-        found = self._find_base(config, manifest)
+        found = self._find_base(check, config, manifest)
         if isinstance(found, ReadError):
             return check.updated(base_error=found)
         compared = self._compare_weights(found, manifest) if manifest and manifest.fingerprint else None
@@ -139,7 +144,7 @@ class Reader:
         found = fingerprint.compare(manifest.fingerprint, self._starts[key], other_dtype=other_dtype)
         return found or (earlier if is_recorded and earlier and (base.revision or earlier.differing) else None)
 
-    def _find_base(self, config: LoraConfig, manifest: Manifest | None) -> BaseModel | ReadError:
+    def _find_base(self, check: Check, config: LoraConfig, manifest: Manifest | None) -> BaseModel | ReadError:
         recorded = manifest.base if manifest else None
         if manifest and manifest.training and not (recorded or self._given):
             return ReadError("The training run could not tell which base model this adapter is for (see its manifest)")
@@ -148,6 +153,8 @@ class Reader:
             name, revision = recorded.id, recorded.revision
         if self._given and self._given != name:
             name, revision, recorded = self._given, None, None
+        if not name and check.inside_model:  # verl's config names none
+            name = str(check.folder.resolve().parent)
         if not name:
             return ReadError("The adapter does not name its base model")
         key = (name, revision, recorded is None)
@@ -174,6 +181,15 @@ def _may_be_incomplete(adapter: Adapter, location: Location) -> bool:
         last = max([location.home.stat().st_mtime_ns, *(written for *_, written in location.state)])
         return abs(time.time() - last / 1e9) < _WRITE_WAIT_SECONDS
     return False
+
+
+def _exported_model(check: Check) -> BaseModel | None:
+    """Ollama's `Modelfile` shows that it is an export, and not a base model that was passed by mistake."""
+    names = check.adapter.file_names
+    if "Modelfile" in names and not (holds_adapter(check.folder) or check.adapter.misnamed or check.value_head):
+        with contextlib.suppress(ReadError):
+            return model if (model := read_folder(check.folder, str(check.folder.absolute()))).modules else None
+    return None
 
 
 def _with_merged_model(check: Check, manifest: Manifest) -> Check:

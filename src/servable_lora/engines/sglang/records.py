@@ -1,4 +1,4 @@
-"""What each SGLang version does on each architecture. `make facts` records the files in `facts/`."""
+"""What each SGLang version does on each architecture. `make facts-sglang` records the files in `facts/`."""
 
 from functools import cache
 from pathlib import Path

@@ -1,43 +1,84 @@
 """LLaMA-Factory: the `servable_lora` entry of its config. `servable_lora_hook` calls this."""
 
-import inspect
-import sys
+import contextlib
 from collections.abc import Callable, Mapping
+from itertools import chain, pairwise
 from typing import Any
 
-from servable_lora.errors import NotServableError, PreflightError, UsageError
-from servable_lora.smoke.settings import Smoke
-from servable_lora.text import choices_hint
-from servable_lora.training.arguments import Deployment
+from servable_lora.errors import UsageError
 from servable_lora.training.callback import ServableLoRA
+from servable_lora.training.integrations.entry import ENTRY, arguments_from, without_traceback
 from servable_lora.training.run_info import Framework
 
-ENTRY = "servable_lora"
+Config = dict[str, Any] | list[str]
 
 
 def run_with_entry(
-    run_exp: Callable[..., Any], config: dict[str, Any], callbacks: list[Any] | None, *, from_command_line: bool
+    run_exp: Callable[..., Any], config: Config, callbacks: list[Any] | None, *, from_command_line: bool
 ) -> Any:
-    config, callbacks = dict(config), list(callbacks or ())
-    try:
-        if typo := next((key for key in config if str(key).lower().startswith("servable") and key != ENTRY), None):
-            raise UsageError(f"There is no entry {typo!r}. Did you mean {ENTRY!r}?")
-        callback = callback_from(config.pop(ENTRY))
-        if callback and not any(isinstance(other, ServableLoRA) for other in callbacks):
+    callbacks = list(callbacks or ())
+    with without_traceback(from_command_line=from_command_line):
+        entry, config = take_entry(config)
+        if (callback := callback_from(entry)) and not any(isinstance(other, ServableLoRA) for other in callbacks):
+            settings = config if isinstance(config, dict) else _as_settings(config)
             callback._framework = Framework(
-                loading={"cache_dir": config.get("cache_dir"), "revision": config.get("model_revision")},
+                loading={"cache_dir": settings.get("cache_dir"), "revision": settings.get("model_revision")},
                 add_lora=f"Set finetuning_type: lora, or remove the {ENTRY} entry.",
                 train_anyway=f"To train anyway, set {ENTRY}.preflight=warn.",
                 setting_names={"modules_to_save": "additional_target or resize_vocab"},
-                merged_adapters=_merged_adapters(config),
+                merged_adapters=_merged_adapters(settings),
             )
             callbacks.append(callback)
         return run_exp(config, callbacks)
-    except (UsageError, PreflightError, NotServableError) as error:
-        if not from_command_line:
-            raise
-        print(f"{ENTRY}: {error}", file=sys.stderr)
-        raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def callback_from(entry: object) -> ServableLoRA | None:
+    return None if (arguments := arguments_from(entry)) is None else ServableLoRA(**arguments)
+
+
+def take_entry(config: Config) -> tuple[object, Config]:
+    """The entry, and the rest. Among flags it is `--servable_lora True`, or such as `--servable_lora.vllm 0.35`."""
+    if isinstance(config, dict):
+        own = {key: value for key, value in config.items() if str(key).lower().startswith("servable")}
+        rest: Config = {key: value for key, value in config.items() if key not in own}
+    else:
+        flags = [words for words in _flags(config) if words[0].lower().startswith("--servable")]
+        own, rest = (
+            _nested(_as_settings(list(chain(*flags)))),
+            list(chain(*(w for w in _flags(config) if w not in flags))),
+        )
+    if typo := next((key for key in own if key != ENTRY), None):
+        raise UsageError(f"There is no entry {typo!r}. Did you mean {ENTRY!r}?")
+    return own.get(ENTRY), rest
+
+
+def _flags(words: list[str]) -> list[list[str]]:
+    starts = [place for place, word in enumerate(words) if word.startswith("--") or not place]
+    return [words[start:end] for start, end in pairwise([*starts, len(words)])]
+
+
+def _as_settings(words: list[str]) -> dict[str, Any]:
+    """A value stays text, unless it is a truth value."""
+    settings = {}
+    for flag, *values in _flags(words):
+        name, _, value = flag.removeprefix("--").partition("=")
+        text = " ".join([value, *values]).strip() or "true"
+        settings[name.replace("-", "_")] = {"true": True, "false": False}.get(text.lower(), text)
+    return settings
+
+
+def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in sorted(settings.items()):  # so that `--servable_lora True` comes before its options
+        *parents, leaf = name.split(".")
+        inner = found
+        for parent in parents:
+            inner[parent] = inner[parent] if isinstance(inner.get(parent), dict) else {}
+            inner = inner[parent]
+        with contextlib.suppress(ValueError):
+            value = float(value) if leaf in ("timeout", "gpu_memory") else value
+        inner[leaf] = value
+    return found | ({ENTRY: False} if settings.get(ENTRY) is False else {})
 
 
 def _merged_adapters(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -45,28 +86,3 @@ def _merged_adapters(config: Mapping[str, Any]) -> tuple[str, ...]:
     names, inner = str(config.get("adapter_name_or_path") or ""), config.get("adapter_folder")
     paths = tuple(f"{name.strip()}/{inner}" if inner else name.strip() for name in names.split(",") if name.strip())
     return paths if config.get("create_new_adapter") else paths[:-1]
-
-
-def callback_from(entry: object) -> ServableLoRA | None:
-    if entry is None or isinstance(entry, bool):
-        return ServableLoRA() if entry else None
-    if not isinstance(entry, Mapping):
-        raise UsageError(f"The entry is {entry!r}. It must be true, false, or a mapping of the callback's arguments.")
-    options = _checked(entry, ServableLoRA)
-    if isinstance(smoke := options.get("smoke"), Mapping):
-        options["smoke"] = Smoke(**{"level": "engine", **_checked(smoke, Smoke)})
-    if isinstance(deployment := options.get("deploy_to"), Mapping):
-        options["deploy_to"] = Deployment(**{"to": (), **_checked(deployment, Deployment)})
-    if isinstance(version := options.get("vllm"), float):
-        if round(version, 1) == version:
-            raise UsageError(f'YAML read vllm as the number {version}. Put it in quotes, as in "{version}0".')
-        options["vllm"] = str(version)
-    return ServableLoRA(**options)
-
-
-def _checked(options: Mapping[str, Any], owner: type) -> dict[str, Any]:
-    known = list(inspect.signature(owner).parameters)
-    for name in options:
-        if name not in known:
-            raise UsageError(f"There is no option {name!r}. {choices_hint(str(name), known)}")
-    return dict(options)

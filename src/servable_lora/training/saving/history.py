@@ -90,7 +90,8 @@ class SaveHistory:
             "servable_errors": float(max(each.errors for each in shared)),
         }
         with log_failure("log the verdict"):
-            transformers.Trainer.log(calling_trainer(), metrics)  # TRL's own `log` would flush its running averages
+            if self._info.has_trainer:
+                transformers.Trainer.log(calling_trainer(), metrics)  # TRL's own `log` would flush its running averages
         failure = next((each.failure for each in shared if each.failure), None)
         if failure is None or self._on_failure == "warn":
             return

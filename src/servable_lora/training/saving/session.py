@@ -51,9 +51,11 @@ class SaveSession:
     """False once it is clear that the folder gets no new adapter from this session."""
     probe: Probe | None = None
     value_head: Mapping[str, LazyArray] = field(default_factory=dict)
+    saved: Sequence[manifests.SavedAdapter] = ()
+    """The result, once it has been verified."""
+    written: bool = False
+    started: float = field(default_factory=time.time)
     _gathered: bool = False
-    _written: bool = False
-    _started: float = field(default_factory=time.time)
 
     def run(self, write: Callable[[], T]) -> T:
         """`write` is the stock save. It calls `save_pretrained`, which leads to `write_adapters` below."""
@@ -96,6 +98,7 @@ class SaveSession:
             if training.exports:
                 saved = [training.exports.add(each, is_first=each.name == trained[0]) for each in saved]
 
+            self.saved = saved
             training.history.add(saved, is_checkpoint=self.is_checkpoint)
             if self.is_checkpoint:
                 training.add_checkpoint(saved)
@@ -109,7 +112,7 @@ class SaveSession:
         if self.is_checkpoint and not holds_adapter(folder):
             return True
         # A subclass may save without `save_pretrained`.
-        is_new = self._written or not holds_adapter(folder) or _is_being_saved(folder, self._started)
+        is_new = self.written or not holds_adapter(folder) or _is_being_saved(folder, self.started)
         return self.verifies and is_new and name in (self.selected_adapters or [name])
 
     @contextlib.contextmanager
@@ -155,7 +158,7 @@ class SaveSession:
         # A fault of ours must not cost the save.
         if self.training.shards and not (is_given or self._gathered or changes.get("state_dict")):
             return self._refuse(_NO_COPY)
-        self._written = True
+        self.written = True
         return stock()
 
     def _write_staged(self, stock: Callable[..., Any], call: Call, changes: dict[str, Any], *, may_repeat: bool) -> Any:
@@ -185,7 +188,7 @@ class SaveSession:
                 )
         except EmptyWeightsError:
             return self._refuse("the adapter's tensors were empty or missing")
-        self._written = True
+        self.written = True
         return None
 
     def _report_if_left_stale(self) -> None:

@@ -69,6 +69,9 @@ class _Fsdp(ABC):
 class Fsdp1(_Fsdp):
     """The parameters of each wrapped unit are flattened into one. `model` is the outermost wrapper."""
 
+    def holds(self, model: object) -> bool:
+        return any(module is model for module in self._model.modules())
+
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
         return {unit: unit.module for unit in FullyShardedDataParallel.fsdp_modules(self._model)}
 

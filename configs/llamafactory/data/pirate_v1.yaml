@@ -1,0 +1,4 @@
+pirate:
+  path: configs/llamafactory/data/pirate.json
+  source: local
+  converter: alpaca

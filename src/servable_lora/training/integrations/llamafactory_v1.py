@@ -1,0 +1,65 @@
+"""LLaMA-Factory's trainer under `USE_V1=1`, which is a loop of its own. `servable_lora_hook` calls this."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from servable_lora.training.integrations.entry import ENTRY, arguments_from, without_traceback
+from servable_lora.training.integrations.llamafactory import Config, take_entry
+from servable_lora.training.log import log_failure
+from servable_lora.training.loop import Loop
+from servable_lora.training.own_templates import LlamaFactoryV1Template
+from servable_lora.training.patching import Call, invoke, wrap_method
+from servable_lora.training.run_info import Framework
+from servable_lora.training.sharding.ranks import from_every_rank
+from servable_lora.training.trained_prompt import Renderer
+
+
+def parse_with_entry(get_args: Callable[..., Any], config: Config) -> Any:
+    """The trainer is built from the training arguments alone, so those carry the callback to it."""
+    with without_traceback():
+        entry, rest = take_entry(config)
+        loop = None if (arguments := arguments_from(entry)) is None else Loop(**arguments)
+    parsed = get_args(rest)
+    vars(parsed[2])[ENTRY] = loop
+    return parsed
+
+
+def fit_with_entry(fit: Callable[[Any], None], trainer: Any) -> None:
+    loop: Loop = vars(trainer.args).pop(ENTRY)
+    loop._framework = Framework(
+        add_lora=f"Set peft_config.name: lora, or remove the {ENTRY} entry.",
+        train_anyway=f"To train anyway, set {ENTRY}.preflight=warn.",
+    )
+    if renderer := Renderer.of_tokenizer(trainer.renderer.processor):
+        renderer = dataclasses.replace(renderer, own=LlamaFactoryV1Template(trainer.renderer, renderer.tokenizer))
+    with without_traceback():
+        loop.begin(trainer.model, trainer.args.output_dir, renderer, trainer.global_step)
+        if not loop.is_attached:
+            return fit(trainer)
+        wrap_method(trainer._checkpoint, "save", functools.partial(_save_checkpoint, trainer, loop))
+        wrap_method(trainer, "save_model", functools.partial(_save_model, trainer, loop))
+        fit(trainer)
+        loop.state.global_step = trainer.global_step
+        return loop.end()
+
+
+def _save_checkpoint(trainer: Any, loop: Loop, stock: Callable[..., None], call: Call) -> None:
+    """Without sharding, it writes the adapter to `model/`. Otherwise the checkpoint has only shards."""
+    invoke(stock, call)
+    loop.state.global_step = trainer.global_step
+    folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.global_step}")
+    with log_failure(f"verify {folder}"):
+        loop.save(folder if trainer.args.dist_config else folder / "model", is_checkpoint=True)
+    loop.release()
+    if loop.must_stop():
+        trainer.num_training_steps = trainer.global_step
+
+
+def _save_model(trainer: Any, loop: Loop, stock: Callable[..., None], call: Call) -> None:
+    invoke(stock, call)
+    from_every_rank(None)  # under DDP every rank writes that folder, and none may do so after us
+    with log_failure(f"verify {trainer.args.output_dir}"):
+        loop.save(Path(trainer.args.output_dir))
