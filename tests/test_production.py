@@ -5,9 +5,7 @@ import json
 import signal
 import subprocess
 import sys
-import threading
 import urllib.error
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -53,31 +51,12 @@ def both(empty_engine, second, trained):
     return engines
 
 
-@contextlib.contextmanager
-def traffic(engine, *requests):
-    """A client for each model and number of tokens, which never pauses. A failed request fails the test."""
-    done, answers = threading.Event(), {request: [] for request in requests}
-
-    def client(request):
-        while not done.is_set():
-            answers[request].append(engine.generate(*request)[0])
-
-    with ThreadPoolExecutor(len(requests)) as pool:
-        clients = [pool.submit(client, request) for request in requests]
-        try:
-            yield answers
-        finally:
-            done.set()
-        for each in clients:
-            each.result()
-
-
 @pytest.mark.parametrize("times", [2, pytest.param(10, marks=pytest.mark.sweep)])
 def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base, second, trained, tmp_path, times):
     deploy(trained[0][0].path, to=second.url, copy_to=tmp_path)
     wanted = [vllm.generated(model) for _, model in trained]
     second.generate("pirate")
-    with traffic(second, ("pirate", 4), ("pirate", 30), (str(base), 4)) as answers:
+    with servers.traffic(second, ("pirate", 4), ("pirate", 30), (str(base), 4)) as answers:
         for number in range(1, times + 1):
             values, cached = second.generate("pirate")
             assert (vllm.is_close(values, wanted[number - 1]), cached) == (True, 128)
@@ -99,7 +78,7 @@ def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base,
 
 def test_a_switch_that_is_undone_under_traffic_leaves_no_new_weights_in_the_cache(both, trained, tmp_path):
     first, second = both
-    with servers.relaying(first) as relay, traffic(second, ("pirate", 100), ("other", 4)) as answers:
+    with servers.relaying(first) as relay, servers.traffic(second, ("pirate", 100), ("other", 4)) as answers:
         relay.alter = lambda route, body: body.get("load_inplace") and (500, "no room")
         report = deploy(trained[3][0].path, to=[second.url, relay.url], copy_to=tmp_path)
     assert (report.verdict, rules(report)) == ("inconclusive", [["not-deployed"], ["server-failed"]])

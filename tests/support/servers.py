@@ -6,6 +6,7 @@ import json
 import threading
 import time
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -61,7 +62,7 @@ def relaying(*engines):
             elif refusal := relay.alter(route, body):
                 reply(handler, refusal[0], {"error": {"message": refusal[1]}})
             else:
-                reply(handler, 200, relay.edit(route, next(turns).server.request(route, **body)).encode())
+                reply(handler, 200, relay.edit(route, next(turns).text_of(route, **body)).encode())
         except urllib.error.HTTPError as error:
             reply(handler, error.code, error.read())
 
@@ -85,3 +86,22 @@ def slow_vllm(base, seconds, value=-1):
         return reply(handler, 200, replies.get(handler.path, {"choices": [{"logprobs": {"token_logprobs": [value]}}]}))
 
     return answer
+
+
+@contextlib.contextmanager
+def traffic(engine, *requests):
+    """A client for each model and number of tokens, which never pauses. A failed request fails the test."""
+    done, answers = threading.Event(), {request: [] for request in requests}
+
+    def client(request):
+        while not done.is_set():
+            answers[request].append(engine.generate(*request)[0])
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        clients = [pool.submit(client, request) for request in requests]
+        try:
+            yield answers
+        finally:
+            done.set()
+        for each in clients:
+            each.result()

@@ -35,6 +35,16 @@ CPU_FLAGS = """
 """.split()  # noqa: SIM905
 
 
+def generated(model, tokens=4):
+    """What `Engine.generate` should give for this model."""
+    ids, values = list(vllm.LONG_PROMPT), []
+    with torch.no_grad():
+        for _ in range(tokens):
+            value, token = model.eval()(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(0)
+            ids, values = [*ids, token.item()], [*values, value]
+    return torch.stack(values)
+
+
 class NotStartedError(Exception):
     pass
 
@@ -65,10 +75,13 @@ class Engine:
                 os.killpg(pid, signal.SIGKILL)
 
     def request(self, route, seconds=120, **body):
+        return json.loads(self.text_of(route, seconds, **body) or "null")
+
+    def text_of(self, route, seconds=120, **body):
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
         request = urllib.request.Request(self.url + route, json.dumps(body).encode() if body else None, headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=seconds) as reply:
-            return json.loads(reply.read() or "null")
+            return reply.read().decode()
 
     def is_healthy(self):
         with contextlib.suppress(OSError):
@@ -93,12 +106,23 @@ class Engine:
         values = [value for value, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
         return torch.tensor([torch.nan if value is None else value for value in values])
 
-    def next_token(self, model):
-        """Through OpenAI's route, after a long prompt: the likeliest token's log-probability."""
-        reply = self.request(
-            "/v1/completions", model=model, prompt=vllm.LONG_PROMPT, max_tokens=1, logprobs=1, temperature=0
-        )
-        return reply["choices"][0]["logprobs"]["token_logprobs"][0]
+    def generate(self, name, tokens=4):
+        """The likeliest tokens' log-probabilities, and how much was cached. The name None is the base model."""
+        greedy = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        request = {"input_ids": vllm.LONG_PROMPT, "return_logprob": True, "lora_path": name}
+        found = self.request("/generate", **request, sampling_params=greedy)["meta_info"]
+        return torch.tensor([value for value, *_ in found["output_token_logprobs"]]), found["cached_tokens"]
+
+    def state(self):
+        """What it lists, and what each of those answers."""
+        listed = {**self.adapters(), None: None}
+        return {name: vllm.Answer(path, self.generate(name)[0]) for name, path in listed.items()}
+
+    def stops_at(self, name, token):
+        """Whether an answer ends when the model is made to emit this token."""
+        request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "logit_bias": {str(token): 100}}
+        reply = self.request("/v1/chat/completions", model=f"{self.base}:{name}", temperature=0, **request)
+        return reply["choices"][0]["finish_reason"] == "stop"
 
     def outcome(self, folder):
         """The adapter's log-probabilities, or else `rejected` or `crashes`. The server runs afterwards either way."""

@@ -38,6 +38,9 @@ class Engine:
     def __init__(self, server, base):
         self.server, self.base, self.url = server, base, f"http://127.0.0.1:{server.port}"
 
+    def text_of(self, route, **body):
+        return self.server.request(route, **body)
+
     def load(self, folder, name=None):
         name = name or uuid.uuid4().hex
         self.server.request("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))

@@ -42,9 +42,10 @@ def wrapped(base, mode):
 
 def train(base, mode, after_step):
     (model, step), losses = wrapped(base, mode), []
+    model.train()
     for number, row in enumerate(tiny.token_lists()[scenarios.rank() :: 2][:4], 1):
         ids = torch.tensor([row["input_ids"]])
-        losses.append((loss := model.train()(input_ids=ids, labels=ids).loss).item())
+        losses.append((loss := model(input_ids=ids, labels=ids).loss).item())
         step(loss)
         after_step(model, number)
     return model, losses
