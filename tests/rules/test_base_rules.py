@@ -65,3 +65,11 @@ def test_an_adapter_given_as_the_base(adapter):
 def test_vllm_s_old_file_of_new_tokens(adapter):
     (adapter.path / "new_embeddings.safetensors").touch()
     assert adapter.outcome() == ("unservable", "new-vocabulary")
+
+
+@pytest.mark.parametrize("ending", ["-bnb-4bit", "-unsloth-bnb-4bit"])
+def test_a_4_bit_copy_as_the_base(adapter, base, ending):
+    adapter.configure(base_model_name_or_path=f"unsloth/Tiny-1B{ending}")
+    (finding,) = (each for each in adapter.report().findings if each.rule == "four-bit-base")
+    assert "--base unsloth/Tiny-1B," in finding.remedy
+    assert adapter.outcome(base=base) == ("servable", "quantized-training")

@@ -67,7 +67,7 @@ def test_an_architecture_without_a_record_is_inconclusive(tmp_path):
         {"rank_pattern": {"q_proj": 3}},
         {"target_modules": ["q_proj"]},
         {"target_modules": ".*[qv]_proj"},
-        {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [0]},
+        {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]},
     ],
     ids=str,
 )
@@ -91,7 +91,8 @@ def test_a_tensor_that_ends_the_server_is_named_as_such(adapter):
 
 
 def test_a_container_runs_the_official_image(adapter):
-    result = CliRunner().invoke(app, ["serve", str(adapter.path), "--sglang", "1.0.1", "--format", "compose"])
+    words = ["serve", str(adapter.path), "--print", "--sglang", "1.0.1", "--format", "compose"]
+    result = CliRunner().invoke(app, words)
     (service,) = yaml.safe_load(result.stdout)["services"].values()
     assert service["image"] == "lmsysorg/sglang:v1.0.1"
     assert f"adapter={adapter.path}" in [*service.get("entrypoint", ()), *service["command"]]

@@ -60,9 +60,8 @@ def loop(base, output, mode):
 
     model, losses = train(base, mode, save_at_every_second)
     inner = model if mode.startswith("fsdp") else model.module
-    is_sharded = any(
-        each.dim() == 1 or hasattr(each, "device_mesh") for n, each in inner.named_parameters() if "lora" in n
-    )
+    shards = (getattr(each, "ds_tensor", each) for name, each in inner.named_parameters() if "lora" in name)
+    is_sharded = any(each.dim() == 1 or hasattr(each, "device_mesh") for each in shards)
     seen = {"weights": modes.independent_gather(inner), "reports": reports, "losses": losses, "sharded": is_sharded}
     (output / "a file").touch()
     for name, arguments in {

@@ -4,6 +4,7 @@ from servable_lora.engines.diagnosis import KnownError
 
 _VERIFY = "Run `servable-lora verify --sglang VERSION` on the adapter."
 _FIX = "`servable-lora fix --sglang VERSION` writes a form that SGLang serves."
+_SIZES = "Sizes of tensors must match except in dimension"
 
 KNOWN_ERRORS = (
     KnownError(
@@ -30,14 +31,14 @@ KNOWN_ERRORS = (
     KnownError(
         "sglang-missing-projection",
         "adapter",
-        ("Failed to load LoRA adapter … v_proj.lora_A.weight'",),
+        ("Failed to load LoRA adapter … v_proj.lora_A.weight'", "loaded_adapters … v_proj.lora_A.weight'"),
         "A layer has LoRA on q_proj and not on v_proj. SGLang needs both.",
         _FIX,
     ),
     KnownError(
         "sglang-rank-pattern",
         "adapter",
-        ("Failed to load LoRA adapter … Sizes of tensors must match except in dimension",),
+        (f"Failed to load LoRA adapter … {_SIZES}", f"loaded_adapters … {_SIZES}"),
         "Projections that SGLang joins into one layer have different ranks.",
         _FIX,
     ),
