@@ -15,24 +15,26 @@ import trl
 import yaml
 from click.testing import CliRunner
 from peft import LoraConfig
+from transformers import AutoTokenizer
 
 import servable_lora
 from servable_lora.cli import app
 from servable_lora.training.integrations.llamafactory import callback_from
 from tests.support import saved, systems, tiny
-from tests.support.adapters import save_adapter
+from tests.support.adapters import as_if_trained, save_adapter
 from tests.support.docs import PAGES, block_with, blocks
 
 pytestmark = pytest.mark.slow
 
-NEED_OTHER_ENVIRONMENTS = ("run_exp(", "LLM(")
-"""These blocks are run by `test_llamafactory.py` and `test_serve.py`."""
+NEED_OTHER_ENVIRONMENTS = ("run_exp(", "LLM(", "register_with_swift(")
+"""These are run by `test_llamafactory.py`, `test_serve.py` and `test_other_trainers.py`."""
 
 
 def commands():
     texts = [*blocks("sh"), *(re.match(r"\$ (.*)", text)[1] for text in blocks("console"))]
     texts += [line.strip() for each in (app, *app.commands.values()) for line in each.help.splitlines()]
     lines = (line.partition("#")[0].strip() for text in texts for line in re.sub(r"\n +\[", " [", text).splitlines())
+    lines = (line.removeprefix("USE_V1=1 ") for line in lines)
     return sorted({line for line in lines if re.match(r"[a-z-]+ ", line) and not line.endswith(".")})
 
 
@@ -80,6 +82,8 @@ def test_a_command(workspace, line, request):
     if program == "pip":  # `test_package.py` installs it
         extras = tomllib.loads((systems.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
         assert words in [["install", "."], *(["install", f".[{extra}]"] for extra in extras)]
+    elif program in ("axolotl", "swift") or words[0] == "sft":
+        assert words[1] in (systems.ROOT / "tests/training/integrations/test_other_trainers.py").read_text()
     elif program == "llamafactory-cli":  # `test_llamafactory.py` trains with these configs
         entry = yaml.safe_load((systems.ROOT / words[1]).read_text())["servable_lora"]
         overrides = dict(word.removeprefix("servable_lora.").split("=") for word in words[2:])
@@ -105,7 +109,7 @@ def test_a_command(workspace, line, request):
         assert result.output or words[-1] == "--quiet"
 
 
-SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|url), \*", code)]
+SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|url|model, out), \*", code)]
 PROGRAMS = [
     code for code in blocks("python") if code not in SIGNATURES and not any(map(code.count, NEED_OTHER_ENVIRONMENTS))
 ]
@@ -133,6 +137,7 @@ def test_python(workspace, base, monkeypatch, code):
     monkeypatch.setattr(trl, "SFTTrainer", on_the_tiny_base)
     names = {name: getattr(servable_lora, name) for name in servable_lora.__all__}
     names |= {"SFTTrainer": on_the_tiny_base, "LoraConfig": LoraConfig, "dataset": tiny.token_rows()}
+    names |= {"model": as_if_trained(tiny.lora_model(base)), "tokenizer": AutoTokenizer.from_pretrained(base)}
     exec(code.replace("/opt/vllm/bin/python", sys.executable), names)
     if "trainer" in names:
         if "trainer.save_model()" not in code:

@@ -83,9 +83,8 @@ def save(
         probe=probe,
         preflight="off",
     )
-    loop.begin(
-        model, str(folder := expanded(out)), renderer, step or 1
-    )  # at step 0, the weights would count as initial
+    folder = expanded(out)
+    loop.begin(model, str(folder), renderer, step or 1)  # at step 0, the weights would count as initial
     loop.state.global_step = step
     try:
         loop.end()

@@ -39,7 +39,10 @@ class LoopArguments:
         if is_shared and device.type == "cpu" and dist.get_backend() == "nccl":  # the weights are offloaded
             device = torch.device("cuda", torch.cuda.current_device())
         size, rank = (dist.get_world_size(), dist.get_rank()) if is_shared else (1, 0)
-        mixed = _mixed_precision(model, device)
+        try:
+            mixed = _mixed_precision(model, device)
+        except AttributeError:  # it reads private attributes
+            mixed = None
         return cls(output_dir, device, size, rank, rank == 0, mixed == torch.bfloat16, mixed == torch.float16)
 
     def get_warmup_steps(self, steps: int) -> int:

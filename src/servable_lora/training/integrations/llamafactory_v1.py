@@ -8,7 +8,7 @@ from typing import Any
 
 from servable_lora.training.integrations.entry import ENTRY, arguments_from, without_traceback
 from servable_lora.training.integrations.llamafactory import Config, take_entry
-from servable_lora.training.log import log_failure
+from servable_lora.training.log import log_failure, logger
 from servable_lora.training.loop import Loop
 from servable_lora.training.own_templates import LlamaFactoryV1Template
 from servable_lora.training.patching import Call, invoke, wrap_method
@@ -39,7 +39,10 @@ def fit_with_entry(fit: Callable[[Any], None], trainer: Any) -> None:
         loop.begin(trainer.model, trainer.args.output_dir, renderer, trainer.global_step)
         if not loop.is_attached:
             return fit(trainer)
-        wrap_method(trainer._checkpoint, "save", functools.partial(_save_checkpoint, trainer, loop))
+        if hasattr(checkpoints := getattr(trainer, "_checkpoint", None), "save"):
+            wrap_method(checkpoints, "save", functools.partial(_save_checkpoint, trainer, loop))
+        else:
+            logger.warning("With this version of LLaMA-Factory, only the final save is verified.")
         wrap_method(trainer, "save_model", functools.partial(_save_model, trainer, loop))
         fit(trainer)
         loop.state.global_step = trainer.global_step
