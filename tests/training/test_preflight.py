@@ -103,10 +103,13 @@ def test_a_base_that_was_never_saved_is_inconclusive(base, tmp_path):
     assert Folder(tmp_path / "checkpoint-4").outcome(base=base) == ("servable",)
 
 
-def test_what_only_sglang_cannot_serve_stops_only_a_run_that_is_for_it(base, tmp_path):
+def test_what_only_sglang_cannot_serve_stops_only_a_run_that_is_for_it(tmp_path):
     def train(**engines):
         model = tiny.lora_model(tiny.save_base(tmp_path / "base", "gemma"), target_modules=["embed_tokens"])
         tiny.trainer(model, tmp_path / "out", [ServableLoRA(**engines)], max_steps=1).train()
 
     with pytest.raises(PreflightError, match="SGLang"):
         train(vllm="0.35", sglang="1.0.1")
+    assert not (tmp_path / "out/checkpoint-1").exists()
+    train(vllm="0.35")
+    assert saved.manifest(tmp_path / "out/checkpoint-1")["verdict"] == "servable"
