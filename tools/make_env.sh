@@ -19,6 +19,8 @@ if grep -q '^vllm\|^sglang\|^unsloth' "$lock"; then
     registrations=$venv/lib/python3.11/site-packages/torchvision/_meta_registrations.py
     rm "$registrations" && touch "$registrations"
 fi
+# OpenRLHF installs its own tests, and they would be imported in place of ours.
+rm -rf "$venv/lib/python3.11/site-packages/tests"
 case $name in
 fastchat | official | sglang*) ;;
 *) uv pip install --quiet --python "$venv" --no-deps --editable . ;;

@@ -10,6 +10,7 @@ if "RANK" in os.environ or ("FORCE_TORCHRUN" not in os.environ and "LIVE_WEIGHTS
 
     if "RANK" in os.environ:
         cpu_ranks.allow_deepspeed()
+        torch.accelerator.synchronize = lambda: None
     train = transformers.Trainer.train
 
     def train_and_keep(self, *args, **kwargs):

@@ -71,6 +71,7 @@ def trained_prompt(folder, base):
 def axolotl_config(qwen, folder, **changes):
     quick = {"max_steps": 2, "save_steps": 1, "learning_rate": 1e-2, "warmup_steps": 0, "sequence_len": 128}
     on_a_cpu = {"bf16": False, "optimizer": "adamw_torch", "dataloader_pin_memory": False, "dataset_num_proc": 1}
+    on_a_cpu |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}
     places = {"base_model": str(qwen), "output_dir": f"{folder}/out", "dataset_prepared_path": f"{folder}/prepared"}
     return config_like("configs/axolotl/qwen2_5_lora.yaml", folder, **quick | on_a_cpu | places | changes)
 
@@ -179,7 +180,7 @@ def test_llamafactory_s_flag_and_its_export(qwen, tmp_path):
     assert (row.verdict, [finding.rule for finding in row.findings]) == ("servable", ["whole-model"])
     trained = tiny.log_probabilities(PeftModel.from_pretrained(tiny.load(qwen), tmp_path / "out"))
     with vllm.engine(row.serve.argv, tmp_path) as engine:
-        assert vllm.is_close(engine.log_probabilities(engine.base), trained)
+        assert engine.error(engine.base, trained) < 0.02  # it merges in the base model's bfloat16
 
 
 def test_what_verl_s_model_merger_writes(base, tmp_path, engine):
