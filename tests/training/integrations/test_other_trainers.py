@@ -180,7 +180,8 @@ def test_llamafactory_s_flag_and_its_export(qwen, tmp_path):
     assert (row.verdict, [finding.rule for finding in row.findings]) == ("servable", ["whole-model"])
     trained = tiny.log_probabilities(PeftModel.from_pretrained(tiny.load(qwen), tmp_path / "out"))
     with vllm.engine(row.serve.argv, tmp_path) as engine:
-        assert engine.error(engine.base, trained) < 0.02  # it merges in the base model's bfloat16
+        served, untrained = engine.log_probabilities(engine.base), tiny.log_probabilities(tiny.load(qwen))
+    assert (served - trained).norm() < 0.05 * (trained - untrained).norm()  # it merges in the base model's bfloat16
 
 
 def test_what_verl_s_model_merger_writes(base, tmp_path, engine):

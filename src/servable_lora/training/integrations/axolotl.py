@@ -1,5 +1,6 @@
 """Axolotl: `plugins: [servable_lora.AxolotlPlugin]`, with the callback's arguments under `servable_lora`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
         self._callback = callback = _callback_for(cfg)
         if callback is None:
             return []
+        logger.filters.insert(0, _as_axolotl_s_own)
         callback._framework = Framework(
             loading={"revision": cfg.revision_of_model},
             add_lora="Set adapter: lora, or remove the plugin.",
@@ -46,9 +48,12 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
         return [callback]
 
     def post_train(self, cfg: Any, model: Any) -> None:
-        if callback := self._callback:
-            self._callback = None
-            callback.verify_if_missed(Path(cfg.output_dir), is_checkpoint=False)
+        """Axolotl calls this before its final save, and again after it."""
+        if self._callback:
+            self._callback.verify_if_missed(Path(cfg.output_dir), is_checkpoint=False)
+
+    def post_train_unload(self, cfg: Any) -> None:
+        self._callback = None
 
 
 class _Callback(ServableLoRA):
@@ -68,6 +73,12 @@ class _Callback(ServableLoRA):
                 manifest = look(folder, (), None).manifest
                 if not (manifest and files.items() <= (manifest.beside or manifest.files).items()):
                     SaveSession(training, folder, is_checkpoint, started=training.changed_at).verify()
+
+
+def _as_axolotl_s_own(record: logging.LogRecord) -> bool:
+    """Axolotl hides what others log below a warning, and so the serve command."""
+    record.name = f"axolotl.{logger.name}"
+    return True
 
 
 def _callback_for(cfg: Any) -> _Callback | None:
