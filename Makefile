@@ -90,17 +90,15 @@ lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 	$(LOCK) requirements/official.in --output-file requirements/official.txt $(VLLM_LOCK)
 	$(LOCK) requirements/sglang.in --output-file requirements/sglang.txt $(SGLANG_LOCK)
 
-facts: .venvs/uv/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0 [WITH=transformers==5.6.0]
+facts: .venvs/train/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0 [WITH=transformers==5.6.0]
 	uv venv --quiet --clear --python 3.11 .venvs/facts
 	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) $(WITH) \
 		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
-	.venvs/facts/bin/python -m tools.facts src/servable_lora/engines/vllm/facts $(ONLY)
+	$(BIN)/servable-lora record --vllm-python .venvs/facts/bin/python --out src/servable_lora/engines/vllm/facts $(ONLY)
 
 facts-sglang: .venvs/train/.ready  ## Record an official SGLang release: make facts-sglang SGLANG=1.0.1
 	echo "sglang==$(SGLANG)\ntriton" | $(LOCK) - $(SGLANG_LOCK) > .venvs/sglang-facts.txt
 	tools/make_env.sh .venvs/sglang-facts .venvs/sglang-facts.txt
-	SGLANG_USE_CPU_ENGINE=1 PYTHONPATH=tests/support/sglang_site \
-		.venvs/sglang-facts/bin/python -m tools.facts.flags $(SGLANG_FACTS)
 	$(BIN)/python -m tools.facts.sglang_layers $(SGLANG_FACTS) .venvs/sglang-facts/bin/python $(ONLY)
 
 forward: .venvs/train/.ready .venvs/official/.ready  ## Add what a forward pass shows to the newest record

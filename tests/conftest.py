@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("TEST_GPU", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
 os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # read as the libraries load
+os.environ["SERVABLE_LORA_CACHE"] = f"{os.path.dirname(__file__)}/../.venvs/cache"  # noqa: PTH120 - without the user's records
 
 import pytest
 import torch

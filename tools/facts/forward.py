@@ -12,22 +12,22 @@ from collections import defaultdict
 from pathlib import Path
 
 from servable_lora.artifacts import keys
+from servable_lora.engines.record_files import Record
 from servable_lora.engines.vllm import records
 from tests.support import forward
-from tools.facts import store
 
-FILE = Path(records.__file__).parent / "facts" / f"{records.KNOWN_VERSIONS[-1]}.json"
+FILE = records.SHIPPED[max(records.SHIPPED)]
 
 
 def main(*names: str) -> None:
-    record = store.read(FILE)
+    record = Record.read(FILE)
     with tempfile.TemporaryDirectory() as scratch:
         bases = {name: forward.save(name, Path(scratch, name)) for name in names or forward.NAMES}
         replies = forward.run([forward.job(name, base, []) for name, base in bases.items()], Path(scratch))
         for base, (reply,) in zip(bases.values(), replies, strict=True):
             (architecture,) = json.loads((base / "config.json").read_text())["architectures"]
-            _confirm(record["architectures"][architecture]["layout"], reply["called"])
-    store.write(FILE, **record)
+            _confirm(record.architectures[architecture]["layout"], reply["called"])
+    record.write(FILE)
 
 
 def _confirm(layout: dict, called: dict[str, bool]) -> None:

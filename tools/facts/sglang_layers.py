@@ -9,8 +9,10 @@ that does not run here, or runs differently without any adapter, stays unknown.
 import ast
 import contextlib
 import json
+import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -19,12 +21,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 from safetensors.torch import save_file
 
 from servable_lora.artifacts import keys
+from servable_lora.engines.record_files import Record, releases_in
 from servable_lora.engines.sglang import layers
 from tests.support import forward, sglang, tiny, zoo
-from tools.facts import store
 
 RANK = 4
 Pairs = dict[str, tuple[torch.Tensor, torch.Tensor]]
@@ -44,9 +47,13 @@ def main(output: str, python: str, *chosen: str) -> None:
             else:
                 found[architecture] = layout
     file = Path(output, f"{version}.json")
-    known = store.read(file)["architectures"] if chosen else {}
-    store.write(file, architectures=known | found)
+    script = Path(__file__).with_name("sglang_flags.py")
+    flags = json.loads(subprocess.check_output([python, script], env=os.environ | sglang.VARIABLES).splitlines()[-1])
+    Record((Record.read(file).architectures if chosen else {}) | found, flags, {}).write(file)
     print(f"SGLang {version}: {len(found)} architectures")
+    if earlier := {known: path for known, path in releases_in(file.parent).items() if known < Version(version)}:
+        changes = Record.read(file).changes(Record.read(earlier[max(earlier)]))
+        print(f"Changes since SGLang {max(earlier)}:", *changes, sep="\n  ")
 
 
 def describe(serve: Any, base: Path) -> tuple[str, str, dict[str, Any]]:

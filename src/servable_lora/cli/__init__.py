@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from servable_lora.cli import audit, deploy, doctor, explain, fix, serve, verify
+from servable_lora.cli import audit, deploy, doctor, explain, fix, record, serve, verify
 from servable_lora.errors import UsageError
 from servable_lora.text import printable
 
@@ -43,7 +43,16 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[verify.verify, fix.fix, serve.serve, deploy.deploy, audit.audit, explain.explain, doctor.doctor],
+    commands=[
+        verify.verify,
+        fix.fix,
+        serve.serve,
+        deploy.deploy,
+        audit.audit,
+        explain.explain,
+        doctor.doctor,
+        record.record,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="servable-lora", message="%(prog)s %(version)s")

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from types import ModuleType
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from packaging.version import Version
@@ -176,6 +177,13 @@ def connect(url: str, options: TargetOptions, seconds_left: Callable[[], float])
     with contextlib.suppress(UsageError):
         own = replace(own, smoke_version=parse_version(version))
     return Connection(server, version, own)
+
+
+def recording() -> ModuleType:
+    """What `servable-lora record` needs of vLLM."""
+    from servable_lora.engines.vllm import recording
+
+    return recording
 
 
 def register_resolver(admit: "Admit") -> None:

@@ -17,7 +17,7 @@ def expanded(path: StrPath) -> Path:
 
 
 def cache_folder() -> Path:
-    """For what comes from a bucket, and for the copies that the resolver serves."""
+    """For what comes from a bucket, the copies that the resolver serves, and the user's own records of vLLM."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "servable-lora")
     return expanded(os.environ.get("SERVABLE_LORA_CACHE") or usual).absolute()
 

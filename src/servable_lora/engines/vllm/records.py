@@ -8,10 +8,15 @@ from packaging.version import Version
 
 from servable_lora.artifacts.layout import Layout
 from servable_lora.engines.command_line import Flag
+from servable_lora.engines.record_files import decode, flags_file, releases_in
+from servable_lora.storage.paths import cache_folder
 
-_FOLDER = Path(__file__).parent / "facts"
+SHIPPED = releases_in(Path(__file__).parent / "facts")
+OWN_FOLDER = cache_folder() / "records" / "vllm"
+"""For `servable-lora record`."""
+_FILES = releases_in(OWN_FOLDER) | SHIPPED
 
-KNOWN_VERSIONS = sorted(Version(path.stem) for path in _FOLDER.glob("*.json"))
+KNOWN_VERSIONS = sorted(_FILES)
 
 
 class Architecture(msgspec.Struct, frozen=True):
@@ -47,15 +52,15 @@ def other_side(version: Version) -> Version | None:
 
 @cache
 def flags(known: Version) -> dict[str, Flag]:
-    return msgspec.json.decode((_FOLDER / "flags" / f"{known}.json").read_bytes(), type=dict[str, Flag])
+    return decode(flags_file(_FILES[known]), dict[str, Flag])
 
 
 @cache
 def release(known: Version) -> Release:
-    return msgspec.json.decode((_FOLDER / f"{known}.json").read_bytes(), type=Release)
+    return decode(_FILES[known], Release)
 
 
 @cache
 def architecture(known: Version, name: str) -> Architecture | None:
     raw = release(known).architectures.get(name)
-    return None if raw is None else msgspec.json.decode(raw, type=Architecture)
+    return None if raw is None else decode(_FILES[known], Architecture, raw)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from servable_lora.artifacts import keys
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.records import KNOWN_VERSIONS, other_side
+from servable_lora.engines.vllm.records import KNOWN_VERSIONS, SHIPPED, other_side
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.judging import judge
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
@@ -19,7 +19,20 @@ def newer_version(check: CheckInput[VllmTarget]) -> Problems:
     if check.target.version.release[:2] > KNOWN_VERSIONS[-1].release[:2]:
         yield Problem(
             f"servable-lora does not know {check.target}, so the adapter was checked for {KNOWN_VERSIONS[-1]}.",
-            Remedy("Upgrade servable-lora."),
+            Remedy("Upgrade servable-lora, or run `servable-lora record` where that vLLM is installed."),
+        )
+
+
+@rules.rule("note")
+def own_record(check: CheckInput[VllmTarget]) -> Problems:
+    """The verdict rests on what `servable-lora record` read from your installation: its flags and its models' layers.
+
+    How vLLM reads an adapter's config and tensors cannot be recorded, and is taken to be unchanged.
+    """
+    if (known := check.target.known) and known not in SHIPPED:
+        yield Problem(
+            f"vLLM {known} is known only from your own record, which has its flags and its models' layers.",
+            Remedy(RUN_SMOKE_TEST),
         )
 
 

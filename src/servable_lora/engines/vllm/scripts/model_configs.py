@@ -78,7 +78,7 @@ ON_DEMAND = (
 )
 LARGEST_VOCABULARY = 200_000  # above about 257,000, LoRA on `lm_head` stops the build
 # Settings under which a model has other layers than by default.
-VARIANTS = [
+VARIANTS: list[dict[str, Any]] = [
     {"q_lora_rank": None},
     {"mlp_only_layers": [0]},
     {"first_k_dense_replace": 1},

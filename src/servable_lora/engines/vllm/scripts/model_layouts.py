@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import meta_model
+import model_configs as configs
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -24,8 +25,6 @@ from vllm.lora import layers
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.multimodal.processing import InputProcessingContext
-
-from tools.facts import configs
 
 Rename = tuple[str, str, int]  # the pattern, replacement and count of one `re.sub`
 EVERYTHING = {"enable_lora_embedding_modules": True, "enable_tower_connector_lora": True}
@@ -59,8 +58,8 @@ def _layout(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
     if "applied" not in supports.values():
         raise ValueError("no layer takes LoRA")
     modules = _by_support(supports)
-    # The model may bypass these layers. They stay unknown, unless `forward.py` sees a forward pass call them.
-    facts = {"renames": model.renames, "modules": modules, "packed": packed}
+    # The model may bypass these layers. They stay unknown, unless `make forward` sees a forward pass call them.
+    facts: dict[str, Any] = {"renames": model.renames, "modules": modules, "packed": packed}
     facts["unconfirmed"] = modules.pop("unconfirmed", None)
     if "embedding" in supports.values():
         tied = {}
@@ -74,7 +73,7 @@ def _layout(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
     if experts and experts.get("fused"):
         with contextlib.suppress(Exception):
             mixed = Built(candidate, folder / "mixed", enable_mixed_moe_lora_format=True).experts()
-            experts |= {"parts": mixed["parts"]}
+            experts |= {"parts": mixed["parts"]} if mixed else {}
     facts |= {"experts": experts, "pooling": model.manager.is_pooling_model}
     return {key: value for key, value in facts.items() if value}
 
@@ -139,8 +138,8 @@ class Built:
                 kind = _any_layer(served or name)
                 if kind not in accepted:
                     accepted[kind] = self._accepts(name)
-                seen[kind] -= set() if accepted[kind] else {wrapped.get(served)}
-                seen[kind].add(wrapped.get(served, "ignored") if accepted[kind] else "rejected")
+                seen[kind] -= set() if accepted[kind] else {wrapped.get(served or "")}
+                seen[kind].add(wrapped.get(served or "", "ignored") if accepted[kind] else "rejected")
         return {name: supports.pop() if len(supports) == 1 else None for name, supports in seen.items()}
 
     def packed(self) -> dict[str, list[str]]:
@@ -205,7 +204,7 @@ class Built:
             key = re.sub(pattern, new, key, count=count)
         if key != f"{served}.lora_A.weight":
             raise ValueError(f"the recorded renames turn {name} into {key}, and vLLM into {served}")
-        return served
+        return str(served)
 
     def _accepts(self, name: str) -> bool:
         """Whether vLLM's loader takes an adapter on this one layer."""
