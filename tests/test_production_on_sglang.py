@@ -232,7 +232,8 @@ def test_explain_names_what_a_real_server_says(base, server, sound_adapter, tmp_
         with pytest.raises(urllib.error.HTTPError) as refusal:
             server.load(adapter.path)
         assert causes(text := refusal.value.read().decode()) == [f"sglang-{name}"], text
-    ending = {"buffer-shape": damaged("rank").configure(r=3), "flat-tensor": damaged("flat").put({Q_B: torch.empty(0)})}
+    emptied = damaged("flat").put(dict.fromkeys(sound_adapter.tensors, torch.empty(0)))
+    ending = {"buffer-shape": damaged("rank").configure(r=3), "flat-tensor": emptied}
     for name, adapter in ending.items():
         server.start()
         assert server.outcome(adapter.path) == "crashes"

@@ -12,11 +12,13 @@ from servable_lora.artifacts.base_model import read_folder
 from servable_lora.engines.sglang import records
 from tests.differential import samples
 from tests.support import forward, sglang, systems, tiny, zoo
+from tests.support.adapters import save_adapter
 
 pytestmark = pytest.mark.slow
 
 VERSION = os.environ.get("SGLANG_VERSION", sglang.VERSION)
 TOLERANCE = 0.01
+INDEX = json.dumps({"weight_map": {"lm_head.weight": "model-1.safetensors"}})
 
 
 def only(*endings):
@@ -52,6 +54,14 @@ OWN_KINDS = {
     "unlisted head": ({"also": "lm_head"}, lambda a: a.configure(target_modules=a.config["target_modules"][:-1])),
     "no peft_type": ({}, lambda a: a.configure(peft_type=None)),
     "other parent": ({}, lambda a: a.rename("self_attn", "attention")),
+    "uneven prefix": ({}, lambda a: a.rename("base_model.model.model.layers.0.mlp.up", "model.layers.0.mlp.up")),
+    "uneven adapter's name": (
+        {},
+        lambda a: a.rename("v_proj.lora_A", "v_proj.lora_A.x").rename("v_proj.lora_B", "v_proj.lora_B.x"),
+    ),
+    "left-over index": ({}, with_file("model.safetensors.index.json", lambda p: p.write_text(INDEX))),
+    "only added_tokens.json": ({}, with_file("added_tokens.json", lambda p: p.write_text('{"<x>": 9000}'))),
+    "brackets [1]": ({}, None),
     "head saved unchanged": ({"modules_to_save": ["lm_head"]}, None),
     "shadowed pickle": (
         {},
@@ -61,7 +71,7 @@ OWN_KINDS = {
 FEW_KINDS = ["plain", "embedding", "head", "rslora", "one layer", "fused", "per expert", "per expert, no up"]
 SAMPLE = ["plain", "rslora", "q", "k and v", "rank pattern", "expression", "adapter's name", "stale rank"]
 CANNOT_BE_FIXED = {"dora", "past the end", "stale rank", "zero alpha", "extra dimension", "empty", "unpaired"}
-CANNOT_BE_FIXED |= {"integers", "narrow"}
+CANNOT_BE_FIXED |= {"integers", "narrow", "brackets [1]"}
 UNTRAINED = {"saved norm"}  # so it is served rightly by chance, and `fix` drops the copies
 
 
@@ -141,6 +151,26 @@ def test_a_token_that_the_model_lacks_in_the_base_s_own_tokenizer(sglang_servers
     with sglang_servers(sglang.command(base)) as engine:
         assert engine.outcome(adapter.path) == "rejected"
         assert not torch.allclose(engine.outcome(tmp_path / "fixed"), engine.log_probabilities())
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("family", "settings", "outcome"),
+    [
+        ("mistral", {"sliding_window": 8}, ("servable", "ignored-window")),
+        ("llama", {"mlp_bias": True}, ("inconclusive", "ignored-bias")),
+    ],
+)
+def test_a_setting_of_the_base_that_sglang_ignores(sglang_servers, tmp_path, family, settings, outcome):
+    model = tiny.load(base := tiny.save_base(tmp_path / "base", family, **settings))
+    for name, parameter in model.named_parameters():
+        parameter.data += 0.5 * name.endswith("bias")
+    model.save_pretrained(base)
+    assert save_adapter(base, tmp_path / "adapter").outcome(sglang=VERSION) == outcome
+    with sglang_servers(sglang.command(base)) as engine:
+        errors = (engine.log_probabilities() - tiny.log_probabilities(model)).abs()
+    assert errors.max() > 0.1
+    assert (errors[:8].max() < 1e-3) == ("sliding_window" in settings)
 
 
 @pytest.mark.sweep

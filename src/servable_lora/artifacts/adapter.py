@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,15 +16,15 @@ from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig, NotLora
 from servable_lora.errors import ReadError, SystemReadError
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.scanning import Digest, Progress, Tensor, digest, scan
-from servable_lora.formats.small_files import decode_object, folder_error, read_small, unreadable
+from servable_lora.formats.small_files import decode_object, folder_error, read_object, read_small, unreadable
 from servable_lora.formats.tokenizer_files import Tokenizer, read_tokenizer
 from servable_lora.storage import temporary
 
 SAFETENSORS_FILE = "adapter_model.safetensors"
 WEIGHTS_FILES = (SAFETENSORS_FILE, "adapter_model.bin", "adapter_model.pt")  # vLLM loads the first that it finds
 
-PISSA_HELPERS = ("pissa_init", "pissa_backup")
-"""LLaMA-Factory's steps towards `pissa_converted`. Their configs look like plain LoRA's (train/callbacks.py)."""
+INITIAL_COPIES = ("pissa_init", "initial_model")
+"""Where LLaMA-Factory and ms-swift keep the adapter from before the first step."""
 
 FLOAT16_MAX = 65504.0
 
@@ -85,6 +85,8 @@ class Adapter:
     """Those of `files` that only their owner may read."""
     tokenizer: Tokenizer | None = None
     """The one saved beside the adapter."""
+    added_token_ids: Sequence[int] = ()
+    """Those in `added_tokens.json`."""
     is_pissa_helper: bool = False
     folder_error: str | None = None
     """Why the folder as a whole cannot be checked."""
@@ -156,7 +158,10 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
     except OSError as error:
         return Adapter(folder_error=folder_error(error))
     adapter = Adapter(file_names=file_names, tokenizer=read_tokenizer(folder))
-    adapter.is_pissa_helper = Path(os.path.realpath(folder)).name in PISSA_HELPERS
+    adapter.is_pissa_helper = is_pissa_helper(Path(os.path.realpath(folder)))
+    if "added_tokens.json" in file_names:
+        with contextlib.suppress(ReadError):
+            adapter.added_token_ids = [n for n in read_object(folder / "added_tokens.json").values() if type(n) is int]
     if CONFIG_FILE not in file_names and any(name.startswith(temporary.PREFIX) for name in file_names):
         adapter.folder_error = "A save into this folder is still running, or was interrupted"
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in file_names), None)
@@ -225,3 +230,9 @@ def _find_misnamed(folder: Path, names: Iterable[str]) -> MisnamedWeights | None
             if any(".lora_" in key for key in tensors):
                 return MisnamedWeights(name, with_base=any("proj.base_layer." in key for key in tensors))
     return None
+
+
+def is_pissa_helper(folder: Path) -> bool:
+    """A step of LLaMA-Factory or ms-swift towards its converted adapter. Its config looks like plain LoRA's."""
+    is_swift_s = folder.name == "initial_model" and os.path.exists(folder.parent / "args.json")  # noqa: PTH110
+    return is_swift_s or folder.name in ("pissa_init", "pissa_backup")

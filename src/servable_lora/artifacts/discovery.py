@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from servable_lora.artifacts import downloads
-from servable_lora.artifacts.adapter import PISSA_HELPERS, WEIGHTS_FILES, digests_in, holds_adapter
+from servable_lora.artifacts.adapter import WEIGHTS_FILES, digests_in, holds_adapter, is_pissa_helper
 from servable_lora.artifacts.folder_names import COPIES_FOLDER, EXPORTS_FOLDER, step_of
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.manifest import MANIFEST_FILE, Manifest, read_manifest
@@ -149,7 +149,7 @@ def _children(folder: Path, frozen: tuple[str, ...]) -> list[Path]:
     real = Path(os.path.realpath(folder))
 
     def is_wanted(child: Path) -> bool:
-        if child.name in PISSA_HELPERS and holds_adapter(child):
+        if is_pissa_helper(child) and holds_adapter(child):
             return False
         if not child.is_symlink():
             return child.is_dir()

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,6 +65,8 @@ class CommandLine(NamedTuple):
     engine: str
     model_flags: tuple[str, ...]
     secret_flags: tuple[str, ...]
+    is_plain_argparse: bool = False
+    """Otherwise it also takes `-O3`, and its choices in any case."""
 
     def split(self, text: str) -> list[str]:
         if not isinstance(text, str):
@@ -157,7 +159,7 @@ class ParsedFlags:
 
     def _read(self, typed: str, *values: str) -> Option:
         """Note one flag, and give it as it is printed."""
-        if typed.startswith("-O"):  # vLLM's `-O3`
+        if typed.startswith("-O") and not self._line.is_plain_argparse:
             return (typed, *values)
         start, dot, field = typed.partition(".")
         longer = [word for word in self._spellings if start.startswith("--") and word.startswith(start)]
@@ -167,7 +169,7 @@ class ParsedFlags:
             self.rejected.append(f"It has no flag {start}. {hint}".strip())
             return (typed, *values)
         name, flag = self._spellings[spelling], self._known[self._spellings[spelling]]
-        self.rejected += _wrong_values(name, flag, values)
+        self.rejected += _wrong_values(name, flag, values, str if self._line.is_plain_argparse else str.upper)
         if spelling in flag.off:
             self._values.pop(name, None)
             return (f"--no-{name[2:]}",)
@@ -191,12 +193,12 @@ class ParsedFlags:
             return {}
 
 
-def _wrong_values(name: str, flag: Flag, values: Sequence[str]) -> Iterator[str]:
+def _wrong_values(name: str, flag: Flag, values: Sequence[str], fold: Callable[[str], str]) -> Iterator[str]:
     depends_on_platform = name.endswith(("-backend", "-device"))
     if len(values) not in _VALUE_COUNTS[flag.takes]:
         yield f"{name} takes {'no value' if flag.takes == '0' else 'a value' if not values else 'only one value'}."
     elif flag.choices and not depends_on_platform and name != "--collect-detailed-traces":  # which takes `a,b` too
-        wrong = (value for value in values if value.upper() not in map(str.upper, flag.choices))
+        wrong = (value for value in values if fold(value) not in map(fold, flag.choices))
         yield from (f"{name} cannot be {value}. The choices are {', '.join(flag.choices)}." for value in wrong)
 
 

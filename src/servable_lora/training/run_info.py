@@ -27,6 +27,7 @@ class Framework(NamedTuple):
     """Those that its config asks it to merge into the base model before training."""
     template: str | None = None
     """The chat template with which it renders the data, if that is not the tokenizer's."""
+    template_variables: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,16 @@ class RunInfo:
 
     @classmethod
     def of(cls, trainer: Trainer, model: LoraModel, framework: Framework) -> "RunInfo":
-        renderer = Renderer.of(trainer)
+        if renderer := Renderer.of(trainer):
+            variables = {**framework.template_variables, **renderer.variables}
+            renderer = replace(renderer, template=framework.template or renderer.template, variables=variables)
         return cls(
             args=trainer.args,
             state=trainer.state,
             model=model,
             outer_model=trainer.model,
             saves_only_adapters=_is_only_wrapped(trainer.model, model) and not _overrides_saving(type(trainer)),
-            renderer=renderer and replace(renderer, template=framework.template or renderer.template),
+            renderer=renderer,
             sharding=_sharding(trainer),
             is_model_parallel=_is_model_parallel(trainer),
             loading={**(getattr(trainer.args, "model_init_kwargs", None) or {}), **framework.loading},  # TRL's
@@ -87,6 +90,8 @@ def _overrides_saving(trainer_class: type) -> bool:
 def _is_model_parallel(trainer: Trainer) -> bool:
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     if trainer.get_tp_size() > 1 or getattr(parallelism, "non_data_parallel_size", 1) > 1:
+        return True
+    if getattr(getattr(trainer, "template", None), "sequence_parallel_size", 1) > 1:  # ms-swift's
         return True
     return not trainer.is_fsdp_enabled and any(hasattr(each, "device_mesh") for each in trainer.model.parameters())
 

@@ -213,12 +213,10 @@ def _name_the_base(adapter: EditableAdapter) -> None:
 
 
 def _copy_tokenizer_files(found: Check, stage: Path) -> list[str]:
-    """Returns those among them that the serve command may point to."""
+    """Returns those among them that the serve command may point to. SGLang may reject `added_tokens.json`."""
     folder, is_for_sglang = found.folder, any(key_of(each.target) == "sglang" for each in found.on_each())
     serving = [f"{SERVING_FOLDER}/{name}" for name in (*tokenizer_files.FILES, "generation_config.json")]
     present = [name for name in (*tokenizer_files.FILES, *serving) if (folder / name).is_file()]
-    for name in (
-        name for name in present if not (is_for_sglang and name == "added_tokens.json")
-    ):  # which it may reject
+    for name in (name for name in present if not (is_for_sglang and name == "added_tokens.json")):
         atomic.copy(folder / name, stage / name)
     return [name for name in present if name in serving]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from servable_lora.artifacts.adapter import PISSA_HELPERS, WEIGHTS_FILES
+from servable_lora.artifacts.adapter import INITIAL_COPIES, WEIGHTS_FILES, is_pissa_helper
 from servable_lora.artifacts.discovery import locate_last, look
 from servable_lora.artifacts.evidence import Repair
 from servable_lora.artifacts.findings import Fix
@@ -76,9 +76,10 @@ def read_earlier(reader: Reader, paths: Sequence[str]) -> list[EditableAdapter]:
 
 
 def initial_adapter(adapter: EditableAdapter, options: RepairOptions) -> dict[str, LazyArray] | None:
-    """The one given, or the one that the callback or LLaMA-Factory kept in the run's output folder."""
-    folder, names = adapter.source.folder, (f"{INITIAL_FOLDER}/default", PISSA_HELPERS[0])
-    kept = (run / name for run in (folder, folder.absolute().parent) for name in names)
+    """The one given, or the one that the callback, LLaMA-Factory or ms-swift kept in the run's output folder."""
+    folder, names = adapter.source.folder, (f"{INITIAL_FOLDER}/default", *INITIAL_COPIES)
+    places = (run / name for run in (folder, folder.absolute().parent) for name in names)
+    kept = (place for place in places if place.name == "default" or is_pissa_helper(place))
     initial = options.initial_adapter or next(filter(Path.is_dir, kept), None)
     return inits.read_initial(initial) if initial and changes_base(adapter.check.init) else None
 

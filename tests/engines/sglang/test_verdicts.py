@@ -28,6 +28,15 @@ ANY = "--enable-lora --max-lora-rank 16 --lora-target-modules all"
         (f"{ANY} --load-format dummy", ("unservable", "dummy-weights")),
         (f"{ANY} --max-loras-in-all 3", ("unservable", "invalid-flag")),
         (f"{ANY} --lora-paths a=/a a=/b", ("unservable", "invalid-flag")),
+        *(
+            (f"{ANY} {flags}", ("unservable", "invalid-flag"))
+            for flags in (
+                *("-O3", "--dtype FLOAT16", "--tp-size 3", "--served-model-name a:b", "--max-loaded-loras 4"),
+                "--enable-lora-overlap-loading",
+            )
+        ),
+        (f"{ANY} --enable-lora-overlap-loading --max-loaded-loras 16", ("servable",)),
+        (f"{ANY} --enable-hierarchical-cache --hicache-storage-backend file", ("inconclusive", "unchecked-flag")),
         (f"{ANY} --quantization gguf", ("inconclusive", "unchecked-flag")),
         (f"{ANY} --json-model-override-args '{{\"rope_theta\": 5}}'", ("inconclusive", "unchecked-flag")),
     ],
@@ -45,6 +54,30 @@ def test_keys_are_neither_printed_nor_recorded(adapter, tmp_path):
 @pytest.mark.parametrize(("version", "verdict"), [("0.5.22", "servable"), ("9.0", "servable"), ("0.4", "inconclusive")])
 def test_versions(adapter, version, verdict):
     assert adapter.outcome(sglang=version)[0] == verdict
+
+
+def test_a_minor_version_stands_for_its_newest_release(adapter):
+    assert (adapter.report(sglang="1.0").target, adapter.outcome(sglang="1.0")) == ("1.0.1", ("servable",))
+
+
+def test_a_pickle_under_a_load_format_that_does_not_read_it(adapter):
+    assert adapter.pickle().outcome(sglang_args=f"{ANY} --load-format safetensors") == (
+        "unservable",
+        "shadowed-weights",
+    )
+
+
+def test_a_tied_head_needs_the_flag(tmp_path):
+    base = tiny.save_base(tmp_path / "base", "qwen2", tie_word_embeddings=True)
+    adapter = save_adapter(base, tmp_path / "a", target_modules=["lm_head"]).configure(target_modules="all-linear")
+    assert adapter.outcome(sglang_args=ANY)[0] == "servable"
+    assert adapter.outcome(sglang_args="--enable-lora")[:2] == ("unservable", "excluded-module")
+
+
+def test_the_rank_also_fits_the_adapters_in_the_user_s_flags(base, adapter, tmp_path):
+    wide = save_adapter(base, tmp_path / "wide", r=32).path
+    words = ["serve", str(adapter.path), "--print", "--sglang", "1.0.1", "--", "--lora-paths", f"b={wide}"]
+    assert "--max-lora-rank 32 " in CliRunner().invoke(app, words).stdout
 
 
 def test_a_version_that_is_none(adapter):

@@ -94,14 +94,20 @@ def test_axolotl_s_own_writer_for_fsdp2_is_verified_too(qwen, tmp_path):
         "from axolotl.integrations.expert_parallel.shard import save_fsdp2_lora_adapter as write;"
         "t.save_trained_model = lambda cfg, trainer, model: write(model, cfg.output_dir); do_cli(sys.argv[1])"
     )
-    run("axolotl", ["python", "-c", code, axolotl_config(qwen, tmp_path)], tmp_path, LIVE_WEIGHTS=f"{tmp_path}/live")
+    config = axolotl_config(qwen, tmp_path, chat_template="qwen3", chat_template_kwargs={"enable_thinking": False})
+    run("axolotl", ["python", "-c", code, config], tmp_path, LIVE_WEIGHTS=f"{tmp_path}/live")
+    assert trained_prompt(tmp_path / "out", qwen).endswith("assistant\n<think>\n\n</think>\n\n")
     saved.assert_servable(tmp_path / "out", saved.as_saved(torch.load(tmp_path / "live")))
     assert saved.manifest(tmp_path / "out")["probe"]
 
 
 @pytest.mark.parametrize(
     ("changes", "advice"),
-    [({"servable_lora": {"smok": "engine"}}, "Did you mean 'smoke'?"), ({"peft_use_dora": True}, "preflight: warn")],
+    [
+        ({"servable_lora": {"smok": "engine"}}, "Did you mean 'smoke'?"),
+        ({"peft_use_dora": True}, "preflight: warn"),
+        ({"relora": True}, "whole model"),
+    ],
 )
 def test_axolotl_stops_before_the_first_step(qwen, tmp_path, changes, advice):
     words = ["axolotl", "train", axolotl_config(qwen, tmp_path, **changes), "--launcher", "python"]
@@ -111,12 +117,22 @@ def test_axolotl_stops_before_the_first_step(qwen, tmp_path, changes, advice):
     assert not (tmp_path / "out/checkpoint-1").exists()
 
 
-def test_swift(qwen, tmp_path, sglang_servers, monkeypatch):
+def swift_config(qwen, tmp_path, **changes):
     quick = {"max_steps": 2, "save_steps": 1, "learning_rate": 1e-2, "warmup_ratio": 0, "add_version": False}
     on_a_cpu = {"torch_dtype": "float32", "bf16": False, "fp16": False, "use_cpu": True, "dataloader_num_workers": 0}
     places = {"model": str(qwen), "output_dir": f"{tmp_path}/out"}
-    config = config_like("configs/ms-swift/qwen2_5_lora.yaml", tmp_path, **quick | on_a_cpu | places)
-    run("swift", ["swift", "sft", config], tmp_path, LIVE_WEIGHTS=f"{tmp_path}/live")
+    return config_like("configs/ms-swift/qwen2_5_lora.yaml", tmp_path, **quick | on_a_cpu | places | changes)
+
+
+def test_swift_s_copy_of_the_initial_adapter_is_not_passed(qwen, tmp_path):
+    run("swift", ["swift", "sft", swift_config(qwen, tmp_path, init_weights="pissa", lora_rank=4)], tmp_path)
+    assert not (tmp_path / "out/initial_model/servable_manifest.json").exists()
+    assert verify(tmp_path / "out/initial_model").verdict == "unservable"
+    assert verify(tmp_path / "out").verdict == "servable"
+
+
+def test_swift(qwen, tmp_path, sglang_servers, monkeypatch):
+    run("swift", ["swift", "sft", swift_config(qwen, tmp_path)], tmp_path, LIVE_WEIGHTS=f"{tmp_path}/live")
     folder = tmp_path / "out/checkpoint-2"
     saved.assert_servable(folder, saved.as_saved(torch.load(tmp_path / "live")))
     assert not (folder / "tokenizer.json").exists()
@@ -160,6 +176,24 @@ def test_llamafactory_v1(qwen, tmp_path, sglang_servers, monkeypatch, ranks):
     assert trained_prompt(tmp_path / "out", qwen).endswith("two?<|im_end|>\n<|im_start|>assistant\n")
     if ranks == 1:
         assert_served_as_trained(tmp_path / "out", sglang_servers, monkeypatch, tmp_path)
+
+
+def test_llamafactory_v1_rotates_only_after_a_good_checkpoint(qwen, tmp_path):
+    code = """if True:
+        import itertools, torch, llamafactory.cli
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        def diverge(optimizer, *_, steps=itertools.count(1)):
+            if next(steps) == 3:
+                optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
+
+        register_optimizer_step_post_hook(diverge)
+        llamafactory.cli.main()"""
+    words = ["python", "-c", code, "sft", "configs/llamafactory/qwen2_5_lora_v1.yaml", f"model={qwen}", "bf16=false"]
+    words += [f"output_dir={tmp_path}/out", "max_steps=5", "save_steps=1", "save_total_limit=1", "batching_workers=0"]
+    run("llamafactory", [*words, "servable_lora.on_failure=stop"], tmp_path, USE_V1="1")
+    checkpoints = sorted((tmp_path / "out").glob("checkpoint-*"))
+    assert [(each.name[-1], verify(each).verdict) for each in checkpoints] == [("2", "servable"), ("3", "unservable")]
 
 
 def test_llamafactory_s_flag_and_its_export(qwen, tmp_path):

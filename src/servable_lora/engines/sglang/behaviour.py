@@ -20,6 +20,7 @@ from servable_lora.rules import CheckInput, RuleGroup, Target
 from servable_lora.rules.conventions import Conventions
 
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(?!(?:weight|bias)$)[^.]+(?=\.weight$|$)")
+_STRICT = "--lora-strict-loading"
 _WHOLE_EMBEDDING = re.compile(r"(?<=\.)(embed_tokens|lm_head)\.weight$")
 
 
@@ -90,7 +91,10 @@ class SglangTarget(Conventions):
         read = {
             _WHOLE_EMBEDDING.sub(r"\1.base_layer.weight", _ADAPTER_NAME.sub(r"\1", k)): t for k, t in tensors.items()
         }
-        is_other = len(read) == len(tensors) and read.keys() != tensors.keys()
+        names = {
+            found[0].rpartition(".")[2] if (found := _ADAPTER_NAME.search(k)) else "" for k in tensors if ".lora_A" in k
+        }
+        is_other = len(read) == len(tensors) and read.keys() != tensors.keys() and len(names) < 2
         return dataclasses.replace(adapter, tensors=read) if is_other else adapter
 
     def request_model(self, base_name: str, name: str) -> str:
@@ -122,6 +126,7 @@ def used_targets(check: CheckInput[Target]) -> set[str]:
     found = (
         {layout.target_of(each.served_name) for each in used} if layout else layers.targets(p.pair.module for p in used)
     )
-    if layout and not layout.skips_others and isinstance(check.config.target_modules, str):
+    is_strict = isinstance(target := check.target, SglangTarget) and target.flags and target.flags.has(_STRICT)
+    if layout and (is_strict or not layout.skips_others) and isinstance(check.config.target_modules, str):
         found |= layers.targets(filter(None, map(keys.copied_module, check.tensors)))
     return found | (layers.ON_EXPERTS if any(each.experts for each in placements) else set())

@@ -1,10 +1,13 @@
 """The `sglang serve` command for adapters, here and in SGLang's official image."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
 from servable_lora.engines.command_line import with_entries, without
 from servable_lora.engines.mounts import with_mounts
 from servable_lora.engines.overrides import needs_bfloat16
@@ -12,7 +15,8 @@ from servable_lora.engines.protocol import Container, Installation, ServedAdapte
 from servable_lora.engines.sglang import layers, records
 from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets, used_targets
 from servable_lora.engines.sglang.flags import OVERRIDES
-from servable_lora.errors import UsageError
+from servable_lora.errors import ReadError, UsageError
+from servable_lora.formats.small_files import read_object
 from servable_lora.rules import CheckInput, Target
 
 UNFUSED = "--disable-shared-experts-fusion"
@@ -49,13 +53,21 @@ def target_words(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> 
     return chosen if chosen and set(chosen) <= set(choices) and not has_own_up else ["all"]
 
 
+def _other_ranks(sglang: SglangTarget) -> Iterator[int]:
+    """The server starts with an adapter whose rank is too high, and ends at the first request for it."""
+    for _, path in sglang.flags.adapters if sglang.flags else ():
+        with contextlib.suppress(ReadError):
+            yield parse_config(read_object(Path(path, CONFIG_FILE))).r
+
+
 def required_flags(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
-    overrides = needed_overrides(checks[0])
+    overrides, name = needed_overrides(checks[0]), checks[0].base.id if checks[0].base else ""
     needed = {
-        ("--enable-lora", "--max-lora-rank", str(max(check.config.r for check in checks))): True,
+        ("--enable-lora", "--max-lora-rank", str(max(*_other_ranks(sglang), *(c.config.r for c in checks), 1))): True,
         ("--lora-target-modules", *target_words(sglang, checks)): True,
         (UNFUSED,): any(map(on_shared_experts, checks)),
         ("--dtype", "bfloat16"): any(map(needs_bfloat16, checks)),
+        ("--served-model-name", name.replace(":", "-")): ":" in name,
         (OVERRIDES, json.dumps(overrides)): bool(overrides),
     }
     return [word for words, is_needed in needed.items() if is_needed for word in words]

@@ -12,14 +12,14 @@ from servable_lora.engines.sglang.behaviour import SglangTarget
 from servable_lora.engines.sglang.flags import COMMAND_LINE
 from servable_lora.engines.sglang.known_errors import KNOWN_ERRORS
 from servable_lora.engines.sglang.records import KNOWN_VERSIONS
-from servable_lora.engines.sglang.rules import adapter_rules, flag_rules, general_rules
+from servable_lora.engines.sglang.rules import adapter_rules, flag_rules, general_rules, model_rules
 from servable_lora.errors import NotRunError
 from servable_lora.rules import RuleGroup
 
 if TYPE_CHECKING:
     from servable_lora.engines.sglang.client import SglangServer
 
-_RULE_GROUPS = (*general_rules.FIRST, adapter_rules.rules, flag_rules.rules, *general_rules.LAST)
+_RULE_GROUPS = (*general_rules.FIRST, adapter_rules.rules, model_rules.rules, flag_rules.rules, *general_rules.LAST)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from servable_lora.engines.command_line import CommandLine, Flag, Option, ParsedFlags, dtype_name, json_or_text
 
 COMMAND_LINE = CommandLine(
-    "SGLang", ("--model-path", "--model"), ("--api-key", "--admin-api-key", "--ssl-keyfile-password")
+    "SGLang",
+    ("--model-path", "--model"),
+    ("--api-key", "--admin-api-key", "--ssl-keyfile-password"),
+    is_plain_argparse=True,
 )
 OVERRIDES = "--json-model-override-args"
 
@@ -25,7 +28,8 @@ _IRRELEVANT = """
     page-size schedule-.* .*priority.* prefill-max-requests enable-mixed-chunk disable-overlap-schedule sleep-on-idle
     num-continuous-decode-steps skip-server-warmup warmups load-balance-method (de)?tokenizer-worker-num stream-.*
     incremental-streaming-output kv-cache-dtype disable-radix-cache radix-eviction-.* enable-hierarchical-cache
-    hicache-.* swa-full-tokens-ratio disable-hybrid-swa-memory cuda-graph-(bs|max-bs)-.* disable-.*cuda-graph.*
+    hicache-(?!storage).* swa-full-tokens-ratio disable-hybrid-swa-memory cuda-graph-(bs|max-bs)-.*
+    disable-.*cuda-graph.*
     (decode-|prefill-|mm-)?attention-backend sampling-backend grammar-backend constrained-json-.* sampling-defaults
     preferred-sampling-params reasoning-parser tool-call-parser disable-custom-all-reduce enable-p2p-check
     (en|dis)able-multimodal limit-mm-data-per-request enable-deterministic-inference weight-loader-.* weight-version
@@ -59,8 +63,22 @@ class ServerFlags(ParsedFlags):
         self.dtype = dtype_name(self.value("--dtype"))
         self.overrides = self._object(OVERRIDES)
         self.template_variables = self._object("--default-chat-template-kwargs")
+        self.context_length = int(length) if (length := self.value("--context-length") or "").isdecimal() else None
+        self.number("--port")
+        self.rejected += self._conflicts()
+
+    def _conflicts(self) -> Iterator[str]:
+        """srt/arg_groups/lora_hook.py. Before 1.0, the two limits had their other names."""
+        on_device = self.number("--max-device-loras") or self.number("--max-loras-per-batch") or 8
+        on_host = self.number("--max-host-loras") or self.number("--max-loaded-loras")
         if "all" in (self.target_modules or ()) and set(self.target_modules or ()) != {"all"}:
-            self.rejected.append("In --lora-target-modules, `all` must stand alone.")
+            yield "In --lora-target-modules, `all` must stand alone."
+        if on_host and on_host < max(on_device, len(self.adapters)):
+            yield f"The limit on loaded adapters must be at least {max(on_device, len(self.adapters))}."
+        if self.has("--enable-lora-overlap-loading") and not (on_host and on_host <= 2 * on_device):
+            yield f"--enable-lora-overlap-loading needs a limit on loaded adapters, of at most {2 * on_device}."
+        if ":" in (self.value("--served-model-name") or ""):
+            yield "--served-model-name cannot have a colon."
 
     @property
     def relevant(self) -> list[str]:

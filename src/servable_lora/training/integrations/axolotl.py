@@ -10,6 +10,7 @@ from axolotl.utils.chat_templates import get_chat_template_from_config
 
 from servable_lora.artifacts.adapter import digests_in
 from servable_lora.artifacts.discovery import look
+from servable_lora.errors import UsageError
 from servable_lora.training.callback import ServableLoRA
 from servable_lora.training.integrations.entry import ENTRY, arguments_from, without_traceback
 from servable_lora.training.log import log_failure, logger
@@ -31,7 +32,11 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
     def register(self, cfg: Any) -> None:
         """A wrong entry is reported before the model and the data are loaded."""
         with without_traceback():
-            _callback_for(cfg)
+            if _callback_for(cfg) and cfg.get("relora"):
+                raise UsageError(
+                    "ReLoRA merges the adapter into the base model again and again, so its result is a whole model and "
+                    "not an adapter. Remove the plugin from this config."
+                )
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[ServableLoRA]:
         self._callback = callback = _callback_for(cfg)
@@ -44,6 +49,7 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
             train_anyway=f"To train anyway, set preflight: warn under {ENTRY}.",
             setting_names={"modules_to_save": "lora_modules_to_save"},
             template=_template_of_data(cfg, trainer),
+            template_variables={} if cfg.rl else dict(cfg.chat_template_kwargs or {}),
         )
         return [callback]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from servable_lora.training.integrations.llamafactory import Config, take_entry
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.loop import Loop
 from servable_lora.training.own_templates import LlamaFactoryV1Template
-from servable_lora.training.patching import Call, invoke, wrap_method
+from servable_lora.training.patching import Call, invoke, replaced, wrap_method
 from servable_lora.training.run_info import Framework
 from servable_lora.training.sharding.ranks import from_every_rank
 from servable_lora.training.trained_prompt import Renderer
@@ -39,7 +40,8 @@ def fit_with_entry(fit: Callable[[Any], None], trainer: Any) -> None:
         loop.begin(trainer.model, trainer.args.output_dir, renderer, trainer.global_step)
         if not loop.is_attached:
             return fit(trainer)
-        if hasattr(checkpoints := getattr(trainer, "_checkpoint", None), "save"):
+        checkpoints = getattr(trainer, "_checkpoint", None)
+        if hasattr(sys.modules[type(checkpoints).__module__], "rotate_checkpoints"):
             wrap_method(checkpoints, "save", functools.partial(_save_checkpoint, trainer, loop))
         else:
             logger.warning("With this version of LLaMA-Factory, only the final save is verified.")
@@ -51,7 +53,8 @@ def fit_with_entry(fit: Callable[[Any], None], trainer: Any) -> None:
 
 def _save_checkpoint(trainer: Any, loop: Loop, stock: Callable[..., None], call: Call) -> None:
     """Without sharding, it writes the adapter to `model/`. Otherwise the checkpoint has only shards."""
-    invoke(stock, call)
+    with replaced(trainer.args, "save_total_limit", None):  # a bad checkpoint must not displace a good one
+        invoke(stock, call)
     loop.state.global_step = trainer.global_step
     folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.global_step}")
     with log_failure(f"verify {folder}"):
@@ -59,6 +62,9 @@ def _save_checkpoint(trainer: Any, loop: Loop, stock: Callable[..., None], call:
     loop.release()
     if loop.must_stop():
         trainer.num_training_steps = trainer.global_step
+    elif trainer.args.save_total_limit is not None and loop.args.should_save:
+        rotate = sys.modules[type(trainer._checkpoint).__module__].rotate_checkpoints
+        rotate(trainer.args.output_dir, trainer.args.save_total_limit)
 
 
 def _save_model(trainer: Any, loop: Loop, stock: Callable[..., None], call: Call) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from servable_lora.artifacts.adapter import PISSA_HELPERS
+from servable_lora.artifacts.adapter import is_pissa_helper
 from servable_lora.artifacts.base_model import MODEL_FILES
 from servable_lora.repair import value_head
 from servable_lora.training.log import log_failure, logger
@@ -81,14 +81,15 @@ class SaveWrappers:
             folder,
             selected_adapters=argument(call, "selected_adapters"),
             converted_against=initial and Path(initial),
-            verifies=folder.name not in PISSA_HELPERS and not _is_weight_sync(folder, call),
+            verifies=not (is_pissa_helper(folder) or _is_weight_sync(folder, call)),
         )
         return session.run(functools.partial(session.write_adapters, original, call))
 
 
 def _is_weight_sync(folder: Path, call: Call) -> bool:
-    """TRL's asynchronous trainers hand vLLM the adapter at every step, in a hidden folder that they soon delete."""
-    return folder.name.startswith(".") and argument(call, "state_dict") is not None
+    """The asynchronous trainers of TRL and Axolotl hand vLLM the adapter at every step, and soon delete that folder."""
+    is_temporary = folder.name.startswith(".") or folder.parent.name.startswith("lora_sync_")
+    return is_temporary and argument(call, "state_dict") is not None
 
 
 def _save_what_stock_omits(trainer: Trainer, session: SaveSession) -> None:

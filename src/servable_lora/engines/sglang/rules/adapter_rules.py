@@ -1,6 +1,8 @@
 """Does SGLang read the adapter as PEFT wrote it? srt/lora/lora.py and mem_pool.py have its side."""
 
 import math
+import re
+from collections import defaultdict
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
@@ -19,13 +21,22 @@ from servable_lora.text import some
 rules = RuleGroup("Adapters in SGLang")
 
 _NOT_WEIGHTS = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
+_INDEX = "model.safetensors.index.json"
 _REWRITE = Remedy(fix=Fix(Conversion.REWRITE_FILES))
 
 
 def _files_read(check: CheckInput[SglangTarget]) -> list[str]:
     """Every file of the first kind that the folder has (model_loader/loader.py, `_prepare_weights`)."""
     present = [name for name in check.adapter.file_names if not name.startswith(".")]
-    kind = next((end for end in (".safetensors", ".bin", ".pt") if any(name.endswith(end) for name in present)), "/")
+    is_limited = check.target.flags and check.target.flags.value("--load-format") == "safetensors"
+    kind = next(
+        (
+            end
+            for end in (".safetensors", ".bin", ".pt")[: 1 if is_limited else None]
+            if any(name.endswith(end) for name in present)
+        ),
+        "/",
+    )
     return [name for name in present if name.endswith(kind) and not name.endswith(_NOT_WEIGHTS)]
 
 
@@ -46,7 +57,10 @@ def shadowed_weights(check: CheckInput[SglangTarget]) -> Problems:
             Remedy("Save the PeftModel itself with save_pretrained(), or call merge_and_unload() before saving."),
         )
     elif own and own not in read:
-        yield Problem(f"SGLang does not read {own}, because it finds {some(read) or 'another file'} first.", _REWRITE)
+        reason = f"because it finds {some(read)} first" if read else "under this --load-format"
+        yield Problem(f"SGLang does not read {own}, {reason}.", _REWRITE)
+    elif own and own.endswith(".safetensors") and _INDEX in check.adapter.file_names:
+        yield Problem(f"SGLang reads only the files that {_INDEX} lists.", _REWRITE)
     elif own and (models := [name for name in read if name.startswith(("model.", "model-", "pytorch_model"))]):
         yield Problem(f"SGLang takes the tensors of {some(models)} for a part of the adapter.", _REWRITE)
 
@@ -65,9 +79,34 @@ def added_tokens_file(check: CheckInput[SglangTarget]) -> Problems:
 
     The tokenizer of Gemma 3 1B is like that.
     """
-    saved, size = check.adapter.tokenizer, check.base and (check.base.config_vocab_size or check.base.vocab_size)
-    if "added_tokens.json" in check.adapter.file_names and saved and size and (saved.token_count or 0) > size:
+    size = check.base and (check.base.config_vocab_size or check.base.vocab_size)
+    if size and any(number >= size for number in check.adapter.added_token_ids):
         yield Problem(f"added_tokens.json has tokens past the model's {size}, so SGLang rejects the adapter.", _REWRITE)
+
+
+@rules.rule("error", needs_config=False, server_setting=True)
+def pattern_in_path(check: CheckInput[SglangTarget]) -> Problems:
+    """SGLang looks for the weights with `glob`, which takes `[...]` in the folder's path for a pattern."""
+    if not check.is_merged and re.search(r"\[[^/]+\]", str(check.folder.absolute())):
+        yield Problem(
+            "The folder's path has square brackets, so SGLang finds no weights in it.",
+            Remedy("Move the adapter to a path without them."),
+        )
+
+
+@rules.rule("error", unless=[*NO_TEXT_LORA, "unmatched-module"])
+def uneven_names(check: CheckInput[SglangTarget]) -> Problems:
+    """The keys of projections that SGLang joins differ in more than the projection's name, so it does not pair them."""
+    prefixes = defaultdict(set)
+    for placed in check.layers.placements:
+        parent, _, leaf = placed.served_name.rpartition(".")
+        if any(leaf in parts for parts in layers.PACKED.values()):
+            prefixes[parent].add(placed.pair.keys[0].rpartition(".lora_A")[0].rpartition(".")[0])
+    if uneven := next((sorted(found) for found in prefixes.values() if len(found) > 1), None):
+        yield Problem(
+            f"One layer's keys start in several ways ({some(uneven)}), so SGLang rejects or ignores a part of them.",
+            Remedy(fix=Fix(Conversion.RENAME)),
+        )
 
 
 @rules.rule("error")

@@ -17,9 +17,11 @@ from servable_lora.text import shell_command, some
 
 rules = RuleGroup("The SGLang server", needs_config=False)
 
-_BUILT_IN_TEMPLATE = re.compile(
-    r"vicuna|llava|internvl|janus|whisper|\bpoints\b", re.IGNORECASE
-)  # parser/conversation.py
+_BUILT_IN_TEMPLATE = re.compile(  # srt/parser/conversation.py
+    r"vicuna|llava|internvl|janus|whisper|\bpoints\b|unlimited|moss.*vl|deepseek(.*vl2|-ocr)|paddleocr|minicpm-[vo]"
+    r"|phi-4-multimodal",
+    re.IGNORECASE,
+)
 
 
 def _flags(check: CheckInput[SglangTarget]) -> ServerFlags | None:
@@ -34,6 +36,9 @@ def invalid_flag(check: CheckInput[SglangTarget]) -> Problems:
     reasons = list(flags.rejected) if check.target.is_recorded else []
     uses = Counter(name for name, _ in flags.adapters)
     reasons += [f"--lora-paths has {name} twice." for name in uses if uses[name] > 1]
+    heads = check.base.settings.get("num_attention_heads") if check.base else None
+    if type(heads) is int and heads % flags.tensor_parallel:
+        reasons.append(f"The model's {heads} attention heads cannot be split between {flags.tensor_parallel} GPUs.")
     for reason in reasons:
         yield Problem(
             f"{check.target} does not start with these flags. {reason}",
@@ -89,6 +94,8 @@ def excluded_module(check: CheckInput[SglangTarget]) -> Problems:
     remedy = Remedy(f"Start the server with --lora-target-modules {words}.")
     if layout and layout.fails_with_all and (is_all or prepared & layers.EMBEDDINGS.keys()):
         yield Problem("SGLang fails on this model once its embedding is prepared for LoRA, as `all` does.", remedy)
+    elif is_all and not given and check.base and check.base.tied_embeddings and "lm_head" in used_targets(check):
+        yield Problem("Unless a flag names a tied lm_head, SGLang ignores the LoRA weights there.", remedy)
     elif not is_all and (left_out := sorted((listed | used_targets(check)) - prepared)):
         effect = "rejects the adapter" if listed - prepared else "ignores the adapter's LoRA there"
         yield Problem(f"The server does not prepare {some(left_out)} for LoRA, so it {effect}.", remedy)
