@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -61,7 +62,6 @@ OWN_KINDS = {
     ),
     "left-over index": ({}, with_file("model.safetensors.index.json", lambda p: p.write_text(INDEX))),
     "only added_tokens.json": ({}, with_file("added_tokens.json", lambda p: p.write_text('{"<x>": 9000}'))),
-    "brackets [1]": ({}, None),
     "head saved unchanged": ({"modules_to_save": ["lm_head"]}, None),
     "shadowed pickle": (
         {},
@@ -71,7 +71,7 @@ OWN_KINDS = {
 FEW_KINDS = ["plain", "embedding", "head", "rslora", "one layer", "fused", "per expert", "per expert, no up"]
 SAMPLE = ["plain", "rslora", "q", "k and v", "rank pattern", "expression", "adapter's name", "stale rank"]
 CANNOT_BE_FIXED = {"dora", "past the end", "stale rank", "zero alpha", "extra dimension", "empty", "unpaired"}
-CANNOT_BE_FIXED |= {"integers", "narrow", "brackets [1]"}
+CANNOT_BE_FIXED |= {"integers", "narrow"}
 UNTRAINED = {"saved norm"}  # so it is served rightly by chance, and `fix` drops the copies
 
 
@@ -150,6 +150,11 @@ def test_a_token_that_the_model_lacks_in_the_base_s_own_tokenizer(sglang_servers
     assert fix(adapter.path, out=tmp_path / "fixed", **options).verdict == "servable"
     with sglang_servers(sglang.command(base)) as engine:
         assert engine.outcome(adapter.path) == "rejected"
+        odd = shutil.copytree(tmp_path / "fixed", tmp_path / "run[1]")
+        assert (verify(odd, **options).adapters[0].findings[0].rule, engine.outcome(odd)) == (
+            "pattern-in-path",
+            "rejected",
+        )
         assert not torch.allclose(engine.outcome(tmp_path / "fixed"), engine.log_probabilities())
 
 

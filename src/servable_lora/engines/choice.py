@@ -109,9 +109,9 @@ class TargetOptions:
             from servable_lora.engines.sglang import flags as sglang_flags
 
             version = None if sglang is None else parse_version(sglang, "SGLang", str(_sglang().version))
-            if version and len(version.release) < 3:  # such as 1.0, for the newest of those
+            if version and str(sglang).count(".") == 1:  # such as 1.0, for the newest of those
                 known = (each.version for each in _sglang().recorded_versions())
-                version = max((each for each in known if each.release[:2] == version.release), default=version)
+                version = max((each for each in known if each.release[:2] == version.release[:2]), default=version)
             words = None if sglang_args is None else sglang_flags.COMMAND_LINE.split(sglang_args)
             asked.append(
                 EngineOptions("sglang", version, None if words is None else _sglang().with_args(words).options)

@@ -19,7 +19,7 @@ from servable_lora.storage import atomic
 
 def is_kept(file: str) -> bool:
     """Whether the rules should count on this file being beside the result. New embeddings must not go unnoticed."""
-    is_left_out = file.endswith((".safetensors", ".bin", ".pt", "added_tokens.json"))
+    is_left_out = file.endswith((".safetensors", ".bin", ".pt", ".index.json", "added_tokens.json"))
     return file.startswith("new_embeddings.") or not is_left_out
 
 
@@ -53,6 +53,7 @@ class EditableAdapter:
             fields=self.fields,
             errors={},
             misnamed=None,
+            added_token_ids=(),
             private_files=(),
             folder_error=None,
         )
