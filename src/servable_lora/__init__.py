@@ -1,8 +1,8 @@
 """Make LoRA training produce adapters that vLLM and SGLang really serve."""
 
 import importlib
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from servable_lora.artifacts.findings import Finding
     from servable_lora.artifacts.report import AdapterReport, Report

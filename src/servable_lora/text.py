@@ -1,6 +1,5 @@
 """Small helpers for the wording of messages."""
 
-import difflib
 import os
 import shlex
 import unicodedata
@@ -18,6 +17,8 @@ def count(number: int, noun: str) -> str:
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:
+    import difflib  # few calls need it
+
     return "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(word, choices, n=1))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -87,6 +86,8 @@ def render(template: str, variables: Mapping[str, Any], chats: Sequence[Chat]) -
 @functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
 def _render(request: str) -> list[str | None]:
     command = [sys.executable, str(Path(__file__).parent / "scripts/render_template.py")]
+    import subprocess  # few calls need it
+
     try:
         done = subprocess.run(
             command, input=request, text=True, capture_output=True, timeout=RENDER_SECONDS, check=True
