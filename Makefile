@@ -13,7 +13,7 @@ SUITE := pytest -m "not sweep" --numprocesses 2 --dist loadfile
 
 # uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
 empty :=
-PYENV_BINS := $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[01].*/bin)
+PYENV_BINS := $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[013].*/bin)
 export PATH := $(CURDIR)/.venvs/uv/bin:$(PATH)$(subst $(empty) ,,$(addprefix :,$(PYENV_BINS)))
 ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
@@ -25,7 +25,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-gpu sweep fuzz newest quick lint demo bench docs picture lock facts facts-sglang forward
+.PHONY: test test-gpu sweep fuzz newest pythons quick lint demo bench docs picture lock facts facts-sglang forward
 
 test: lint $(READY)  ## Lint, types and every test
 	$(BIN)/$(SUITE)
@@ -48,6 +48,15 @@ newest: $(READY)  ## The tests on today's releases of the training stack, LLaMA-
 		diff requirements/$$name.txt .venvs/newest/$$name.txt | grep '^>'; true; \
 	done
 	VENVS=.venvs/newest .venvs/newest/train/bin/$(SUITE)
+
+pythons: .venvs/uv/.ready  ## The quick tests on the oldest and the newest Python, each with its newest libraries
+	for version in 3.10 3.13; do \
+		venv=.venvs/python$$version; uv venv --quiet --clear --python $$version $$venv || exit; \
+		uv pip install --quiet --python $$venv --torch-backend cpu torch 2>/dev/null; \
+		sed '/^-r\|deepspeed/d; s/==.*//' requirements/train.in | \
+			uv pip install --quiet --python $$venv --editable . --requirements - || exit; \
+		$$venv/bin/pytest -m "not slow" --numprocesses 2 --dist loadfile || exit; \
+	done
 
 quick: .venvs/train/.ready  ## The tests that need no ranks, server or network
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
@@ -90,14 +99,14 @@ lock: .venvs/uv/.ready  ## Pin requirements/*.txt from requirements/*.in
 	$(LOCK) requirements/official.in --output-file requirements/official.txt $(VLLM_LOCK)
 	$(LOCK) requirements/sglang.in --output-file requirements/sglang.txt $(SGLANG_LOCK)
 
-facts: .venvs/train/.ready  ## Record an official vLLM release: make facts VLLM=0.35.0 [WITH=transformers==5.6.0]
+facts: .venvs/train/.ready  ## Record an official vLLM release: make facts [VLLM=0.35.0] [WITH=transformers==5.6.0]
 	uv venv --quiet --clear --python 3.11 .venvs/facts
-	uv pip install --quiet --python .venvs/facts vllm==$(VLLM) $(WITH) \
+	uv pip install --quiet --python .venvs/facts vllm$(VLLM:%===%) $(WITH) \
 		--overrides requirements/facts-overrides.txt --excludes requirements/facts-excluded.txt
 	$(BIN)/servable-lora record --vllm-python .venvs/facts/bin/python --out src/servable_lora/engines/vllm/facts $(ONLY)
 
-facts-sglang: .venvs/train/.ready  ## Record an official SGLang release: make facts-sglang SGLANG=1.0.1
-	echo "sglang==$(SGLANG)\ntriton" | $(LOCK) - $(SGLANG_LOCK) > .venvs/sglang-facts.txt
+facts-sglang: .venvs/train/.ready  ## Record an official SGLang release: make facts-sglang [SGLANG=1.0.1]
+	echo "sglang$(SGLANG:%===%)\ntriton" | $(LOCK) - $(SGLANG_LOCK) > .venvs/sglang-facts.txt
 	tools/make_env.sh .venvs/sglang-facts .venvs/sglang-facts.txt
 	$(BIN)/python -m tools.facts.sglang_layers $(SGLANG_FACTS) .venvs/sglang-facts/bin/python $(ONLY)
 

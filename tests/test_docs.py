@@ -7,10 +7,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
-import tomllib
 import trl
 import yaml
 from click.testing import CliRunner
@@ -80,7 +80,7 @@ def test_a_command(workspace, line, request):
     line = on_real_servers(line.partition(" > ")[0], request)
     program, *words = shlex.split(line.replace("/opt/vllm/bin/python", str(systems.python_of("vllm"))))
     if program == "pip":  # `test_package.py` installs it
-        extras = tomllib.loads((systems.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        extras = metadata.metadata("servable-lora").get_all("Provides-Extra")
         assert words in [["install", "."], *(["install", f".[{extra}]"] for extra in extras)]
     elif program in ("axolotl", "swift") or words[0] == "sft":
         assert words[1] in (systems.ROOT / "tests/training/integrations/test_other_trainers.py").read_text()

@@ -2,30 +2,26 @@
 
 import contextlib
 import json
-import os
 import random
+import re
+import shlex
 import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint
+import yaml
 
 from servable_lora import UsageError, fix, verify
 from servable_lora.engines.diagnosis import diagnose
+from servable_lora.engines.sglang import records as sglang_records
+from servable_lora.engines.vllm import records as vllm_records
 from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
 from tests.support.adapters import WEIGHTS, Folder, save_adapter
+from tests.support.fuzzing import ODD, ROUNDS, with_odd_value
 from tests.support.repairs import dense_updates
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "25"))
 ZERO = "zero/zero_pp_rank_0_mp_rank_00_{}_states.pt"
-ODD = [None, True, 0, -1, 2**70, 1e308, "", "\0", "\ud800", "../x", "(", [], [None], [[]], {}, {"": None}, {"a": -1}]
-
-
-def with_odd_value(draw, value):
-    if isinstance(value, dict) and value and draw.random() < 0.9:
-        key = draw.choice(sorted(value))
-        return value | {key: with_odd_value(draw, value[key])}
-    return draw.choice(ODD)
 
 
 def damaged(draw, name, content, reach=700):
@@ -59,7 +55,8 @@ def test_a_damaged_file_gives_a_verdict(base, tmp_path, name):
     verdicts, sound = set(), dense_updates(adapter) if not name.endswith(".bin") else None
     for number in range(ROUNDS):
         (tmp_path / name).write_bytes(damaged(draw, name, content))
-        for report in (verify(adapter.path), fix(adapter.path, out=tmp_path / "out", merge=number % 5 == 0)):
+        both = {"vllm": "0.35", "sglang": "1.0.1"} if number % 2 else {}
+        for report in (verify(adapter.path, **both), fix(adapter.path, out=tmp_path / "out", merge=number % 5 == 0)):
             verdicts.add(json.loads(json.dumps(report.to_dict()))["adapters"][0]["verdict"])
         if report.verdict == "servable" and number % 5 and not name.startswith("adapter/adapter_"):
             torch.testing.assert_close(dense_updates(Folder(tmp_path / "out")), sound, rtol=0, atol=0)
@@ -138,6 +135,31 @@ def test_any_flags_give_a_verdict_or_a_usage_error(adapter):
             flags = " ".join(draw.choices(words, k=draw.randint(0, 4)))
             verdicts.add(verdict := adapter.outcome(vllm_args=flags)[0])
             assert (verdict == "servable") <= ("--enable-lora" in flags)
+    assert verdicts >= {"servable", "unservable"}
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_any_value_of_a_real_flag_gives_a_verdict_or_a_usage_error(adapter, tmp_path, engine, in_a_file):
+    records = {"vllm": vllm_records, "sglang": sglang_records}[engine]
+    known, draw, verdicts = sorted(records.flags(records.KNOWN_VERSIONS[-1])), random.Random(engine), set()
+    read = [flag for flag in known if re.search("lora|overrid|templ|token|dtype|size$|port$|length|name$|rev", flag)]
+    objects = [{key: odd} for odd in ODD for key in ("eos_token_id", "rope_parameters", "name", "text_config")]
+    for _ in range(8 * ROUNDS):
+        entries = {
+            draw.choice(draw.choice([known, read, read])): draw.choice(
+                draw.choice([ODD, objects, [8, "²", "all", "a=b"]])
+            )
+            for _ in range(2)
+        }
+        words = [word for flag, v in entries.items() for word in (flag, v if isinstance(v, str) else json.dumps(v))]
+        if in_a_file:
+            content = yaml.safe_dump({flag[2:]: value for flag, value in entries.items()}).encode()
+            (tmp_path / "server.yaml").write_bytes(damaged(draw, "", content) if draw.random() < 0.3 else content)
+            words = ["--config", str(tmp_path / "server.yaml")]
+        with contextlib.suppress(UsageError):
+            report = verify(adapter.path, **{f"{engine}_args": shlex.join(["--enable-lora", *words])})
+            verdicts.add(json.loads(json.dumps(report.to_dict()))["verdict"])
     assert verdicts >= {"servable", "unservable"}
 
 

@@ -97,6 +97,25 @@ def test_the_hook_comes_and_goes_with_the_package(tmp_path):
     assert (done.stdout, done.stderr) == ("False\n", "")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["3.10", "3.14"])
+@pytest.mark.parametrize("platform", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"])
+def test_the_core_needs_only_wheels(platform, python):
+    where = ["--python-platform", platform, "--python-version", python, "--python", sys.executable]
+    assert "safetensors==" in succeed("uv", "pip", "compile", ROOT / "pyproject.toml", "--only-binary", ":all:", *where)
+
+
+def test_verify_and_fix_need_nothing_that_only_posix_has(adapter, tmp_path):
+    code = """if True:
+        import os, signal, sys
+        sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios", "tty", "pty"]))
+        del os.killpg, os.fork, os.getuid, os.statvfs, os.pread, os.O_NONBLOCK, signal.SIGHUP, signal.SIGKILL
+        from servable_lora.__main__ import main
+        main()"""
+    for words in (["verify", adapter.path], ["fix", adapter.path, "--out", tmp_path / "out"]):
+        assert "vllm serve" in succeed(sys.executable, "-c", code, *words)
+
+
 def test_the_hook_imports_nothing():
     code = "import os, sys; before = set(sys.modules); import servable_lora_hook; print(set(sys.modules) - before)"
     assert succeed(sys.executable, "-S", "-c", code, cwd=ROOT / "src") == "{'servable_lora_hook'}\n"

@@ -10,7 +10,7 @@ import urllib.error
 import pytest
 
 from servable_lora import ServableLoRA, audit, deploy
-from tests.support import s3, servers, tiny, vllm
+from tests.support import fuzzing, s3, servers, tiny, vllm
 from tests.support.adapters import train_adapter
 from tests.support.reports import rules
 
@@ -219,3 +219,7 @@ def test_a_server_in_bfloat16_with_the_resolver_on_a_folder(base, trained, tmp_p
         assert [row.verdict for row in audit(engine.url).adapters] == ["servable"] * 2
         assert deploy(strong.path, to=engine.url, name="strong").verdict == "servable"
         assert engine.error("strong", tiny.log_probabilities(model)) < 0.05
+
+
+def test_damaged_replies_give_a_verdict(empty_engine, trained, tmp_path):
+    fuzzing.assert_damaged_replies_give_a_verdict(empty_engine, [each for each, _ in trained], tmp_path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from servable_lora import ServableLoRA, Smoke, audit, deploy, verify
 from servable_lora.cli import app
 from servable_lora.engines.diagnosis import diagnose
 from servable_lora.engines.sglang.known_errors import KNOWN_ERRORS
-from tests.support import saved, servers, sglang, systems, tiny, vllm
+from tests.support import fuzzing, saved, servers, sglang, systems, tiny, vllm
 from tests.support.adapters import Q_B, save_adapter, train_adapter
 from tests.support.reports import rules
 
@@ -238,3 +239,11 @@ def test_explain_names_what_a_real_server_says(base, server, sound_adapter, tmp_
         server.start()
         assert server.outcome(adapter.path) == "crashes"
         assert causes(server.last_words) == [f"sglang-{name}"], server.last_words[-3000:]
+
+
+def test_damaged_replies_give_a_verdict(server, trained, tmp_path):
+    def keep(route, reply):
+        is_read = re.compile("version|model_path|.*lora.*|dtype|dp_size|tokenizer_.*|json_model_.*").fullmatch
+        return {key: value for key, value in reply.items() if is_read(key)} if route == "/server_info" else reply
+
+    fuzzing.assert_damaged_replies_give_a_verdict(server, [each for each, _ in trained], tmp_path, keep)

@@ -8,7 +8,6 @@ import click
 from servable_lora.cli import options
 from servable_lora.cli.render import render, render_deployment
 from servable_lora.cli.terminal import progress_bar, say
-from servable_lora.workflows.serving import split_name
 
 
 @click.command()
@@ -32,9 +31,9 @@ def deploy(word: str, as_json: bool, **arguments: Any) -> None:
     Examples:
       servable-lora deploy runs/pirate --to http://127.0.0.1:8000
     """
-    from servable_lora.workflows import deploying  # the other commands should start quickly
+    from servable_lora.workflows import deploying, serving  # the other commands should start quickly
 
-    name, path = split_name(word)
+    name, path = serving.split_name(word)
     try:
         with progress_bar() as progress:
             report = deploying.deploy(path, name=name, progress=progress, **arguments)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,7 +18,9 @@ from servable_lora.errors import NotRunError, UsageError
 from servable_lora.rules.conventions import conventions
 from servable_lora.smoke.settings import find_python
 from servable_lora.text import shell_command
-from servable_lora.workflows.serving import ServePlan, plan_serving
+
+if TYPE_CHECKING:
+    from servable_lora.workflows.serving import ServePlan
 
 
 @click.command()
@@ -57,6 +60,7 @@ def serve(
       servable-lora serve runs/pirate --sglang 1.0.1 --print
     """
     from servable_lora.smoke.children import find_installation
+    from servable_lora.workflows.serving import plan_serving
 
     if form != "shell" and not only_print:
         raise UsageError("--format is for what is printed. Add --print.")
@@ -94,7 +98,7 @@ def serve(
     os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
 
 
-def _for_a_container(found: ServePlan, form: str) -> str:
+def _for_a_container(found: "ServePlan", form: str) -> str:
     from servable_lora.workflows import handover
 
     assert found.container is not None
@@ -105,7 +109,7 @@ def _for_a_container(found: ServePlan, form: str) -> str:
     return (handover.compose if form == "compose" else handover.kubernetes)(container, found.names).rstrip()
 
 
-def _request(found: ServePlan, key: str) -> str:
+def _request(found: "ServePlan", key: str) -> str:
     usual = conventions(newest(key)).default_port
     port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else usual
     body = json.dumps({"model": found.models[0], "messages": [{"role": "user", "content": "Hello"}]})
