@@ -184,7 +184,7 @@ def test_every_recorded_architecture(sglang_servers, tmp_path):
     recorded, compared, wrong = records.layouts(records.nearest_known(records.Version(VERSION))), {}, {}
     for name in forward.NAMES:
         base = read_folder(forward.save(name, tmp_path / name / "base"), name)
-        if base.architecture in recorded:
+        if base.architecture in recorded.keys() - compared.keys():
             # PEFT takes the names of a shared expert's layers to mean all experts, so those cannot be split.
             has_shared = any("shared_expert" in module for module in base.modules)
             chosen = {kind: kinds[kind] for kind in FEW_KINDS if not (has_shared and kind.startswith("per expert"))}
