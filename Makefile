@@ -69,7 +69,7 @@ lint: .venvs/train/.ready
 demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify, deploy and audit a real model
 	$(BIN)/python -m examples.demo --vllm-python .venvs/vllm/bin/python
 
-bench: .venvs/vllm/.ready .venvs/official/.ready .venvs/programs/.ready  ## The figures in docs/benchmarks.md
+bench: .venvs/sglang/.ready .venvs/vllm/.ready .venvs/official/.ready .venvs/programs/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.fingerprint
 	$(BIN)/python -m benchmarks.verify
