@@ -9,6 +9,7 @@ from servable_lora.artifacts.lora_config import parse_config
 from servable_lora.errors import ReadError
 from servable_lora.formats.small_files import decode_object
 from tests.support import tiny
+from tests.support.adapters import save_adapter
 
 MINIMAL = {"r": 8, "lora_alpha": 16, "target_modules": ["q_proj"]}
 
@@ -28,8 +29,9 @@ def test_ranks_and_scales_are_peft_s(base, tmp_path, use_rslora):
         "alpha_pattern": {"0.self_attn.q_proj": 2.5},
     }
     model = tiny.lora_model(base, use_rslora=use_rslora, **patterns)
-    model.save_pretrained(tmp_path)
-    config = decode_config((tmp_path / "adapter_config.json").read_bytes())
+    config = decode_config(
+        (save_adapter(base, tmp_path, use_rslora=use_rslora, **patterns).path / "adapter_config.json").read_bytes()
+    )
     layers = {name: layer for name, layer in model.base_model.model.named_modules() if hasattr(layer, "lora_A")}
     assert {config.rank(name) for name in layers} == {3, 5, 7}
     for name, layer in layers.items():

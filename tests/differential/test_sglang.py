@@ -188,6 +188,8 @@ def test_every_recorded_architecture(sglang_servers, tmp_path):
             # PEFT takes the names of a shared expert's layers to mean all experts, so those cannot be split.
             has_shared = any("shared_expert" in module for module in base.modules)
             chosen = {kind: kinds[kind] for kind in FEW_KINDS if not (has_shared and kind.startswith("per expert"))}
+            if not any(".1.self_attn" in module for module in base.modules):
+                del chosen["one layer"]
             results = compare(sglang_servers, name, chosen, tmp_path / name)
             wrong |= {(name, kind): result for kind, result in disagreements(results).items()}
             if ("servable", "matches") in results.values():

@@ -42,7 +42,8 @@ def nudged(model):
 def save_adapter(base, folder, **lora):
     as_if_trained(tiny.lora_model(base, **lora)).save_pretrained(folder)
     (folder / WEIGHTS).chmod(0o644)
-    return Folder(folder)
+    patterns = {name: value for name, value in lora.items() if name.endswith("_pattern")}
+    return Folder(folder).configure(**patterns) if patterns else Folder(folder)  # PEFT before 0.22 sorts their keys
 
 
 def train_adapter(base, folder, strength=10, callback=None, **lora):

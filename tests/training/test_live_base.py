@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from servable_lora import PreflightError, ServableLoRA, fix
 from tests.support import saved, tiny, zoo
-from tests.support.adapters import Folder, as_if_trained
+from tests.support.adapters import Folder, as_if_trained, train_adapter
 from tests.support.repairs import refusal
 from tests.support.tiny import YARN
 
@@ -157,3 +157,10 @@ def test_two_adapters_that_were_active_together(base, tmp_path):
     model.base_model.set_adapter(["default", "other"])
     tiny.trainer(as_if_trained(model), tmp_path, [ServableLoRA()]).save_model()
     assert saved.manifest(tmp_path)["findings"][0]["rule"] == "other-active-adapter"
+
+
+@pytest.mark.parametrize(("second", "rules"), [("0.self_attn.q_proj", ["reordered-pattern"]), ("k_proj", [])])
+def test_patterns_that_an_older_peft_sorts_as_it_saves(base, tmp_path, monkeypatch, second, rules):
+    monkeypatch.setattr("peft.config.CONFIG_KEYS_WITH_PRESERVED_ORDER", ())
+    train_adapter(base, tmp_path, alpha_pattern={"q_proj": 40, second: 3})
+    assert [finding["rule"] for finding in saved.manifest(tmp_path)["findings"]] == rules

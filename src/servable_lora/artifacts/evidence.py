@@ -120,3 +120,5 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """The SHA-256 of the weights of each adapter that was merged before training, and that this one now includes."""
     other_active_adapters: tuple[str, ...] = ()
     """Adapters that the model applied together with this one."""
+    has_reordered_alphas: bool = False
+    """Whether the saved `alpha_pattern` gives some module another alpha than the live one did."""

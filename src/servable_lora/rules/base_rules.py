@@ -70,6 +70,16 @@ def other_active_adapter(check: CheckInput[Target]) -> Problems:
         )
 
 
+@rules.rule("error")
+def reordered_pattern(check: CheckInput[Target]) -> Problems:
+    """Several keys of `alpha_pattern` match one module, and the first wins. PEFT before 0.22 saves them sorted."""
+    if check.training and check.training.has_reordered_alphas:
+        yield Problem(
+            "PEFT saved the keys of alpha_pattern in another order, so a module gets another scale than in training.",
+            Remedy("Put them back in training's order and delete the manifest, or train with PEFT 0.22 or later."),
+        )
+
+
 @rules.rule("error", unless=["other-base-weights", "shape-mismatch", "missing-module", "unmatched-module"])
 def other_base_config(check: CheckInput[Target]) -> Problems:
     """The base model's `config.json` has other settings than it had in training, such as another RoPE base."""

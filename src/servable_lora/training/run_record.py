@@ -8,6 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import BaseModel
@@ -55,6 +57,7 @@ class RunRecord:
         self._task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
         self._pooling = live_model.pooling(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
+        self._alpha_keys = {n: list(getattr(c, "alpha_pattern", None) or ()) for n, c in info.model.peft_config.items()}
         self.base_sample = base_sample or BaseSample(info.model)
         self.libraries = _library_versions()
         self.initial_adapters: dict[str, dict[str, LazyArray]] = {}
@@ -132,6 +135,7 @@ class RunRecord:
             lora_modules=self._module_counts.get(name),
             config_overrides=self._overrides or {},
             other_active_adapters=tuple(other for other in self._active if other != name and name in self._active),
+            has_reordered_alphas=_has_reordered_alphas(adapter, self._alpha_keys.get(name, [])),
         )
         return CheckInput(
             folder,
@@ -157,6 +161,18 @@ class RunRecord:
         return self.check_input(
             Path(self._info.args.output_dir), live_model.planned_adapter(self._info.model, name), name
         )
+
+
+def _has_reordered_alphas(adapter: Adapter, live_keys: list[str]) -> bool:
+    saved = adapter.config
+    if (
+        not (saved and saved.alpha_pattern)
+        or list(saved.alpha_pattern) == live_keys
+        or set(saved.alpha_pattern) != set(live_keys)
+    ):
+        return False
+    live = msgspec.structs.replace(saved, alpha_pattern={key: saved.alpha_pattern[key] for key in live_keys})
+    return any(live.scale(pair.module) != saved.scale(pair.module) for pair in adapter.pairs)
 
 
 def _library_versions() -> dict[str, str]:
