@@ -101,8 +101,17 @@ def test_a_smoke_test_leaves_nothing_loaded_and_an_audit_finds_what_is_wrong(bas
 def test_without_the_admin_key_nothing_is_known_or_changed(server, trained, monkeypatch):
     monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
     report = deploy(trained[0][0].path, to=server.url)
-    assert (report.verdict, server.adapters()) == ("inconclusive", {})
+    assert (report.verdict, server.adapters(), report.adapters[0].server.changed) == ("inconclusive", {}, False)
     assert "SGLANG_ADMIN_API_KEY" in json.dumps(report.to_dict())
+
+
+def test_the_repair_that_deploy_prints_can_be_deployed(base, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scaled, _ = train_adapter(base, tmp_path / "pirate", use_rslora=True, target_modules=".*q_proj")
+    repair = deploy(scaled.path, to=server.url).adapters[0].findings[0].fix
+    assert CliRunner().invoke(app, repair[1:]).exit_code == 0
+    (row,) = deploy(repair[-1], to=server.url).adapters
+    assert (row.verdict, row.evidence) == ("servable", "parity")
 
 
 @pytest.mark.sweep

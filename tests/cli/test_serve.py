@@ -128,3 +128,11 @@ def test_a_run_stands_for_its_last_checkpoint_and_other_folders_for_none(adapter
     for folder in (tmp_path, tmp_path / "named"):
         code, _, said = printed(folder)
         assert (code, "Name one" in said) == (2, True)
+
+
+def test_the_printed_repair_is_for_the_same_engine_and_its_result_is_served_there(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, _, said = printed(save_adapter(base, tmp_path / "scaled", use_rslora=True).path, "--sglang", "1.0.1")
+    repair = shlex.split(said.partition("Repair it with: servable-lora")[2])
+    assert (code, CliRunner().invoke(app, repair).exit_code) == (1, 0)
+    assert [printed(repair[-1], *flags)[1][0] for flags in ([], ["--vllm", "0.35"])] == ["sglang", "vllm"]

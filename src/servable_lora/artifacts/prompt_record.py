@@ -48,6 +48,8 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     date: str | None = None
     """The day on which the prompts were rendered, if the template puts that into them."""
     stop_token_id: int | None = None
+    data_has_tools: bool = False
+    """Whether the training data is known to have a column of tools."""
 
 
 def ids_digest(ids: Sequence[int]) -> str:

@@ -174,6 +174,8 @@ def render_findings(report: Report) -> None:
     for adapter in report.adapters:
         _details(console := _console(stderr=True), adapter)
         _not_compared(console, adapter)
+        if repair := next((finding.fix for finding in adapter.findings if finding.fix), None):
+            _command(console, "Repair it with:", repair)
 
 
 def render_checks(checks: Sequence["Check"]) -> None:

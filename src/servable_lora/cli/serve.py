@@ -13,7 +13,7 @@ from servable_lora.artifacts.folder_names import name_by_folder, name_by_run
 from servable_lora.cli import options
 from servable_lora.cli.render import render_findings
 from servable_lora.cli.terminal import progress_bar, say
-from servable_lora.engines.choice import TargetOptions, newest
+from servable_lora.engines.choice import EngineKey, TargetOptions, newest
 from servable_lora.errors import NotRunError, UsageError
 from servable_lora.rules.conventions import conventions
 from servable_lora.smoke.settings import find_python
@@ -60,14 +60,16 @@ def serve(
       servable-lora serve runs/pirate --sglang 1.0.1 --print
     """
     from servable_lora.smoke.children import find_installation
-    from servable_lora.workflows.serving import plan_serving
+    from servable_lora.workflows.serving import are_only_for_sglang, plan_serving
 
     if form != "shell" and not only_print:
         raise UsageError("--format is for what is printed. Add --print.")
     split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
     if (sglang or sglang_python) and (vllm or vllm_python):
         raise UsageError("A server has one engine. Pass the options of vLLM or those of SGLang.")
-    key, python = ("sglang", sglang_python) if sglang or sglang_python else ("vllm", vllm_python)
+    is_sglang = sglang or sglang_python or (not (vllm or vllm_python) and are_only_for_sglang(words[:split]))
+    key: EngineKey = "sglang" if is_sglang else "vllm"
+    python = sglang_python or vllm_python
     with progress_bar() as progress:
         installed = None
         try:
@@ -78,6 +80,7 @@ def serve(
                     f"{error.detail} Pass a Python that has it with --{key}-python, or add --print."
                 ) from None
         target = TargetOptions.of(vllm, None, sglang)
+        target = target.with_engine(target.of_engine(key))
         target = target.with_installation(installed) if installed else target
         if form != "shell":  # the image is for GPUs
             target = target.with_engine(dataclasses.replace(target.each[0], is_cpu_build=False))
@@ -90,10 +93,12 @@ def serve(
         sys.exit(found.report.exit_code())
     if only_print:
         click.echo(shell_command(found.shown) if form == "shell" else _for_a_container(found, form))
-        what = "the adapter's name" if found.models == found.names else "BASE:NAME, and not the name alone,"
-        say(f"To use an adapter, a request must give {what} as its model:\n  {_request(found, key)}", always=True)
+    else:
+        say(shell_command(found.shown), always=True)
+    what = "the adapter's name" if found.models == found.names else "BASE:NAME, and not the name alone,"
+    say(f"To use an adapter, a request must give {what} as its model:\n  {_request(found, key)}", always=True)
+    if only_print:
         return
-    say(shell_command(found.shown), always=True)
     command = newest(key).command_in(installed, found.argv) if installed else list(found.argv)
     os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
 

@@ -38,7 +38,8 @@ def read_tensors(
     source = shards.find(given_shards or folder)
     if given_shards and source is None:
         raise RefusalError(
-            f"{given_shards.name} holds no shards.", "Pass a checkpoint with global_step*/ or .distcp files."
+            f"{given_shards.name} holds no shards.",
+            "Pass the folder of one checkpoint, such as checkpoint-100, that has global_step*/ or .distcp files.",
         )
     file = adapter.weights_file or (adapter.misnamed and adapter.misnamed.file)
     try:

@@ -111,15 +111,34 @@ def no_chat_template(check: CheckInput[Target]) -> Problems:
         )
 
 
+@rules.rule("warning", unless=["new-vocabulary", "missing-prompt-flag", "no-chat-template"])
+def other_tool_prompt(check: CheckInput[Target]) -> Problems:
+    """The training data has tools, and no available chat template renders them as training did.
+
+    LLaMA-Factory and ms-swift format tools in their own code. If the base model's template has no tools, the server
+    leaves them out of the prompt.
+    """
+    if check.prompt and check.prompt.data_has_tools and "tools" in check.prompt.unmatched:
+        yield Problem(
+            "The training data has tools, but a chat request with tools gets another prompt, which may lack them.",
+            Remedy(
+                "Give the server a --chat-template that renders them as training did, or build prompts as training "
+                "did and send them to /v1/completions."
+            ),
+        )
+
+
 @rules.rule("note", unless=["missing-prompt-flag"])
 def partial_chat_template(check: CheckInput[Target]) -> Problems:
     """The chat template renders plain conversations as training did, and no available one does so for all kinds.
 
     LLaMA-Factory formats tools in its own code, and has no Jinja template for that.
     """
-    if check.prompt and check.prompt.unmatched and not no_chat_template.fires(check):
+    if check.prompt is None or no_chat_template.fires(check):
+        return
+    if kinds := [kind for kind in check.prompt.unmatched if kind != "tools" or not check.prompt.data_has_tools]:
         yield Problem(
-            f"For a conversation with {some(check.prompt.unmatched)}, the server's prompt is not training's.",
+            f"For a conversation with {some(kinds)}, the server's prompt is not training's.",
             Remedy(
                 "If your data has such conversations, write a template for --chat-template, and test it with chats=."
             ),

@@ -30,7 +30,7 @@ class ServerTest(Prober):
             if isinstance(reference, Probe):
                 return self._parity(check, reference)
             self._check_base_by_name(check)
-            remedy = "Train with the callback, which records the trained model's output."
+            remedy = "Run this where PEFT can run the base model, or train with the callback, which records its output."
             return self._effect(check, tuple(self.probe_ids()), reference, remedy)
         except NotFiniteError:
             return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")

@@ -28,6 +28,8 @@ class Framework(NamedTuple):
     template: str | None = None
     """The chat template with which it renders the data, if that is not the tokenizer's."""
     template_variables: Mapping[str, Any] = {}
+    data_has_tools: bool = False
+    """For a framework that gives the trainer only token ids."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,12 @@ class RunInfo:
     def of(cls, trainer: Trainer, model: LoraModel, framework: Framework) -> "RunInfo":
         if renderer := Renderer.of(trainer):
             variables = {**framework.template_variables, **renderer.variables}
-            renderer = replace(renderer, template=framework.template or renderer.template, variables=variables)
+            renderer = replace(
+                renderer,
+                template=framework.template or renderer.template,
+                variables=variables,
+                data_has_tools=framework.data_has_tools or renderer.data_has_tools,
+            )
         return cls(
             args=trainer.args,
             state=trainer.state,

@@ -43,6 +43,7 @@ class Renderer:
     variables: dict[str, Any]
     own: OwnTemplate | None = None
     """The framework's, which takes the place of the tokenizer's."""
+    data_has_tools: bool = False
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Renderer | None":
@@ -55,7 +56,10 @@ class Renderer:
         elif hasattr(template := getattr(trainer, "template", None), "template_meta"):
             own = SwiftTemplate(template, found.tokenizer)
         variables = getattr(trainer.args, "chat_template_kwargs", None) or {}
-        return replace(found, template=_template_of(trainer) or found.template, variables=variables, own=own)
+        data = getattr(trainer, "train_dataset", None)
+        columns = getattr(getattr(data, "dataset", data), "column_names", None) or ()  # ms-swift wraps its rows
+        template = _template_of(trainer) or found.template
+        return replace(found, template=template, variables=variables, own=own, data_has_tools="tools" in columns)
 
     @classmethod
     def of_tokenizer(cls, holder: object) -> "Renderer | None":
@@ -116,6 +120,7 @@ def record(renderer: Renderer, base_folder: Path | None, own: Sequence[Chat]) ->
         token_ids=tuple(trained[name] for name in CONVERSATIONS),
         chats_sha256=tuple(ids_digest(ids) if ids else None for ids in list(trained.values())[len(CONVERSATIONS) :]),
         saved_template_agrees=not missed_by_saved,
+        data_has_tools=renderer.data_has_tools,
         date=str(datetime.date.today()) if "strftime_now" in (renderer.template or "") else None,
     )
     if base_folder is None or renderer.template in _endless or (served := _load_tokenizer(base_folder)) is None:

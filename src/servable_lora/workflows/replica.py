@@ -11,7 +11,7 @@ from servable_lora.artifacts.evidence import Probe
 from servable_lora.artifacts.folder_names import COPY_NAME, copy_of, plain_name
 from servable_lora.artifacts.manifest import Manifest
 from servable_lora.engines.protocol import TEMPORARY_PREFIX, Activity, Check, Server
-from servable_lora.errors import HttpError, NotRunError, NotVisibleError, UsageError
+from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError, UsageError
 from servable_lora.rules import live_rules
 from servable_lora.rules.conventions import conventions
 from servable_lora.rules.rule import Observation
@@ -138,6 +138,9 @@ class Replica:
             self._send(self._versioned_name, self.paths.on_server(copy))
         except NotVisibleError:
             self._load_own_copy(self.paths.on_server(copy))
+        except KeyRefusedError:  # so there is nothing to undo, and an unload would be refused too
+            self._has_loaded = self._was_sent = False
+            raise
         if not all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS)):
             self._is_balanced = True
             raise StoppedError(live_rules.several_replicas("only some of its answers list the adapter after the load"))

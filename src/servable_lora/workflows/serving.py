@@ -19,6 +19,7 @@ from servable_lora.storage.object_storage import is_url
 from servable_lora.text import shell_command
 from servable_lora.workflows.prompts import with_prompts
 from servable_lora.workflows.reading import NamedProgress, Reader
+from servable_lora.workflows.repair_command import RepairCommands
 from servable_lora.workflows.reporting import as_served, report_of, serve_command
 
 _PROMPT_FILES = {
@@ -60,7 +61,8 @@ def plan_serving(
         command = shell_command(serve_command(merged).argv)
         raise UsageError(f"{merged.folder} is a merged model, which needs no LoRA flags. Run: {command}")
     if report.verdict == "unservable" or not all(check.base for check in checks):
-        return ServePlan(report)
+        commands, rows = RepairCommands(reader, base), zip(report.adapters, checks, strict=True)
+        return ServePlan(Report(tuple(commands.add_to([row], check)[0] for row, check in rows)))
 
     _check_one_base(checks)
     given = checks[0].target.with_args(more)  # the manifest may name another version
@@ -86,6 +88,12 @@ def plan_serving(
     )
     models = [conventions(engine).request_model(base_name, name) for name in names]
     return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets), models)
+
+
+def are_only_for_sglang(adapters: Sequence[str]) -> bool:
+    """As their manifests say."""
+    manifests = [locate_last(split_name(word)[1], or_checkpoint=True).manifest for word in adapters]
+    return bool(manifests) and all(manifest and manifest.only_sglang for manifest in manifests)
 
 
 def _on_server(check: Check, engine: Engine, given: Engine) -> Check:

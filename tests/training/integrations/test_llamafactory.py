@@ -1,5 +1,6 @@
 """The config entry, and the real `llamafactory-cli` on the ready-made configs with tiny bases swapped in."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -243,3 +244,17 @@ def test_values_as_yaml_gives_them():
 def test_a_bad_entry_gets_advice(entry, advice):
     with pytest.raises(UsageError, match=advice):
         callback_from(entry)
+
+
+@pytest.mark.sweep
+def test_tools_in_the_data_that_no_template_renders_are_a_warning(bases, tmp_path):
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Arr"}]
+    rows = [{"conversations": turns, "offered": json.dumps([{"name": "add", "parameters": {}}])}] * 4
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    columns = {"messages": "conversations", "tools": "offered"}
+    entry = {"file_name": "rows.json", "formatting": "sharegpt", "columns": columns}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"calls": entry}))
+    config, *words = f"{RUNS['qwen2']} {QUICK} dataset=calls dataset_dir={tmp_path} output_dir={tmp_path}/out".split()
+    train(f"configs/llamafactory/{config}", [*words, f"model_name_or_path={bases['qwen2']}"], tmp_path)
+    report = verify(tmp_path / "out/checkpoint-4")
+    assert (report.exit_code(strict=True), report.adapters[0].findings[0].rule) == (1, "other-tool-prompt")

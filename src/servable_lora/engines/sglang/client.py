@@ -143,7 +143,7 @@ class SglangServer:
                     "SGLang opens the path itself: run this on its machine, or mount the folder there at that path.",
                 ) from None
             if "LoRA is not enabled" in str(error) or "dynamic lora loading" in str(error):
-                raise NotRunError(
+                raise KeyRefusedError(
                     f"The server loads no adapter while it runs ({error}).",
                     "Start it with --enable-lora, --max-lora-rank and --lora-target-modules, and without --dp-size.",
                 ) from None

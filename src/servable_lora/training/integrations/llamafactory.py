@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from itertools import chain, pairwise
+from pathlib import Path
 from typing import Any
 
 from servable_lora.errors import UsageError
+from servable_lora.formats.small_files import read_optional
 from servable_lora.training.callback import ServableLoRA
 from servable_lora.training.integrations.entry import ENTRY, arguments_from, without_traceback
 from servable_lora.training.run_info import Framework
@@ -27,6 +29,7 @@ def run_with_entry(
                 train_anyway=f"To train anyway, set {ENTRY}.preflight=warn.",
                 setting_names={"modules_to_save": "additional_target or resize_vocab"},
                 merged_adapters=_merged_adapters(settings),
+                data_has_tools=_data_has_tools(settings),
             )
             callbacks.append(callback)
         return run_exp(config, callbacks)
@@ -86,3 +89,13 @@ def _merged_adapters(config: Mapping[str, Any]) -> tuple[str, ...]:
     names, inner = str(config.get("adapter_name_or_path") or ""), config.get("adapter_folder")
     paths = tuple(f"{name.strip()}/{inner}" if inner else name.strip() for name in names.split(",") if name.strip())
     return paths if config.get("create_new_adapter") else paths[:-1]
+
+
+def _data_has_tools(config: Mapping[str, Any]) -> bool:
+    """It reads tools only from a column that `dataset_info.json` names (data/parser.py, `get_dataset_list`)."""
+    names, place = config.get("dataset") or [], config.get("dataset_dir") or "data"
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # LLaMA-Factory explains a wrong entry itself
+        info = place if isinstance(place, dict) else read_optional(Path(place, "dataset_info.json"))
+        chosen = names.split(",") if isinstance(names, str) else names
+        return any(info[name.strip()].get("columns", {}).get("tools") for name in chosen)
+    return False
