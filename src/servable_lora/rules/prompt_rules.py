@@ -111,14 +111,15 @@ def no_chat_template(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("warning", unless=["new-vocabulary", "missing-prompt-flag", "no-chat-template"])
+@rules.rule("warning", unless=["new-vocabulary", "missing-prompt-flag"])
 def other_tool_prompt(check: CheckInput[Target]) -> Problems:
     """The training data has tools, and no available chat template renders them as training did.
 
     LLaMA-Factory and ms-swift format tools in their own code. If the base model's template has no tools, the server
     leaves them out of the prompt.
     """
-    if check.prompt and check.prompt.data_has_tools and "tools" in check.prompt.unmatched:
+    prompt = check.prompt
+    if prompt and prompt.data_has_tools and "tools" in prompt.unmatched and not no_chat_template.fires(check):
         yield Problem(
             "The training data has tools, but a chat request with tools gets another prompt, which may lack them.",
             Remedy(
