@@ -115,6 +115,7 @@ def test_qlora_s_gap_is_reported_and_is_no_failure(base, engine, tmp_path):
     assert "Quantization changes" in manifest["smoke"]["detail"] + manifest["smoke"]["remedy"]
 
 
+@pytest.mark.sweep
 def test_zero3_with_an_engine_has_parity_and_trains_as_without(base, tmp_path):
     names = ["stock@zero3", "with_engine@zero3"]
     runs = scenarios.launch("tests.training.sharding.modes_ranks", "train", 2, base, tmp_path, names)

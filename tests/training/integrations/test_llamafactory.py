@@ -30,7 +30,7 @@ RUNS = {
     "qwen2-dpo": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=dpo dataset=pirate_preferences",
     "qwen2-dpo-zero3": "qwen2_5_lora_zero3.yaml stage=dpo dataset=pirate_preferences",
 }
-SWEPT = ["llama-zero3", "qwen2-dpo-zero3"]
+SWEPT = ["llama", "llama-zero3", "qwen2-dpo", "qwen2-dpo-zero3"]
 REWARD_RUNS = {
     "qwen2-rm": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=rm dataset=pirate_preferences",
     "qwen2-rm-zero3": "qwen2_5_lora_zero3.yaml stage=rm dataset=pirate_preferences servable_lora.vllm=0.32",

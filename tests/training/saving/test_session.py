@@ -180,7 +180,7 @@ def test_the_callback_asks_nothing_of_the_hub(base, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["ddp", "zero3"])
+@pytest.mark.parametrize("mode", [pytest.param("ddp", marks=pytest.mark.sweep), "zero3"])
 def test_a_full_disk_on_rank_0_ends_the_job_and_leaves_no_rank_waiting(base, tmp_path, mode):
     command = [
         *systems.torchrun("train", 2),

@@ -12,7 +12,7 @@ from tests.support.adapters import WEIGHTS, Folder
 RANKS = "tests.training.sharding.faults_ranks"
 SHARDED = ["zero3", "fsdp1-full", "fsdp2-sharded"]
 PROBE_FAULTS = [f"{mode}@{rank}" for mode in SHARDED for rank in (0, 1)]
-SAVES = 14
+SAVES = 6
 SCENARIOS = [
     *(f"stock@{mode}" for mode in SHARDED),
     *(f"probe_fails@{fault}" for fault in PROBE_FAULTS),

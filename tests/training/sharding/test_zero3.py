@@ -19,7 +19,7 @@ SCENARIOS = (
 )
 
 
-LAUNCHES = [("train", 2), pytest.param(("train", 3), marks=pytest.mark.sweep), ("oldest", 2)]
+LAUNCHES = [("train", 2), *(pytest.param(each, marks=pytest.mark.sweep) for each in [("train", 3), ("oldest", 2)])]
 
 
 @pytest.fixture(scope="module", params=LAUNCHES, ids=lambda p: f"{p[0]}-{p[1]}")
@@ -55,6 +55,13 @@ def test_fix_rebuilds_them_from_the_shards_and_vllm_serves_the_result(runs, base
     partial = shutil.copytree(folder / "checkpoint-4", tmp_path / "partial")
     (lost := next(partial.glob("*/*rank_1_*optim_states.pt"))).unlink()
     assert f"{lost.name} is missing" in refusal(folder / "by-hand", tmp_path / "incomplete", shards=partial)
+
+
+def test_a_sample_on_the_oldest_stack(base, tmp_path):
+    runs = scenarios.launch("tests.training.sharding.zero3_ranks", "oldest", 2, base, tmp_path, ["every_save"])
+    for name in ("checkpoint-4", "."):
+        saved.assert_holds(tmp_path / "every_save" / name, final(runs, "every_save"))
+    assert saved.manifest(tmp_path / "every_save/checkpoint-4")["verdict"] == "servable"
 
 
 def test_the_shards_are_uneven(runs):
