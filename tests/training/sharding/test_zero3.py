@@ -59,9 +59,7 @@ def test_fix_rebuilds_them_from_the_shards_and_vllm_serves_the_result(runs, base
 
 def test_a_sample_on_the_oldest_stack(base, tmp_path):
     runs = scenarios.launch("tests.training.sharding.zero3_ranks", "oldest", 2, base, tmp_path, ["every_save"])
-    for name in ("checkpoint-4", "."):
-        saved.assert_holds(tmp_path / "every_save" / name, final(runs, "every_save"))
-    assert saved.manifest(tmp_path / "every_save/checkpoint-4")["verdict"] == "servable"
+    test_every_checkpoint_equals_an_independent_gather(runs)
 
 
 def test_the_shards_are_uneven(runs):
