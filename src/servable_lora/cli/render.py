@@ -67,8 +67,7 @@ def render_next_steps(report: Report) -> None:
     """The commands that repair the last adapter and serve the last servable one, each on one line for copying."""
     console, rows = _console(), report.adapters
     is_alone, last = len(rows) == len({row.engine for row in rows}), rows[-1]
-    if repair := next((f.fix for row in rows[::-1] if row.path == last.path for f in row.findings if f.fix), None):
-        _command(console, f"Repair {'it' if is_alone else printable(last.path)} with:", repair)
+    _repair(console, [row for row in rows[::-1] if row.path == last.path], "it" if is_alone else printable(last.path))
     for row in {row.engine: row for row in rows if row.serve}.values():
         assert row.serve is not None
         _command(console, f"Serve {'it' if is_alone else printable(row.path)} with:", argv := row.serve.argv)
@@ -90,8 +89,12 @@ def render_deployment(report: Report) -> None:
     console.print(f"\n{printable(outcome)}", soft_wrap=True)
     for argv in dict.fromkeys(place.rollback for place in places if place.rollback):
         _command(console, "Go back with:", argv)
-    if repair := next((f.fix for adapter in report.adapters for f in adapter.findings if f.fix), None):
-        _command(console, "Repair it with:", repair)
+    _repair(console, report.adapters)
+
+
+def _repair(console: Console, rows: Sequence[AdapterReport], what: str = "it") -> None:
+    if argv := next((finding.fix for row in rows for finding in row.findings if finding.fix), None):
+        _command(console, f"Repair {what} with:", argv)
 
 
 def _command(console: Console, heading: str, argv: Sequence[str]) -> None:
@@ -174,8 +177,7 @@ def render_findings(report: Report) -> None:
     for adapter in report.adapters:
         _details(console := _console(stderr=True), adapter)
         _not_compared(console, adapter)
-        if repair := next((finding.fix for finding in adapter.findings if finding.fix), None):
-            _command(console, "Repair it with:", repair)
+        _repair(console, [adapter])
 
 
 def render_checks(checks: Sequence["Check"]) -> None:
