@@ -8,7 +8,6 @@ READY := $(ENVS:%=.venvs/%/.ready) .venvs/programs/.ready
 LOCK := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt
 VLLM_LOCK := --overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
 SGLANG_LOCK := --overrides requirements/overrides.txt --excludes requirements/sglang-excluded.txt
-SGLANG_FACTS := src/servable_lora/engines/sglang/facts
 SUITE := pytest -m "not sweep" --numprocesses 2 --dist loadfile
 
 # uv fetches the Python versions that it cannot find. Let it see pyenv's, and use pip's index settings.
@@ -108,7 +107,7 @@ facts: .venvs/train/.ready  ## Record an official vLLM release: make facts [VLLM
 facts-sglang: .venvs/train/.ready  ## Record an official SGLang release: make facts-sglang [SGLANG=1.0.1]
 	echo "sglang$(SGLANG:%===%)\ntriton" | $(LOCK) - $(SGLANG_LOCK) > .venvs/sglang-facts.txt
 	tools/make_env.sh .venvs/sglang-facts .venvs/sglang-facts.txt
-	$(BIN)/python -m tools.facts.sglang_layers $(SGLANG_FACTS) .venvs/sglang-facts/bin/python $(ONLY)
+	$(BIN)/servable-lora record --sglang-python .venvs/sglang-facts/bin/python --out src/servable_lora/engines/sglang/facts $(ONLY)
 
 forward: .venvs/train/.ready .venvs/official/.ready  ## Add what a forward pass shows to the newest record
 	$(BIN)/python -m tools.facts.forward $(ONLY)

@@ -100,6 +100,8 @@ def on_server(engine: str, server: Server, start: Any) -> Iterator[Seen]:
                 case.prompt and json.loads(running.text_of("/tokenize", model=running.base, messages=CHAT))["tokens"]
             )
             matches = not isinstance(got, str) and _matches(got, case, untrained, 0.01) and prompt == case.prompt
+            if matches and verdict != "servable":
+                print(f"A false alarm on {engine}: {case.adapter.parent.name}, {case.adapter.name}")
             yield Seen(verdict, isinstance(got, str), matches)
 
 

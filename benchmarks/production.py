@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import shutil
 import statistics
 import tempfile
 from functools import partial
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import transformers
 
-from benchmarks.measure import seconds, show
-from benchmarks.verify import llama
-from servable_lora import deploy, verify
+from benchmarks.measure import seconds, show, timed
+from benchmarks.scale import SMALL
+from benchmarks.verify import COMMAND, llama
+from servable_lora import audit, deploy, verify
 from servable_lora.artifacts.manifest import read_manifest
 from servable_lora.engines.choice import DEFAULT_ENGINE
 from servable_lora.formats.chat_templates import with_own
@@ -42,10 +44,35 @@ def deployment(folder: Path) -> None:
             (row,) = deploy(adapter, to=engine.url, name="pirate").adapters
             assert (row.verdict, row.evidence, row.server.changed) == ("servable", "parity", True)
 
+        def audited(count: int) -> float:
+            reports = []
+            engine.unload_all()
+            for number in range(count):
+                engine.load(shutil.copytree(adapters[0], folder / f"audit-{count}/{number}"))
+            taken = seconds(lambda: reports.append(audit(engine.url)))
+            assert [row.evidence for row in reports[-1].adapters] == ["parity"] * count
+            return taken
+
         times = [[seconds(partial(each, adapter)) for each in (switch, bare)] for adapter in adapters][1:]
+        show_growth("`audit` of 50 adapters, beside 5", audited(5), audited(50))
     ours, floor = map(statistics.median, zip(*times, strict=True))
     baseline = f"{floor:.2f} s for one load and the requests of parity"
     show("A switch with parity", f"{ours:.2f} s", baseline, f"{ours / floor:.2f} times", ours <= 3 * floor)
+
+
+def show_growth(what: str, usual: float, tenfold: float) -> None:
+    show(what, f"{tenfold:.1f} s", f"{usual:.1f} s", f"{tenfold / usual:.1f} times", tenfold <= 12 * usual)
+
+
+def long_run_in_a_bucket(folder: Path) -> None:
+    adapter, times = llama(folder, 4, **SMALL), []
+    with s3.server(folder) as storage:
+        os.environ.update(storage.variables, SERVABLE_LORA_CACHE=str(folder / "cache"))
+        for count in (50, 500):
+            for step in range(count):
+                storage.put_folder(adapter, f"s3://{s3.BUCKET}/{count}/checkpoint-{step}")
+            times.append(timed(COMMAND, "verify", f"s3://{s3.BUCKET}/{count}")[0])
+    show_growth("`verify` on 500 checkpoints in a bucket, beside 50", *times)
 
 
 def bucket(folder: Path) -> None:
@@ -71,6 +98,6 @@ def bucket(folder: Path) -> None:
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     logging.getLogger("servable_lora").setLevel(logging.WARNING)
-    for measure in (deployment, bucket):
+    for measure in (deployment, bucket, long_run_in_a_bucket):
         with tempfile.TemporaryDirectory() as scratch:
             measure(Path(scratch))

@@ -105,6 +105,14 @@ def test_without_the_admin_key_nothing_is_known_or_changed(server, trained, monk
     assert "SGLANG_ADMIN_API_KEY" in json.dumps(report.to_dict())
 
 
+@pytest.mark.sweep
+def test_a_server_without_lora_is_left_as_it_was(base, sglang_servers, trained):
+    with sglang_servers(sglang.command(base, "--max-running-requests", "4")) as plain:
+        (row,) = deploy(trained[0][0].path, to=plain.url).adapters
+        assert (row.verdict, row.server.changed, plain.is_healthy()) == ("unservable", False, True)
+    assert "--enable-lora" in row.findings[0].message + row.findings[0].remedy
+
+
 def test_the_repair_that_deploy_prints_can_be_deployed(base, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scaled, _ = train_adapter(base, tmp_path / "pirate", use_rslora=True, target_modules=".*q_proj")

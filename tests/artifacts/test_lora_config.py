@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import typing
 
 import peft
 import pytest
@@ -85,3 +86,8 @@ def test_an_unknown_field_is_unchecked_unless_it_is_off(adapter, value):
     is_off = not value and type(value) is not int
     want = ("servable",) if is_off else ("inconclusive", "unknown-feature")
     assert adapter.configure(gated_update=value).outcome() == want
+
+
+def test_every_initialization_of_peft_is_known():
+    kinds = typing.get_args(typing.get_args(typing.get_type_hints(peft.LoraConfig)["init_lora_weights"])[1])
+    assert {kind for kind in kinds if not lora_config.changes_base(kind)} <= {*lora_config.PLAIN_INITS, "loftq"}

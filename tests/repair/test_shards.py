@@ -43,3 +43,11 @@ def test_nothing_that_the_metadata_names_is_run(adapter, shards, tmp_path):
     (shards / ".metadata").write_bytes(pickle.dumps(MakesFolder()))
     assert "would run posix.mkdir" in refusal(adapter.store({}).path, tmp_path / "out")
     assert not (tmp_path / "made").exists()
+
+
+def test_zero_2_with_tensor_parallelism_holds_only_parts(adapter, tmp_path):
+    tensors = {name.replace(".weight", ".default.weight"): tensor for name, tensor in adapter.tensors.items()}
+    state = {"module": tensors, "param_shapes": [{name: t.shape for name, t in tensors.items()}], "mp_world_size": 2}
+    (shards := adapter.store({}).path / "global_step4").mkdir()
+    torch.save(state, shards / "mp_rank_00_model_states.pt")
+    assert "model parallelism" in refusal(adapter.path, tmp_path / "out")

@@ -4,6 +4,7 @@ import json
 import sys
 import threading
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from servable_lora.cli import app
 from servable_lora.storage import object_storage, temporary
 from tests.support import s3, saved, tiny
 from tests.support.adapters import Q_B, Folder, train_adapter
+from tests.support.faults import full_disk
 
 pytestmark = pytest.mark.slow
 
@@ -194,6 +196,36 @@ def test_a_server_that_never_answers(bucket, proxy, monkeypatch):
     with pytest.raises(UsageError, match="no answer within"):
         verify(bucket)
     done.set()
+
+
+@pytest.mark.parametrize("fault", ["stalls", "is cut off", "fills the disk"])
+def test_a_download_that_fails_leaves_nothing_in_the_cache(adapter, storage, bucket, proxy, monkeypatch, fault):
+    def deliver(path, content):
+        is_hit = path.endswith(".safetensors") and fault != "fills the disk"
+        done.wait(20 * (is_hit and fault == "stalls"))
+        return content[:1000] if is_hit else content
+
+    storage.put_folder(adapter.path, bucket)
+    monkeypatch.setattr(object_storage, "ANSWER_SECONDS", 2)
+    monkeypatch.setattr(object_storage, "SLOWEST_BYTES_PER_SECOND", 1)  # as if the file were huge
+    done, proxy.delivers = threading.Event(), deliver
+    cause = {
+        "stalls": "no answer within 2 s",
+        "is cut off": "Check the network",
+        "fills the disk": "If the disk is full",
+    }
+    with full_disk() if fault == "fills the disk" else nullcontext(), pytest.raises(UsageError, match=cause[fault]):
+        verify(bucket)
+    done.set()
+    proxy.delivers = lambda path, content: content
+    torch.testing.assert_close(downloaded(verify(bucket).adapters[0]).tensors, adapter.tensors, rtol=0, atol=0)
+
+
+def test_the_empty_objects_that_a_console_makes_for_folders(adapter, storage, bucket):
+    storage.put_folder(adapter.path, f"{bucket}/latest")
+    for folder in ("", "latest/"):
+        storage.put(f"{bucket.removeprefix('s3://')}/{folder}", "")
+    assert verify(bucket).verdict == verify(f"{bucket}/latest").verdict == "servable"
 
 
 @pytest.mark.parametrize("url", ["az://container/run", "s3://", "s3://bucket/a/../b", "s3://bucket/a//b", "s3://b/\n"])

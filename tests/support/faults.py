@@ -1,9 +1,11 @@
 """Things that go wrong in training."""
 
+import contextlib
 import errno
 import itertools
 import math
 import os
+import resource
 from pathlib import Path
 from unittest import mock
 
@@ -66,3 +68,14 @@ class Diverges(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, model, **kwargs):
         if state.global_step == self.step:
             turn_to_nan(model)
+
+
+@contextlib.contextmanager
+def full_disk():
+    """No file grows past 10 kB."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

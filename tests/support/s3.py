@@ -37,10 +37,13 @@ class Storage:
         resources = [f"arn:aws:s3:::{BUCKET}", f"arn:aws:s3:::{BUCKET}/{prefix}/*"]
         rule = {"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": ["s3:*"], "Resource": resources}
         policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
-        command = ["curl", "--fail", "--silent", "--noproxy", "*", "--request", "PUT", "--data", policy]
+        self.put(f"{BUCKET}?policy=", policy)
+
+    def put(self, path, text):
+        command = ["curl", "--fail", "--silent", "--noproxy", "*", "--request", "PUT", "--data", text]
         command += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{_USER}:{_PASSWORD}"]
-        command += ["--header", f"x-amz-content-sha256: {hashlib.sha256(policy.encode()).hexdigest()}"]
-        subprocess.run([*command, f"http://127.0.0.1:{self.port}/{BUCKET}?policy="], check=True)
+        command += ["--header", f"x-amz-content-sha256: {hashlib.sha256(text.encode()).hexdigest()}"]
+        subprocess.run([*command, f"http://127.0.0.1:{self.port}/{path}"], check=True)
 
     def client(self, url):
         from obstore.store import S3Store
@@ -70,7 +73,10 @@ def server(folder):
 
 @contextlib.contextmanager
 def watched(storage):
-    """A proxy that notes each request and the size of its reply. `refuses(method, path)` fails one."""
+    """A proxy that notes each request and the size of its reply. `refuses(method, path)` fails one.
+
+    `delivers(path, content)` gives the part of a reply that is sent, and may wait first.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -88,12 +94,13 @@ def watched(storage):
                 if name != "Transfer-Encoding":
                     self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(proxy.delivers(self.path, content))
 
         do_PUT = do_POST = do_DELETE = do_HEAD = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
         proxy.url, proxy.seen, proxy.refuses = f"http://127.0.0.1:{proxy.server_port}", [], lambda method, path: False
+        proxy.delivers = lambda path, content: content
         threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield proxy

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from servable_lora import PreflightError, ServableLoRA, fix
@@ -164,3 +164,19 @@ def test_patterns_that_an_older_peft_sorts_as_it_saves(base, tmp_path, monkeypat
     monkeypatch.setattr("peft.config.CONFIG_KEYS_WITH_PRESERVED_ORDER", ())
     train_adapter(base, tmp_path, alpha_pattern={"q_proj": 40, second: 3})
     assert [finding["rule"] for finding in saved.manifest(tmp_path)["findings"]] == rules
+
+
+@pytest.mark.parametrize("change", ["layer", "config", "both"])
+def test_a_scale_that_only_the_live_layers_or_only_the_config_has(base, tmp_path, change):
+    model = as_if_trained(tiny.lora_model(base))
+    for layer in (each for each in model.modules() if hasattr(each, "set_scale") and change != "config"):
+        layer.set_scale("default", 1.5)
+    model.peft_config["default"].lora_alpha *= 1 if change == "layer" else 1.5
+    tiny.trainer(model, tmp_path / "out", [ServableLoRA()]).save_model()
+    reloaded = tiny.log_probabilities(PeftModel.from_pretrained(tiny.load(base), tmp_path / "out"))
+    assert torch.allclose(reloaded, tiny.log_probabilities(model), atol=1e-4) == (change == "both")
+    assert Folder(tmp_path / "out").outcome() == (
+        ("servable",) if change == "both" else ("unservable", "changed-scale")
+    )
+    if change != "both":
+        assert "do not hold the model" in refusal(tmp_path / "out", tmp_path / "merged", merge=True)

@@ -15,6 +15,7 @@ from servable_lora.errors import RefusalError
 from servable_lora.workflows import admission
 from tests.support import tiny
 from tests.support.adapters import Q_B, Folder
+from tests.support.faults import full_disk
 
 
 @pytest.fixture
@@ -69,6 +70,15 @@ def test_a_refusal_is_remembered_for_a_while(admit, adapter, tmp_path, monkeypat
             admit(name)
         adapter.copy(tmp_path / "root" / name)
     assert (admit("soon").name, admit("later")) == ("soon", None)
+
+
+def test_a_full_disk_leaves_no_part_of_a_copy(admit, adapter, monkeypatch):
+    monkeypatch.setattr(admission, "REMEMBERED_SECONDS", 0)
+    with full_disk(), pytest.raises(OSError, match="too large"):
+        admit("pirate")
+    copy = Path(admit("pirate").path)
+    assert [*copy.parent.iterdir()] == [copy]
+    torch.testing.assert_close(Folder(copy).tensors, adapter.tensors, rtol=0, atol=0)
 
 
 def test_the_flags_come_from_vllm_s_own_command_line():

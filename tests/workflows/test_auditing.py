@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -88,3 +89,14 @@ def test_a_dead_or_empty_server_is_not_ready(engine):
     dead, empty = audit(f"http://127.0.0.1:{free_port()}"), audit(engine.url)
     assert (dead.exit_code(), rules(dead), dead.adapters[0].target) == (3, [["server-failed"]], "unknown")
     assert (empty.exit_code(), rules(empty)) == (3, [["nothing-served"]])
+
+
+def test_a_server_that_lists_its_adapters_and_then_hangs_is_not_waited_for_once_for_each(engine, relay, served):
+    for number in range(5):
+        engine.load(served.path, f"copy-{number}")
+    done = threading.Event()
+    relay.alter = lambda route, body: route == "/v1/completions" and (done.wait(60), (503, "late"))[1]
+    report = audit(relay.url, timeout=2)
+    done.set()
+    assert (report.verdict, rules(report)) == ("inconclusive", [["server-failed"]] * 6)
+    assert ["no more were tried" in row.findings[0].message for row in report.adapters] == [False] * 2 + [True] * 4

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import subprocess
+import threading
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from servable_lora.smoke import reference
 from servable_lora.workflows import switching
 from tests.support import tiny, vllm
 from tests.support.adapters import Q_B, save_adapter, train_adapter
+from tests.support.faults import full_disk
 from tests.support.reports import rules
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("empty_engine")]
@@ -221,6 +223,23 @@ def test_a_server_that_fails_halfway_is_named(engine, relay, old, new, monkeypat
     relay.alter = lambda route, body: route == "/metrics" and (403, "hidden")
     assert rules(deploy(new[0].path, to=relay.url)) == [["earlier-requests"]]
     assert answers(engine, new[1])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/load_lora_adapter"])
+def test_a_server_that_hangs_is_left_as_it_was(engine, relay, old, new, route):
+    engine.load(old[0].path, "pirate")
+    before, done = engine.adapters(), threading.Event()
+    relay.alter = lambda asked, body: asked == route and (done.wait(60), (503, "late"))[1]
+    report = deploy(new[0].path, to=relay.url, timeout=5)
+    done.set()
+    assert (report.verdict, engine.adapters(), answers(engine, old[1])) == ("inconclusive", before, True)
+
+
+def test_a_full_disk_leaves_no_part_of_a_copy(engine, new, tmp_path):
+    with full_disk(), pytest.raises(UsageError, match="--copy-to"):
+        deploy(new[0].path, to=engine.url)
+    assert (engine.adapters(), [*tmp_path.glob("_deployed/*")]) == ({}, [])
 
 
 def test_one_dead_server_keeps_the_others_from_being_touched(relay, old):

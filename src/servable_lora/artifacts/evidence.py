@@ -122,3 +122,5 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """Adapters that the model applied together with this one."""
     has_reordered_alphas: bool = False
     """Whether the saved `alpha_pattern` gives some module another alpha than the live one did."""
+    other_scales: dict[str, float] = {}
+    """The first few modules that the live model scaled otherwise than the saved config does, with the live scale."""

@@ -11,7 +11,7 @@ _LORA_KEY = re.compile(r"(?P<path>.+)\.(?:lora_(?P<linear>[AB])\.weight|lora_emb
 _COPIES = (".embed_tokens.base_layer.weight", ".lm_head.base_layer.weight")
 _EXPERT = re.compile(r"(.+\.experts)\.([0-9]{1,9})\.([^.]+)")
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
-_TOWER = re.compile(r"vis(ion|ual)|audio|image|video|speech|tower|connector|projector|merger|encoder|resampler")
+TOWER = re.compile(r"vis(ion|ual)|audio|image|video|speech|tower|connector|projector|merger|encoder|resampler")
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
@@ -48,7 +48,7 @@ def is_head(key: str) -> bool:
 
 def is_tower(module: str) -> bool:
     """Whether the name suggests a part outside the language model. For layers that no record covers."""
-    return bool(_TOWER.search(module))
+    return bool(TOWER.search(module))
 
 
 def is_expert(module: str) -> bool:

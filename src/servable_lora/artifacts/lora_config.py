@@ -90,6 +90,10 @@ MERGEABLE_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices")
 """Those that `fix --merge` implements."""
 
 
+PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+"""The values of `init_lora_weights` that leave the base model's weights alone."""
+
+
 def changes_base(init: object) -> bool:
     """Whether this `init_lora_weights` moves a part of the base model's weights into the adapter."""
     return isinstance(init, str) and init.lower().startswith(("pissa", "olora", "corda", "astra", "lora_ga"))

@@ -60,14 +60,17 @@ def serve(
       servable-lora serve runs/pirate --sglang 1.0.1 --print
     """
     from servable_lora.smoke.children import find_installation
-    from servable_lora.workflows.serving import are_only_for_sglang, plan_serving
+    from servable_lora.workflows.serving import NamedAdapter, plan_serving
 
     if form != "shell" and not only_print:
         raise UsageError("--format is for what is printed. Add --print.")
     split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
     if (sglang or sglang_python) and (vllm or vllm_python):
         raise UsageError("A server has one engine. Pass the options of vLLM or those of SGLang.")
-    is_sglang = sglang or sglang_python or (not (vllm or vllm_python) and are_only_for_sglang(words[:split]))
+    if not (adapters := [NamedAdapter.find(word) for word in words[:split]]):
+        raise UsageError("Name an adapter before the server's flags.")
+    only_for_sglang = all(each.location.manifest and each.location.manifest.only_sglang for each in adapters)
+    is_sglang = sglang or sglang_python or (only_for_sglang and not (vllm or vllm_python))
     key: EngineKey = "sglang" if is_sglang else "vllm"
     python = sglang_python or vllm_python
     with progress_bar() as progress:
@@ -85,7 +88,7 @@ def serve(
         if form != "shell":  # the image is for GPUs
             target = target.with_engine(dataclasses.replace(target.each[0], is_cpu_build=False))
         naming = name_by_folder if form == "shell" else name_by_run
-        found = plan_serving(words[:split], words[split:], base, target, progress, naming)
+        found = plan_serving(adapters, words[split:], base, target, progress, naming)
     render_findings(found.report)
     if found.report.verdict != "servable":
         if found.shown:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from types import ModuleType
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from packaging.version import Version
@@ -22,6 +21,7 @@ from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, UsageE
 from servable_lora.rules import Rule
 
 if TYPE_CHECKING:
+    from servable_lora.engines.recorder import Recorder
     from servable_lora.engines.sglang.engine import Sglang
     from servable_lora.engines.vllm.plugin import Admit
 
@@ -182,11 +182,11 @@ def connect(url: str, options: TargetOptions, seconds_left: Callable[[], float])
     return Connection(server, version, own)
 
 
-def recording() -> ModuleType:
-    """What `servable-lora record` needs of vLLM."""
-    from servable_lora.engines.vllm import recording
+def recorder(key: EngineKey) -> "Recorder":
+    from servable_lora.engines.sglang import recording as sglang
+    from servable_lora.engines.vllm import recording as vllm
 
-    return recording
+    return sglang.RECORDER if key == "sglang" else vllm.RECORDER
 
 
 def register_resolver(admit: "Admit") -> None:

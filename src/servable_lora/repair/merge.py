@@ -22,7 +22,7 @@ from servable_lora.repair.base_weights import USE_TRAINED_BASE, BaseWeights, wro
 from servable_lora.repair.convert import has_whole_weights, refuse_lost_modules
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules import base_rules, module_rules, tensor_rules
+from servable_lora.rules import base_rules, module_rules, tensor_rules, variant_rules
 
 _WITH_PEFT = "Try PEFT's merge_and_unload()."
 _BLOCK_VALUES = 1 << 20
@@ -165,6 +165,7 @@ def _check(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
         raise RefusalError("This is not the base model that was trained on.", USE_TRAINED_BASE)
     losses = [tensor_rules.zero_update, tensor_rules.unsaved_weights, module_rules.duplicate_module]
     losses += [base_rules.changed_base, base_rules.other_active_adapter]
+    losses += [base_rules.reordered_pattern, base_rules.changed_scale, variant_rules.unknown_initialization]
     if any(rule.fires(check) for rule in losses) or not has_whole_weights(adapter):
         raise RefusalError("The files do not hold the model that was trained.", "Solve the other errors first.")
     others = sorted({*config.variants, *config.unknown_fields} - set(MERGEABLE_VARIANTS))

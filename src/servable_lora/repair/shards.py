@@ -58,20 +58,24 @@ def _load(path: Path) -> Any:
     return read_archive(_present(path), CheckpointUnpickler)
 
 
+def _model_state(path: Path) -> Any:
+    if (state := _load(path))["mp_world_size"] != 1:
+        raise ReadError(f"{path.parent.name} is from a run with model parallelism, which is not read")
+    return state
+
+
 def _zero(folder: Path) -> dict[str, LazyArray]:
     """As deepspeed/utils/zero_to_fp32.py reads it (0.18 to 0.20)."""
     if not any(folder.glob("zero_pp_rank_*_model_states.pt")):  # up to stage 2, this has the weights whole
-        state = _load(folder / "mp_rank_00_model_states.pt")
+        state = _model_state(folder / "mp_rank_00_model_states.pt")
         trained = [name for group in state["param_shapes"] for name in group]
         return {
             name: LazyArray.in_file(state["module"][name])
             for name in [*trained, *_frozen_lora(state["module"], trained)]
         }
 
-    state = _load(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt")
+    state = _model_state(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt")
     ranks = range(state["dp_world_size"])
-    if state["mp_world_size"] != 1:
-        raise ReadError(f"{folder.name} is from a run with model parallelism, which is not read")
     prefix = "bf16_" if any(folder.glob("bf16_zero_pp_rank_*")) else ""
     optimizers = (_load(folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt") for rank in ranks)
     flats = [optimizer["optimizer_state_dict"]["fp32_flat_groups"] for optimizer in optimizers]

@@ -80,6 +80,21 @@ def reordered_pattern(check: CheckInput[Target]) -> Problems:
         )
 
 
+@rules.rule("error", unless=["reordered-pattern"])
+def changed_scale(check: CheckInput[Target]) -> Problems:
+    """Training scaled the LoRA update otherwise than the saved config says.
+
+    PEFT saves nothing of a change through `set_scale` or `scale_layer`. It does save a `lora_alpha` that was changed
+    after the layers were made, which training then never used.
+    """
+    if check.training and check.training.other_scales:
+        module, live = next(iter(check.training.other_scales.items()))
+        yield Problem(
+            f"Training scaled LoRA on {module} by {live:.4g}, and the saved config gives another scale.",
+            Remedy("Correct lora_alpha or alpha_pattern in the saved config, and delete the manifest."),
+        )
+
+
 @rules.rule("error", unless=["other-base-weights", "shape-mismatch", "missing-module", "unmatched-module"])
 def other_base_config(check: CheckInput[Target]) -> Problems:
     """The base model's `config.json` has other settings than it had in training, such as another RoPE base."""

@@ -1,6 +1,6 @@
 """Does the adapter use a variant of LoRA that no engine implements?"""
 
-from servable_lora.artifacts.lora_config import MERGEABLE_VARIANTS, changes_base
+from servable_lora.artifacts.lora_config import MERGEABLE_VARIANTS, PLAIN_INITS, changes_base
 from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
@@ -70,6 +70,24 @@ def unknown_feature(check: CheckInput[Target]) -> Problems:
             f"The config sets {some(unknown)}. {check.target.name} ignores that, and the effect on this adapter is "
             "not known.",
             Remedy(RUN_SMOKE_TEST),
+        )
+
+
+@rules.rule("unchecked", unless=["needs-conversion"])
+def unknown_initialization(check: CheckInput[Target]) -> Problems:
+    """`init_lora_weights` names a method that this release of servable-lora does not know.
+
+    Some methods change the base model's weights, and the adapter then fits only the changed ones. The callback compares
+    those weights during training, so this does not arise with its manifest.
+    """
+    if (
+        check.init
+        and check.init not in (*PLAIN_INITS, "loftq")
+        and not (changes_base(check.init) or check.base_weights)
+    ):
+        yield Problem(
+            f"It is not known whether init_lora_weights={check.init!r} has changed the base model's weights.",
+            Remedy("If that method does not change them, set init_lora_weights to true in the saved config."),
         )
 
 

@@ -6,9 +6,9 @@ import errno
 import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
 from servable_lora.errors import UsageError
@@ -19,6 +19,8 @@ from servable_lora.storage.paths import cache_folder
 ANSWER_SECONDS = 30
 SLOWEST_BYTES_PER_SECOND = 100_000
 _LIST_SECONDS = 120
+_PIECE_BYTES = 2 << 20
+_MOST_PARTS = 10_000  # of one upload, in S3 and in Google's storage
 
 _URL = re.compile(r"(s3|gs)://([a-z0-9][\w.-]*)((?:/(?!\.\.?(?:/|$))[^/\x00-\x1f\x7f]+)*)/*", re.ASCII)
 _CREDENTIALS = {
@@ -91,8 +93,11 @@ class Bucket:
         """Everything under the folder, by its path from there."""
         start = f"{self._key(name)}/".lstrip("/")
         listed = self._call(lambda client: client.list(start or None).collect(), None if name else _LIST_SECONDS)
+        # Consoles and FUSE mounts make an empty object `FOLDER/`, which obstore lists without its slash.
+        folders = {str(parent) for entry in listed for parent in PurePosixPath(entry["path"]).parents}
         found = (StoredObject(e["path"], e["size"], e["e_tag"], e["last_modified"].timestamp()) for e in listed)
-        return {each.key.removeprefix(start): each for each in found if each.key.startswith(start)}
+        files = (each for each in found if each.key.startswith(start) and (each.size or each.key not in folders))
+        return {each.key.removeprefix(start): each for each in files}
 
     def exists(self, name: str) -> bool:
         return bool(self.objects(name))
@@ -132,7 +137,8 @@ class Bucket:
         path = cache_folder() / "objects" / _hash((self._scheme, self._bucket, stored))
         if not path.exists():
             with atomic.beside(path) as unfinished:
-                self._call(partial(_get, stored, unfinished), _seconds_for(stored.size))
+                with unfinished.open("wb") as file:
+                    file.writelines(self._pieces(stored))
                 os.utime(unfinished, (stored.written, stored.written))
                 atomic.move(unfinished, path)
         return path
@@ -148,6 +154,13 @@ class Bucket:
 
     def local_place(self, version: str) -> Path:
         return cache_folder() / "buckets" / version / self._scheme / self._bucket / self._prefix
+
+    def _pieces(self, stored: StoredObject) -> Iterator[Any]:
+        """Each has a deadline of its own, so that a stalled download of a large file is not waited for."""
+        options = {"if_match": stored.version} if stored.version else None
+        pieces = self._call(lambda client: client.get(stored.key, options=options).stream(_PIECE_BYTES))
+        while (piece := self._call(lambda _: next(pieces, None))) is not None:
+            yield piece
 
     def _key(self, *names: str) -> str:
         return "/".join(filter(None, [self._prefix, *names]))
@@ -184,12 +197,7 @@ class Bucket:
 
 
 def _put(key: str, path: Path, client: Any) -> None:
-    client.put(key, path)
-
-
-def _get(stored: StoredObject, path: Path, client: Any) -> None:
-    with path.open("wb") as file:
-        file.writelines(client.get(stored.key, options={"if_match": stored.version} if stored.version else None))
+    client.put(key, path, chunk_size=max(5 << 20, path.stat().st_size // _MOST_PARTS + 1))
 
 
 def _seconds_for(size: int) -> float:

@@ -75,8 +75,10 @@ def frozen_adapters(model: LoraModel) -> set[str]:
     return set(model.peft_config) - trained - set(active_adapters(model))
 
 
-def count_lora_modules(model: LoraModel, adapter: str) -> int:
-    return sum(isinstance(layer, LoraLayer) and adapter in layer.r for layer in model.modules())
+def lora_layers(model: LoraModel, adapter: str) -> dict[str, Any]:
+    """By their names in the adapter's file."""
+    layers = ((path, layer) for path, layer in model.named_modules() if isinstance(layer, LoraLayer))
+    return {keys.without_prefix(keys.without_wrappers(path)): layer for path, layer in layers if adapter in layer.r}
 
 
 def unsaved_parameters(model: torch.nn.Module) -> tuple[str, ...]:

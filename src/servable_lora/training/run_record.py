@@ -1,9 +1,11 @@
 """What goes into every manifest of a run. It is read once, and only on the ranks that write files."""
 
 import contextlib
+import itertools
+import math
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -77,7 +79,7 @@ class RunRecord:
                 self._prompt, self.prompt_files = trained_prompt.record(info.renderer, base_folder, options.chats)
 
         self._active = live_model.active_adapters(info.model)
-        self._module_counts = {name: live_model.count_lora_modules(info.model, name) for name in self.inits}
+        self._layers = {name: live_model.lora_layers(info.model, name) for name in self.inits}
         self._fingerprint: Fingerprint = {}
         self._base_weights: WeightComparison | None = None
         self._overrides: dict[str, Any] | None = None
@@ -132,10 +134,11 @@ class RunRecord:
             base_drift=self.base_sample.drift(),
             base_in_16_bits=self.base_sample.in_16_bits,
             merges_for_generation=bool(getattr(info.args, "use_vllm", False)),
-            lora_modules=self._module_counts.get(name),
+            lora_modules=len(self._layers[name]) if name in self._layers else None,
             config_overrides=self._overrides or {},
             other_active_adapters=tuple(other for other in self._active if other != name and name in self._active),
             has_reordered_alphas=_has_reordered_alphas(adapter, self._alpha_keys.get(name, [])),
+            other_scales=dict(itertools.islice(_other_scales(adapter, name, self._layers.get(name, {})), 3)),
         )
         return CheckInput(
             folder,
@@ -173,6 +176,14 @@ def _has_reordered_alphas(adapter: Adapter, live_keys: list[str]) -> bool:
         return False
     live = msgspec.structs.replace(saved, alpha_pattern={key: saved.alpha_pattern[key] for key in live_keys})
     return any(live.scale(pair.module) != saved.scale(pair.module) for pair in adapter.pairs)
+
+
+def _other_scales(adapter: Adapter, name: str, layers: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """PEFT keeps each layer's scale in memory only, where `set_scale` and schedules change it."""
+    for pair in adapter.pairs if adapter.config else ():
+        live = getattr(layers.get(pair.module), "scaling", {}).get(name)
+        if isinstance(live, int | float) and not math.isclose(live, adapter.lora.scale(pair.module), rel_tol=1e-3):
+            yield pair.module, float(live)
 
 
 def _library_versions() -> dict[str, str]:

@@ -22,6 +22,8 @@ from servable_lora.workflows.live_server import LiveServer, failure, may_be_aske
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.reporting import observed_only
 
+_MOST_TIMEOUTS = 2
+
 
 def audit(
     url: str,
@@ -80,6 +82,9 @@ def audit(
 def _ask(server: LiveServer, test: ServerTest, check: Check, name: str) -> Check:
     if not may_be_asked(check):
         return check
+    if server.timeouts >= _MOST_TIMEOUTS:
+        cause = f"The server did not answer in time for {_MOST_TIMEOUTS} adapters in a row, so no more were tried."
+        return check.noting(failure(NotRunError(cause, "See its log, or set a longer timeout.")))
     has_probe = check.probe and check.probe.task == check.task.kind
     test.loaded_as = lambda: name
     try:

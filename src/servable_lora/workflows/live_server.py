@@ -44,6 +44,8 @@ class LiveServer:
         self.client: Server
         """Once it is connected."""
         self.engine, self.base_name, self._base_path = options.engine(), "", ""
+        self.timeouts = 0
+        """How many of the last steps in a row have used up their time."""
         self._deadline = 0.0
 
     @contextlib.contextmanager
@@ -54,6 +56,8 @@ class LiveServer:
             yield
         except HttpError as error:
             raise NotRunError(f"The server answered {error.status} ({error}).", "See its log.") from None
+        finally:
+            self.timeouts = self.timeouts + 1 if time.monotonic() >= self._deadline else 0
 
     def connect(self) -> None:
         self.client, _, found = connect(self.url, self._options, self._seconds_left)

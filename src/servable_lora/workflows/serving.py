@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from servable_lora.artifacts.discovery import locate_last
+from servable_lora.artifacts.discovery import Location, locate_last
 from servable_lora.artifacts.folder_names import name_by_folder
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, PromptOptions
 from servable_lora.artifacts.report import Report
@@ -41,21 +41,30 @@ class ServePlan(NamedTuple):
     """For each adapter, the `model` with which a request gets it."""
 
 
+class NamedAdapter(NamedTuple):
+    name: str | None
+    path: str
+    location: Location
+
+    @classmethod
+    def find(cls, word: str) -> "NamedAdapter":
+        """From `[NAME=]PATH`."""
+        name, path = split_name(word)
+        return cls(name, path, locate_last(path, or_checkpoint=True))
+
+
 def plan_serving(
-    adapters: Sequence[str],
+    adapters: Sequence[NamedAdapter],
     more: Sequence[str],
     base: str | None,
     options: TargetOptions,
     progress: NamedProgress | None = None,
     naming: Callable[[Path], str] = name_by_folder,
 ) -> ServePlan:
-    """`adapters` are `[NAME=]PATH`, and `more` are the user's own flags, which come last and so win."""
-    if not adapters:
-        raise UsageError("Name an adapter before the server's flags.")
+    """`more` are the user's own flags, which come last and so win."""
     reader = Reader(base, TargetOptions(options.each), progress)
-    entries, given = [split_name(word) for word in adapters], options.engine().with_args(more)
-    found = [(path, [locate_last(path, or_checkpoint=True)]) for _, path in entries]
-    checks = [check.on_each()[0] for path, last in found for check in reader.read_found(path, last)]
+    given = options.engine().with_args(more)
+    checks = [check.on_each()[0] for each in adapters for check in reader.read_found(each.path, [each.location])]
     report = Report(tuple(map(report_of, checks)))
     if merged := next((check for check in checks if check.is_merged), None):
         command = shell_command(serve_command(merged).argv)
@@ -67,8 +76,8 @@ def plan_serving(
     _check_one_base(checks)
     given = checks[0].target.with_args(more)  # the manifest may name another version
     served = [
-        as_served(check.updated(target=given), name, naming=naming)
-        for check, (name, _) in zip(checks, entries, strict=True)
+        as_served(check.updated(target=given), each.name, naming=naming)
+        for check, each in zip(checks, adapters, strict=True)
     ]
     names = [adapter.name for adapter in served]
     taken = [name for name, path in given.served_names.items() if (name, path) not in [each[1:] for each in served]]
@@ -88,12 +97,6 @@ def plan_serving(
     )
     models = [conventions(engine).request_model(base_name, name) for name in names]
     return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets), models)
-
-
-def are_only_for_sglang(adapters: Sequence[str]) -> bool:
-    """As their manifests say."""
-    manifests = [locate_last(split_name(word)[1], or_checkpoint=True).manifest for word in adapters]
-    return bool(manifests) and all(manifest and manifest.only_sglang for manifest in manifests)
 
 
 def _on_server(check: Check, engine: Engine, given: Engine) -> Check:

@@ -7,11 +7,16 @@ import msgspec
 from packaging.version import Version
 
 from servable_lora.engines.command_line import Flag
+from servable_lora.engines.record_files import decode, flags_file, releases_in
 from servable_lora.engines.sglang.layers import SglangLayout
+from servable_lora.storage.paths import cache_folder
 
-_FOLDER = Path(__file__).parent / "facts"
+SHIPPED = releases_in(Path(__file__).parent / "facts")
+OWN_FOLDER = cache_folder() / "records" / "sglang"
+"""For `servable-lora record`."""
+_FILES = releases_in(OWN_FOLDER) | SHIPPED
 
-KNOWN_VERSIONS = sorted(Version(path.stem) for path in _FOLDER.glob("*.json"))
+KNOWN_VERSIONS = sorted(_FILES)
 
 
 class _Release(msgspec.Struct, frozen=True):
@@ -25,10 +30,10 @@ def nearest_known(version: Version) -> Version | None:
 
 @cache
 def flags(known: Version) -> dict[str, Flag]:
-    return msgspec.json.decode((_FOLDER / "flags" / f"{known}.json").read_bytes(), type=dict[str, Flag])
+    return decode(flags_file(_FILES[known]), dict[str, Flag])
 
 
 @cache
 def layouts(known: Version) -> dict[str, SglangLayout]:
-    found = msgspec.json.decode((_FOLDER / f"{known}.json").read_bytes(), type=_Release).architectures
+    found = decode(_FILES[known], _Release).architectures
     return {name: msgspec.structs.replace(each, skips_others=known.major >= 1) for name, each in found.items()}

@@ -52,3 +52,11 @@ def test_what_is_not_checked_is_not_passed(adapter, fields, rule):
 )
 def test_the_finding_says_what_this_version_does_with_a_changed_base(adapter, init, version, effect):
     assert effect in adapter.configure(init_lora_weights=init).report(vllm=version).findings[0].message
+
+
+@pytest.mark.parametrize("engine", [{"vllm": "0.31"}, {"sglang": "1.0.1"}])
+def test_an_init_that_nobody_knows_may_have_changed_the_base(adapter, engine):
+    assert adapter.configure(init_lora_weights="svd_next").outcome(**engine) == (
+        "inconclusive",
+        "unknown-initialization",
+    )

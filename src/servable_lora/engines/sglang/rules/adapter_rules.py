@@ -10,7 +10,7 @@ from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.task import VALUE_HEAD_FILES
 from servable_lora.engines.sglang import layers
 from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets
-from servable_lora.engines.sglang.records import KNOWN_VERSIONS
+from servable_lora.engines.sglang.records import KNOWN_VERSIONS, SHIPPED
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.module_rules import NO_TEXT_LORA, among_modules
 from servable_lora.rules.projections import missing_projections
@@ -263,5 +263,18 @@ def newer_version(check: CheckInput[SglangTarget]) -> Problems:
     if check.target.known and not check.target.is_recorded:
         yield Problem(
             f"servable-lora does not know {check.target}, so the adapter was checked for {check.target.known}.",
-            Remedy("Upgrade servable-lora."),
+            Remedy("Upgrade servable-lora, or run `servable-lora record --sglang-python PYTHON` with that SGLang."),
+        )
+
+
+@rules.rule("note")
+def own_record(check: CheckInput[SglangTarget]) -> Problems:
+    """The verdict rests on what `servable-lora record` saw your installation do with LoRA on a tiny model.
+
+    How SGLang reads an adapter's config, and which settings of a base model it ignores, is taken to be unchanged.
+    """
+    if (known := check.target.known) and known not in SHIPPED:
+        yield Problem(
+            f"SGLang {known} is known only from your own record, which has its flags and its models' layers.",
+            Remedy(RUN_SMOKE_TEST),
         )

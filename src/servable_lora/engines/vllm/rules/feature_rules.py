@@ -2,7 +2,7 @@
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
-from servable_lora.artifacts.lora_config import changes_base
+from servable_lora.artifacts.lora_config import PLAIN_INITS, changes_base
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.variant_rules import changed_base_weights, convertible_variants
@@ -10,7 +10,7 @@ from servable_lora.text import some
 
 rules = RuleGroup("LoRA features in vLLM")
 
-_HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica")
+_ACCEPTED_INITS = ("gaussian", "eva", "orthogonal", "mica")
 
 
 @rules.rule("error", unless=["unsupported-feature"])
@@ -25,12 +25,12 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
         # vLLM reads only the saved config, and takes LoRA-GA for plain LoRA.
         rejects = check.target.checks_init and isinstance(config.init_lora_weights, str) and init != "lora_ga"
         yield changed_base_weights(check, rejects=rejects)
-    elif init and init not in _HARMLESS_INITS and check.target.checks_init:
+    elif init and init not in _ACCEPTED_INITS and check.target.checks_init:
         yield Problem(
             f"{check.target} rejects an adapter with init_lora_weights={init!r}.",
             Remedy(
                 "If that method does not change the base weights, set init_lora_weights to true in the saved config.",
-                Fix(Conversion.PLAIN_LORA if init == "nora" else None),
+                Fix(Conversion.PLAIN_LORA if init in PLAIN_INITS else None),
             ),
         )
     yield from convertible_variants(check)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.update(VLLM_LOGGING_LEVEL="CRITICAL", HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="error")
+sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 
 import meta_model
 
@@ -55,13 +56,16 @@ def main(request_file: str, reply_file: str) -> None:
     registered = {*registry.ModelRegistry.models, *UNREGISTERED}
     names, unknown = set(json.loads(Path(request_file).read_text()) or registered), dict[str, str]()
     tempfile.tempdir = scratch = str(Path(reply_file).parent)
+    unregistered = sorted(names - registered)
     reply = {
         "version": vllm.__version__,
         "flags": parser_flags.flags_of(serve.make_arg_parser(FlexibleArgumentParser())),
         "quantizations": sorted(QUANTIZATION_METHODS),
-        "architectures": {name: describe(name, Path(scratch, name), unknown) for name in sorted(names & registered)},
+        "architectures": {
+            name: describe(name, Path(scratch, name), unknown) for name in sorted(names) if not unregistered
+        },
         "unknown": unknown,
-        "unregistered": sorted(names - registered),
+        "unregistered": unregistered,
     }
     Path(reply_file).write_text(json.dumps(reply))
 

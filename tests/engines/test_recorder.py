@@ -1,4 +1,4 @@
-"""`servable-lora record`, on the official vLLM, by a copy of the package that does not know that release yet."""
+"""`servable-lora record`, on the official engines, by a copy of the package that does not know those releases yet."""
 
 import json
 import os
@@ -7,10 +7,12 @@ import subprocess
 import sys
 
 import pytest
+from packaging.version import Version
 
+from servable_lora.engines import choice
 from servable_lora.engines.record_files import Record
 from servable_lora.engines.vllm import records
-from tests.support import forward, systems
+from tests.support import forward, sglang, systems
 from tests.support.adapters import save_adapter
 
 NEWEST = max(records.SHIPPED)
@@ -20,6 +22,7 @@ NEWEST = max(records.SHIPPED)
 def older_package(tmp_path):
     package = shutil.copytree(systems.ROOT / "src", tmp_path / "src")
     (package / f"servable_lora/engines/vllm/facts/{NEWEST}.json").unlink()
+    (package / f"servable_lora/engines/sglang/facts/{sglang.VERSION}.json").unlink()
 
     def run(*words):
         variables = os.environ | {"PYTHONPATH": str(package), "SERVABLE_LORA_CACHE": str(tmp_path / "cache")}
@@ -46,6 +49,30 @@ def test_a_recorded_release_gives_a_conclusive_verdict(older_package, tmp_path):
     own, shipped = Record.read(tmp_path / f"cache/records/vllm/{NEWEST}.json"), Record.read(records.SHIPPED[NEWEST])
     shipped.architectures = {name: shipped.architectures[name] for name in own.architectures}
     assert list(own.changes(shipped)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_a_recorded_sglang_gives_a_conclusive_verdict(older_package, tmp_path):
+    def outcome():
+        done = older_package("verify", adapter.path, "--sglang", sglang.VERSION, "--json")
+        (row,) = json.loads(done.stdout)["adapters"]
+        return row["verdict"], *(finding["rule"] for finding in row["findings"])
+
+    adapter = save_adapter(
+        forward.save("ernie4_5_moe", tmp_path / "base"), tmp_path / "adapter", target_modules=["o_proj"]
+    )
+    assert outcome() == ("inconclusive", "unknown-architecture", "newer-version")
+    names = ["Ernie4_5_MoeForCausalLM", "LlamaForCausalLM"]
+    done = older_package("record", *names, "--sglang-python", systems.python_of("sglang"))
+    assert done.returncode == 0, done.stderr
+    assert f"New architectures: {names[0]}" in done.stdout
+    assert outcome() == ("servable", "own-record")
+    own = Record.read(tmp_path / f"cache/records/sglang/{sglang.VERSION}.json")
+    shipped = Record.read(choice.recorder("sglang").shipped[Version(sglang.VERSION)])
+    shipped.architectures = {name: shipped.architectures[name] for name in names}
+    assert list(own.changes(shipped)) == []
+    assert systems.processes_with(f"SERVABLE_LORA_CACHE={tmp_path / 'cache'}") == []
 
 
 def test_a_damaged_record_is_named(older_package, adapter, tmp_path):

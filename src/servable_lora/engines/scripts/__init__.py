@@ -1,0 +1,1 @@
+"""What the scripts of both engines use. It runs in their interpreters."""
