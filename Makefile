@@ -33,7 +33,7 @@ test-gpu:  ## The tests for one NVIDIA GPU, with the packages that $(PYTHON) has
 	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/devices -m gpu -rs
 
 sweep: $(READY) $(TRAINERS:%=.venvs/%/.ready) .venvs/fastchat/.ready  ## The long comparisons that `test` leaves out
-	$(BIN)/pytest -m sweep -rP --show-capture=stdout
+	$(BIN)/pytest -m sweep -rPsf --show-capture=stdout --numprocesses 2 --dist loadfile
 
 fuzz: .venvs/train/.ready  ## Damage every parsed input many times, in 2 GB and 20 minutes
 	FUZZ_ROUNDS=1000 prlimit --data=2000000000 timeout 20m $(BIN)/pytest tests/test_fuzz.py

@@ -70,6 +70,7 @@ def test_a_mount_of_object_storage(adapter, tmp_path, monkeypatch, merge):
 
 
 @pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.slow
 def test_what_a_killed_run_has_left_is_removed_by_the_next(adapter, tmp_path, exists):
     (out := tmp_path / "out").mkdir()
     if not exists:
@@ -94,6 +95,7 @@ def test_the_mark_of_a_killed_writer_is_named_and_later_removed(adapter, tmp_pat
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "adapter_model.bin", "tokenizer.json", "x.index.json", "latest"])
+@pytest.mark.slow
 def test_a_named_pipe_is_never_opened(adapter, tmp_path, name):
     (adapter.path / WEIGHTS).unlink()
     os.mkfifo(adapter.path / name)

@@ -29,6 +29,7 @@ def test_it_ends_with_a_command_that_a_shell_reads_back(adapter, base, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["-rf", "a\u00a0b", "a\u3000b", "tab\there", "new\nline\x1b[2J", "bytes\udcff"])
+@pytest.mark.slow
 def test_bash_runs_the_printed_commands_on_any_path(adapter, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(adapter.rename(".mlp.", "._orig_mod.mlp.").path, name)

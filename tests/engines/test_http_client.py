@@ -65,6 +65,7 @@ def test_the_timeout_is_for_all_of_an_adapter_s_requests(adapter, base, monkeypa
 
 @pytest.mark.parametrize("route", ["/version", "/v1/models", "/tokenize", "/v1/completions", "/v1/load_lora_adapter"])
 @pytest.mark.parametrize("form", ["json", "text", "status line", "success"])
+@pytest.mark.slow
 def test_an_echoed_key_reaches_no_report(adapter, base, monkeypatch, route, form):
     monkeypatch.setattr(reference, "_free_memory", lambda: 0)
     monkeypatch.setenv("VLLM_API_KEY", key := "sk-se/cret")

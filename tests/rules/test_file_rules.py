@@ -74,6 +74,7 @@ def test_weights_that_only_their_owner_may_read_get_a_note(adapter):
     ],
     ids=["alternatives", "optional", "many", "escaped backslash", "verbose"],
 )
+@pytest.mark.slow
 def test_patterns_that_would_take_long_are_not_checked(adapter, monkeypatch, patterns):
     monkeypatch.setattr("servable_lora.artifacts.patterns.MAX_SECONDS", 0.3)
     assert adapter.configure(rank_pattern=patterns).outcome() == ("inconclusive", "unchecked-file")
