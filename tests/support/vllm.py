@@ -89,6 +89,9 @@ class Engine:
 
 @contextlib.contextmanager
 def engine(argv, cwd, **variables):
+    """One thread makes a fork safe. Left to itself, every engine would bind its worker to the same core."""
+    variables = {"PYTHONPATH": str(systems.ROOT / "tests/support/vllm_site"), **variables}
+    variables |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     with serving(systems.python_of("vllm"), argv, cwd=cwd, log=cwd / "vllm.log", **variables) as server:
         assert json.loads(server.request("/version"))["version"].startswith(VERSION)
         yield Engine(server, argv[2])

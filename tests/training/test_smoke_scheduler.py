@@ -57,8 +57,9 @@ def test_results_reach_every_manifest_and_the_folders_keep_their_times(base, eng
 def test_an_update_that_the_files_do_not_hold_fails_and_leaves_latest(base, engine, tmp_path):
     class Rescales(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, model, **kwargs):
-            for module in model.modules() if state.global_step == 2 else ():
-                getattr(module, "scale_layer", float)(1.5)
+            for name, module in model.named_modules() if state.global_step == 2 else ():
+                if name.endswith("lora_B.default"):
+                    module.register_forward_hook(lambda _, given, out: 1.5 * out)
 
     callback = ServableLoRA(smoke=engine.url, export_dir=tmp_path / "export")
     tiny.trainer(tiny.lora_model(base), tmp_path, [Rescales(), callback]).train()
