@@ -1,7 +1,10 @@
 import ast
 import json
+import os
 import shlex
+import subprocess
 import sys
+import venv
 
 import pytest
 import torch
@@ -43,6 +46,26 @@ def test_nothing_is_served_if_one_is_broken_or_the_flags_spoil_it(adapter, tmp_p
 def test_what_is_not_checked_is_shown_and_not_run(adapter):
     code, argv, said = printed(adapter.configure(use_something_new=True).path)
     assert (code, argv, "vllm serve" in said) == (3, [], True)
+
+
+@pytest.mark.slow
+def test_a_vllm_on_the_path_is_checked_as_the_version_that_it_is(adapter, tmp_path):
+    venv.create(tmp_path / "tool")
+    (packages,) = tmp_path.glob("tool/lib/*/site-packages")
+    (packages / "vllm-0.31.0.dist-info").mkdir()
+    (packages / "vllm-0.31.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.31.0\n")
+    for script in (tmp_path / "tool/bin/vllm", tmp_path / "wrapper/vllm"):
+        script.parent.mkdir(exist_ok=True)
+        script.write_text('#!/bin/sh\necho started "$@"\n')
+        script.chmod(0o755)
+    (tmp_path / "vllm").symlink_to(tmp_path / "tool/bin/vllm")  # as pipx and uv install a command
+    for folder, words in [(tmp_path, "vLLM 0.31.0"), (tmp_path / "wrapper", "is not known")]:
+        command = [sys.executable, "-m", "servable_lora", "serve", adapter.path]
+        done = subprocess.run(
+            command, env=os.environ | {"PATH": str(folder)}, capture_output=True, text=True, check=True
+        )
+        assert done.stdout.startswith("started serve ")
+        assert words in " ".join(done.stderr.split())
 
 
 def test_adapters_that_cannot_share_a_server(base, adapter, tmp_path):

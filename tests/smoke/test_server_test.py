@@ -65,7 +65,7 @@ class TestWithoutAReference:
 
     def test_a_rank_that_this_server_rejects(self, base, engine, tmp_path):
         (finding,) = save_adapter(base, tmp_path, r=32).report(smoke=engine.url).findings
-        assert (finding.rule, "--max-lora-rank" in finding.remedy) == ("smoke-rejected", True)
+        assert (finding.rule, "--max-lora-rank 32" in finding.remedy) == ("smoke-rejected", True)
 
     @pytest.mark.parametrize(
         ("alter", "words"),

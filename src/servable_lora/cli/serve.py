@@ -1,10 +1,12 @@
 """`servable-lora serve`."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import shutil
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -20,6 +22,7 @@ from servable_lora.smoke.settings import find_python
 from servable_lora.text import shell_command
 
 if TYPE_CHECKING:
+    from servable_lora.engines.protocol import Installation
     from servable_lora.workflows.serving import ServePlan
 
 
@@ -59,7 +62,6 @@ def serve(
       servable-lora serve runs/pirate --print --format compose
       servable-lora serve runs/pirate --sglang 1.0.1 --print
     """
-    from servable_lora.smoke.children import find_installation
     from servable_lora.workflows.serving import NamedAdapter, plan_serving
 
     if form != "shell" and not only_print:
@@ -72,16 +74,10 @@ def serve(
     only_for_sglang = all(each.location.manifest and each.location.manifest.only_sglang for each in adapters)
     is_sglang = sglang or sglang_python or (only_for_sglang and not (vllm or vllm_python))
     key: EngineKey = "sglang" if is_sglang else "vllm"
-    python = sglang_python or vllm_python
+    installed = _find_engine(key, sglang_python or vllm_python, only_print=only_print)
+    if not (installed or only_print or vllm or sglang):
+        say(f"The version of the {key} on PATH is not known. Pass it with --{key}, or use --{key}-python.", always=True)
     with progress_bar() as progress:
-        installed = None
-        try:
-            installed = find_installation(find_python(python), key)
-        except NotRunError as error:
-            if python or not (only_print or shutil.which(key)):
-                raise UsageError(
-                    f"{error.detail} Pass a Python that has it with --{key}-python, or add --print."
-                ) from None
         target = TargetOptions.of(vllm, None, sglang)
         target = target.with_engine(target.of_engine(key))
         target = target.with_installation(installed) if installed else target
@@ -102,8 +98,25 @@ def serve(
     say(f"To use an adapter, a request must give {what} as its model:\n  {_request(found, key)}", always=True)
     if only_print:
         return
-    command = newest(key).command_in(installed, found.argv) if installed else list(found.argv)
-    os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
+    own = installed if installed and installed.python == find_python(sglang_python or vllm_python) else None
+    command = newest(key).command_in(own, found.argv) if own else list(found.argv)
+    os.execvpe(command[0], command, os.environ | (own.variables if own else {}))
+
+
+def _find_engine(key: EngineKey, python: str | None, *, only_print: bool) -> "Installation | None":
+    """In the given Python or this one. Otherwise the command on PATH is run, whose Python is usually beside it."""
+    from servable_lora.smoke.children import find_installation
+
+    try:
+        return find_installation(find_python(python), key)
+    except NotRunError as error:
+        if only_print and not python:
+            return None
+        if python or not (command := shutil.which(key)):
+            raise UsageError(f"{error.detail} Pass a Python that has it with --{key}-python, or add --print.") from None
+    with contextlib.suppress(NotRunError, UsageError):
+        return find_installation(find_python(Path(command).resolve().with_name("python")), key)
+    return None
 
 
 def _for_a_container(found: "ServePlan", form: str) -> str:

@@ -14,6 +14,7 @@ from servable_lora.errors import HttpError, NotRunError
 from servable_lora.rules.conventions import key_of
 from servable_lora.smoke import parity
 from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober
+from servable_lora.text import shell_command
 
 BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
 _SAMPLE = 32  # of the probe's tokens, enough to recognize an adapter that has been tested
@@ -168,6 +169,8 @@ def rejection(check: Check, error: str, evidence: Evidence) -> SmokeResult:
     if causes and causes[0].fault == "environment":
         return SmokeResult("not-run", causes[0].cause, causes[0].remedy)
     remedy = f"{causes[0].cause} {causes[0].remedy}" if causes else "The server's log has the traceback."
+    if "--max-lora-rank" in remedy:
+        remedy += f" This adapter needs {shell_command(check.target.required_flags([check]))}."
     return SmokeResult("rejected", f"{check.target.name} rejected the adapter: {error}.", remedy, evidence)
 
 
