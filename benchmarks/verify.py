@@ -11,6 +11,10 @@ from benchmarks.measure import medians, run, show, timed
 
 COMMAND = Path(sys.executable).with_name("servable-lora")
 SHA256 = "import hashlib, sys; [hashlib.file_digest(open(path, 'rb'), 'sha256') for path in sys.argv[1:]]"
+ON_ALL_CORES = (
+    "import concurrent.futures, hashlib, os, sys, numpy; pool = concurrent.futures.ThreadPoolExecutor(os.cpu_count());"
+    "list(pool.map(lambda path: hashlib.file_digest(open(path, 'rb'), 'sha256'), sys.argv[1:]))"
+)
 
 
 def llama(folder: Path, rank: int, **sizes: int) -> Path:
@@ -32,10 +36,11 @@ def large(folder: Path) -> None:
 def whole_run(folder: Path) -> None:
     adapter = llama(folder, 32, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
     copies = [shutil.copytree(adapter, folder / f"run/checkpoint-{step}") for step in range(10)]
-    sha256 = partial(run, sys.executable, "-c", SHA256, *(copy / "adapter_model.safetensors" for copy in copies))
-    ours, once = medians(partial(run, COMMAND, "verify", folder / "run"), sha256, rounds=7)
-    what = "Ten checkpoints of 170 MB"
-    show(what, f"{ours:.2f} s", f"{once:.2f} s for SHA-256", f"{ours / once:.2f} times", ours <= 0.7 * once)
+    files = [copy / "adapter_model.safetensors" for copy in copies]
+    hashes = (partial(run, sys.executable, "-c", script, *files) for script in (SHA256, ON_ALL_CORES))
+    ours, once, least = medians(partial(run, COMMAND, "verify", folder / "run"), *hashes, rounds=7)
+    baseline = f"{once:.2f} s for SHA-256, {least:.2f} s to import numpy and hash on all cores"
+    show("Ten checkpoints of 170 MB", f"{ours:.2f} s", baseline, f"{ours / once:.2f} times", ours <= 0.7 * once)
 
 
 def small(folder: Path) -> None:
