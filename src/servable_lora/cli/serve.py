@@ -74,13 +74,14 @@ def serve(
     only_for_sglang = all(each.location.manifest and each.location.manifest.only_sglang for each in adapters)
     is_sglang = sglang or sglang_python or (only_for_sglang and not (vllm or vllm_python))
     key: EngineKey = "sglang" if is_sglang else "vllm"
-    installed = _find_engine(key, sglang_python or vllm_python, only_print=only_print)
-    if not (installed or only_print or vllm or sglang):
+    installed = _in_python(key, sglang_python or vllm_python, only_print=only_print)
+    checked = installed or (None if only_print else _on_path(key))
+    if not (checked or only_print or vllm or sglang):
         say(f"The version of the {key} on PATH is not known. Pass it with --{key}, or use --{key}-python.", always=True)
     with progress_bar() as progress:
         target = TargetOptions.of(vllm, None, sglang)
         target = target.with_engine(target.of_engine(key))
-        target = target.with_installation(installed) if installed else target
+        target = target.with_installation(checked) if checked else target
         if form != "shell":  # the image is for GPUs
             target = target.with_engine(dataclasses.replace(target.each[0], is_cpu_build=False))
         naming = name_by_folder if form == "shell" else name_by_run
@@ -98,24 +99,29 @@ def serve(
     say(f"To use an adapter, a request must give {what} as its model:\n  {_request(found, key)}", always=True)
     if only_print:
         return
-    own = installed if installed and installed.python == find_python(sglang_python or vllm_python) else None
-    command = newest(key).command_in(own, found.argv) if own else list(found.argv)
-    os.execvpe(command[0], command, os.environ | (own.variables if own else {}))
+    command = newest(key).command_in(installed, found.argv) if installed else list(found.argv)
+    os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
 
 
-def _find_engine(key: EngineKey, python: str | None, *, only_print: bool) -> "Installation | None":
-    """In the given Python or this one. Otherwise the command on PATH is run, whose Python is usually beside it."""
+def _in_python(key: EngineKey, python: str | None, *, only_print: bool) -> "Installation | None":
+    """The engine in the given Python or this one. None if the command is only printed, or is run from PATH."""
     from servable_lora.smoke.children import find_installation
 
     try:
         return find_installation(find_python(python), key)
     except NotRunError as error:
-        if only_print and not python:
-            return None
-        if python or not (command := shutil.which(key)):
+        if python or not (only_print or shutil.which(key)):
             raise UsageError(f"{error.detail} Pass a Python that has it with --{key}-python, or add --print.") from None
-    with contextlib.suppress(NotRunError, UsageError):
-        return find_installation(find_python(Path(command).resolve().with_name("python")), key)
+    return None
+
+
+def _on_path(key: EngineKey) -> "Installation | None":
+    """The engine behind the command on PATH, whose Python is usually beside it."""
+    from servable_lora.smoke.children import find_installation
+
+    if command := shutil.which(key):
+        with contextlib.suppress(NotRunError, UsageError):
+            return find_installation(find_python(Path(command).resolve().with_name("python")), key)
     return None
 
 
