@@ -26,6 +26,10 @@ ENVIRONMENT = {
 START_SECONDS = 600
 
 
+class NotStartedError(RuntimeError):
+    pass
+
+
 @dataclass
 class Server:
     port: int
@@ -83,4 +87,4 @@ def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes], log: P
             server.request(server.health_route)
             return
         time.sleep(0.5)
-    raise RuntimeError(f"The server did not start. The end of {log}:\n{log.read_text()[-3000:]}")
+    raise NotStartedError(f"The server did not start. The end of {log}:\n{log.read_text()[-3000:]}")

@@ -11,7 +11,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from examples.cpu_vllm import Server, serving
+from examples.cpu_vllm import NotStartedError, Server, serving
+from servable_lora import verify
+from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines.diagnosis import explain_failure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM_VERSION = "0.32.0"
@@ -38,18 +41,29 @@ def main(vllm_python: Path) -> None:
 
     log = output.with_name("vllm.log")
     console.print(f"\nStarting vLLM {VLLM_VERSION} on the CPU, without an adapter. It takes a minute (log: {log})")
-    argv = json.loads((output / "servable_manifest.json").read_text())["serve"]["argv"]
+    try:
+        deploy_and_audit(console, vllm_python, output, log)
+    except NotStartedError:
+        text = log.read_text(errors="replace")
+        cause = explain_failure(DEFAULT_ENGINE.known_errors, "vLLM did not start", text, "See its log.")
+        sys.exit(f"{cause.detail}\n{cause.remedy}")
+    console.print(f"The server is stopped. The adapter is in {output}.")
+
+
+def deploy_and_audit(console: Console, vllm_python: Path, output: Path, log: Path) -> None:
+    argv = verify(output).adapters[-1].serve.argv
     with serving(vllm_python, argv[: argv.index("--lora-modules")], cwd=output, log=log) as server:
         url = f"http://127.0.0.1:{server.port}"
         run(console, "3/4", "deploy", output, "--to", url)
         show_answers(console, server, output.name)
         run(console, "4/4", "audit", url)
-    console.print(f"The server is stopped. The adapter is in {output}.")
 
 
 def run(console: Console, step: str, *words: object) -> None:
     console.rule(f"{step}  servable-lora {' '.join(map(str, words))}")
-    subprocess.run([sys.executable, "-m", "servable_lora", *map(str, words)], check=True)
+    done = subprocess.run([sys.executable, "-m", "servable_lora", *map(str, words)])
+    if done.returncode:  # the command has said why
+        sys.exit(done.returncode)
 
 
 def show_answers(console: Console, server: Server, name: str) -> None:

@@ -41,7 +41,6 @@ def train(model: str, output: str, *, steps: int = 12, vllm: str | None = None) 
             logging_steps=steps,
             learning_rate=5e-4,
             per_device_train_batch_size=4,
-            gradient_checkpointing=False,
             model_init_kwargs={"dtype": "bfloat16" if gpu else "float32"},
             bf16=gpu,
             use_cpu=not gpu,

@@ -13,13 +13,21 @@ import numpy as np
 
 from servable_lora.artifacts import keys, pooling
 from servable_lora.artifacts.adapter import holds_adapter
-from servable_lora.artifacts.base_model import BaseModel, describe, input_embedding, read_entries, read_folder
+from servable_lora.artifacts.base_model import (
+    BaseModel,
+    describe,
+    input_embedding,
+    read_entries,
+    read_folder,
+    weights_files,
+)
 from servable_lora.artifacts.fingerprint import VALUES
 from servable_lora.errors import ReadError
 from servable_lora.formats import tokenizer_files
 from servable_lora.formats.scanning import Tensor
+from servable_lora.formats.small_files import read_object
 from servable_lora.formats.stored import FLOAT_BYTES, Values, as_values, read_start
-from servable_lora.storage import hub
+from servable_lora.storage import hub, modelscope
 from servable_lora.text import some
 
 _HUB_READS = 64  # each is a request
@@ -41,15 +49,34 @@ def local_folder(name: str, revision: str | None) -> Path | None:
     return hub.cached(name, revision, "config.json")
 
 
+def whole_snapshot(base: BaseModel) -> Path | None:
+    """The snapshot of a model from the Hub, if the cache has every file that a server needs to start on it."""
+    folder = hub.cached(base.id, base.revision, "config.json") if base.revision else None
+    if folder is None:
+        return None
+    try:
+        is_multimodal = not read_object(folder / "config.json").keys().isdisjoint({"vision_config", "audio_config"})
+        has_weights = bool(weights_files(folder))
+    except ReadError:
+        return None
+    needed = [("tokenizer_config.json",), tokenizer_files.VOCABULARIES]
+    if is_multimodal:
+        needed.append(("preprocessor_config.json", "processor_config.json"))
+    has_other_files = all(any((folder / name).is_file() for name in names) for names in needed)
+    return folder.absolute() if has_weights and has_other_files else None
+
+
 def may_exist(name: str) -> bool:
     """Whether `find_base` has anywhere to look for it."""
-    return os.path.isdir(name) or hub.is_id(name) or bool(_SNAPSHOT.search(name.replace("\\", "/")))  # noqa: PTH112
+    if os.path.isdir(name) or hub.is_id(name):  # noqa: PTH112
+        return True
+    return bool(_SNAPSHOT.search(name.replace("\\", "/")) or modelscope.cached(name))
 
 
 def has_same_name(one: str, other: str) -> bool:
     """Whether two folders or Hub ids end in the same name of a model."""
     names = (re.sub(r"/snapshots/\w+/?$", "", name).lower().rstrip("/") for name in (one, other))
-    return len({re.split("/|--", name)[-1] for name in names}) == 1
+    return len({modelscope.with_dots(re.split("/|--", name)[-1]) for name in names}) == 1
 
 
 def read_local(name: str, revision: str | None) -> BaseModel | None:
@@ -90,13 +117,17 @@ def _only_weights(name: str, cache: Path | None) -> Path | None:
 
 
 def find_base(name: str, revision: str | None, recorded: BaseModel | None) -> BaseModel:
-    """The model as this machine has it, else as a manifest recorded it, else as the Hub describes it."""
+    """The model as a folder or a cache here has it, else as a manifest recorded it, else as the Hub describes it."""
     if (elsewhere := _SNAPSHOT.search(name.replace("\\", "/"))) and local_folder(name, None) is None:
         name, revision = elsewhere[1].replace("--", "/"), elsewhere[2]  # another machine's cache
         recorded = recorded and msgspec.structs.replace(recorded, id=name, revision=revision)
     local = read_local(name, revision := as_revision(revision))
     if local and local.modules and (recorded is None or local.has_all_shapes):
         return local
+    # A commit is the Hub's, and ModelScope's copy of the model may be of another.
+    mirrored = None if revision or os.path.isdir(name) else modelscope.cached(name)  # noqa: PTH112
+    if mirrored and weights_files(mirrored):
+        return read_folder(mirrored, str(mirrored))
     if recorded:
         return recorded
     if local and local.revision is None:

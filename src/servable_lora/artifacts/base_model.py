@@ -75,13 +75,18 @@ def read_folder(folder: Path, name: str, revision: str | None = None) -> BaseMod
 
 def read_entries(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the model's weights. Empty unless they are all there."""
+    return {key: entry for file in weights_files(folder) for key, entry in read_header(file).items()}
+
+
+def weights_files(folder: Path) -> list[Path]:
+    """The files of the model's weights. Empty unless they are all there."""
     for file in MODEL_FILES:
         index = folder / f"{file}.index.json"
         shards = read_object(index).get("weight_map") if index.is_file() else None
         names = {Path(str(name)).name for name in shards.values()} if isinstance(shards, dict) else {file}
         if all((folder / name).is_file() for name in names):
-            return {key: entry for name in sorted(names) for key, entry in read_header(folder / name).items()}
-    return {}
+            return [folder / name for name in sorted(names)]
+    return []
 
 
 def input_embedding(names: Mapping[str, object]) -> str | None:

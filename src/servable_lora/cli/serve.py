@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -62,6 +61,7 @@ def serve(
       servable-lora serve runs/pirate --print --format compose
       servable-lora serve runs/pirate --sglang 1.0.1 --print
     """
+    from servable_lora.cli.foreground import run_server
     from servable_lora.workflows.serving import NamedAdapter, plan_serving
 
     if form != "shell" and not only_print:
@@ -100,7 +100,7 @@ def serve(
     if only_print:
         return
     command = newest(key).command_in(installed, found.argv) if installed else list(found.argv)
-    os.execvpe(command[0], command, os.environ | (installed.variables if installed else {}))
+    sys.exit(run_server(newest(key), command, installed.variables if installed else {}))
 
 
 def _in_python(key: EngineKey, python: str | None, *, only_print: bool) -> "Installation | None":

@@ -50,5 +50,33 @@ def explain_failure(
     """`what` went wrong, for the reason that the log gives. `otherwise` is the remedy for an unknown reason."""
     if causes := diagnose(known, log.encode(errors="replace")):
         return NotRunError(f"{what}. {causes[0].cause}", causes[0].remedy)
-    errors = [line for line in re.findall(r"\b\w*(?:Error|error|Exception): .*", log) if "See root cause" not in line]
-    return NotRunError(f"{what}{f' ({errors[-1][:300]})' if errors else ''}.", otherwise)
+    error = last_error(log)
+    return NotRunError(f"{what} ({error})." if error else f"{what}.", otherwise)
+
+
+def last_error(log: str) -> str | None:
+    """The last exception in a log, apart from one that only points to another or that a warning quotes."""
+    for line in reversed(log.splitlines()):
+        error = re.search(r"\b\w*(?:Error|error|Exception): .*", line)
+        if error and "See root cause" not in line and " WARNING " not in line:
+            return error[0][:300].rstrip(". ")
+    return None
+
+
+BASE_MODEL_ERRORS = (
+    KnownError(
+        "unknown-revision",
+        "environment",
+        ("RevisionNotFoundError", "is not a valid git identifier"),
+        "The Hub does not know the base model's revision. Many mirrors know only branch names, and no commits.",
+        "Get the model with `hf download`. `servable-lora serve` then starts the server on its folder in the cache.",
+    ),
+    KnownError(
+        "unreachable-hub",
+        "environment",
+        ("LocalEntryNotFoundError", "We couldn't connect to"),
+        "A file of the base model is not in the Hub cache, and the Hub or its mirror cannot be reached.",
+        "Check HF_ENDPOINT and HF_HUB_OFFLINE, or copy the model to this machine and pass its folder with --base.",
+    ),
+)
+"""Those that every engine gives in the same words, since they come from the Hub's client."""

@@ -187,7 +187,8 @@ class Engine(Target, Protocol):
         """What one server needs for all of these adapters, apart from their tokenizers and chat templates."""
 
     def secret_flags(self, args: Sequence[str]) -> list[str]: ...
-    def serve_command(self, adapters: Sequence[ServedAdapter]) -> list[str]: ...
+    def serve_command(self, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
+        """A `portable` command is for another machine, and names no folder in this one's Hub cache."""
 
     def container(self, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container: ...
 

@@ -15,8 +15,8 @@ from servable_lora.formats.small_files import decode_object, read_small, refuse_
 
 TEMPLATE_FILE = "chat_template.jinja"
 SMALL_FILES = ("tokenizer_config.json", TEMPLATE_FILE, "chat_template.json")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-FILES = (*SMALL_FILES, *_VOCABULARIES, "merges.txt", "special_tokens_map.json", "added_tokens.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+FILES = (*SMALL_FILES, *VOCABULARIES, "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,11 @@ class _File(msgspec.Struct):
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder has none."""
-    present = [name for name in (*SMALL_FILES, *_VOCABULARIES) if os.path.lexists(folder / name)]
+    present = [name for name in (*SMALL_FILES, *VOCABULARIES) if os.path.lexists(folder / name)]
     if not present:
         return None
     files, errors, sha256 = dict.fromkeys(FILES, _File()), [], None
-    for name in (name for name in present if name not in _VOCABULARIES[1:] or "tokenizer.json" not in present):
+    for name in (name for name in present if name not in VOCABULARIES[1:] or "tokenizer.json" not in present):
         try:
             files[name] = _decode(name, raw := read_small(folder / name))
             sha256 = hashlib.sha256(raw).hexdigest() if name == "tokenizer.json" else sha256
@@ -89,7 +89,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         eos_token=special.get("eos_token"),
         templates=tuple(dict.fromkeys(map(template_digest, texts))),
         has_template_file=bool(files[TEMPLATE_FILE].template),
-        has_vocabulary=any(name in present for name in _VOCABULARIES),
+        has_vocabulary=any(name in present for name in VOCABULARIES),
         template=next(iter(texts), None),
         special_tokens=special,
         error=next(iter(errors), None),

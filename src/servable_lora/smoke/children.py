@@ -27,6 +27,11 @@ _TRAINER_VARIABLES = re.compile(
 _LOCAL_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
+def watched(command: Sequence[str]) -> list[str]:
+    """A command that runs this one, and ends it if we are killed. Start it in a new session."""
+    return [sys.executable, "-I", "-S", str(SCRIPTS / "watchdog.py"), str(os.getpid()), *command]
+
+
 class Child:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         environment = {name: value for name, value in os.environ.items() if not _TRAINER_VARIABLES.fullmatch(name)}
@@ -34,7 +39,7 @@ class Child:
             environment = {name: environment[name] for name in environment.keys() - {"PYTHONPATH", "PYTHONHOME"}}
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `stop` closes it
         self.process = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(SCRIPTS / "watchdog.py"), str(os.getpid()), *command],
+            watched(command),
             env={**environment, **_LOCAL_ONLY, **(variables or {})},
             stdin=subprocess.DEVNULL,
             stdout=self._log,

@@ -27,7 +27,7 @@ class LocalServer:
         *,
         only_idle_gpus: bool,
     ) -> None:
-        self.engine, self.base_id = engine, base.id
+        self.engine, self.base = engine, (base.id, base.revision)
         port, key, choice, variables = _free_port(), secrets.token_urlsafe(), None, {}
         if not installation.is_cpu_build:
             choice = choose_gpus(engine, installation, base, smoke, seconds_left(), only_idle=only_idle_gpus)

@@ -204,7 +204,8 @@ class SmokeTester:
     def _running_server(self, engine: Engine, check: Check) -> LocalServer:
         base, local = check.base, self._local
         assert base is not None
-        is_same = local and (local.base_id, local.engine.name, local.engine.args) == (base.id, engine.name, engine.args)
+        wanted = ((base.id, base.revision), engine.name, engine.args)
+        is_same = local and (local.base, local.engine.name, local.engine.args) == wanted
         if local and is_same and local.client.is_healthy():
             return local
         self._stop_server()

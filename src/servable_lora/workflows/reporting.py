@@ -79,8 +79,8 @@ def _checks(check: Check) -> Checks:
 
 
 def serve_command(check: Check, path: str | None = None) -> Serve:
-    """`path` is how the command reaches the adapter, if not by its absolute path."""
-    return Serve(tuple(check.target.serve_command([as_served(check, path=path)])))
+    """A manifest gives the `path` from its own folder, and gets a command that works on any machine."""
+    return Serve(tuple(check.target.serve_command([as_served(check, path=path)], portable=path is not None)))
 
 
 def as_served(

@@ -8,6 +8,7 @@ from typing import Any
 
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
+from servable_lora.engines.base_location import base_and_flags
 from servable_lora.engines.command_line import with_entries, without
 from servable_lora.engines.mounts import with_mounts
 from servable_lora.engines.overrides import needs_bfloat16
@@ -82,7 +83,7 @@ def merged_dtype(sglang: SglangTarget, check: CheckInput[Target]) -> str | None:
     return "bfloat16" if written == "float32" and (sglang.flags or is_enough) else written
 
 
-def serve_command(sglang: SglangTarget, adapters: Sequence[ServedAdapter]) -> list[str]:
+def serve_command(sglang: SglangTarget, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
     """With the given server's flags, or else with those that the first adapter needs."""
     (check, _, path), flags = adapters[0], sglang.flags
     argv = list(flags.argv if flags else ())
@@ -95,10 +96,9 @@ def serve_command(sglang: SglangTarget, adapters: Sequence[ServedAdapter]) -> li
         argv = required_flags(sglang, [check])
         for flag, inner in {need.flag: need.path for need in check.prompt_needs if need.path}.items():
             argv += sglang.prompt_flag(flag, path if inner == "." else f"{path}/{inner}")
-    if check.base.revision and "--revision" not in argv:
-        argv = ["--revision", check.base.revision, *argv]
+    model, argv = base_and_flags(check.base, argv, portable=portable)
     entries = [_entry(each) for each in adapters if (each.name, each.path) not in (flags.adapters if flags else ())]
-    return ["sglang", "serve", "--model-path", check.base.id, *with_entries(argv, "--lora-paths", entries)]
+    return ["sglang", "serve", "--model-path", model, *with_entries(argv, "--lora-paths", entries)]
 
 
 def _entry(adapter: ServedAdapter) -> str:
@@ -122,7 +122,7 @@ def container(sglang: SglangTarget, adapters: Sequence[ServedAdapter], secret_fl
             f"SGLang takes {secret_flags[0]} on its command line, and the file would show it. Leave it out, and add it "
             "where you keep your secrets."
         )
-    _, _, _, model, *argv = serve_command(sglang, adapters)
+    _, _, _, model, *argv = serve_command(sglang, adapters, portable=True)
     paths = [model, *(each.path for each in adapters), *(path for _, path in flags.adapters)]
     argv, volumes = with_mounts(argv, _READ_FILES, paths)
     port, scheme = flags.number("--port") or sglang.default_port, "https" if flags.has("--ssl-certfile") else "http"

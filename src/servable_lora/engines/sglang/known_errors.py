@@ -1,12 +1,13 @@
 """What SGLang logs when LoRA fails, with the cause and the remedy."""
 
-from servable_lora.engines.diagnosis import KnownError
+from servable_lora.engines.diagnosis import BASE_MODEL_ERRORS, KnownError
 
 _VERIFY = "Run `servable-lora verify --sglang VERSION` on the adapter."
 _FIX = "`servable-lora fix --sglang VERSION` writes a form that SGLang serves."
 _SIZES = "Sizes of tensors must match except in dimension"
 
 KNOWN_ERRORS = (
+    *BASE_MODEL_ERRORS,
     KnownError(
         "sglang-buffer-shape",
         "adapter",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.base_location import base_and_flags
 from servable_lora.engines.command_line import without
 from servable_lora.engines.protocol import GpuChoice, Installation, Launch
 from servable_lora.engines.sglang import command
@@ -38,13 +39,13 @@ _SLOTS = 8  # the default of --max-device-loras
 
 def flags_for(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
     """The adapters are loaded after the start, so the server cannot take their rank and modules from them."""
-    base, flags = checks[0].base, sglang.flags
+    flags = sglang.flags
     argv = list(flags.argv) if flags else command.required_flags(sglang, checks)
     if flags:
         argv += ["--enable-lora"]
         argv += [] if flags.max_lora_rank else ["--max-lora-rank", str(max(check.config.r for check in checks))]
         argv += [] if flags.target_modules else ["--lora-target-modules", *command.target_words(sglang, checks)]
-    return argv + (["--revision", base.revision] if base and base.revision and "--revision" not in argv else [])
+    return argv
 
 
 def lora_bytes(sglang: SglangTarget, base: BaseModel) -> int:
@@ -70,4 +71,5 @@ def launch(
         argv += ["--mem-fraction-static", str(gpus.share)]
     script = Path(__file__).parent / "scripts/private_server.py"
     in_float32 = flags.dtype == "float32" or (gpus is None and flags.dtype == "auto")
-    return Launch([installation.python, str(script), "--model-path", base.id, *argv], variables, in_float32)
+    model, argv = base_and_flags(base, argv, portable=False)
+    return Launch([installation.python, str(script), "--model-path", model, *argv], variables, in_float32)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.engines.base_location import base_and_flags
 from servable_lora.engines.command_line import with_entries, without
 from servable_lora.engines.overrides import needs_bfloat16
 from servable_lora.engines.protocol import Installation, ServedAdapter
@@ -41,7 +42,7 @@ def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> li
     return flags + pooling_flags.required(vllm, checks)
 
 
-def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter]) -> list[str]:
+def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
     """With the given server's flags, or else with those that the first adapter needs."""
     check, _, path = adapters[0]
     argv = list(vllm.flags.argv if vllm.flags else ())
@@ -54,11 +55,10 @@ def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter]) -> list[s
         argv = required_flags(vllm, [check])
         for flag, inner in {need.flag: need.path for need in check.prompt_needs if need.path}.items():
             argv += [flag, path if inner == "." else f"{path}/{inner}"]
-    if check.base.revision and "--revision" not in argv:
-        argv = ["--revision", check.base.revision, *argv]
+    model, argv = base_and_flags(check.base, argv, portable=portable)
     listed = vllm.flags.served_names if vllm.flags else []
     entries = [_entry(a, "--enable-mixed-moe-lora-format" in argv) for a in adapters if (a.name, a.path) not in listed]
-    return ["vllm", "serve", check.base.id, *with_entries(argv, "--lora-modules", entries)]
+    return ["vllm", "serve", model, *with_entries(argv, "--lora-modules", entries)]
 
 
 def _entry(adapter: ServedAdapter, mixed: bool) -> str:

@@ -27,7 +27,7 @@ def container(vllm: VllmTarget, adapters: Sequence[ServedAdapter], secret_flags:
         raise UsageError("A container's readiness probe needs a port. Leave out --uds and --headless.")
     if relative := next((path for _, path in flags.served_names if os.path.exists(path) and path[0] != "/"), None):  # noqa: PTH110
         raise UsageError(f"{relative} in --lora-modules must be an absolute path, to be mounted in a container.")
-    _, _, model, *argv = serve_command(vllm, adapters)
+    _, _, model, *argv = serve_command(vllm, adapters, portable=True)
     paths = [model, *(each.path for each in adapters), *(path for _, path in flags.served_names)]
     argv, volumes = with_mounts(argv, _READ_FILES, paths)
     port, scheme = flags.number("--port") or 8000, "https" if flags.has("--ssl-certfile") else "http"

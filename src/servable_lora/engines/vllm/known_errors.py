@@ -1,12 +1,13 @@
 """The errors that vLLM is known to give with LoRA, and the cause of each."""
 
-from servable_lora.engines.diagnosis import KnownError
+from servable_lora.engines.diagnosis import BASE_MODEL_ERRORS, KnownError
 
 _VERIFY = "Run `servable-lora verify ADAPTER`"
 _FIX = "Run `servable-lora fix ADAPTER --out fixed`"
 _DOCTOR = "`servable-lora doctor` checks this"
 
 KNOWN_ERRORS = [
+    *BASE_MODEL_ERRORS,
     KnownError(
         "libcuda",
         "environment",

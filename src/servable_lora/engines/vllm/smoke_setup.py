@@ -6,6 +6,7 @@ from pathlib import Path
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.base_location import base_and_flags
 from servable_lora.engines.command_line import without
 from servable_lora.engines.protocol import GpuChoice, Installation, Launch
 from servable_lora.engines.vllm import command
@@ -28,10 +29,8 @@ _VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ALL
 
 
 def flags_for(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
-    base, layout = checks[0].base, checks[0].layers.layout
+    layout = checks[0].layers.layout
     argv = list(vllm.flags.argv) if vllm.flags else command.required_flags(vllm, checks)
-    if base and base.revision and "--revision" not in argv:
-        argv += ["--revision", base.revision]
     on_towers = any(keys.is_tower(pair.module) for check in checks for pair in check.adapter.pairs)
     if layout and layout.text_prefix and not (on_towers or "--enable-tower-connector-lora" in argv or vllm.flags):
         argv += ["--language-model-only"]
@@ -62,8 +61,9 @@ def launch(
             argv += ["--tensor-parallel-size", str(len(gpus.numbers) or 1)]
         argv += ["--gpu-memory-utilization", str(gpus.share)]
     in_float32 = flags.dtype == "float32" or (gpus is None and flags.dtype == "auto")
+    model, argv = base_and_flags(base, argv, portable=False)
     return Launch(
-        command.command_in(installation, ["vllm", "serve", base.id, *argv]),
+        command.command_in(installation, ["vllm", "serve", model, *argv]),
         {**_VARIABLES, **installation.variables, "VLLM_API_KEY": key},
         in_float32,
     )

@@ -13,11 +13,12 @@ import sys
 
 
 def main(parent: str, *command: str) -> int:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # it is sent to the whole group, and the command may need a while
     process = subprocess.Popen(command)
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # the command may need a while to end
     while os.getppid() == int(parent):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.wait(0.2)
+            status = process.wait(0.2)
+            return status if status >= 0 else 128 - status  # as a shell reports a signal
     os.killpg(0, signal.SIGTERM)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(10)
