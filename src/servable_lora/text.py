@@ -1,4 +1,4 @@
-"""Small helpers for the wording of messages."""
+"""Small helpers for text, and for the wording of messages."""
 
 import os
 import shlex
@@ -14,6 +14,10 @@ def some(names: Sequence[str], limit: int = 3) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def common_start(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071 - these are no paths
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:

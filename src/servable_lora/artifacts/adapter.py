@@ -92,6 +92,8 @@ class Adapter:
     """Why the folder as a whole cannot be checked."""
     fields: dict[str, Any] = field(default_factory=dict)
     """The config as it is written."""
+    erased: tuple[str, ...] = ()
+    """The tensors that have lost values. Empty if the file is known to be as it was saved."""
 
     @cached_property
     def pairs(self) -> list[LoraPair]:
@@ -112,6 +114,11 @@ class Adapter:
     def zero_pairs(self) -> dict[tuple[str, str], LoraPair]:
         """The pairs that do not change the model, by their keys."""
         return {p.keys: p for p in self.pairs if 0 in (p.a.max_abs, p.b.max_abs, self.lora.scale(p.module))}
+
+    @property
+    def has_zero_update(self) -> bool:
+        """Whether it has LoRA weights, and none of them changes the model."""
+        return bool(self.pairs) and len(self.zero_pairs) == len(self.pairs)
 
     @cached_property
     def beyond_float16(self) -> list[str]:
@@ -196,6 +203,7 @@ def read_back(folder: Path, also: Iterable[str]) -> Adapter:
     for error in adapter.errors.values():
         if isinstance(error, SystemReadError):
             raise OSError(error)
+    adapter.erased = ()  # the zeros of a file that has just been written are its values
     return adapter
 
 
@@ -211,6 +219,7 @@ def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | Non
         adapter.config = parse_config(adapter.fields)
     elif name in WEIGHTS_FILES:
         adapter.tensors, adapter.files[name] = scan(path, progress)
+        adapter.erased = tuple(key for key, tensor in adapter.tensors.items() if tensor.is_erased)
     else:
         adapter.files[name] = digest(path)
 

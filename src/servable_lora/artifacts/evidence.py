@@ -9,7 +9,7 @@ Evidence = Literal["static", "loader", "effect", "parity"]
 Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "other-prompt", "not-run"]
 Output = Literal["generate", "classify", "embed"]
 MOSTLY_KEPT = 0.9
-"""The share of an update that must survive rounding, or there is a warning."""
+"""The share of an update that must survive rounding for a merged model to be servable."""
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True):
@@ -124,3 +124,5 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the saved `alpha_pattern` gives some module another alpha than the live one did."""
     other_scales: dict[str, float] = {}
     """The first few modules that the live model scaled otherwise than the saved config does, with the live scale."""
+    keeps_all_checkpoints: bool = False
+    """Whether the trainer is known to delete none, because it has no `save_total_limit`."""

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.formats.chat_templates import CONVERSATIONS, PLAIN, WITH_TOOLS
 from servable_lora.formats.tokenizer_files import TEMPLATE_FILE, Tokenizer
 
 SERVING_FOLDER = "servable"
@@ -50,6 +51,32 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     stop_token_id: int | None = None
     data_has_tools: bool = False
     """Whether the training data is known to have a column of tools."""
+    template_name: str | None = None
+    """The framework's name for its template."""
+    in_data: dict[str, bool | None] = {}
+    """Whether the training data has each kind of conversation, where that matters. Null if it could not be read."""
+    has_own_splitting: bool = False
+    """Whether only the written tokenizer splits a prompt as training did, although the base model's has its tokens."""
+
+    @property
+    def template_in_words(self) -> str:
+        framework = {"llamafactory": "LLaMA-Factory", "ms-swift": "ms-swift"}.get(self.source)
+        if framework is None:
+            return "training's chat template"
+        return f"{framework}'s template {self.template_name or ''}".rstrip()
+
+    @property
+    def lacks_template(self) -> bool:
+        """Whether no template was found even for plain conversations."""
+        return self.base_template_agrees is False and "--chat-template" not in self.flags
+
+    def data_has(self, conversation: str) -> bool | None:
+        """Whether training had conversations of this kind. None if its data could not be read."""
+        if conversation in self.in_data:
+            return self.in_data[conversation]
+        if conversation in WITH_TOOLS:
+            return self.data_has_tools
+        return conversation in PLAIN or conversation not in CONVERSATIONS  # the user's own chats are like the data
 
 
 def ids_digest(ids: Sequence[int]) -> str:
@@ -77,6 +104,12 @@ class PromptComparison(NamedTuple):
     differences: tuple[tuple[PromptFlag, str], ...] = ()
     """Each with the flag that decides it."""
     unchecked: tuple[str, ...] = ()
+    syntax_error: str | None = None
+    """In the chat template that the server would get."""
+    scoring_template: str | None = None
+    """For a model that scores the token before a final EOS: the server's template without that EOS, if it has one."""
+    appends_eos: bool = False
+    """For such a model, whether the server's tokenizer ends every text with EOS."""
 
 
 class PromptNeed(NamedTuple):
@@ -92,8 +125,8 @@ def prompt_needs(
     """From the record of training. Without one, from the tokenizer files beside the adapter."""
     if recorded:
         reasons = {
-            "--tokenizer": "Training's tokenizer has other tokens than the base model's.",
-            "--chat-template": "The base model's chat template gives other tokens than training used.",
+            "--tokenizer": "The base model's tokenizer would not give the tokens that training used.",
+            "--chat-template": f"The base model's chat template gives other tokens than {recorded.template_in_words}.",
             "--generation-config": f"Training ended answers with {recorded.stop_token}, and the base model does not.",
         }
         return tuple(PromptNeed(flag, FLAG_PATHS[flag], reasons[flag]) for flag in recorded.flags)

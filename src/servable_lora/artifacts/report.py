@@ -17,6 +17,13 @@ class Serve(msgspec.Struct, frozen=True):
     argv: tuple[str, ...]
 
 
+class Request(msgspec.Struct, frozen=True):
+    """A request of the kind for which the verdict holds."""
+
+    route: str
+    body: dict[str, Any]
+
+
 class Checks(msgspec.Struct, frozen=True):
     """What stands behind a verdict. docs/verify.md explains each name."""
 
@@ -55,6 +62,8 @@ class AdapterReport(msgspec.Struct, frozen=True):
     engine: str = "vllm"
     checks: Checks = Checks()
     server: OnServer | None = None
+    request: Request | None = None
+    """None unless the adapter is servable."""
 
 
 class Report(msgspec.Struct, frozen=True):

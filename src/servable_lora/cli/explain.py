@@ -37,7 +37,8 @@ def explain(what: str) -> None:
     if rules := rules_by_name().get(what):
         render_rule(rules)
         return
-    known = [error for engine in reversed(all_engines()) for error in engine.known_errors]  # SGLang's are the narrower
+    engines = reversed(all_engines())  # SGLang's errors are the narrower
+    known = list(dict.fromkeys(error for engine in engines for error in engine.known_errors))
     try:
         with click.open_file(what, "rb") as log:
             causes = diagnose(known, iter(partial(log.read, 1 << 20), b""))

@@ -35,7 +35,9 @@ class _SeveralAfterStack(click.Command):
 @options.sglang
 @options.sglang_args
 @click.option("--merge", is_flag=True, help="Write a full model instead of an adapter.")
-@click.option("--dtype", metavar="TYPE", help="The merged model's type, such as float32. Default: the base model's.")
+@click.option(
+    "--dtype", metavar="TYPE", help="The merged model's type, such as bfloat16. Default: one that keeps the update."
+)
 @click.option("--stack", type=PATH, metavar="EARLIER...", multiple=True, help="Adapters merged before this training.")
 @options.as_json
 @click.option("--shards", type=PATH, metavar="DIR", help="A DeepSpeed or FSDP checkpoint of the same step.")

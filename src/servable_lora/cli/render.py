@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
+from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report, Request
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.rules import Rule
 from servable_lora.text import count, printable, shell_command, some
+from servable_lora.workflows.example_request import CHAT_ROUTE
 
 if TYPE_CHECKING:
     from servable_lora.smoke.host_checks import Check
@@ -70,11 +71,19 @@ def render_next_steps(report: Report) -> None:
     _repair(console, [row for row in rows[::-1] if row.path == last.path], "it" if is_alone else printable(last.path))
     for row in {row.engine: row for row in rows if row.serve}.values():
         assert row.serve is not None
-        _command(console, f"Serve {'it' if is_alone else printable(row.path)} with:", argv := row.serve.argv)
-        if row.engine == "sglang" and "--lora-paths" in argv:
-            base = argv[argv.index("--served-model-name" if "--served-model-name" in argv else "--model-path") + 1]
-            model = printable(f"{base}:{argv[argv.index('--lora-paths') + 1].partition('=')[0]}")
-            console.print(f'A request must have "model": "{model}". Otherwise the base model answers.', soft_wrap=True)
+        _command(console, f"Serve {'it' if is_alone else printable(row.path)} with:", row.serve.argv)
+        if row.request:
+            _request_hint(console, row.request, row.engine)
+
+
+def _request_hint(console: Console, request: Request, engine: str) -> None:
+    """Say how to use the adapter, if a chat request with its name would not do."""
+    if request.route != CHAT_ROUTE:
+        body = printable(json.dumps(request.body, ensure_ascii=False))
+        console.print(f"Send requests to {request.route}, in this form: {body}", soft_wrap=True)
+    if engine == "sglang" and ":" in request.body["model"]:
+        model = printable(request.body["model"])
+        console.print(f'A request must have "model": "{model}". Otherwise the base model answers.', soft_wrap=True)
 
 
 def render_deployment(report: Report) -> None:

@@ -139,6 +139,6 @@ def _for_a_container(found: "ServePlan", form: str) -> str:
 def _request(found: "ServePlan", key: str) -> str:
     usual = conventions(newest(key)).default_port
     port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else usual
-    body = json.dumps({"model": found.models[0], "messages": [{"role": "user", "content": "Hello"}]})
-    url = f"http://127.0.0.1:{port}/v1/chat/completions"
-    return shell_command(["curl", url, "-H", "Content-Type: application/json", "-d", body])
+    request = found.requests[0]
+    url = f"http://127.0.0.1:{port}{request.route}"
+    return shell_command(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(request.body)])

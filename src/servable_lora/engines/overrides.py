@@ -3,6 +3,7 @@
 from typing import Any
 
 from servable_lora.artifacts import model_config
+from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.rules import CheckInput, Target
 
 
@@ -17,3 +18,10 @@ def compare_overrides(check: CheckInput[Target], given: dict[str, Any]) -> tuple
 
 def needs_bfloat16(check: CheckInput[Target]) -> bool:
     return bool(check.adapter.beyond_float16) and not (check.base and check.base.dtype == "bfloat16")
+
+
+def precision_flags(check: CheckInput[Target]) -> list[str]:
+    """For a merged model. Left to itself, a server rounds float32 weights to 16 bits."""
+    is_wide = check.base is not None and check.base.dtype == "float32"
+    loses_update = any(check.kept_by_dtype.get(dtype, 1) < MOSTLY_KEPT for dtype in ("bfloat16", "float16"))
+    return ["--dtype", "float32"] if is_wide and loses_update else []

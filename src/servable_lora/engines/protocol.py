@@ -140,8 +140,13 @@ class Server(Protocol):
     def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
         """Of each token after the first. `with_head_lora` asks in a way that shows LoRA on `lm_head` too."""
 
-    def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
-        """Each text's scores, as the head gives them, or its vector."""
+    def pooled(
+        self, model: str, task: Output, texts: Sequence[Sequence[int]], *, activation: bool | None = False
+    ) -> list[list[float]]:
+        """Each text's scores or its vector, by default as the model gives them.
+
+        `activation` is for a softmax over the scores, or for normalizing the vector. None leaves that to the server.
+        """
 
 
 class Engine(Target, Protocol):

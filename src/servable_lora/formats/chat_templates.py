@@ -2,10 +2,11 @@
 
 import functools
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from servable_lora.errors import UncheckedError, UsageError
 
@@ -28,10 +29,29 @@ _TOOL = {
 }
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"sum": "2+2"}}}
 
+_SEARCH = {
+    "name": "search",
+    "description": 'Look up a "word", such as café.',
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "words": {"type": "array", "description": "What to look up.", "items": {"type": "string"}},
+            "source": {"type": "string", "description": "Where to look.", "enum": ["books", "news"]},
+            "exact": {"type": "boolean", "description": "Whether case matters."},
+        },
+        "required": ["words"],
+    },
+}
+_SEARCH_CALL = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "search", "arguments": {"words": ["café", "two"], "exact": True}},
+}
+_SYSTEM = {"role": "system", "content": "Answer briefly."}
 CONVERSATIONS: dict[str, Chat] = {  # manifests hold their token ids in this order, so a new one goes last
     "one question": {"messages": [QUESTION]},
     "two turns": {"messages": [QUESTION, ANSWER, _NEXT]},
-    "a system turn": {"messages": [{"role": "system", "content": "Answer briefly."}, QUESTION]},
+    "a system turn": {"messages": [_SYSTEM, QUESTION]},
     "tools": {
         "messages": [
             QUESTION,
@@ -49,9 +69,21 @@ CONVERSATIONS: dict[str, Chat] = {  # manifests hold their token ids in this ord
             QUESTION,
         ]
     },
+    "several tools": {
+        "messages": [
+            _SYSTEM,
+            QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [_SEARCH_CALL]},
+            {"role": "tool", "content": "Nothing", "tool_call_id": _SEARCH_CALL["id"]},
+            ANSWER,
+            _NEXT,
+        ],
+        "tools": [{"type": "function", "function": _TOOL}, {"type": "function", "function": _SEARCH}],
+    },
 }
 PLAIN = ("one question", "two turns")
 """The conversations that every chat model gets."""
+WITH_TOOLS = ("tools", "several tools")
 
 
 def with_own(chats: Sequence[Chat]) -> dict[str, Chat]:
@@ -75,16 +107,37 @@ def as_chats(given: object) -> tuple[Chat, ...]:
     return tuple({key: chat[key] for key in ("messages", "tools") if chat.get(key)} for chat in chats)
 
 
+def as_literal(text: str) -> str:
+    """A Jinja string, in which what cannot be seen is escaped."""
+    return re.sub(r"[\ufdd0-\ufdef]", lambda found: ascii(found[0])[1:-1], json.dumps(text, ensure_ascii=False))
+
+
+def without_final(template: str, token: str) -> str:
+    """A template that renders the same text, but leaves out `token` at its very end."""
+    body = template.removesuffix("\n")  # as Jinja does at the end of a template
+    return f"{{% set whole_text %}}\n{body}{{%+ endset %}}{{{{ whole_text.removesuffix({as_literal(token)}) }}}}"
+
+
+def syntax_error(template: str) -> str | None:
+    """Why Jinja cannot compile the template, if it cannot."""
+    return _render(json.dumps({"template": template, "variables": {}, "chats": []})).error
+
+
 def render(template: str, variables: Mapping[str, Any], chats: Sequence[Chat]) -> list[str | None]:
     """Each prompt's SHA-256, or None where the template refuses the conversation.
 
     A template is a program from a file, so it runs in Jinja's sandbox, in a process with a time and memory limit.
     """
-    return _render(json.dumps({"template": template, "variables": variables, "chats": chats}))
+    return _render(json.dumps({"template": template, "variables": variables, "chats": chats})).digests
+
+
+class _Rendered(NamedTuple):
+    digests: list[str | None]
+    error: str | None
 
 
 @functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
-def _render(request: str) -> list[str | None]:
+def _render(request: str) -> _Rendered:
     command = [sys.executable, str(Path(__file__).parent / "scripts/render_template.py")]
     import subprocess  # few calls need it
 
@@ -92,6 +145,6 @@ def _render(request: str) -> list[str | None]:
         done = subprocess.run(
             command, input=request, text=True, capture_output=True, timeout=RENDER_SECONDS, check=True
         )
-        return list(json.loads(done.stdout))
+        return _Rendered(**json.loads(done.stdout))
     except (subprocess.SubprocessError, OSError, ValueError):
         raise UncheckedError(f"a chat template could not be rendered within {RENDER_SECONDS} s and 1 GB") from None

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from servable_lora.formats.erasure import ZeroRuns
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.small_files import unreadable
 from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, chunks, shrank
@@ -38,6 +39,8 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
     shape: tuple[int, ...]
     max_abs: float | None = None
     """The largest magnitude, which is NaN or infinite if any value is. None if the values were not read."""
+    is_erased: bool = False
+    """Whether it lies in a part of the file that looks as if it had been lost, and is zero bytes."""
 
     @property
     def empty(self) -> bool:
@@ -49,7 +52,7 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
     entries = read_header(path)
     floats = {name: entry for name, entry in entries.items() if entry.dtype in SCANNED_BYTES}
     largest = dict.fromkeys(floats, 0)
-    sha = hashlib.sha256()
+    sha, zeros = hashlib.sha256(), ZeroRuns()
     hashing: deque[Future[None]] = deque()
     try:
         size = path.stat().st_size
@@ -60,10 +63,12 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
                 hashing.append(hasher.submit(sha.update, block))
                 for name, bits in _scan_block(block, parts, floats):
                     largest[name] = max(largest[name], bits)
+                zeros.add(block, start)
                 if len(hashing) > 4:
                     hashing.popleft().result()
                 if progress:
                     progress(end, size)
+        erased = zeros.erased_tensors(path, floats, size) if path.suffix == ".safetensors" else ()
         for name, entry in floats.items():
             if entry.strides:
                 largest[name] = max(_max_abs_bits(chunk, entry.dtype) for chunk in chunks(entry))
@@ -73,6 +78,8 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
         name: Tensor(entry.dtype, entry.shape, _as_float(largest[name], entry.dtype) if name in largest else None)
         for name, entry in entries.items()
     }
+    for name in erased:
+        tensors[name] = msgspec.structs.replace(tensors[name], is_erased=True)
     return tensors, Digest(size, sha.hexdigest())
 
 

@@ -119,10 +119,21 @@ class _Model(msgspec.Struct):
     merges: list[str | tuple[str, str]] = []
 
 
+class _PostProcessor(msgspec.Struct):
+    single: list[dict[str, dict[str, Any]]] = []
+    processors: "list[_PostProcessor]" = []
+
+    @property
+    def appended(self) -> str | None:
+        own = self.single[-1].get("SpecialToken", {}).get("id") if self.single else None
+        return own or next((each.appended for each in self.processors if each.appended), None)
+
+
 class _Pipeline(msgspec.Struct):
     model: _Model
     normalizer: Any = None
     pre_tokenizer: Any = None
+    post_processor: "_PostProcessor | None" = None
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
@@ -130,6 +141,8 @@ class Vocabulary(msgspec.Struct, frozen=True):
     """Without the added tokens."""
     steps: str
     """The SHA-256 of the rules by which text becomes tokens."""
+    appended: str | None = None
+    """The special token that it adds at the end of a text."""
 
 
 def read_vocabulary(folder: Path) -> Vocabulary | None:
@@ -149,4 +162,5 @@ def _vocabulary(raw: bytes) -> Vocabulary:
     )
     steps = json.dumps([merges, found.normalizer, found.pre_tokenizer], sort_keys=True)
     ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
-    return Vocabulary(ids, hashlib.sha256(steps.encode()).hexdigest())
+    appended = found.post_processor.appended if found.post_processor else None
+    return Vocabulary(ids, hashlib.sha256(steps.encode()).hexdigest(), appended)

@@ -13,7 +13,13 @@ from servable_lora.rules import Conversion, module_rules, tensor_rules
 from servable_lora.rules.judging import conversions_for
 from servable_lora.text import count, some
 
-_DAMAGE = (tensor_rules.empty_tensor, tensor_rules.flat_tensor, tensor_rules.unpaired_tensor, tensor_rules.non_finite)
+_DAMAGE = (
+    tensor_rules.erased_tensor,
+    tensor_rules.empty_tensor,
+    tensor_rules.flat_tensor,
+    tensor_rules.unpaired_tensor,
+    tensor_rules.non_finite,
+)
 
 
 def has_whole_weights(adapter: EditableAdapter) -> bool:

@@ -55,6 +55,7 @@ class EditableAdapter:
             misnamed=None,
             added_token_ids=(),
             private_files=(),
+            erased=() if any(repair.name == "rebuild" for repair in self.repairs) else self.source.adapter.erased,
             folder_error=None,
         )
         return self.source.updated(adapter=adapter, recorded_files=None).with_smokes()

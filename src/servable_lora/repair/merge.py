@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from servable_lora.artifacts import keys
-from servable_lora.artifacts.evidence import Repair
+from servable_lora.artifacts.evidence import MOSTLY_KEPT, Repair
 from servable_lora.artifacts.lora_config import MERGEABLE_VARIANTS, changes_base
 from servable_lora.errors import RefusalError
 from servable_lora.formats.scanning import Digest
@@ -22,12 +22,16 @@ from servable_lora.repair.base_weights import USE_TRAINED_BASE, BaseWeights, wro
 from servable_lora.repair.convert import has_whole_weights, refuse_lost_modules
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules import base_rules, module_rules, tensor_rules, variant_rules
+from servable_lora.rules import base_rules, module_rules, prompt_rules, tensor_rules, variant_rules
 
 _WITH_PEFT = "Try PEFT's merge_and_unload()."
+_PROMPT_FAULTS = (
+    *(prompt_rules.untrained_stop_token, prompt_rules.broken_chat_template, prompt_rules.no_chat_template),
+    *(prompt_rules.other_tool_prompt, prompt_rules.partial_chat_template),
+)
+"""A merged model would have these too, and its manifest would no longer show them."""
 _BLOCK_VALUES = 1 << 20
 _SAMPLED_MODULES, _SAMPLED_VALUES = 32, 1 << 15
-_LEAST_KEPT = 0.5
 
 
 @dataclass
@@ -92,7 +96,7 @@ class Merge:
     """Creating one plans the merge, and raises `RefusalError` if there is no exact one."""
 
     def __init__(self, adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None, dtype: str | None) -> None:
-        self._adapter, self._base, self._dtype = adapter, BaseWeights(adapter.source), dtype
+        self._adapter, self._base, self.dtype = adapter, BaseWeights(adapter.source), dtype
         names.clean(adapter)
         other_tools.split_experts(adapter)
         _check(adapter, self._base)
@@ -105,11 +109,10 @@ class Merge:
         self._changes, self._tied_head = _plan(adapter, self._base, sample)
         self._rows = _vocabulary(adapter, self._base, self._changes)
         self._kept, self._kept_in = self._measure({self._base.key(f"{module}.weight") for module in sample})
-        if dtype is None and (kept := self._kept.get(self._kept_in, 1)) < _LEAST_KEPT:
-            raise RefusalError(
-                f"The update is so small that only {kept:.0%} of it survives rounding to {self._kept_in}.",
-                "Serve the adapter without merging it, or pass --dtype float32.",
-            )
+        self._too_coarse: str | None = None
+        """The base model's type, if it would have lost too much."""
+        if dtype is None and self._kept.get(self._kept_in, 1) < MOSTLY_KEPT:
+            self._too_coarse, self._kept_in, self.dtype = self._kept_in, "float32", "float32"
 
     def _measure(self, sampled: set[str | None]) -> tuple[dict[str, float], str]:
         """The share of the update that survives in each type, and the type that will be written."""
@@ -118,7 +121,7 @@ class Merge:
         chosen = [key for key in changed if key in sampled or not self._changes[key].update] if sampled else changed
         samples = (self._changes[key].sample(entries[key]) for key in chosen[:: len(chosen) // 64 + 1])
         own = max((arrays.dtype_of(entries[key]).name for key in changed), default="", key=lambda name: "16" in name)
-        return rounding.kept_shares(filter(None, samples)), self._dtype or own
+        return rounding.kept_shares(filter(None, samples)), self.dtype or own
 
     def write(self, out: Path) -> dict[str, Digest]:
         """Write the model into `out`, and give the digests of its weights files."""
@@ -129,8 +132,8 @@ class Merge:
         shards: dict[Path, dict[str, LazyArray]] = defaultdict(dict)
         for key, change in changes.items():
             entry = base.entries.get(key) or base.entries[base.embedding or ""]
-            is_converted = self._dtype and entry.dtype in FLOAT_BYTES
-            dtype = rounding.DTYPES[self._dtype or ""] if is_converted else arrays.dtype_of(entry)
+            is_converted = self.dtype and entry.dtype in FLOAT_BYTES
+            dtype = rounding.DTYPES[self.dtype or ""] if is_converted else arrays.dtype_of(entry)
             shards[entry.path][key] = LazyArray(dtype, change.start.shape, functools.partial(change.apply, dtype))
         files = {
             "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors": tensors
@@ -143,12 +146,14 @@ class Merge:
             (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         assert base.folder is not None
         model_files.write(
-            self._adapter.source, base.folder, out, vocab_size=self._rows, untied=untied, dtype=self._dtype
+            self._adapter.source, base.folder, out, vocab_size=self._rows, untied=untied, dtype=self.dtype
         )
         changed = sum(not change.is_none for change in changes.values())
         detail = f"Merged the adapter into {changed} of the base model's {len(changes)} tensors."
         if self._kept_in in self._kept:
             detail += f" {self._kept[self._kept_in]:.1%} of the update survives rounding to {self._kept_in}."
+        if self._too_coarse:
+            detail += f" The base model's {self._too_coarse} would have kept only {self._kept[self._too_coarse]:.1%}."
         self._adapter.repairs.append(Repair("merge", detail, self._kept))
         return digests
 
@@ -168,6 +173,8 @@ def _check(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
     losses += [base_rules.reordered_pattern, base_rules.changed_scale, variant_rules.unknown_initialization]
     if any(rule.fires(check) for rule in losses) or not has_whole_weights(adapter):
         raise RefusalError("The files do not hold the model that was trained.", "Solve the other errors first.")
+    if prompt_faults := [problem for rule in _PROMPT_FAULTS for problem in rule.function(check)]:
+        raise RefusalError(prompt_faults[0].message, prompt_faults[0].remedy.text)
     others = sorted({*config.variants, *config.unknown_fields} - set(MERGEABLE_VARIANTS))
     others += ["loftq"] * (check.init == "loftq")
     if others or (config.variants and changes_base(check.init)):

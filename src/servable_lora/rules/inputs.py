@@ -77,7 +77,7 @@ class CheckInput(Generic[TargetT]):
     base: BaseModel | None = None
     base_error: ReadError | None = None
     equals_base: Mapping[str, bool] = dataclasses.field(default_factory=dict)
-    """Whether each saved copy of an embedding equals the base model's. Empty without the base model's weights."""
+    """Whether each whole weight in the file equals the base model's. Empty without the base model's weights."""
     untrained_stop_token: str | None = None
     """The stop token, if the base model has never learned it."""
     base_weights: WeightComparison | None = None
@@ -170,7 +170,19 @@ class CheckInput(Generic[TargetT]):
     @property
     def prompt_needs(self) -> tuple[PromptNeed, ...]:
         needs = prompt_needs(self.prompt, self.adapter.tokenizer, self.base, self.prompts.other_vocabulary)
+        if self.prompts.scoring_template and self.target.prompt_options is None:  # which the command has instead
+            needs = tuple(need for need in needs if need.flag != "--chat-template")
         return tuple(need for need in needs if self.task.depends_on(need.flag))
+
+    @property
+    def scores_before_eos(self) -> bool:
+        """transformers scores the last token that is no padding, so it passes over a final EOS that is the padding."""
+        if [key.split(".")[-2:] for key in self.adapter.heads] != [["score", "weight"]]:  # a value head has a bias
+            return False
+        if self.training:
+            return self.training.pads_with_eos
+        tokens = self.adapter.tokenizer.special_tokens if self.adapter.tokenizer else {}
+        return "pad_token" in tokens and tokens["pad_token"] == tokens.get("eos_token")
 
     @property
     def config_overrides(self) -> dict[str, Any]:

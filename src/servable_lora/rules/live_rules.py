@@ -154,6 +154,15 @@ def overwritten_folder(name: str, path: str) -> Problem:
     )
 
 
+@rules.observed("warning")
+def no_way_back(name: str, path: str, reason: str) -> Problem:
+    """The weights that were live could not be kept, so no command goes back to them."""
+    return Problem(
+        f"No command goes back to the earlier {name}. The server had loaded it from {path}, and {reason}.",
+        Remedy("If you have those weights elsewhere, go back by deploying them."),
+    )
+
+
 @rules.observed("note")
 def saved_since_start() -> Problem:
     """The adapter's folder is not one that never changes, and was written after the server started.

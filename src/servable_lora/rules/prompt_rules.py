@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from servable_lora.formats.chat_templates import CONVERSATIONS
+from servable_lora.formats.chat_templates import CONVERSATIONS, PLAIN, WITH_TOOLS
 from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup, Target
 from servable_lora.rules.conventions import conventions, flag_name
 from servable_lora.text import some
@@ -14,31 +14,48 @@ def _in_command(check: CheckInput[Target], flag: str) -> str:
     return f"The serve command includes {flag_name(check.target, flag)}, which applies to every model on that server."
 
 
-@rules.rule("note", unless=["new-vocabulary"])
+@rules.rule("note", unless=["new-vocabulary", "broken-chat-template"])
 def prompt_flag(check: CheckInput[Target]) -> Problems:
     """Training used another tokenizer, chat template or stop token than the base model has.
 
-    The server ignores the tokenizer files in an adapter's folder, so the serve command points it to `servable/`.
+    The server ignores the tokenizer files in an adapter's folder, so the serve command points it to them: to those
+    that the callback wrote to `servable/`, or without a manifest to those that were saved with the adapter.
     """
-    if check.prompt and check.target.prompt_options is None:
+    if check.target.prompt_options is None:
         for need in check.prompt_needs:
-            yield Problem(need.reason, Remedy(_in_command(check, need.flag)))
+            if need.path:
+                yield Problem(need.reason, Remedy(_in_command(check, need.flag)))
 
 
-@rules.rule("warning", unless=["new-vocabulary"])
+@rules.rule("error", unless=["new-vocabulary"], server_setting=True)
 def tokenizer_drift(check: CheckInput[Target]) -> Problems:
-    """The tokenizer or chat template that was saved with the adapter is not the base model's, and is ignored.
+    """The saved tokenizer or chat template is not the base model's, and too little of it was saved to serve it.
 
     No manifest records what training used, so the saved files are assumed to show it.
     """
-    if check.prompt is None and check.target.prompt_options is None:
+    if check.target.prompt_options is None:
         for need in check.prompt_needs:
-            where = f"{check.target.name} with {flag_name(check.target, need.flag)}"
-            lacking = f"Save the whole tokenizer beside the adapter, and pass that folder to {where}."
-            yield Problem(need.reason, Remedy(_in_command(check, need.flag) if need.path else lacking))
+            if need.path is None:
+                yield Problem(
+                    f"{need.reason} Its vocabulary was not saved, so {check.target.name} cannot be given it.",
+                    Remedy("Save the whole tokenizer beside the adapter, with tokenizer.save_pretrained()."),
+                )
 
 
-@rules.rule("error", unless=["new-vocabulary", "invalid-flag", "manifest-mismatch"], server_setting=True)
+@rules.rule("error")
+def broken_chat_template(check: CheckInput[Target]) -> Problems:
+    """The chat template that the server would get is not valid Jinja, so every chat request fails."""
+    if check.prompts.syntax_error:
+        yield Problem(
+            f"The chat template cannot be compiled ({check.prompts.syntax_error}), so {check.target.name} fails on "
+            "every chat request.",
+            Remedy("Correct the template, or copy it again. If training used the base model's, remove this one."),
+        )
+
+
+@rules.rule(
+    "error", unless=["new-vocabulary", "invalid-flag", "manifest-mismatch", "broken-chat-template"], server_setting=True
+)
 def missing_prompt_flag(check: CheckInput[Target]) -> Problems:
     """The server renders another prompt than training did, or does not stop where training ended an answer.
 
@@ -58,7 +75,10 @@ def missing_prompt_flag(check: CheckInput[Target]) -> Problems:
         yield Problem(difference, Remedy(remedy))
 
 
-@rules.rule("unchecked", unless=["missing-prompt-flag", "unreadable-tokenizer", "invalid-flag", "manifest-mismatch"])
+@rules.rule(
+    "unchecked",
+    unless=["missing-prompt-flag", "broken-chat-template", "unreadable-tokenizer", "invalid-flag", "manifest-mismatch"],
+)
 def unchecked_prompt(check: CheckInput[Target]) -> Problems:
     """The server's prompts could not be compared with training's, most often because a file is on another machine."""
     for reason in () if check.smoke and check.smoke.same_prompts else check.prompts.unchecked:
@@ -80,17 +100,17 @@ def unreadable_tokenizer(check: CheckInput[Target]) -> Problems:
             )
 
 
-@rules.rule("warning", unless=["new-vocabulary"])
+@rules.rule("error", unless=["new-vocabulary"], stops_preflight=True)
 def untrained_stop_token(check: CheckInput[Target]) -> Problems:
     """The base model has never learned the token that ends an answer, and the adapter does not train `lm_head`.
 
     This is the usual result of training a pretrained model, such as Llama 3 or Qwen2.5, with the chat template of its
-    instruct version. The model is served as it was trained, but it is unlikely ever to stop.
+    instruct version. Its answers go on until the request's limit.
     """
-    if check.untrained_stop_token and not any(pair.module.endswith("lm_head") for pair in check.adapter.pairs):
+    if check.untrained_stop_token and not _trains_head(check):
         yield Problem(
             f"The base model has never learned {check.untrained_stop_token}: its weights for that token are zero, or "
-            "nearly equal to those of unused tokens. Answers may never end.",
+            "nearly equal to those of unused tokens. It cannot end an answer.",
             Remedy(
                 "Train on the instruct model, or with the base model's own EOS token. "
                 "Or train lm_head too, and merge the result with `servable-lora fix --merge`."
@@ -98,52 +118,65 @@ def untrained_stop_token(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("warning", unless=["new-vocabulary", "missing-prompt-flag"])
-def no_chat_template(check: CheckInput[Target]) -> Problems:
-    """The base model's chat template gives other tokens than training used, and so does every available template."""
-    if (prompt := check.prompt) is None:
-        return
-    in_own_chats = any(name not in CONVERSATIONS for name in prompt.unmatched)
-    if in_own_chats or (prompt.base_template_agrees is False and "--chat-template" not in prompt.flags):
-        yield Problem(
-            "No available chat template gives the tokens that training used, so chat requests get a different prompt.",
-            Remedy("Write one for --chat-template, or build prompts as training did and send them to /v1/completions."),
-        )
+def _trains_head(check: CheckInput[Target]) -> bool:
+    """Before the first step, only the config shows whole modules and single tokens."""
+    names = [*check.tensors, *(check.config.modules_to_save or ())]
+    if any("lm_head" in name for name in names):
+        return True
+    return "trainable_token_indices" in check.config.variants and bool(check.base and check.base.tied_embeddings)
 
 
-@rules.rule("warning", unless=["new-vocabulary", "missing-prompt-flag"])
-def other_tool_prompt(check: CheckInput[Target]) -> Problems:
-    """The training data has tools, and no available chat template renders them as training did.
+def _unmatched(check: CheckInput[Target], *, in_data: bool | None) -> list[str]:
+    """The conversations for which the server's prompt is not training's, and that the data has or may have.
 
-    LLaMA-Factory and ms-swift format tools in their own code. If the base model's template has no tools, the server
-    leaves them out of the prompt.
+    A template of the user's own is left to `unchecked-prompt` and to the smoke test.
     """
     prompt = check.prompt
-    if prompt and prompt.data_has_tools and "tools" in prompt.unmatched and not no_chat_template.fires(check):
-        yield Problem(
-            "The training data has tools, but a chat request with tools gets another prompt, which may lack them.",
-            Remedy(
-                "Give the server a --chat-template that renders them as training did, or build prompts as training "
-                "did and send them to /v1/completions."
-            ),
-        )
+    if prompt is None or check.prompts.unchecked or not check.task.depends_on("--chat-template"):
+        return []
+    return [name for name in prompt.unmatched if prompt.data_has(name) is in_data]
 
 
-@rules.rule("note", unless=["missing-prompt-flag"])
-def partial_chat_template(check: CheckInput[Target]) -> Problems:
-    """The chat template renders plain conversations as training did, and no available one does so for all kinds.
+def _other_prompt(check: CheckInput[Target], what: str) -> Problem:
+    assert check.prompt is not None
+    return Problem(
+        f"No chat template was found that gives the tokens of {check.prompt.template_in_words}{what}, so the server's "
+        "prompt is not the one that was trained on.",
+        Remedy(
+            "Train with another template. Or write one, start a server with it as its --chat-template, and give those "
+            "flags to `servable-lora verify --smoke URL`, which compares the server's prompts with training's."
+        ),
+    )
 
-    LLaMA-Factory formats tools in its own code, and has no Jinja template for that.
+
+_OTHER_CAUSES = ("new-vocabulary", "missing-prompt-flag")
+
+
+@rules.rule("error", unless=_OTHER_CAUSES, server_setting=True)
+def no_chat_template(check: CheckInput[Target]) -> Problems:
+    """The base model's chat template gives other tokens than training used, and so does every other that was tried.
+
+    The callback tries the trained template, and for LLaMA-Factory and ms-swift one that it derives from their code.
     """
-    if check.prompt is None or no_chat_template.fires(check):
+    if check.prompt is None or check.prompts.unchecked or not check.task.depends_on("--chat-template"):
         return
-    if kinds := [kind for kind in check.prompt.unmatched if kind != "tools" or not check.prompt.data_has_tools]:
-        yield Problem(
-            f"For a conversation with {some(kinds)}, the server's prompt is not training's.",
-            Remedy(
-                "If your data has such conversations, write a template for --chat-template, and test it with chats=."
-            ),
-        )
+    in_own_chats = any(name not in CONVERSATIONS for name in check.prompt.unmatched)
+    if in_own_chats or check.prompt.lacks_template:
+        yield _other_prompt(check, "")
+
+
+@rules.rule("error", unless=[*_OTHER_CAUSES, "no-chat-template"], server_setting=True)
+def other_tool_prompt(check: CheckInput[Target]) -> Problems:
+    """The training data has tools, and no chat template was found that renders them as training did."""
+    if set(_unmatched(check, in_data=True)).intersection(WITH_TOOLS):
+        yield _other_prompt(check, " for the tools in the training data")
+
+
+@rules.rule("error", unless=[*_OTHER_CAUSES, "no-chat-template"], server_setting=True)
+def partial_chat_template(check: CheckInput[Target]) -> Problems:
+    """The training data has system prompts or earlier reasoning, and no chat template was found that renders those."""
+    if kinds := [name for name in _unmatched(check, in_data=True) if name not in WITH_TOOLS]:
+        yield _other_prompt(check, f" for {some(kinds)}, which the training data has")
 
 
 @rules.rule("note")
@@ -159,15 +192,22 @@ def saved_template_differs(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("note", unless=["unknown-base"])
+@rules.rule("unchecked", unless=["unknown-base", "no-chat-template", *_OTHER_CAUSES])
 def uncompared_prompt(check: CheckInput[Target]) -> Problems:
-    """The base model's template and stop tokens were not compared with those of training.
+    """It is not known whether the server renders the conversations of the training data as training did.
 
-    Its tokenizer could not be loaded, or the chat template of training did not finish in time.
+    Either the chat template did not finish in time. Or the server renders some kind of conversation differently, and
+    the data could not be searched for that kind, as when it is streamed.
     """
-    if check.prompt and check.prompt.base_template_agrees is None:
+    prompt = check.prompt
+    if prompt and prompt.base_template_agrees is None and prompt.in_data.get(PLAIN[0], False) is not False:
         yield Problem(
-            "The base model's prompts were not compared with training's: its tokenizer could not be loaded, or the "
-            "chat template did not finish.",
-            Remedy("Compare prompt.token_ids in the manifest with what the server's /tokenize route gives."),
+            "The base model's prompts were not compared with training's, because the chat template did not finish.",
+            Remedy("Correct the template, which takes seconds for a short conversation."),
+        )
+    if kinds := _unmatched(check, in_data=None):
+        yield Problem(
+            f"For a conversation with {some(kinds)}, the server's prompt is not training's. It is not known whether "
+            "the training data has such conversations.",
+            Remedy("Train on a data set that is not streamed, or with another template."),
         )

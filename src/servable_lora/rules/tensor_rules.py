@@ -67,6 +67,21 @@ def flat_tensor(check: CheckInput[Target]) -> Problems:
         )
 
 
+@rules.rule("error", unless=["manifest-mismatch"])
+def erased_tensor(check: CheckInput[Target]) -> Problems:
+    """A part of the weights file is zero bytes, as after a crash or an unfinished download. The server loads it.
+
+    Zeros that begin and end with a tensor or a row can be sound, and are left to `zero-tensor`.
+    """
+    if (names := check.adapter.erased) and not check.adapter.has_zero_update:
+        yield Problem(
+            f"{_among(check, names, 'have lost values')} A part of the file is zero bytes, as a crash or an unfinished "
+            f"copy leaves it. {check.target.name} loads it without an error.",
+            Remedy("Copy or download the file again, or use another checkpoint."),
+            names,
+        )
+
+
 @rules.rule("error")
 def unpaired_tensor(check: CheckInput[Target]) -> Problems:
     """A module has a `lora_A` without its `lora_B`, or the reverse. The server fails when it loads the adapter."""
@@ -189,14 +204,14 @@ def rank_mismatch(check: CheckInput[Target]) -> Problems:
 
 @rules.rule("error", unless=["empty-tensor", "flat-tensor"])
 def zero_update(check: CheckInput[Target]) -> Problems:
-    """`lora_B @ lora_A` is zero in every module. The server loads the adapter and answers as the base model does."""
+    """`lora_B @ lora_A` is zero in every module, and no head was trained. The server answers as the base model does."""
     pairs = check.adapter.pairs
-    if not pairs or len(check.adapter.zero_pairs) < len(pairs):
+    if not check.adapter.has_zero_update:
         return
     effect = f"so {check.target.name} answers as the base model does."
     if all(check.config.scale(pair.module) == 0 for pair in pairs):
         yield Problem(f"lora_alpha is 0, {effect}", Remedy("Set it to the value that training used."))
-    else:
+    elif not _has_other_trained_weights(check):
         yield Problem(
             f"In every module lora_A or lora_B is all zero, as before the first training step, {effect}",
             Remedy("Use a later checkpoint. If they are all like this, check that the LoRA weights get gradients."),
@@ -204,7 +219,12 @@ def zero_update(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("warning", unless=["zero-update", "empty-tensor", "flat-tensor"])
+def _has_other_trained_weights(check: CheckInput[Target]) -> bool:
+    """A classification head, or a whole module that differs from the base model's."""
+    return any(head.max_abs for head in check.adapter.heads.values()) or False in check.equals_base.values()
+
+
+@rules.rule("warning", unless=["zero-update", "erased-tensor", "empty-tensor", "flat-tensor"])
 def zero_tensor(check: CheckInput[Target]) -> Problems:
     """`lora_B @ lora_A` is zero in some modules. That is normal for layers that the training data never reached."""
     is_filled = any(repair.name == ADDED_ZEROS for repair in check.repairs)

@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,13 +95,16 @@ class Prober:
             )
         return values
 
-    def _adapted(self, check: Check, ids: tuple[int, ...], gain: float) -> list[float]:
+    def loaded(self, check: Check, gain: float = 1.0) -> AbstractContextManager[str]:
+        """Gives a name under which the server has the adapter, with its update multiplied by `gain`."""
         if gain == 1 and self.loaded_as:
-            values = self._ask(check, self.loaded_as(), ids)
-        else:
-            path = self.server_path(check.folder if gain == 1 else self._amplified(check, gain))
-            with self.server.adapter(path, fused_experts=check.layers.has_fused_experts) as name:
-                values = self._ask(check, name, ids)
+            return nullcontext(self.loaded_as())
+        path = self.server_path(check.folder if gain == 1 else self._amplified(check, gain))
+        return self.server.adapter(path, fused_experts=check.layers.has_fused_experts)
+
+    def _adapted(self, check: Check, ids: tuple[int, ...], gain: float) -> list[float]:
+        with self.loaded(check, gain) as name:
+            values = self._ask(check, name, ids)
         if not all(map(math.isfinite, values)):
             raise NotFiniteError
         if gain == 1:

@@ -9,7 +9,7 @@ from servable_lora.artifacts.evidence import SmokeResult
 from servable_lora.artifacts.prompt_record import ids_digest
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import HttpError, NotRunError
-from servable_lora.formats.chat_templates import Chat, with_own
+from servable_lora.formats.chat_templates import CONVERSATIONS, Chat, with_own
 from servable_lora.rules.conventions import flag_name
 from servable_lora.text import some
 
@@ -21,12 +21,13 @@ def with_prompt_result(result: SmokeResult, check: Check, ask: Callable[[Chat], 
     if not check.task.depends_on("--chat-template"):
         return result
     fixed = [ids_digest(ids) if ids else None for ids in record.token_ids]
+    fixed += [None] * (len(CONVERSATIONS) - len(fixed))  # an earlier release had fewer
     chats = with_own(check.chats)
     trained = dict(zip(chats, [*fixed, *record.chats_sha256[: len(check.chats)]], strict=False))
-    # Another rule has reported those, and the printed command is not claimed to render them.
-    names = [name for name in trained if trained[name] and (name not in record.unmatched or check.prompts.unchecked)]
+    # The printed command is not claimed to render a kind of conversation that the training data lacks.
+    names = [name for name in trained if trained[name] and (name not in record.unmatched or record.data_has(name))]
     served = {name: _digest(ask, chats[name]) for name in names}
-    if differing := [name for name in names if served[name] != trained[name] and name not in record.unmatched]:
+    if differing := [name for name in names if served[name] != trained[name]]:
         needs = " and ".join(flag_name(check.target, need.flag) for need in check.prompt_needs)
         return msgspec.structs.replace(
             result,
@@ -36,7 +37,7 @@ def with_prompt_result(result: SmokeResult, check: Check, ask: Callable[[Chat], 
             if needs
             else "Check the server's --chat-template, --tokenizer and --default-chat-template-kwargs.",
         )
-    return msgspec.structs.replace(result, same_prompts=bool(names) and served[names[0]] == trained[names[0]])
+    return msgspec.structs.replace(result, same_prompts=bool(names))
 
 
 def _digest(ask: Callable[[Chat], list[int]], chat: Chat) -> str | None:

@@ -20,6 +20,7 @@ BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference say
 _SAMPLE = 32  # of the probe's tokens, enough to recognize an adapter that has been tested
 
 _LOOK = "Run `servable-lora verify --smoke loader` to see which modules are used, and check the server's flags."
+_GET_A_REFERENCE = "Run this where PEFT can run the base model, or train with the callback, which records its output."
 
 
 class ServerTest(Prober):
@@ -29,10 +30,11 @@ class ServerTest(Prober):
         """`reference` is the trained model's output, or why there is none."""
         try:
             if isinstance(reference, Probe):
-                return self._parity(check, reference)
-            self._check_base_by_name(check)
-            remedy = "Run this where PEFT can run the base model, or train with the callback, which records its output."
-            return self._effect(check, tuple(self.probe_ids()), reference, remedy)
+                result = self._parity(check, reference)
+            else:
+                self._check_base_by_name(check)
+                result = self._effect(check, tuple(self.probe_ids()), reference, _GET_A_REFERENCE)
+            return self._with_activation(check, result) if self.server.is_shared else result
         except NotFiniteError:
             return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
         except HttpError as error:
@@ -54,12 +56,40 @@ class ServerTest(Prober):
         values, allowed = self._ask(check, name, ids), 3 * noise + 0.05 * parity.distance(passed, base)
         return len(values) == len(passed) and parity.distance(values, passed) <= allowed
 
+    def _with_activation(self, check: Check, result: SmokeResult) -> SmokeResult:
+        """A running server does not show its --pooler-config, so ask what it does with a request that sets nothing."""
+        task = check.task
+        if result.outcome != "passed" or task.kind == "other" or not (task.raw_scores or task.pooling):
+            return result
+        wanted = task.pooling is not None and task.pooling.normalized
+        with self.loaded(check) as name:
+            ask = functools.partial(self.server.pooled, name, task.kind, [self._last[0][:REPEATABLE_TOKENS]])
+            usual, right, wrong = (ask(activation=setting)[0] for setting in (None, wanted, not wanted))
+        if parity.distance(usual, right) <= parity.distance(usual, wrong):
+            return result
+        return msgspec.structs.replace(
+            result,
+            outcome="differs",
+            detail=f"For a request without use_activation, the server gives other {VALUES[task.kind]} than training.",
+            remedy=f'Start the server with "use_activation": {str(wanted).lower()} in --pooler-config.',
+        )
+
+    def is_loaded_as(self, check: Check, name: str) -> bool:
+        """Whether `name` has these very weights. It is asked first, since a load can make the server reread it."""
+        ids = tuple(self.probe_ids()[:REPEATABLE_TOKENS])
+        live, again = self._ask(check, name, ids), self._ask(check, name, ids)
+        try:
+            values = self._adapted(check, ids, 1.0)
+        except NotFiniteError:
+            return False
+        return len(values) == len(live) and parity.distance(values, live) <= 3 * parity.distance(live, again) + 1e-4
+
     def queue_behind(self, check: Check, name: str) -> None:
         """A short request. When it returns, the server has begun all earlier requests for `name`."""
         self._ask(check, name, self._last[0][:2])
 
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:
-        if check.adapter.heads and self.scratch is None:
+        if check.adapter.heads and (self.scratch is None or check.adapter.has_zero_update):
             return self._without_base(check, probe, None)
         if self.server.is_shared and probe.task == "generate" and (found := self._exact_on_sample(check, probe)):
             return SmokeResult("passed", evidence="parity", parity=found)

@@ -14,10 +14,11 @@ from pathlib import Path
 import msgspec
 
 from servable_lora.artifacts.evidence import Probe, SmokeResult
+from servable_lora.artifacts.folder_names import guarding_paths, may_be_rotated
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.engines.choice import Connection, TargetOptions, connect, newest
 from servable_lora.engines.protocol import Check, Engine
-from servable_lora.errors import HttpError, NotRunError, UsageError
+from servable_lora.errors import HttpError, NotRunError, NotVisibleError, UsageError
 from servable_lora.formats.scanning import Digest
 from servable_lora.rules.conventions import conventions, key_of
 from servable_lora.rules.judging import errors_of
@@ -29,6 +30,7 @@ from servable_lora.smoke.prompt_test import with_prompt_result
 from servable_lora.smoke.server_test import ServerTest, ran_on
 from servable_lora.smoke.settings import Smoke
 from servable_lora.storage import atomic, temporary
+from servable_lora.storage.permissions import no_more_open_than
 
 OUT_OF_TIME = NotRunError("Its time ran out.", "Run `servable-lora verify --smoke`, or set a longer timeout.")
 
@@ -178,13 +180,24 @@ class SmokeTester:
             return SmokeResult("not-run", detail, "Try it in a server of its own, with --smoke engine.")
         try:
             self._begin_step()
-            result = with_prompt_result(test.run(check, probe), check, test.chat_prompt)
+            result = with_prompt_result(self._run(test, check, probe), check, test.chat_prompt)
         except NotRunError as error:
             result = SmokeResult("not-run", error.detail, error.remedy)
         if self._local and result.outcome in ("rejected", "not-run") and not self._local.client.is_healthy():
             failure = self._local.child.failure(check.target, f"{check.target.name} died during the test")
             return SmokeResult("not-run", failure.detail, failure.remedy)
         return result
+
+    def _run(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
+        """A server that is in use gets a copy of a checkpoint, if it can see that. Rotation could otherwise end it."""
+        if self._remote and self._scratch and may_be_rotated(check.folder, check.training):
+            copy, files = self._scratch / temporary.temporary_name(), check.adapter.files
+            with contextlib.suppress(NotVisibleError, OSError):
+                with no_more_open_than(guarding_paths(check.folder, files), copy):
+                    for name in files:
+                        atomic.copy(check.folder / name, copy / name)
+                return test.run(check.updated(folder=copy), probe)
+        return test.run(check, probe)
 
     def _server_test(self, engine: Engine, check: Check) -> ServerTest:
         if self._scratch is None:

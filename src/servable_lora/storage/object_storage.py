@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from servable_lora.errors import UsageError
 from servable_lora.storage import atomic, temporary
 from servable_lora.storage.deadlines import DeadlineError, within
-from servable_lora.storage.paths import cache_folder
+from servable_lora.storage.paths import cache_folder, make_cache_folder
 
 ANSWER_SECONDS = 30
 SLOWEST_BYTES_PER_SECOND = 100_000
@@ -136,6 +136,7 @@ class Bucket:
         """Into the cache, unless that has this version of the object already."""
         path = cache_folder() / "objects" / _hash((self._scheme, self._bucket, stored))
         if not path.exists():
+            make_cache_folder()
             with atomic.beside(path) as unfinished:
                 with unfinished.open("wb") as file:
                     file.writelines(self._pieces(stored))

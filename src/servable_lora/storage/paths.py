@@ -22,6 +22,15 @@ def cache_folder() -> Path:
     return expanded(os.environ.get("SERVABLE_LORA_CACHE") or usual).absolute()
 
 
+def make_cache_folder() -> Path:
+    """Create it for its owner alone, since a bucket may be private. An existing SERVABLE_LORA_CACHE keeps its mode."""
+    folder = cache_folder()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not os.environ.get("SERVABLE_LORA_CACHE"):
+        folder.chmod(0o700)
+    return folder
+
+
 def as_names(argument: str, given: Sequence[StrPath] | StrPath | None) -> tuple[str, ...]:
     """Folders or Hub ids: none, one, or a list."""
     names = given if isinstance(given, list | tuple) else [] if given is None else [given]

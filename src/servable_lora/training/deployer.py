@@ -22,7 +22,7 @@ from servable_lora.training.arguments import Deployment
 from servable_lora.training.background import Background
 from servable_lora.training.log import format_findings, logger
 from servable_lora.training.run_info import RunInfo
-from servable_lora.training.saving.exports import copy_served_files
+from servable_lora.training.saving.exports import copy_out_of_run
 from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.workflows import copies
 from servable_lora.workflows.live_server import LiveServer
@@ -84,7 +84,8 @@ class Deployer:
         if saved.report.verdict == "unservable":
             logger.warning("%s is not deployed, because it is not servable.", saved.report.path)
             return
-        copy_served_files(saved.check.folder, saved.manifest, folder := self._place / temporary_name())
+        folder = self._place / temporary_name()
+        copy_out_of_run(saved, folder)
         self._newest = folder
         self._background.add(f"deploy {saved.report.path}", partial(self._deploy, folder, saved.report.path))
 

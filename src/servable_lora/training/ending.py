@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -68,14 +67,8 @@ def merge(training: TrainingRun) -> None:
         command = [sys.executable, "-m", "servable_lora", "fix", str(folder), "--merge", "--json", f"--out={out}"]
         command += [f"--stack={path}" for path in record.earlier_paths]
         command += [f"--initial-adapter={output / INITIAL_FOLDER / name}"] * (name in record.initial_adapters)
-        deadline = time.monotonic() + seconds
         try:
-            for dtype in ([], ["--dtype=float32"]):  # the first is refused if rounding would lose the update
-                done = subprocess.run(
-                    command + dtype, stdin=subprocess.DEVNULL, capture_output=True, timeout=deadline - time.monotonic()
-                )
-                if out.exists() or done.returncode != 1:
-                    break
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
         except subprocess.TimeoutExpired:
             temporary.remove_abandoned(output)
             logger.error(

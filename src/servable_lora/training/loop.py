@@ -127,7 +127,9 @@ class Loop(ServableLoRA):
         self._training = TrainingRun(info, self._options_for(self.args), shards, self._model)
         self._training.sample_base(None)
 
-    def save(self, folder: Path, *, tokenizer: Any = None, is_checkpoint: bool = False) -> Report:
+    def save(
+        self, folder: Path, *, tokenizer: Any = None, is_checkpoint: bool = False, is_final: bool = False
+    ) -> Report:
         training = self._training
         assert training is not None
         session, rows = SaveSession(training, folder, is_checkpoint), None
@@ -137,6 +139,8 @@ class Loop(ServableLoRA):
         except RankError as error:
             raise OSError(f"The adapter could not be saved to {folder}: {error}") from None
         session.verify()
+        if is_final and session.saved:
+            training.history.add_final(session.saved[0])
         if self.args.should_save:
             rows = tuple(row for each in session.saved for row in each.rows)
         return Report(from_every_rank(rows)[0] or ())

@@ -26,6 +26,7 @@ class LoopArguments:
     metric_for_best_model: str | None = None
     eval_strategy: str = "no"
     save_strategy: str = "no"
+    save_total_limit: int | None = None
     hub_strategy: str = "end"
     ddp_timeout: int = 1800
     save_on_each_node: bool = False

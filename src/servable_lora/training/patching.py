@@ -1,4 +1,4 @@
-"""Wrapping methods of objects that offer no hook. Only instances are changed, never classes or modules."""
+"""Wrapping methods of objects that offer no hook. No class is changed."""
 
 import functools
 import inspect
@@ -67,7 +67,7 @@ def invoke(function: Callable[..., Any], call: Call, **changes: Any) -> Any:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give one instance another attribute for a while."""
+    """Give one object another attribute for a while."""
     own = vars(owner)
     previous = {name: own[name]} if name in own else {}
     own[name] = value

@@ -30,6 +30,8 @@ class Framework(NamedTuple):
     template_variables: Mapping[str, Any] = {}
     data_has_tools: bool = False
     """For a framework that gives the trainer only token ids."""
+    saves_at_end: bool = False
+    """Whether it saves the final adapter by itself. Its integration then calls `log_final_adapter` last of all."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class RunInfo:
     """Whether this is LLaMA-Factory's reward model, whose head is outside the adapter."""
     has_trainer: bool = True
     """False for a loop that is not transformers' `Trainer`."""
+    saves_at_end: bool = False
 
     @classmethod
     def of(cls, trainer: Trainer, model: LoraModel, framework: Framework) -> "RunInfo":
@@ -76,6 +79,7 @@ class RunInfo:
             loading={**(getattr(trainer.args, "model_init_kwargs", None) or {}), **framework.loading},  # TRL's
             merged_adapters=framework.merged_adapters,
             has_value_head=getattr(getattr(trainer, "finetuning_args", None), "stage", None) == "rm",
+            saves_at_end=framework.saves_at_end,
         )
 
     @property

@@ -60,6 +60,7 @@ class RunRecord:
         self._pooling = live_model.pooling(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
         self._alpha_keys = {n: list(getattr(c, "alpha_pattern", None) or ()) for n, c in info.model.peft_config.items()}
+        self._keeps_all_checkpoints = info.has_trainer and not info.args.save_total_limit
         self.base_sample = base_sample or BaseSample(info.model)
         self.libraries = _library_versions()
         self.initial_adapters: dict[str, dict[str, LazyArray]] = {}
@@ -76,7 +77,11 @@ class RunRecord:
         base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
         if info.renderer:
             with log_failure("record the trained prompt"):
-                self._prompt, self.prompt_files = trained_prompt.record(info.renderer, base_folder, options.chats)
+                scores = self._task == "classify"
+                skips_eos = scores and self._pads_with_eos and not info.has_value_head
+                self._prompt, self.prompt_files = trained_prompt.record(
+                    info.renderer, base_folder, options.chats, scores=scores, skips_eos=skips_eos
+                )
 
         self._active = live_model.active_adapters(info.model)
         self._layers = {name: live_model.lora_layers(info.model, name) for name in self.inits}
@@ -139,6 +144,7 @@ class RunRecord:
             other_active_adapters=tuple(other for other in self._active if other != name and name in self._active),
             has_reordered_alphas=_has_reordered_alphas(adapter, self._alpha_keys.get(name, [])),
             other_scales=dict(itertools.islice(_other_scales(adapter, name, self._layers.get(name, {})), 3)),
+            keeps_all_checkpoints=self._keeps_all_checkpoints,
         )
         return CheckInput(
             folder,

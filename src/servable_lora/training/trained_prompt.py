@@ -7,20 +7,32 @@ import contextlib
 import datetime
 import hashlib
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from transformers import AutoTokenizer
 
 from servable_lora.artifacts.base_model import stop_ids
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, SERVING_FOLDER, Prompt, PromptFlag, ids_digest
-from servable_lora.formats.chat_templates import ANSWER, CONVERSATIONS, PLAIN, QUESTION, Chat, with_own
+from servable_lora.formats.chat_templates import (
+    ANSWER,
+    CONVERSATIONS,
+    PLAIN,
+    QUESTION,
+    WITH_TOOLS,
+    Chat,
+    with_own,
+    without_final,
+)
 from servable_lora.formats.small_files import read_optional
-from servable_lora.training.log import logger
+from servable_lora.training import data_turns, pieces
+from servable_lora.training.derived_template import derive_template
+from servable_lora.training.log import log_failure, logger
 from servable_lora.training.own_templates import LlamaFactoryTemplate, OwnTemplate, SwiftTemplate
 from servable_lora.training.undisturbed import TEMPLATE_SECONDS, TemplateTimeout, own_random_state, template_time_limit
 from servable_lora.training.upstream import Trainer
@@ -29,6 +41,7 @@ Tokenizer = Any  # transformers has several classes, and a processor may stand i
 TokenIds = tuple[int, ...] | None
 
 _MAX_CHARACTERS = 100_000
+_ANSWERED = {"messages": [QUESTION, ANSWER]}
 _endless: set[str] = set()  # the templates that have run out of time, and are not tried again
 
 
@@ -44,6 +57,7 @@ class Renderer:
     own: OwnTemplate | None = None
     """The framework's, which takes the place of the tokenizer's."""
     data_has_tools: bool = False
+    dataset: object = None
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Renderer | None":
@@ -54,12 +68,14 @@ class Renderer:
         if hasattr(template := getattr(trainer.data_collator, "template", None), "encode_oneturn"):
             own = LlamaFactoryTemplate(template, found.tokenizer)
         elif hasattr(template := getattr(trainer, "template", None), "template_meta"):
-            own = SwiftTemplate(template, found.tokenizer)
+            own = SwiftTemplate(template)
         variables = getattr(trainer.args, "chat_template_kwargs", None) or {}
         data = getattr(trainer, "train_dataset", None)
         columns = getattr(getattr(data, "dataset", data), "column_names", None) or ()  # ms-swift wraps its rows
         template = _template_of(trainer) or found.template
-        return replace(found, template=template, variables=variables, own=own, data_has_tools="tools" in columns)
+        return replace(
+            found, template=template, variables=variables, own=own, data_has_tools="tools" in columns, dataset=data
+        )
 
     @classmethod
     def of_tokenizer(cls, holder: object) -> "Renderer | None":
@@ -72,47 +88,66 @@ class Renderer:
         if self.own is None:
             return _render(self.tokenizer, self.template, chat, self.variables)
         with contextlib.suppress(Exception), own_random_state():  # not every template has a form for tools
-            return tuple(self.own.prompt(chat))
+            return tuple(self.own.encode(chat))
         return None
 
     def stop_token_id(self) -> int | None:
         """The first special token after an answer, or else the EOS that trainers append."""
-        if self.own is None:
-            ids = _render(self.tokenizer, self.template, {"messages": [QUESTION, ANSWER]}, self.variables)
-        else:
-            ids = tuple(self.own.answer())
+        ids = self.prompt(_ANSWERED)
         ending = self.tokenizer.decode(ids or []).partition(ANSWER["content"])[2]
         special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         after = self.tokenizer.encode(ending, add_special_tokens=False)
         return next((int(id_) for id_ in after if id_ in special), self.tokenizer.eos_token_id)
 
-    def candidate_templates(self) -> Iterator[str]:
-        """Templates that may render as training did. Each is tried before it is offered."""
-        if self.template:
-            yield self.template
-            # The server's tokenizer has the base model's special tokens, and a request passes no variables.
-            values = {"bos_token": self.tokenizer.bos_token, "eos_token": self.tokenizer.eos_token, **self.variables}
-            yield (
-                "".join(f"{{% set {k} = {json.dumps(v)} %}}" for k, v in values.items() if v is not None)
-                + self.template
-            )
-        if self.own is not None:
-            yield from self.own.as_jinja()
+    def kinds_in_data(self) -> data_turns.InData:
+        def text_of(chat: Chat) -> str | None:
+            ids = self.prompt(chat)
+            return None if ids is None else str(self.tokenizer.decode(ids))
+
+        kinds: data_turns.InData = dict.fromkeys(CONVERSATIONS)
+        with log_failure("read a sample of the training data"):
+            kinds = data_turns.find_kinds(self.dataset, text_of, self.tokenizer.decode)
+        if self.data_has_tools:  # the sample may have missed those rows
+            kinds |= dict.fromkeys(WITH_TOOLS, True)
+        return kinds
 
 
-def record(renderer: Renderer, base_folder: Path | None, own: Sequence[Chat]) -> tuple[Prompt, dict[str, bytes]]:
-    """The record, and the files that its flags need, by their path in an adapter's folder."""
+class _Setup(NamedTuple):
+    """A tokenizer and a chat template with which a server could be started."""
+
+    tokenizer: Tokenizer
+    template: str | None
+    tokenizer_files: Mapping[str, bytes] = {}
+    """Empty for the base model's tokenizer."""
+    has_new_template: bool = False
+    has_own_splitting: bool = False
+
+    def render(self, chat: Chat) -> TokenIds:
+        return _render(self.tokenizer, self.template, chat, {})
+
+    def with_template(self, template: str) -> "_Setup":
+        return self._replace(template=template, has_new_template=True)
+
+
+def record(
+    renderer: Renderer, base_folder: Path | None, own: Sequence[Chat], *, scores: bool = False, skips_eos: bool = False
+) -> tuple[Prompt, dict[str, bytes]]:
+    """The record, and the files that its flags need, by their path in an adapter's folder.
+
+    `scores` is for a model that classifies, and `skips_eos` for one that scores the token before a final EOS.
+    """
     _endless.clear()
     tokenizer, chats, stop = renderer.tokenizer, with_own(own), renderer.stop_token_id()
-    trained, vocabulary = {name: renderer.prompt(chat) for name, chat in chats.items()}, tokenizer.get_vocab()
+    trained = {name: renderer.prompt(chat) for name, chat in chats.items()}
 
-    def misses(tokenizer: Tokenizer, template: str | None) -> set[str]:
-        return {name for name, ids in trained.items() if ids and ids != _render(tokenizer, template, chats[name], {})}
+    def misses(setup: _Setup) -> set[str]:
+        return {name for name, ids in trained.items() if ids and ids != setup.render(chats[name])}
 
-    missed_by_saved = misses(tokenizer, renderer.saved_template)
+    missed_by_saved = misses(_Setup(tokenizer, renderer.saved_template))
     prompt = Prompt(
         source=renderer.own.source if renderer.own else "tokenizer",
-        vocabulary_sha256=_sha256(json.dumps(sorted(vocabulary.items()))),
+        template_name=renderer.own.name if renderer.own else None,
+        vocabulary_sha256=_sha256(json.dumps(sorted(tokenizer.get_vocab().items()))),
         chat_template_sha256=_sha256(renderer.saved_template) if renderer.saved_template else None,
         eos_token=tokenizer.eos_token,
         stop_token=None if stop is None else tokenizer.convert_ids_to_tokens(stop),
@@ -123,33 +158,103 @@ def record(renderer: Renderer, base_folder: Path | None, own: Sequence[Chat]) ->
         data_has_tools=renderer.data_has_tools,
         date=str(datetime.date.today()) if "strftime_now" in (renderer.template or "") else None,
     )
-    if base_folder is None or renderer.template in _endless or (served := _load_tokenizer(base_folder)) is None:
-        return prompt, {}
+    if base_folder is None or renderer.template in _endless:
+        return msgspec.structs.replace(prompt, in_data=renderer.kinds_in_data()), {}
 
-    flags: list[PromptFlag] = []
-    files = {}
-    template = read_optional(base_folder / "chat_template.json").get("chat_template") or _template_of(served)
-    if vocabulary != served.get_vocab():
-        flags.append("--tokenizer")
-        files.update(_tokenizer_files(tokenizer))
-        served, template = tokenizer, _template_of(tokenizer)
-    missed, better = misses(served, template), None
-    for candidate in renderer.candidate_templates() if missed else ():
-        if (found := misses(served, candidate)).isdisjoint(PLAIN) and (found < missed or not missed.isdisjoint(PLAIN)):
-            missed, better = found, candidate
-    if better:
-        flags.append("--chat-template")
-        files[FLAG_PATHS["--chat-template"]] = better.encode()
-    if generation := _generation_config(base_folder, served.eos_token_id, stop):
-        flags.append("--generation-config")
-        files[f"{SERVING_FOLDER}/generation_config.json"] = json.dumps(generation, indent=2).encode()
+    setup = _usual_setup(tokenizer, base_folder)
+    missed = misses(setup)
+    base_template_agrees = missed.isdisjoint(PLAIN)
+    in_data = renderer.kinds_in_data() if missed or scores else {}
+    # A framework's template can only be imitated, so the base model's is kept if it renders all that the data has.
+    needed = {name for name in chats if name in PLAIN or in_data.get(name) is not False or renderer.own is None}
+
+    def shortfall(missed: set[str]) -> tuple[int, int]:
+        return len(missed.intersection(PLAIN)), len(missed & needed)
+
+    for candidate in _other_setups(renderer, setup, base_folder) if missed & needed else ():
+        found = misses(candidate)
+        if found.isdisjoint(PLAIN) and shortfall(found) < shortfall(missed):
+            setup, missed, base_template_agrees = candidate, found, False
+        if not missed & needed:
+            break
+    if skips_eos and setup.template and (setup.render(_ANSWERED) or ())[-1:] == (tokenizer.eos_token_id,):
+        setup = setup.with_template(without_final(setup.template, tokenizer.eos_token))
+
+    flags, files = _serving_files(setup, base_folder, stop)
     return msgspec.structs.replace(
         prompt,
         saved_template_agrees=missed_by_saved <= missed.difference(PLAIN),
-        base_template_agrees=not better and missed.isdisjoint(PLAIN),
-        flags=tuple(flags),
+        base_template_agrees=base_template_agrees,
+        flags=flags,
         unmatched=tuple(name for name in chats if name in missed),
+        in_data=in_data,
+        has_own_splitting=setup.has_own_splitting,
     ), files
+
+
+def _usual_setup(tokenizer: Tokenizer, base_folder: Path) -> _Setup:
+    """The base model's, unless its tokenizer has other tokens than training's, or cannot be shown to have the same."""
+    served = _load_tokenizer(base_folder)
+    if served is None or served.get_vocab() != tokenizer.get_vocab():
+        return _Setup(tokenizer, _template_of(tokenizer), _tokenizer_files(tokenizer))
+    template = read_optional(base_folder / "chat_template.json").get("chat_template")
+    return _Setup(served, template or _template_of(served))
+
+
+def _other_setups(renderer: Renderer, usual: _Setup, base_folder: Path) -> Iterator[_Setup]:
+    """Those that may render as training did, the simplest first. Each is tried before it is offered."""
+    tokenizer, own = renderer.tokenizer, renderer.own
+    templates = []
+    if renderer.template:
+        # The server's tokenizer has the base model's special tokens, and a request passes no variables.
+        values = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token, **renderer.variables}
+        settings = "".join(f"{{% set {k} = {json.dumps(v)} %}}" for k, v in values.items() if v is not None)
+        templates = [renderer.template, settings + renderer.template]
+    yield from map(usual.with_template, templates)
+
+    if own is None:  # then training may have changed how its tokenizer splits a text
+        trained = _as_served(_tokenizer_files(tokenizer), base_folder)
+        if trained:
+            yield from map(trained.with_template, templates)
+        return
+
+    def marked(chat: Chat) -> str:
+        with own_random_state():
+            return pieces.marked_text(tokenizer, lambda: own.encode(chat))
+
+    if whole := derive_template(lambda chat: marked(chat).replace(pieces.MARK, "")):
+        yield usual.with_template(whole)
+    splitting = _as_served(pieces.splitting_at_marks(tokenizer, _tokenizer_files(tokenizer)), base_folder)
+    if splitting and (in_pieces := derive_template(marked)):
+        yield splitting.with_template(in_pieces)
+
+
+def _as_served(files: Mapping[str, bytes] | None, base_folder: Path) -> _Setup | None:
+    """Load a tokenizer's files as a server would. The model's config, which it also has, can choose the class."""
+    if files is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copyfile(base_folder / "config.json", Path(folder, "config.json"))
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        tokenizer = _load_tokenizer(Path(folder))
+    return None if tokenizer is None else _Setup(tokenizer, None, files, has_own_splitting=True)
+
+
+def _serving_files(
+    setup: _Setup, base_folder: Path, stop: int | None
+) -> tuple[tuple[PromptFlag, ...], dict[str, bytes]]:
+    flags: list[PromptFlag] = []
+    files = {f"{SERVING_FOLDER}/{name}": content for name, content in setup.tokenizer_files.items()}
+    if files:
+        flags.append("--tokenizer")
+    if setup.template and setup.has_new_template:
+        flags.append("--chat-template")
+        files[FLAG_PATHS["--chat-template"]] = setup.template.encode()
+    if generation := _generation_config(base_folder, setup.tokenizer.eos_token_id, stop):
+        flags.append("--generation-config")
+        files[f"{SERVING_FOLDER}/generation_config.json"] = json.dumps(generation, indent=2).encode()
+    return tuple(flags), files
 
 
 def _template_of(holder: object) -> str | None:
@@ -204,7 +309,7 @@ def _load_tokenizer(folder: Path) -> Tokenizer | None:
 def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        return {f"{SERVING_FOLDER}/{path.name}": path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def _sha256(text: str) -> str:

@@ -23,6 +23,7 @@ from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.saving.peft_writer import PeftWriter
 from servable_lora.training.sharding.gather import Gather
 from servable_lora.training.sharding.ranks import RankError, together
+from servable_lora.training.sharding.roll_call import RollCall
 from servable_lora.training.smoke_scheduler import SmokeScheduler, time_to_spare
 from servable_lora.training.upstream import StateDict
 
@@ -51,6 +52,7 @@ class TrainingRun:
         self.has_ended = False
         self.enabled = True
         """False leaves every later save to the stock code."""
+        self.roll_call = RollCall()
         self._base_sample: BaseSample | None = None
 
     def sample_base(self, earlier: "TrainingRun | None") -> None:

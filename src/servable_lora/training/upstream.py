@@ -19,6 +19,7 @@ class Arguments(Protocol):
     save_on_each_node: bool
     eval_strategy: str
     save_strategy: str
+    save_total_limit: int | None
     metric_for_best_model: str | None
     load_best_model_at_end: bool
     ddp_timeout: int

@@ -16,7 +16,7 @@ from servable_lora.engines.protocol import Engine, ServedAdapter
 from servable_lora.errors import RefusalError, UsageError
 from servable_lora.storage.deadlines import in_background, within
 from servable_lora.storage.object_storage import Bucket, is_url
-from servable_lora.storage.paths import cache_folder, expanded
+from servable_lora.storage.paths import expanded, make_cache_folder
 from servable_lora.workflows.copies import Copies, versioned_name
 from servable_lora.workflows.live_server import is_own_base
 from servable_lora.workflows.reading import Reader
@@ -72,7 +72,7 @@ class Admission:
             raise RefusalError(
                 f"It was trained on {named}, and this server runs {base}.", "Use a server for that model."
             )
-        copies = Copies(cache_folder() / COPIES_FOLDER, versioned_name(name, check), check)
+        copies = Copies(make_cache_folder() / COPIES_FOLDER, versioned_name(name, check), check)
         return ServedAdapter(check, name, str(copies.find() or copies.add()))
 
     def _locate(self, name: str) -> Location:

@@ -12,6 +12,7 @@ from servable_lora.artifacts.base_model import input_embedding, read_entries
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError
 from servable_lora.formats.headers import read_header
+from servable_lora.formats.small_files import read_optional
 from servable_lora.formats.stored import is_copy, read_row
 from servable_lora.formats.tokenizer_files import read_tokenizer
 from servable_lora.workflows.prompts import with_prompts
@@ -26,7 +27,7 @@ def with_base_values(check: Check) -> Check:
         return check
     check = with_prompts(check)
     assert check.base is not None
-    copies = {key: module for each in check.on_each() for key in each.tensors if (module := keys.copied_module(key))}
+    copies = [key for each in check.on_each() for key in each.tensors if ".lora_" not in key and not keys.is_head(key)]
     stop = check.prompt.stop_token if check.prompt else check.adapter.tokenizer and check.adapter.tokenizer.eos_token
     stop = None if stop == check.base.eos_token or not check.task.depends_on("--generation-config") else stop
     if not (copies or stop) or (base_folder := local_folder(check.base.id, check.base.revision)) is None:
@@ -40,15 +41,24 @@ def with_base_values(check: Check) -> Check:
     return check
 
 
-def _compare(check: Check, copies: dict[str, str], weights: Path, base_folder: Path) -> dict[str, bool]:
-    saved, originals, layers = read_header(weights), read_entries(base_folder), check.layers
-    tied = originals.get(input_embedding(originals) or "") if check.base and check.base.tied_embeddings else None
-    return {
-        key: is_copy(copy, original)
-        for key, module in copies.items()
-        if (copy := saved.get(key) or saved.get(key.replace(".base_layer.", ".")))
-        and (original := originals.get(f"{layers.base_modules.get(layers.served_name(module))}.weight", tied))
-    }
+def _compare(check: Check, copies: list[str], weights: Path, base_folder: Path) -> dict[str, bool]:
+    """Whether each of these whole weights in the adapter's file equals the base model's, if that has it."""
+    saved, entries, layers = read_header(weights), read_entries(base_folder), check.layers
+    tied = entries.get(input_embedding(entries) or "") if check.base and check.base.tied_embeddings else None
+
+    def in_engine(key: str) -> tuple[str, str]:
+        module, _, leaf = keys.without_prefix(key).replace(".base_layer.", ".").rpartition(".")
+        return layers.served_name(module), leaf
+
+    originals = {in_engine(key): entry for key, entry in entries.items()}
+    same = {}
+    for key in copies:
+        copy = saved.get(key) or saved.get(key.replace(".base_layer.", "."))
+        is_embedding = keys.copied_module(key) or key.endswith("lm_head.weight")
+        original = originals.get(in_engine(key), tied if is_embedding else None)
+        if copy and original:
+            same[key] = is_copy(copy, original)
+    return same
 
 
 @functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
@@ -59,7 +69,8 @@ def _is_untrained(base_folder: Path, token: str) -> bool:
     number = tokenizer.added_tokens.get(token, -1) if tokenizer else -1
     if not (tokenizer and embedding and head) or (row := read_row(embedding, number)) is None:
         return False
-    if (abs(row) < _UNTRAINED).all() or not row.any():
+    is_padding = head is not embedding and read_optional(base_folder / "config.json").get("pad_token_id") == number
+    if not is_padding and ((abs(row) < _UNTRAINED).all() or not row.any()):  # the padding's row is zero by design
         return True
     # LoRA on other layers can only move the hidden state, which cannot tell two equal rows of the head apart.
     others = sorted({*tokenizer.added_tokens.values(), head.shape[0] - 1} - {number})[-_OTHER_TOKENS:]

@@ -12,18 +12,21 @@ import msgspec
 from servable_lora.artifacts.folder_names import (
     COPIES_FOLDER,
     copy_of,
-    is_in_hub_cache,
+    enclosing_checkpoint,
+    guarding_paths,
+    is_download,
     plain_name,
     run_folder,
     short_hash,
 )
 from servable_lora.artifacts.manifest import MANIFEST_FILE, PUBLISHED_LAST, Manifest, read_manifest, write_manifest
 from servable_lora.engines.protocol import Check
+from servable_lora.errors import ReadError, UsageError
 from servable_lora.formats import tokenizer_files
 from servable_lora.formats.scanning import digest
 from servable_lora.storage import atomic, temporary
-from servable_lora.storage.object_storage import url_of
-from servable_lora.storage.paths import cache_folder
+from servable_lora.storage.paths import make_cache_folder
+from servable_lora.storage.permissions import no_more_open_than
 from servable_lora.storage.store import LocalStore
 from servable_lora.workflows.reporting import manifest_of, reports_of
 
@@ -36,9 +39,9 @@ def usual_place(folder: Path, *, inside_run: bool) -> Path:
     """Beside the run's folder, so that the copies outlive it. A server that mounts only the run needs them inside."""
     if copy_of(folder):
         return folder.parent
-    if url_of(folder) or any(map(is_in_hub_cache, (folder, *folder.parents))):
-        return cache_folder() / COPIES_FOLDER
-    run = run_folder(folder)
+    if is_download(folder):
+        return make_cache_folder() / COPIES_FOLDER
+    run = run_folder(enclosing_checkpoint(folder) or folder)
     is_beside = not inside_run and os.access(run.parent, os.W_OK) and not os.path.ismount(run)
     return (run.parent if is_beside else run) / COPIES_FOLDER
 
@@ -66,7 +69,10 @@ class Copies(NamedTuple):
             temporary.remove_abandoned(self.place)
         folder = next(each for each in map(self._folder, itertools.count(1)) if not os.path.lexists(each))
         beside = () if self.check.prompt else (name for name in tokenizer_files.FILES if (source / name).is_file())
-        with LocalStore(self.place).publish(folder.name, PUBLISHED_LAST) as stage:
+        with (
+            LocalStore(self.place).publish(folder.name, PUBLISHED_LAST) as stage,
+            no_more_open_than(guarding_paths(source, files), stage),
+        ):
             for name in {*files, *beside}:
                 atomic.copy(source / name, stage / name)
             if not self._is_same(stage):
@@ -85,8 +91,23 @@ class Copies(NamedTuple):
         """With the probe, so that `audit` can compare an adapter that was trained without the callback too."""
         own = None if self.check.manifest_error else read_manifest(self.check.folder)
         if own is None or own.files != self.check.adapter.files:
-            return manifest_of(self.check, reports_of(self.check))
+            return manifest_of(self.check, reports_of(self.check), for_copy=True)
         return msgspec.structs.replace(own, probe=self.check.probe)
+
+
+def lasting_copy(name: str, check: Check) -> Path:
+    """A copy from which to serve the adapter. It goes to the cache if the run's folder is read-only."""
+    failure: Exception | None = None
+    for place in (usual_place(check.folder.resolve(), inside_run=False), None):
+        try:
+            versions = Copies(place or make_cache_folder() / COPIES_FOLDER, versioned_name(name, check), check)
+            return versions.find() or versions.add()
+        except (OSError, ReadError) as error:
+            failure = error
+    raise UsageError(
+        f"Checkpoint rotation could delete {check.folder} while it is served, and it could not be copied ({failure}). "
+        "Put the path of a folder with room in SERVABLE_LORA_CACHE."
+    )
 
 
 def remove(copy: Path) -> None:

@@ -22,7 +22,7 @@ from servable_lora.smoke.settings import check_timeout
 from servable_lora.storage import temporary
 from servable_lora.storage.object_storage import is_url
 from servable_lora.storage.paths import StrPath, expanded
-from servable_lora.workflows import copies
+from servable_lora.workflows import copies, deployment_lock
 from servable_lora.workflows.live_server import LiveServer, check_url, failure, may_be_asked, row
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
@@ -82,8 +82,13 @@ def deploy(
     paths = ServerPaths.of(place if copy_to else path, server_path, place if copy_to else location.home)
     own_copy = paths.on_server(folder) if server_path and not copy_to else None
     replicas = [Replica(LiveServer(url, options, timeout), check, name, paths, own_copy) for url in urls]
-    deployment = _Deployment(replicas, name, place, trust_remote_code)
-    deployment.run(location)
+    deployment = _Deployment(replicas, name, place, reader, trust_remote_code)
+    try:
+        with deployment_lock.in_turn(name, urls, timeout):
+            deployment.run(location)
+    except NotRunError as error:
+        for replica in replicas:
+            replica.check = replica.check.noting(failure(error))
 
     again = {"--base": base, **{f"--{each.key}-args": shlex.join(each.engine().args or ()) for each in options.asked}}
     flags = [word for flag, value in again.items() if value for word in (flag, str(value))]
@@ -115,7 +120,10 @@ class _FailedError(Exception):
 
 
 class _Deployment:
-    def __init__(self, replicas: list[Replica], name: str, place: Path, trust_remote_code: bool) -> None:
+    def __init__(
+        self, replicas: list[Replica], name: str, place: Path, reader: Reader, trust_remote_code: bool
+    ) -> None:
+        self._reader = reader
         self._replicas, self._name, self._place, self._trusts = replicas, name, place, trust_remote_code
         self._versioned_name: str | None = None
         self._unserved: list[Path] = []
@@ -148,7 +156,7 @@ class _Deployment:
         versions = versions._replace(check=check.updated(probe=trained if isinstance(trained, Probe) else None))
         copy = found or self._add_copy(versions)
         with temporary.hidden_folder(self._place) as scratch:
-            self._each(lambda replica: replica.try_adapter(versions, copy, scratch, trained))
+            self._each(lambda replica: replica.try_adapter(versions, copy, scratch, trained, self._reader))
         if self._failed():
             raise _FailedError
         self._versioned_name = versions.versioned_name
@@ -173,6 +181,9 @@ class _Deployment:
                     live_rules.unsafe_switch(self._name, versions.versioned_name, reason)
                 )
             return
+        for replica in self._replicas:
+            if replica.is_current:
+                self._each(Replica.confirm_unchanged, [replica])
         if not behind:
             self._remove_unserved()
             return
@@ -253,10 +264,10 @@ class _Deployment:
             requests = [each.server.client.unload_request(self._name) for each in first_times]
             body = json.dumps(requests[0][1])
             return ("curl", "-H", "Content-Type: application/json", "-d", body, *(url for url, _ in requests))
-        if not (there := replica.replaced) or "\0" in there:
+        if replica.way_back is None:
             return None
-        here = replica.paths.from_server(there)
-        here = here if os.path.isdir(here) else Path(there)  # noqa: PTH112
-        servers = (word for each in self._replicas if each.replaced == there for word in ("--to", each.server.url))
-        mount = ["--server-path", there] * (here != Path(there))
+        here, there = replica.way_back
+        urls = (each.server.url for each in self._replicas if each.way_back == replica.way_back)
+        servers = (word for url in urls for word in ("--to", url))
+        mount = [] if here == Path(there) else ["--server-path", there]
         return ("servable-lora", "deploy", f"{self._name}={here}", *servers, *mount, *flags)

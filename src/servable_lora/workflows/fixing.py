@@ -7,8 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from servable_lora.artifacts.adapter import Adapter, read_back
+from servable_lora.artifacts.adapter import WEIGHTS_FILES, Adapter, read_back
+from servable_lora.artifacts.base_lookup import local_folder
+from servable_lora.artifacts.base_model import weights_files
 from servable_lora.artifacts.discovery import Location, locate_last, state_of
+from servable_lora.artifacts.folder_names import guarding_paths
 from servable_lora.artifacts.manifest import PUBLISHED_LAST, write_manifest
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.artifacts.report import Report
@@ -28,6 +31,7 @@ from servable_lora.rules.judging import errors_on_any
 from servable_lora.storage import atomic, temporary
 from servable_lora.storage.object_storage import Bucket, is_url
 from servable_lora.storage.paths import StrPath, as_names, expanded
+from servable_lora.storage.permissions import no_more_open_than
 from servable_lora.storage.store import LocalStore, is_empty
 from servable_lora.text import choices_hint
 from servable_lora.workflows.base_values import with_base_values
@@ -70,7 +74,7 @@ def fix(
         initial_adapter: The adapter as it was before the first step, for an initialization such as PiSSA.
         trust_remote_code: Has no effect, since no repair runs any of the base model's code.
         stack: The adapters that were merged into the base model before this one was trained, the first one first.
-        dtype: With `merge`, the type of the weights, if not the base model's.
+        dtype: With `merge`, the type of the weights. By default the base model's, or float32 if that loses the update.
         sglang: As for `verify`. Beside vLLM, the result is one adapter that both serve.
         sglang_args: As for `verify`.
 
@@ -100,7 +104,10 @@ def fix(
     try:
         for folder in (out, out.absolute().parent):
             temporary.remove_abandoned(folder)
-        with LocalStore(out.absolute().parent).publish(out.absolute().name, PUBLISHED_LAST) as stage:
+        with (
+            LocalStore(out.absolute().parent).publish(out.absolute().name, PUBLISHED_LAST) as stage,
+            no_more_open_than(_sources(found, [location, *earlier], options), stage),
+        ):
             result = _repair(reader, found, location, options, stage)
             written = result.folder == stage
             result = result.updated(folder=out) if written else result
@@ -115,6 +122,17 @@ def fix(
         except OSError as error:
             raise UsageError(f"The result is in {out}, but was not uploaded. {error.strerror or error}") from None
     return Report(RepairCommands(reader, base, options).add_to(rows, found, failed=options))
+
+
+def _sources(found: Check, adapters: Sequence[Location], options: RepairOptions) -> list[Path]:
+    """The files and folders whose content goes into the result."""
+    paths = [path for each in adapters for path in guarding_paths(each.folder, WEIGHTS_FILES)]
+    if options.shards:
+        paths += guarding_paths(options.shards, ())
+    base = local_folder(found.base.id, found.base.revision) if options.merge and found.base else None
+    if base:
+        paths += [base, *weights_files(base)]
+    return paths
 
 
 def _empty_bucket(out: StrPath) -> Bucket | None:
@@ -194,10 +212,11 @@ def _converted(adapter: EditableAdapter, found: Check, options: RepairOptions, s
 
 def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> Check:
     _name_the_base(adapter)
-    weights = Merge(adapter, initial_adapter(adapter, options), options.dtype).write(stage)
+    merge = Merge(adapter, initial_adapter(adapter, options), options.dtype)
+    weights = merge.write(stage)
     files = weights | {path.name: digest(path) for path in sorted(stage.iterdir()) if path.name not in weights}
     source, model = adapter.source, Adapter(files=files, file_names=tuple(files))
-    base = source.base and msgspec.structs.replace(source.base, dtype=options.dtype or source.base.dtype)
+    base = source.base and msgspec.structs.replace(source.base, dtype=merge.dtype or source.base.dtype)
     check = CheckInput(stage, model, source.target, source.step, base=base, training=source.training)
     return check.updated(repairs=tuple(adapter.repairs), second=source.second and Second(source.second.target))
 

@@ -1,5 +1,6 @@
 """Comparing the tokenizer, chat template and stop token of training with those that the server will use."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,25 +44,70 @@ def _has_other_tokenizer(check: Check) -> bool:
 
 
 def with_prompts(check: Check) -> Check:
-    return _with_prompts(_with_prompts(check).swapped()).swapped() if check.second else _with_prompts(check)
+    check = _with_served_template(_with_comparison(check))
+    if check.second:
+        check = _with_served_template(_with_comparison(check.swapped())).swapped()
+    return check
 
 
-def _with_prompts(check: Check) -> Check:
+def _with_served_template(check: Check) -> Check:
+    """Look at the template and the tokenizer that the server gets, whatever training used."""
+    if check.base is None or check.is_merged or not check.task.depends_on("--chat-template"):
+        return check
+    options = check.target.prompt_options or _as_printed(check)
+    is_recorded = check.prompt is not None and check.target.prompt_options is None  # training has rendered it
+    if not check.scores_before_eos and (is_recorded or not (options.chat_template or options.tokenizer)):
+        return check
+
+    prompts = check.prompts
+    with contextlib.suppress(ReadError):  # the comparison reports what is not on this machine
+        served = (
+            _given(options.tokenizer) if options.tokenizer else _read(local_folder(check.base.id, check.base.revision))
+        )
+        template = _template(options.chat_template) or (served.tokenizer.template if served else None)
+        if template:
+            prompts = prompts._replace(syntax_error=chat_templates.syntax_error(template))
+        if served and check.scores_before_eos:
+            prompts = _with_final_eos(prompts, check, served, template)
+    return check.updated(prompts=prompts)
+
+
+def _with_final_eos(prompts: PromptComparison, check: Check, served: _Files, template: str | None) -> PromptComparison:
+    trained = check.prompt or check.adapter.tokenizer
+    if trained is None or trained.eos_token is None:
+        return prompts
+    vocabulary = read_vocabulary(served.folder)
+    prompts = prompts._replace(appends_eos=vocabulary is not None and vocabulary.appended == trained.eos_token)
+    if template is None:
+        return prompts
+    shorter = chat_templates.without_final(template, trained.eos_token)
+    variables = {**served.tokenizer.special_tokens, "add_generation_prompt": False}
+    chats = [{"messages": [chat_templates.QUESTION, chat_templates.ANSWER]}]
+    if chat_templates.render(template, variables, chats) == chat_templates.render(shorter, variables, chats):
+        return prompts
+    return prompts._replace(scoring_template=shorter)
+
+
+def _as_printed(check: Check) -> PromptOptions:
+    """Those of the serve command."""
+    needed = {need.flag: str(check.folder / need.path) for need in check.prompt_needs if need.path}
+    return PromptOptions(needed.get("--tokenizer"), needed.get("--chat-template"), needed.get("--generation-config"))
+
+
+def _with_comparison(check: Check) -> Check:
     base, record, options = check.base, check.prompt, check.target.prompt_options
     if base is None or check.is_merged:
         return check
+    check = check.updated(prompts=PromptComparison())
     has_changed = has_other_prompt_files(check)
     if not (options or has_changed or (check.adapter.tokenizer and not record)):
-        return check.updated(prompts=PromptComparison())
+        return check
     own = _read(local_folder(base.id, base.revision))
     saved = _Files(check.folder, check.adapter.tokenizer) if check.adapter.tokenizer else None
     check = check.updated(prompts=PromptComparison(bool(not record and saved and own and _other_tokens(saved, own))))
     if options is None and not has_changed:  # the serve command has whatever is needed
         return check
-    needed = {need.flag: str(check.folder / need.path) for need in check.prompt_needs if need.path}
-    options = options or PromptOptions(
-        needed.get("--tokenizer"), needed.get("--chat-template"), needed.get("--generation-config")
-    )
+    options = options or _as_printed(check)
     differences, unchecked = [], [f"the effect of {flag} is not known" for flag in options.unchecked]
     try:
         for difference in _Comparison(check, options, own, saved, has_changed).differences():
@@ -82,9 +128,7 @@ class _Comparison(NamedTuple):
     def differences(self) -> Iterator[tuple[PromptFlag, str]]:
         """Raises `ReadError` for what cannot be compared."""
         check, options, record = self.check, self.options, self.check.prompt
-        is_unmatched = (
-            record is not None and record.base_template_agrees is False and "--chat-template" not in record.flags
-        )
+        is_unmatched = record is not None and record.lacks_template
         if (
             options._replace(unchecked=()) == PromptOptions()
             and not self.base_has_changed
@@ -100,6 +144,8 @@ class _Comparison(NamedTuple):
             raise ReadError("the base model's tokenizer is not on this machine")
         if _other_tokens(trained, served):
             yield "--tokenizer", "The server's tokenizer has other tokens than training's."
+        elif record and record.has_own_splitting and _steps(served) != _steps(trained):
+            yield "--tokenizer", "The server's tokenizer splits a prompt in another way than training did."
         if stop := self._missed_stop_token(served):
             yield "--generation-config", f"Training ended answers with {stop}, and the server does not stop there."
         if is_unmatched and check.task.depends_on("--chat-template"):
@@ -157,11 +203,14 @@ class _Comparison(NamedTuple):
                 "shows which one training used"
             )
         unmatched = set(record.unmatched if record else ())
-        if names and set(names) <= unmatched:
+        differing_now = [name for name in names if name not in unmatched]
+        if differing_now:
+            return differing_now
+        if record and any(name in unmatched and record.data_has(name) is not False for name in names):
             raise ReadError(f"no chat template is known to give the prompts of training for {some(names)}")
         if record and not names and len(record.chats_sha256) > len(check.chats):
             raise ReadError("the server has another chat template, and the manifest has only hashes of your chats")
-        return [name for name in names if name not in unmatched]
+        return []
 
     def _trained_template(self, trained: _Files) -> str | None:
         """One that renders as training did."""

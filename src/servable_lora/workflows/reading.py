@@ -101,6 +101,8 @@ class Reader:
         if location.error:
             return CheckInput(folder, Adapter(folder_error=location.error), engine, location.step, second=second)
         adapter = self._adapter_at(location)
+        if manifest and adapter.files == manifest.files:
+            adapter.erased = ()  # its hash shows that any zeros were saved
         if manifest and manifest.target.cpu_build and manifest.target.args == engine.args:
             engine = engine.as_cpu_build()
         check = CheckInput(

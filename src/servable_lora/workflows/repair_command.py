@@ -71,11 +71,10 @@ class RepairCommands:
         for attempt in attempts:
             if not (left := dry_run(self.reader, found, attempt)):
                 return attempt
-            for dtype in (
-                (attempt.dtype, "float32") if attempt.merge or any(fix.merge for fix in [*fixes, *left]) else ()
-            ):
-                if not dry_run(self.reader, found, merging := dataclasses.replace(attempt, merge=True, dtype=dtype)):
-                    return merging
+            merging = dataclasses.replace(attempt, merge=True)
+            may_merge = not attempt.merge and any(fix.merge for fix in [*fixes, *left])
+            if may_merge and not dry_run(self.reader, found, merging):
+                return merging
         return None
 
     def _argv(self, found: Check, options: RepairOptions) -> tuple[str, ...]:

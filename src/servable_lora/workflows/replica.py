@@ -20,8 +20,10 @@ from servable_lora.smoke.server_test import ServerTest
 from servable_lora.storage.deadlines import DeadlineError, within
 from servable_lora.workflows.copies import Copies
 from servable_lora.workflows.live_server import LiveServer
+from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.server_paths import ServerPaths
 from servable_lora.workflows.switching import Spelling, wait_for_requests, was_idle
+from servable_lora.workflows.way_back import NoWayBackError, WayBack, WayBackKeeper
 
 _LISTINGS = 12  # a load balancer that picks at random from two replicas goes unnoticed once in 4,096 times
 
@@ -42,9 +44,10 @@ class Replica:
         """What `name` has been given, or is being given."""
         self.is_current = False
         """Whether `name` already meant this adapter."""
-        self.replaced: str | None = None
-        """The folder of the adapter to go back to."""
+        self.way_back: WayBack | None = None
         self.why_no_switch: str | None = None
+        self._copy_there = ""
+        """Where the server sees the copy that is tried under the versioned name."""
         self._versioned_name, self._uses_own_copy, self._is_balanced = "", False, False
         self._has_loaded = self._was_sent = self._is_overwritten = False
         self._activity: list[Activity | None] = []
@@ -89,7 +92,7 @@ class Replica:
     def probe_ids(self) -> list[int]:
         return ServerTest(self._client, None).probe_ids()
 
-    def try_adapter(self, copies: Copies, copy: Path, scratch: Path, reference: Probe | str) -> None:
+    def try_adapter(self, copies: Copies, copy: Path, scratch: Path, reference: Probe | str, reader: Reader) -> None:
         """Under its versioned name, which no client knows yet."""
         self._versioned_name, previous = copies.versioned_name, self.previous
         known = Spelling.of(self.before.get(self._versioned_name, "")).folder
@@ -98,7 +101,7 @@ class Replica:
             self.is_current = copies.includes(previous.folder) or previous.folder == known
         self._refuse_missing_folders()
         if previous and not self.is_current:
-            self._find_replaced(previous.folder, copies)
+            self._keep_way_back(previous.folder, copies, reader)
         self._test = ServerTest(
             self._client, scratch, loaded_as=lambda: self._load(copy), server_path=self.paths.on_server
         )
@@ -108,14 +111,19 @@ class Replica:
             seen = live_rules.server_copy if evidence_of(self.check) == "parity" else live_rules.uncompared_copy
             self.check = self.check.noting(seen(self._own_copy))
 
-    def _find_replaced(self, folder: str, copies: Copies) -> None:
+    def _keep_way_back(self, folder: str, copies: Copies, reader: Reader) -> None:
         if copies.includes(folder):  # from an earlier, unfinished run
-            self.replaced = next(reversed(self._other_versions().values()), None)
-        elif "\0" not in folder and self.paths.from_server(folder).resolve() == self.check.folder.resolve():
+            folder = next(reversed(self._other_versions().values()), "")
+        if not folder or "\0" in folder:
+            return
+        if self.paths.from_server(folder).resolve() == self.check.folder.resolve():
             self._is_overwritten = True
             self.check = self.check.noting(live_rules.overwritten_folder(self.name, folder))
-        else:
-            self.replaced = folder
+            return
+        try:
+            self.way_back = WayBackKeeper(self.server, self.paths, reader, copies.place).keep(self.name, folder)
+        except NoWayBackError as error:
+            self.check = self.check.noting(live_rules.no_way_back(self.name, folder, str(error)))
 
     def _other_versions(self) -> dict[str, str]:
         """The versioned names of earlier deployments, with their folders."""
@@ -131,6 +139,7 @@ class Replica:
     def _load(self, copy: Path) -> str:
         if self.is_current:
             return self.name
+        self._copy_there = self._copy_there or self.paths.on_server(copy)
         if self._has_loaded or self._versioned_name in self._client.adapters():  # from an earlier, unfinished run
             return self._versioned_name
         self._has_loaded = self._was_sent = True
@@ -141,6 +150,10 @@ class Replica:
         except KeyRefusedError:  # so there is nothing to undo, and an unload would be refused too
             self._has_loaded = self._was_sent = False
             raise
+        except HttpError as error:
+            if not (error.from_api and self._versioned_name in self._client.adapters()):
+                raise
+            self._has_loaded = False  # another deployment has just loaded the same adapter
         if not all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS)):
             self._is_balanced = True
             raise StoppedError(live_rules.several_replicas("only some of its answers list the adapter after the load"))
@@ -150,7 +163,7 @@ class Replica:
         with contextlib.suppress(NotVisibleError):
             if self._own_copy:
                 self._send(self._versioned_name, self._own_copy)
-                self._uses_own_copy = True
+                self._uses_own_copy, self._copy_there = True, self._own_copy
                 return
         raise NotRunError(
             f"The server cannot see {' or '.join(filter(None, [unseen, self._own_copy]))}.",
@@ -168,19 +181,31 @@ class Replica:
                 except NotVisibleError:
                     raise StoppedError(live_rules.missing_folder(name, path)) from None
 
+    def confirm_unchanged(self) -> None:
+        if self._client.adapters().get(self.name) != self.before.get(self.name):
+            raise self._overtaken()
+
+    def _overtaken(self) -> NotRunError:
+        return NotRunError(f"Something else has just changed {self.name}.", "Name each server once, and try again.")
+
+    def _is_overtaken(self) -> bool:
+        """Whether the name now has an adapter that is neither the one of this run nor the one from before."""
+        listed = self._client.adapters().get(self.name)
+        own = [spelling.folder for spelling in (self.path, self.previous) if spelling]
+        return listed is not None and Spelling.of(listed).folder not in own
+
     def begin_switch(self, copy: Path) -> None:
         """`copy` is a folder that no request has been served from under this name."""
-        listed, path = self._client.adapters(), Spelling(self.paths.on_server(copy))
+        path = Spelling(self.paths.on_server(copy))
         if self._uses_own_copy and self._own_copy:
             number = COPY_NAME.fullmatch(copy.name)
             path = Spelling(self._own_copy, 2 * int((number and number[2]) or 1) - 2)
             if self.previous and self.previous.folder == path.folder:
                 path = max(path, self.previous.unused)
-        if listed.get(self.name) != self.before.get(self.name):
-            raise NotRunError(f"Something else has just changed {self.name}.", "Name each server once, and try again.")
         self._activity.append(self._client.activity() if self.previous else None)
         if len({each.started for each in self._activity if each}) > 1:
             raise StoppedError(live_rules.several_replicas("its metrics come from more than one process"))
+        self.confirm_unchanged()
         self.path = path
         is_twice = bool(self.previous) and self.replaces_in_place
         try:
@@ -194,7 +219,10 @@ class Replica:
 
     def finish_switch(self) -> None:
         if self.previous and self.replaces_in_place:
-            self._send_when_drained(str(self.path))
+            if not self._send_when_drained(str(self.path)):
+                raise self._overtaken()
+        elif self._is_overtaken():
+            raise self._overtaken()
         is_listed = self._client.adapters().get(self.name) == str(self.path)
         if not (is_listed and self._test.answers_alike(self.check, self.name)):
             raise StoppedError(live_rules.not_switched(self.name))
@@ -203,12 +231,20 @@ class Replica:
         """Unload older versioned names. The one that has just been replaced stays, for the clients that ask for it."""
         if self.previous:
             self._warn_if_slow(self._versioned_name)
+        if self._is_overtaken():  # the versioned names are now the later deployment's concern
+            return
+        listed, kept = self._client.adapters(), Path(self.way_back.there).name if self.way_back else ""
+        if self._versioned_name not in listed:  # another deployment of this adapter had loaded it, and was undone
+            self._send(self._versioned_name, self._copy_there)
         for name in self._other_versions():
-            if not Path(self.replaced or "").name.startswith(plain_name(name)):
+            if not kept.startswith(plain_name(name)):
                 self._client.unload(name)
 
     def begin_undo(self) -> None:
-        if self.path and self.previous:
+        """An undo touches only what this run has made and still holds."""
+        if self.path and self._is_overtaken():
+            self.path = None
+        elif self.path and self.previous:
             self._send(self.name, str(self.previous.passing if self.replaces_in_place else self.previous), replace=True)
         elif self.path and self._client.unload(self.name) and not self.replaces_in_place:
             self.check = self.check.noting(live_rules.name_not_retired(self.server.model(self.name)))
@@ -217,14 +253,23 @@ class Replica:
         """Requests that ran during the switch may have left the new weights in the cache of the old path."""
         if self.path and (previous := self.previous) and self.replaces_in_place:
             self._mark_requests()
-            self._send_when_drained(str(previous if was_idle(*self._activity[1:3]) else previous.unused))
-            self._warn_if_slow(None)
+            if self._send_when_drained(str(previous if was_idle(*self._activity[1:3]) else previous.unused)):
+                self._warn_if_slow(None)
         self.path = None
 
     def unload_versioned_name(self) -> None:
-        if self._has_loaded:
-            any(self._client.unload(self._versioned_name) for _ in range(4 * _LISTINGS if self._is_balanced else 1))
-            self._has_loaded = False
+        if self._has_loaded and not self._is_adopted():
+            for _ in range(4 * _LISTINGS if self._is_balanced else 1):
+                if self._client.unload(self._versioned_name):
+                    break
+        self._has_loaded = False
+
+    def _is_adopted(self) -> bool:
+        """Whether another deployment has given the name to this same adapter, and needs its versioned name."""
+        with contextlib.suppress(NotRunError, HttpError):  # a server that is out of time may still take the unload
+            listed = self._client.adapters().get(self.name, "")
+            return self._is_overtaken() and Path(listed).name.startswith(plain_name(self._versioned_name))
+        return False
 
     def _send(self, name: str, path: str, *, replace: bool = False) -> None:
         check, folder = self.check, Spelling.of(path).folder
@@ -241,10 +286,14 @@ class Replica:
         if not self.server.engine.switches_at_full_speed:
             self.check = self.check.noting(live_rules.slow_after_switch(self.name, faster))
 
-    def _send_when_drained(self, path: str) -> None:
+    def _send_when_drained(self, path: str) -> bool:
+        """False if another deployment has taken the name meanwhile."""
         if reason := wait_for_requests(self._client, self.name, self._activity[-1], self.server.timeout / 2):
             self.check = self.check.noting(live_rules.earlier_requests(reason))
+        if self._is_overtaken():
+            return False
         self._send(self.name, path, replace=True)
+        return True
 
 
 def _several_addresses(url: str) -> str | None:

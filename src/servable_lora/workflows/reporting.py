@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.findings import verdict_of
-from servable_lora.artifacts.folder_names import name_by_folder
+from servable_lora.artifacts.folder_names import may_be_rotated, name_by_folder
 from servable_lora.artifacts.manifest import Manifest, SglangRecord, TargetRecord
 from servable_lora.artifacts.report import AdapterReport, Checks, OnServer, Report, Serve
 from servable_lora.artifacts.versions import installed_version
@@ -16,6 +16,7 @@ from servable_lora.rules.conventions import key_of
 from servable_lora.rules.judging import judge
 from servable_lora.rules.smoke_rules import evidence_of
 from servable_lora.storage.object_storage import url_of
+from servable_lora.workflows.example_request import example_request
 
 
 def reports_of(check: Check, **fixes_to_mention: bool) -> tuple[AdapterReport, ...]:
@@ -33,13 +34,15 @@ def _report(check: Check, **fixes_to_mention: bool) -> AdapterReport:
         fixes_to_mention["merge"] = False
     findings = tuple(result.finding(**fixes_to_mention) for result in judge(check))
     verdict = verdict_of(findings)
+    is_servable = verdict == "servable"
     return AdapterReport(
         path=url_of(check.folder) or str(check.folder),
         verdict=verdict,
         target=str(check.target.version),
         evidence=evidence_of(check),
         findings=findings,
-        serve=serve_command(check) if verdict == "servable" else None,
+        serve=serve_command(check) if is_servable else None,
+        request=example_request(as_served(check)) if is_servable else None,
         step=check.step,
         smoke=check.smoke,
         repairs=check.repairs,
@@ -72,15 +75,34 @@ def _checks(check: Check) -> Checks:
             "prompt": (check.smoke and check.smoke.same_prompts)
             or (base and has_prompts and not check.prompts.unchecked),
         }
+        if check.prompt and check.prompt.unmatched and not check.prompt.in_data:  # an earlier release read no data
+            made["prompt"] = False
     if check.target.args is not None:
         made["server flags"] = is_read or check.is_merged
     made["served output"] = evidence_of(check) == "parity"
     return Checks(*(tuple(name for name, done in made.items() if bool(done) == wanted) for wanted in (True, False)))
 
 
-def serve_command(check: Check, path: str | None = None) -> Serve:
+def serve_command(check: Check, path: str | None = None, *, for_copy: bool = False) -> Serve:
     """A manifest gives the `path` from its own folder, and gets a command that works on any machine."""
-    return Serve(tuple(check.target.serve_command([as_served(check, path=path)], portable=path is not None)))
+    served = as_served(check, path=path)
+    if not (for_copy or check.is_merged) and may_be_rotated(check.folder, check.training):
+        return Serve(tuple(_from_a_copy(served)))
+    return Serve(tuple(check.target.serve_command([served], portable=path is not None)))
+
+
+def _from_a_copy(served: ServedAdapter) -> list[str]:
+    """A server ends when it cannot read an adapter's folder again. Our own `serve` gives it a copy of a checkpoint."""
+    check, engine = served.check, served.check.target
+    argv = ["servable-lora", "serve", f"{served.name}={served.path}"]
+    trained_on = check.recorded_base.id if check.recorded_base else check.config.base_model_name_or_path
+    if check.base and check.base.id != trained_on:
+        argv += ["--base", check.base.id]
+    if engine.source == "given" or engine.name != DEFAULT_ENGINE.name:
+        argv += [f"--{key_of(engine)}", str(engine.version)]
+    if engine.args:
+        argv += ["--", *engine.args]
+    return argv
 
 
 def as_served(
@@ -97,10 +119,18 @@ def as_served(
 
 
 def manifest_of(
-    check: Check, reports: Sequence[AdapterReport], adapter_path: str = ".", libraries: dict[str, str] | None = None
+    check: Check,
+    reports: Sequence[AdapterReport],
+    adapter_path: str = ".",
+    libraries: dict[str, str] | None = None,
+    *,
+    for_copy: bool = False,
 ) -> Manifest:
+    """With `for_copy`, it is for a copy of the adapter that checkpoint rotation cannot delete."""
     views = {key_of(each.target): each for each in check.on_each()}
-    commands = {row.engine: row.serve and serve_command(views[row.engine], adapter_path) for row in reports}
+    commands = {
+        row.engine: row.serve and serve_command(views[row.engine], adapter_path, for_copy=for_copy) for row in reports
+    }
     vllm, sglang = views["vllm"].target if "vllm" in views else DEFAULT_ENGINE, None
     if own := views.get("sglang"):
         target, verdict = own.target, reports[-1].verdict

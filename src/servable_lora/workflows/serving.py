@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servable_lora.artifacts.discovery import Location, locate_last
-from servable_lora.artifacts.folder_names import name_by_folder
+from servable_lora.artifacts.folder_names import may_be_rotated, name_by_folder
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, PromptOptions
-from servable_lora.artifacts.report import Report
+from servable_lora.artifacts.report import Report, Request
 from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.protocol import Check, Container, Engine
+from servable_lora.engines.protocol import Check, Container, Engine, ServedAdapter
 from servable_lora.errors import UsageError
 from servable_lora.formats.scanning import digest
 from servable_lora.rules.conventions import conventions, flag_name
+from servable_lora.rules.judging import errors_of
 from servable_lora.storage.object_storage import is_url
 from servable_lora.text import shell_command
+from servable_lora.workflows import copies
+from servable_lora.workflows.example_request import example_request
 from servable_lora.workflows.prompts import with_prompts
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
@@ -37,8 +40,13 @@ class ServePlan(NamedTuple):
     shown: Sequence[str] = ()
     """The same, without keys and tokens."""
     container: Callable[[], Container] | None = None
-    models: Sequence[str] = ()
-    """For each adapter, the `model` with which a request gets it."""
+    requests: Sequence[Request] = ()
+    """One for each adapter."""
+
+    @property
+    def models(self) -> list[str]:
+        """For each adapter, the `model` with which a request gets it."""
+        return [request.body["model"] for request in self.requests]
 
 
 class NamedAdapter(NamedTuple):
@@ -69,7 +77,8 @@ def plan_serving(
     if merged := next((check for check in checks if check.is_merged), None):
         command = shell_command(serve_command(merged).argv)
         raise UsageError(f"{merged.folder} is a merged model, which needs no LoRA flags. Run: {command}")
-    if report.verdict == "unservable" or not all(check.base for check in checks):
+    errors = [each.rule for check in checks for each in errors_of(check)]
+    if not all(more and rule.server_setting for rule in errors) or not all(check.base for check in checks):
         commands, rows = RepairCommands(reader, base), zip(report.adapters, checks, strict=True)
         return ServePlan(Report(tuple(commands.add_to([row], check)[0] for row, check in rows)))
 
@@ -85,18 +94,29 @@ def plan_serving(
         raise UsageError(f"Two models would be called {twice}. Name the adapters: NAME=PATH.")
 
     # Check again for exactly this server: the user's flags, or another adapter's, may not suit.
-    own = given.args or ()
-    engine = given.with_args([*given.required_flags(checks), *_prompt_flags(checks, own), *own])
+    engine = _with_needed_flags(given, checks)
     report = Report(tuple(report_of(_on_server(check, engine, given)) for check in checks))
     if report.verdict == "unservable":
         return ServePlan(report)
+
+    served = [_from_a_lasting_folder(adapter) for adapter in served]
+    engine = _with_needed_flags(given, [adapter.check for adapter in served])
     shown, secrets = engine.serve_command(served), engine.secret_flags(more)
-    assert checks[0].base is not None
-    base_name = (
-        shown[shown.index("--served-model-name") + 1] if "--served-model-name" in shown[:-1] else checks[0].base.id
-    )
-    models = [conventions(engine).request_model(base_name, name) for name in names]
-    return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets), models)
+    requests = [example_request(each._replace(check=each.check.updated(target=engine))) for each in served]
+    return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets), requests)
+
+
+def _with_needed_flags(given: Engine, checks: Sequence[Check]) -> Engine:
+    own = given.args or ()
+    return given.with_args([*given.required_flags(checks), *_prompt_flags(checks, own), *own])
+
+
+def _from_a_lasting_folder(adapter: ServedAdapter) -> ServedAdapter:
+    """A server reads the folder again after evicting the adapter, and ends if rotation has deleted it."""
+    if not may_be_rotated(adapter.check.folder, adapter.check.training):
+        return adapter
+    copy = copies.lasting_copy(adapter.name, adapter.check)
+    return ServedAdapter(adapter.check.updated(folder=copy), adapter.name, str(copy))
 
 
 def _on_server(check: Check, engine: Engine, given: Engine) -> Check:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from packaging.version import Version
 
-from servable_lora.artifacts import keys
+from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.prompt_record import PromptOptions
@@ -21,6 +21,7 @@ from servable_lora.rules.conventions import Conventions
 
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(?!(?:weight|bias)$)[^.]+(?=\.weight$|$)")
 _STRICT = "--lora-strict-loading"
+_HAS_WINDOWS = re.compile(r"Gemma[23]|Cohere2")
 _WHOLE_EMBEDDING = re.compile(r"(?<=\.)(embed_tokens|lm_head)\.weight$")
 
 
@@ -111,6 +112,17 @@ class SglangTarget(Conventions):
 
 def layout_of(check: CheckInput[Target]) -> layers.SglangLayout | None:
     return layout if isinstance(layout := check.layers.layout, layers.SglangLayout) else None
+
+
+def ignored_window_size(check: CheckInput[Target]) -> int | None:
+    """The base model's sliding window, if SGLang's code for the model has none and a text can be longer."""
+    if not (check.base and check.layers.layout) or _HAS_WINDOWS.match(check.base.architecture or ""):
+        return None
+    settings = check.base.settings | model_config.settings(check.config_overrides)
+    window, length = settings.get("sliding_window"), settings.get(model_config.LENGTH)
+    if type(window) is not int or window <= 0 or not settings.get("use_sliding_window", True):
+        return None
+    return None if type(length) is int and length <= window else window
 
 
 def listed_targets(check: CheckInput[Target]) -> set[str]:

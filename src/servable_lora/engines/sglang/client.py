@@ -21,7 +21,7 @@ _WAITING_LOADS, _ATTEMPTS = 3, 10
 _SHOWN = """
     enable_lora max_lora_rank lora_target_modules lora_backend dtype quantization load_format model_impl revision
     tokenizer_path chat_template default_chat_template_kwargs json_model_override_args disable_shared_experts_fusion
-    dp_size tokenizer_worker_num
+    dp_size tokenizer_worker_num context_length
 """
 _as_sglang = partial(answering_as, "SGLang")
 
@@ -105,7 +105,9 @@ class SglangServer:
         """With only its name as the model, a request for an adapter would be answered by the base model."""
         return self._request("/generate", **body, lora_path=None if model == self._base_name else model)["meta_info"]
 
-    def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
+    def pooled(
+        self, model: str, task: Output, texts: Sequence[Sequence[int]], *, activation: bool | None = False
+    ) -> list[list[float]]:
         raise NotRunError("On SGLang, only models that generate text are tested.", "Test it on vLLM.")
 
     def activity(self) -> None:

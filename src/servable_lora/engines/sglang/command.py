@@ -6,15 +6,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
 from servable_lora.engines.base_location import base_and_flags
 from servable_lora.engines.command_line import with_entries, without
 from servable_lora.engines.mounts import with_mounts
-from servable_lora.engines.overrides import needs_bfloat16
+from servable_lora.engines.overrides import needs_bfloat16, precision_flags
 from servable_lora.engines.protocol import Container, Installation, ServedAdapter
 from servable_lora.engines.sglang import layers, records
-from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets, used_targets
+from servable_lora.engines.sglang.behaviour import (
+    SglangTarget,
+    ignored_window_size,
+    layout_of,
+    listed_targets,
+    used_targets,
+)
 from servable_lora.engines.sglang.flags import OVERRIDES
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.formats.small_files import read_object
@@ -71,16 +76,12 @@ def required_flags(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -
         ("--served-model-name", name.replace(":", "-")): ":" in name,
         (OVERRIDES, json.dumps(overrides)): bool(overrides),
     }
-    return [word for words, is_needed in needed.items() if is_needed for word in words]
+    return [word for words, is_needed in needed.items() if is_needed for word in words] + _within_window(checks[0])
 
 
-def merged_dtype(sglang: SglangTarget, check: CheckInput[Target]) -> str | None:
-    """Left to itself, SGLang rounds float32 weights to 16 bits."""
-    if sglang.flags and sglang.flags.dtype != "auto":
-        return sglang.flags.dtype
-    written = check.base.dtype if check.base else None
-    is_enough = check.kept_by_dtype.get("bfloat16", 1) >= MOSTLY_KEPT
-    return "bfloat16" if written == "float32" and (sglang.flags or is_enough) else written
+def _within_window(check: CheckInput[Target]) -> list[str]:
+    window = ignored_window_size(check)
+    return ["--context-length", str(window)] if window else []
 
 
 def serve_command(sglang: SglangTarget, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
@@ -88,9 +89,10 @@ def serve_command(sglang: SglangTarget, adapters: Sequence[ServedAdapter], *, po
     (check, _, path), flags = adapters[0], sglang.flags
     argv = list(flags.argv if flags else ())
     if check.is_merged:
-        lora_flags = (word for word in argv if word.startswith("--") and "lora" in word)
-        wide = ["--dtype", "float32"] * (flags is None and merged_dtype(sglang, check) == "float32")
-        return ["sglang", "serve", "--model-path", path, *without(argv, ("--revision", *lora_flags)), *wide]
+        lora_flags = [word for word in argv if word.startswith("--") and "lora" in word]
+        if flags is None:
+            argv = [*precision_flags(check), *_within_window(check)]
+        return ["sglang", "serve", "--model-path", path, *without(argv, ("--revision", *lora_flags))]
     assert check.base is not None
     if flags is None:
         argv = required_flags(sglang, [check])

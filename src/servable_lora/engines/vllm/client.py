@@ -20,9 +20,9 @@ from servable_lora.storage.deadlines import in_parallel, uninterrupted
 _UNLOAD, _UNLOAD_SECONDS = "/v1/unload_lora_adapter", 10
 _AT_ONCE = 8
 _as_vllm = partial(answering_as, "vLLM")
-_POOLING_ROUTES: dict[Output, tuple[str, str, dict[str, Any]]] = {
-    "classify": ("/classify", "probs", {"use_activation": False}),
-    "embed": ("/v1/embeddings", "embedding", {}),
+_POOLING_ROUTES: dict[Output, tuple[str, str]] = {
+    "classify": ("/classify", "probs"),
+    "embed": ("/v1/embeddings", "embedding"),
 }
 
 
@@ -151,8 +151,11 @@ class VllmServer:
         answers = in_parallel(steps, 1 if len(token_ids) <= REPEATABLE_TOKENS else _AT_ONCE, grace=_UNLOAD_SECONDS)
         return [as_number(answer["logprobs"]["token_logprobs"][0]) for answer in answers]
 
-    def pooled(self, model: str, task: Output, texts: Sequence[Sequence[int]]) -> list[list[float]]:
-        route, field, options = _POOLING_ROUTES[task]
+    def pooled(
+        self, model: str, task: Output, texts: Sequence[Sequence[int]], *, activation: bool | None = False
+    ) -> list[list[float]]:
+        route, field = _POOLING_ROUTES[task]
+        options: dict[str, Any] = {} if activation is None else {"use_activation": activation}
         try:
             with _as_vllm():
                 replies = (self.request(route, model=model, input=text, **options) for text in texts)

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Sequence
 
-from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.engines.base_location import base_and_flags
 from servable_lora.engines.command_line import with_entries, without
-from servable_lora.engines.overrides import needs_bfloat16
+from servable_lora.engines.overrides import needs_bfloat16, precision_flags
 from servable_lora.engines.protocol import Installation, ServedAdapter
 from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
@@ -16,15 +15,6 @@ from servable_lora.rules import CheckInput, Target
 
 def needs_embedding_flag(vllm: VllmTarget, check: CheckInput[Target]) -> bool:
     return vllm.embeddings_need_flag and bool(check.layers.nonzero("embedding"))
-
-
-def merged_dtype(vllm: VllmTarget, check: CheckInput[Target]) -> str | None:
-    """The type in which a merged model is served. Left to itself, vLLM rounds float32 weights to 16 bits."""
-    if vllm.flags and vllm.flags.dtype != "auto":
-        return vllm.flags.dtype
-    written = check.base.dtype if check.base else None
-    is_enough = check.kept_by_dtype.get("bfloat16", 1) >= MOSTLY_KEPT
-    return "bfloat16" if written == "float32" and (vllm.flags or is_enough) else written
 
 
 def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
@@ -48,7 +38,7 @@ def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter], *, portab
     argv = list(vllm.flags.argv if vllm.flags else ())
     if check.is_merged:
         lora_flags = (word for word in argv if word.startswith("--") and "lora" in word)
-        wide = ["--dtype", "float32"] * (vllm.flags is None and merged_dtype(vllm, check) == "float32")
+        wide = precision_flags(check) if vllm.flags is None else []
         return ["vllm", "serve", path, *without(argv, ("--revision", *lora_flags)), *wide]
     assert check.base is not None
     if vllm.flags is None:

@@ -20,6 +20,8 @@ def required(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str
     labels = [check.task.labels for check in checks]
     if max(labels) > base.labels and vllm.serves_pooling_adapters:
         flags += ["--max-lora-cls-labels", str(max(labels))]
+    if template := next((check.prompts.scoring_template for check in checks if check.prompts.scoring_template), None):
+        flags += ["--chat-template", template]
     pooler: dict[str, object] = {"use_activation": False} if any(check.task.raw_scores for check in checks) else {}
     if task.pooling and task.pooling != base.pooling:
         pooler["pooling_type"] = task.pooling.type

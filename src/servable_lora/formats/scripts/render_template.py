@@ -22,19 +22,32 @@ class _Generation(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _digest(template: str, variables: dict[str, Any]) -> str | None:
+def _compile(text: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals["strftime_now"] = datetime.datetime(2025, 1, 2).strftime
+    return environment.from_string(text)
+
+
+def _digest(template: jinja2.Template, variables: dict[str, Any]) -> str | None:
     random.seed(0)
     try:
-        return hashlib.sha256(environment.from_string(template).render(variables).encode()).hexdigest()
+        return hashlib.sha256(template.render(variables).encode()).hexdigest()
     except MemoryError:
         raise
     except Exception:  # such as a call of `raise_exception`
         return None
+
+
+def _reply(request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        template = _compile(request["template"])
+    except jinja2.TemplateSyntaxError as error:
+        return {"digests": [None] * len(request["chats"]), "error": f"line {error.lineno}: {error.message}"[:300]}
+    common = {"add_generation_prompt": True, "tools": None, "documents": None, **request["variables"]}
+    return {"digests": [_digest(template, common | chat) for chat in request["chats"]], "error": None}
 
 
 if __name__ == "__main__":
@@ -42,6 +55,4 @@ if __name__ == "__main__":
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
-    request = json.load(sys.stdin)
-    common = {"add_generation_prompt": True, "tools": None, "documents": None, **request["variables"]}
-    print(json.dumps([_digest(request["template"], common | chat) for chat in request["chats"]]))
+    print(json.dumps(_reply(json.load(sys.stdin))))

@@ -30,9 +30,14 @@ def run_with_entry(
                 setting_names={"modules_to_save": "additional_target or resize_vocab"},
                 merged_adapters=_merged_adapters(settings),
                 data_has_tools=_data_has_tools(settings),
+                saves_at_end=True,
             )
             callbacks.append(callback)
-        return run_exp(config, callbacks)
+        try:
+            return run_exp(config, callbacks)
+        finally:
+            if callback and callback._training:
+                callback._training.history.log_final_adapter()
 
 
 def callback_from(entry: object) -> ServableLoRA | None:

@@ -35,7 +35,7 @@ def fit_with_entry(fit: Callable[[Any], None], trainer: Any) -> None:
         train_anyway=f"To train anyway, set {ENTRY}.preflight=warn.",
     )
     if renderer := Renderer.of_tokenizer(trainer.renderer.processor):
-        renderer = dataclasses.replace(renderer, own=LlamaFactoryV1Template(trainer.renderer, renderer.tokenizer))
+        renderer = dataclasses.replace(renderer, own=LlamaFactoryV1Template(trainer.renderer))
     with without_traceback():
         loop.begin(trainer.model, trainer.args.output_dir, renderer, trainer.global_step)
         if not loop.is_attached:
@@ -71,4 +71,4 @@ def _save_model(trainer: Any, loop: Loop, stock: Callable[..., None], call: Call
     invoke(stock, call)
     from_every_rank(None)  # under DDP every rank writes that folder, and none may do so after us
     with log_failure(f"verify {trainer.args.output_dir}"):
-        loop.save(Path(trainer.args.output_dir))
+        loop.save(Path(trainer.args.output_dir), is_final=True)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from servable_lora.artifacts.adapter import Adapter, read_back
 from servable_lora.artifacts.evidence import Repair
 from servable_lora.artifacts.lora_config import changes_base
@@ -10,7 +12,7 @@ from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, RefusalError
 from servable_lora.repair import inits, names, recovery, stack, value_head
-from servable_lora.repair.arrays import LazyArray
+from servable_lora.repair.arrays import LazyArray, as_float
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.rules.judging import conversions_for, errors_on_any
@@ -44,7 +46,26 @@ def read_in_servable_form(
 
 
 def read_as_saved(record: RunRecord, folder: Path, name: str, *, converted: bool = False) -> Check:
-    return with_base_values(record.check_input(folder, _read(record, folder), name, converted=converted))
+    adapter = _read(record, folder)
+    converted = converted or _is_converted(adapter, record.initial_adapters.get(name), folder)
+    return with_base_values(record.check_input(folder, adapter, name, converted=converted))
+
+
+def _is_converted(adapter: Adapter, initial: Mapping[str, LazyArray] | None, folder: Path) -> bool:
+    """Unsloth converts LoRA-GA to plain LoRA as it saves: each pair is followed by minus the initial one."""
+    if not (initial and adapter.config and adapter.weights_file) or adapter.config.init_lora_weights is not True:
+        return False
+    saved = inits.read_initial(folder)
+    linear = [pair for pair in adapter.pairs if not pair.embedding and pair.is_matrices]
+    for pair in linear:
+        if not all(key in initial for key in pair.keys):
+            return False
+        a, b = (as_float(saved[key].load()) for key in pair.keys)
+        first_a, first_b = (as_float(initial[key].load()) for key in pair.keys)
+        rank = len(first_a)
+        if len(a) != 2 * rank or not (np.array_equal(a[rank:], first_a) and np.array_equal(b[:, rank:], -first_b)):
+            return False
+    return bool(linear)
 
 
 def _holds(folder: Path, initial: Mapping[str, LazyArray]) -> bool:

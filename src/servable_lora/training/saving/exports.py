@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from servable_lora.artifacts.folder_names import EXPORTS_FOLDER
+from servable_lora.artifacts.folder_names import EXPORTS_FOLDER, guarding_paths
 from servable_lora.artifacts.manifest import (
     MANIFEST_FILE,
     PUBLISHED_LAST,
@@ -23,6 +23,7 @@ from servable_lora.artifacts.manifest import (
 from servable_lora.errors import ReadError
 from servable_lora.storage import atomic, temporary
 from servable_lora.storage.object_storage import Bucket
+from servable_lora.storage.permissions import no_more_open_than
 from servable_lora.storage.store import LATEST, LocalStore, Store
 from servable_lora.training.background import Background
 from servable_lora.training.log import log_failure, logger
@@ -74,7 +75,7 @@ class Exports:
 
             def write(name: str) -> None:
                 with store.publish(name, PUBLISHED_LAST) as folder:
-                    copy_served_files(saved.check.folder, saved.manifest, folder)
+                    copy_out_of_run(saved, folder)
 
             saved = saved._replace(export=store.root / (name := _publish(store, saved, write)))
             if saved.report.verdict == "servable":
@@ -167,6 +168,12 @@ def _holds(store: Store, name: str, manifest: Manifest) -> bool:
         found = store.read(f"{name}/{MANIFEST_FILE}")
         return found is not None and decode_manifest(found).files == manifest.files
     return False
+
+
+def copy_out_of_run(saved: SavedAdapter, destination: Path) -> None:
+    """Into a new folder, which is as private as the run's."""
+    with no_more_open_than(guarding_paths(saved.check.folder, saved.manifest.files), destination):
+        copy_served_files(saved.check.folder, saved.manifest, destination)
 
 
 def copy_served_files(folder: Path, manifest: Manifest, destination: Path) -> None:

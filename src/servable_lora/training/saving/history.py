@@ -33,6 +33,26 @@ class _Checkpoint(NamedTuple):
     """Why it is not servable, unless that is to be expected."""
 
 
+class _Kept(NamedTuple):
+    """What the end of a run needs of a save. A long run has thousands."""
+
+    folder: Path
+    export: Path | None
+    verdict: Verdict
+    warnings: str
+    """With the errors, as lines for the log."""
+
+    @classmethod
+    def of(cls, saved: SavedAdapter) -> "_Kept":
+        findings = (finding for row in saved.rows for finding in row.findings if finding.severity != "note")
+        return cls(saved.check.folder, saved.export, saved.report.verdict, format_findings(dict.fromkeys(findings)))
+
+    @property
+    def place(self) -> Path | None:
+        """Where its files still are."""
+        return next((path for path in (self.export, self.folder) if path and path.is_dir()), None)
+
+
 class SaveHistory:
     def __init__(self, info: RunInfo, options: Options) -> None:
         self._info, self._on_failure, self._merges = info, options.on_failure, options.merge
@@ -41,8 +61,9 @@ class SaveHistory:
         self.halted = False
         """Whether a bad checkpoint has ended the run. The same on every rank."""
         self.logged: set[Finding | str] = set()
-        self._places: dict[int | None, tuple[Path, Path | None]] = {}
-        """Each checkpoint's first adapter, and its export."""
+        self._saved: dict[int | None, _Kept] = {}
+        """Each checkpoint's first adapter."""
+        self._final: _Kept | None = None
         self._checkpoints: dict[int | None, _Checkpoint] = {}
         self._late_failures: list[str] = []
         self._unshared: _Checkpoint | None = None
@@ -60,11 +81,17 @@ class SaveHistory:
         errors = sum(len(_errors(each)) for each in report.adapters)
         self._unshared = _Checkpoint(report.verdict, errors, "\n".join(failures) or None)
         self._checkpoints[saved[0].report.step] = self._unshared
-        self._places[saved[0].report.step] = (saved[0].check.folder, saved[0].export)
+        self._saved[saved[0].report.step] = _Kept.of(saved[0])
         if failures and self._on_failure != "warn":
             # The checkpoint completes, so that it resumes, but it must not displace a good one here or on the Hub.
             self._changed_arguments.enter_context(replaced(self._info.args, "save_total_limit", None))
             self._changed_arguments.enter_context(replaced(self._info.args, "push_to_hub", False))
+
+    def add_final(self, saved: SavedAdapter) -> None:
+        """For a save after training. A framework that goes on logging calls `log_final_adapter` when it has ended."""
+        self._final = _Kept.of(saved)
+        if not self._info.saves_at_end:
+            self.log_final_adapter()
 
     def add_smoke_result(self, check: Check, *, while_training: bool) -> None:
         """For an earlier checkpoint. A failure counts for `on_failure` at the next one."""
@@ -107,30 +134,47 @@ class SaveHistory:
     def finish(self, best_step: int | None) -> None:
         """`best_step` is that of the checkpoint that `load_best_model_at_end` has loaded."""
         self._changed_arguments.close()
-        checkpoints = self._checkpoints
-        good = sum(each.verdict == "servable" for each in checkpoints.values())
-        if not checkpoints or (self._merges and not good):
+        existing = {step: each for step, each in self._checkpoints.items() if self._saved[step].folder.is_dir()}
+        good = sum(each.verdict == "servable" for each in existing.values())
+        if not existing or (self._merges and not good):
             return
+
         places = {
-            step: found
-            for step, paths in self._places.items()
-            if checkpoints[step].verdict == "servable" and (found := [p for p in paths if p and p.is_dir()])
+            step: saved
+            for step, saved in self._saved.items()
+            if self._checkpoints[step].verdict == "servable" and saved.place
         }
         chosen = best_step if best_step in places else max(places, key=lambda step: step or 0, default=None)
-        ending = ""
+        sentences = [f"Servable: {good} of {count(len(existing), 'checkpoint')}."]
         if best_step and chosen != best_step:
-            ending = f" The best one, from step {best_step}, is not known to be servable."
+            sentences.append(f"The best one, from step {best_step}, is not known to be servable.")
         if places:
-            ending += f" The {'best' if chosen == best_step else 'newest'} is {places[chosen][0]}."
-        elif good:
-            ending += " Checkpoint rotation has deleted them."
-        if unsure := sum(each.verdict == "inconclusive" for each in checkpoints.values()):
-            ending += f" No error was found in {unsure}, but something could not be checked."
-        if places:
-            command = ["servable-lora", "serve", as_argument(places[chosen][-1]), *self._engine_flags]
-            ending += f" Serve it with: {shell_command(command)}"
-        level = logging.WARNING if any(each.failure for each in checkpoints.values()) or not places else logging.INFO
-        logger.log(level, "Servable: %d of %s.%s", good, count(len(checkpoints), "checkpoint"), ending)
+            folder = places[chosen].folder
+            where = folder if folder.is_dir() else places[chosen].place
+            sentences.append(f"The {'best' if chosen == best_step else 'newest'} is {where}.")
+        elif any(each.verdict == "servable" for each in self._checkpoints.values()):
+            sentences.append("Checkpoint rotation has deleted the servable ones.")
+        if unsure := sum(each.verdict == "inconclusive" for each in existing.values()):
+            sentences.append(f"No error was found in {unsure}, but something could not be checked.")
+        if places and not self._info.saves_at_end:
+            sentences.append(self._how_to_serve(places[chosen]))
+        level = logging.WARNING if any(each.failure for each in existing.values()) or not places else logging.INFO
+        logger.log(level, "%s", " ".join(sentences))
+
+    def log_final_adapter(self) -> None:
+        """The run's last lines: what is wrong with the adapter that was saved after training, and its command."""
+        saved, self._final = self._final, None
+        if saved is None:
+            return
+        if saved.verdict == "servable":
+            logger.info("The final adapter is %s. %s", saved.folder, self._how_to_serve(saved))
+        elif not self._merges:
+            verdict = VERDICT_WORDS[saved.verdict]
+            logger.log(_LEVELS[saved.verdict], "The final adapter, %s, is %s.%s", saved.folder, verdict, saved.warnings)
+
+    def _how_to_serve(self, saved: _Kept) -> str:
+        command = ["servable-lora", "serve", as_argument(saved.place), *self._engine_flags]
+        return f"Serve it with: {shell_command(command)}{saved.warnings}"
 
     def warn_once(self, message: str) -> None:
         if self._info.writes and message not in self.logged:

@@ -1,20 +1,25 @@
-"""Getting a checkpoint's manifest into the push to the Hub."""
+"""What a push to the Hub holds: each checkpoint's manifest, and no merged model."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from servable_lora.artifacts.folder_names import MERGED_FOLDER
 from servable_lora.artifacts.manifest import MANIFEST_FILE, read_manifest, write_manifest
 from servable_lora.training.log import log_failure, logger
-from servable_lora.training.patching import Call, invoke, wrap_method
+from servable_lora.training.patching import Call, invoke, replaced, wrap_method
 from servable_lora.training.saving.exports import copy_served_files
 from servable_lora.training.upstream import Trainer
 
 _PUSH = "_push_from_checkpoint"  # transformers/trainer.py, 4.55 to 5.27
 
 
-def upload_manifests(trainer: Trainer) -> None:
+def wrap_pushes(trainer: Trainer) -> None:
+    wrap_method(trainer, "push_to_hub", functools.partial(_push_without_merged_models, trainer))
     if not trainer.args.push_to_hub or trainer.args.hub_strategy == "end" or not trainer.is_world_process_zero():
         return
     if hasattr(type(trainer), _PUSH) and hasattr(trainer, "push_in_progress"):
@@ -35,4 +40,38 @@ def _push(trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
         if manifest and (inner := read_manifest(checkpoint / manifest.adapter_path)):
             copy_served_files(checkpoint / manifest.adapter_path, inner, root / manifest.adapter_path)
             write_manifest(root, manifest)
-    return invoke(original, call)
+    return _push_without_merged_models(trainer, original, call)
+
+
+def _push_without_merged_models(trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
+    """A merged model holds the whole base model, which may be gated or private."""
+    output = Path(trainer.args.output_dir)
+    merged = [path for path in output.glob("merged*") if MERGED_FOLDER.fullmatch(path.name)]
+    if not merged or not trainer.is_world_process_zero():
+        return invoke(original, call)
+    with _left_out_of_uploads(merged):
+        return invoke(original, call)
+
+
+@contextlib.contextmanager
+def _left_out_of_uploads(folders: list[Path]) -> Iterator[None]:
+    """`Trainer` has no option for that, so the function with which it uploads is replaced during the push."""
+    names = [folder.name for folder in folders]
+
+    def upload(stock: Callable[..., Any], /, *args: Any, ignore_patterns: Sequence[str] = (), **options: Any) -> Any:
+        patterns = [*ignore_patterns, *names, *(f"{name}/*" for name in names)]
+        return stock(*args, ignore_patterns=patterns, **options)
+
+    module: Any = sys.modules["transformers.trainer"]
+    with contextlib.ExitStack() as stack:
+        if hasattr(module, "hf_api"):
+            api = copy.copy(module.hf_api())
+            api.upload_folder = functools.partial(upload, api.upload_folder)
+            stack.enter_context(replaced(module, "hf_api", lambda: api))
+        elif hasattr(module, "upload_folder"):
+            stack.enter_context(replaced(module, "upload_folder", functools.partial(upload, module.upload_folder)))
+        else:
+            for folder in folders:
+                hidden = folder.rename(folder.with_name(f"_{folder.name}"))  # `Trainer` uploads no such name
+                logger.warning("%s is now named %s, so that it is not pushed to the Hub.", folder, hidden.name)
+        yield

@@ -23,6 +23,7 @@ class SavedAdapter(NamedTuple):
     rows: tuple[AdapterReport, ...]
     """One for each engine."""
     manifest: Manifest
+    """For a copy of it."""
     parents: Sequence[Path]
     """The folders above its own that have a manifest that points to it."""
     export: Path | None = None
@@ -64,10 +65,10 @@ def rewrite(old: SavedAdapter, check: Check) -> SavedAdapter:
 
 def write(name: str, check: Check, parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:
     rows = reports_of(check)
-    manifest = manifest_of(check, rows, ".", libraries)
+    manifest = manifest_of(check, rows, ".", libraries, for_copy=True)
     with log_failure(f"write the manifest in {check.folder}"):
         if check.folder.is_dir():  # unless checkpoint rotation has deleted it since it was read
-            write_manifest(check.folder, manifest)
+            write_manifest(check.folder, manifest_of(check, rows, ".", libraries))
             for parent in parents:
                 pointer = manifest_of(check, rows, check.folder.relative_to(parent).as_posix(), libraries)
                 write_manifest(parent, msgspec.structs.replace(pointer, beside=digests_in(parent)))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from servable_lora.artifacts.adapter import WEIGHTS_FILES, holds_adapter
 from servable_lora.artifacts.evidence import Probe
@@ -22,6 +23,7 @@ from servable_lora.training.saving.conversion import read_in_servable_form
 from servable_lora.training.saving.peft_writer import is_stock
 from servable_lora.training.saving.staging import EmptyWeightsError, save_staged
 from servable_lora.training.sharding.ranks import RankError
+from servable_lora.training.smoke_scheduler import time_to_spare
 from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import StateDict
 
@@ -106,6 +108,8 @@ class SaveSession:
                 training.deploy(each, is_checkpoint=self.is_checkpoint)
             if training.has_ended and saved:
                 training.wait_for_background()
+                if training.info.has_trainer:
+                    training.history.add_final(saved[0])
 
     def _has_saved(self, name: str, folder: Path) -> bool:
         """An earlier save's files must not get this one's manifest. A checkpoint without an adapter is reported."""
@@ -135,6 +139,33 @@ class SaveSession:
             self._gathered = True
         # The stock trainer only hands the result to `save_pretrained`. Others may need the whole model.
         return adapters if self.training.info.saves_only_adapters else stock(*args, **kwargs)
+
+    def gather_if_every_rank_saves(self, call: Call) -> Call:
+        """Under FSDP, PEFT's own `save_pretrained` gathers if every rank calls it, so ours must too.
+
+        It gives the call to go on with, in which a state dict of shards has been replaced by the whole tensors.
+        """
+        training, info, given = self.training, self.training.info, argument(call, "state_dict")
+        if training.shards is None or not info.sharding.startswith("fsdp"):
+            return call
+        names, step = training.saved_names(), info.state.global_step
+        wanted = {name: tensor for name, tensor in (given or {}).items() if name in names}
+        has_shards = any(isinstance(tensor, DTensor) for tensor in wanted.values())
+        if given is not None and not has_shards:  # the caller has gathered
+            return call
+
+        if given is None and info.args.process_index == 0 and training.shards.whole(names) is not None:
+            training.roll_call.call_off(step)
+            return call
+        if not training.roll_call.everyone_is_here(step, time_to_spare(info.args)):
+            return call
+
+        self._gathered = True
+        if given is None:
+            training.gather()
+            return call
+        whole = {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in wanted.items()}
+        return call.signature.bind(*call.args, **{**call.kwargs, "state_dict": whole})
 
     def write_adapters(self, save_pretrained: Callable[..., Any], call: Call) -> Any:
         """It does not communicate, because users call `save_pretrained` on one rank as often as on all."""

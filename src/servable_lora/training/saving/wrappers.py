@@ -27,7 +27,7 @@ class SaveWrappers:
         self._unfinished: SaveSession | None = None
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
         wrap_method(training.info.model, "save_pretrained", self._save_pretrained)
-        hub_push.upload_manifests(trainer)
+        hub_push.wrap_pushes(trainer)
 
     def _save_model(self, trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
         training = self._training
@@ -83,6 +83,8 @@ class SaveWrappers:
             converted_against=initial and Path(initial),
             verifies=not (is_pissa_helper(folder) or _is_weight_sync(folder, call)),
         )
+        with log_failure(f"gather the adapter for {folder}"):
+            call = session.gather_if_every_rank_saves(call)
         return session.run(functools.partial(session.write_adapters, original, call))
 
 

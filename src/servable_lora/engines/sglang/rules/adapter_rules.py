@@ -146,9 +146,17 @@ def needs_conversion(check: CheckInput[SglangTarget]) -> Problems:
 
 @rules.rule("error", unless=["classification-head"], stops_preflight=True)
 def saved_module(check: CheckInput[SglangTarget]) -> Problems:
-    """`modules_to_save` stores full modules in the adapter. SGLang serves the base model's in their place."""
+    """`modules_to_save` stores full modules in the adapter. SGLang serves the base model's in their place.
+
+    That does no harm if training has not changed them.
+    """
+
+    def is_unchanged(module: str) -> bool:
+        saved = [key for key in check.tensors if f"{module}." in key]
+        return bool(saved) and all(check.equals_base.get(key) for key in saved)
+
     compared = [module for key in check.tensors if (module := keys.copied_module(key))]  # by `changed-embedding`
-    listed = (name for name in check.config.modules_to_save or () if name not in keys.HEADS)
+    listed = (name for name in check.config.modules_to_save or () if not (name in keys.HEADS or is_unchanged(name)))
     if modules := sorted(name for name in listed if not any(module.endswith(name) for module in compared)):
         yield Problem(
             f"The adapter holds the full weights of {some(modules)} (modules_to_save), which SGLang does not apply.",

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from servable_lora.artifacts import keys, model_config
-from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.engines import start_rules
 from servable_lora.engines.overrides import compare_overrides, needs_bfloat16
 from servable_lora.engines.sglang import command, layers
 from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets, used_targets
@@ -36,9 +36,7 @@ def invalid_flag(check: CheckInput[SglangTarget]) -> Problems:
     reasons = list(flags.rejected) if check.target.is_recorded else []
     uses = Counter(name for name, _ in flags.adapters)
     reasons += [f"--lora-paths has {name} twice." for name in uses if uses[name] > 1]
-    heads = check.base.settings.get("num_attention_heads") if check.base else None
-    if type(heads) is int and heads % flags.tensor_parallel:
-        reasons.append(f"The model's {heads} attention heads cannot be split between {flags.tensor_parallel} GPUs.")
+    reasons += start_rules.uneven_splits(check, flags.tensor_parallel)
     for reason in reasons:
         yield Problem(
             f"{check.target} does not start with these flags. {reason}",
@@ -140,15 +138,11 @@ def unchecked_template(check: CheckInput[SglangTarget]) -> Problems:
         )
 
 
-@rules.rule("warning")
+@rules.rule("error")
 def rounded_update(check: CheckInput[SglangTarget]) -> Problems:
     """Merging rounded away more than a tenth of the update, or the server will, as it loads the weights in 16 bits."""
-    types = {check.base and check.base.dtype, command.merged_dtype(check.target, check)}
-    if lossy := [dtype for dtype, kept in check.kept_by_dtype.items() if dtype in types and kept < MOSTLY_KEPT]:
-        yield Problem(
-            f"In {lossy[0]}, only {check.kept_by_dtype[lossy[0]]:.0%} of the update survives rounding.",
-            Remedy("Serve the adapter without merging it, or merge and serve with --dtype float32."),
-        )
+    flags = check.target.flags
+    yield from start_rules.lost_to_rounding(check, flags.dtype if flags else None)
 
 
 @rules.rule("unchecked", unless=["dummy-weights", "invalid-flag"], settled_by_parity=True)
@@ -157,11 +151,10 @@ def unchecked_flag(check: CheckInput[SglangTarget]) -> Problems:
     if (flags := _flags(check)) is None:
         return
     base, revision, method = check.base, flags.value("--revision"), check.target.quantization
-    commit = base.revision if base and check.training and not check.is_merged else None
     model, is_listed = flags.value("--model-path"), check.is_merged or isinstance(check.config.target_modules, list)
     is_other = {
         OVERRIDES: set(compare_overrides(check, flags.overrides)[1]) - {"eos_token_id"},
-        f"--revision {revision}": commit and revision and not commit.startswith(revision),
+        f"--revision {revision}": start_rules.other_revision(check, revision),
         f"--quantization {method}": method not in (None, "fp8", base and base.quantization),
         f"`model-path: {model}`": model and base and base.id not in (model, os.path.abspath(model)),  # noqa: PTH100
         f"the lack of {command.UNFUSED}": command.on_shared_experts(check) and not flags.has(command.UNFUSED),

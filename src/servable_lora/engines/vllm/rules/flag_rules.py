@@ -115,7 +115,7 @@ def excluded_module(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
-@rules.rule("error")
+@rules.rule("error", unless=["invalid-flag"])
 def uneven_sharding(check: CheckInput[VllmTarget]) -> Problems:
     """Under `--fully-sharded-loras`, a rank or a layer's width is not divisible by the number of GPUs. vLLM fails.
 

@@ -6,6 +6,7 @@ from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_model import BaseModel, input_embedding
 from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.formats.chat_templates import PLAIN
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.file_rules import recover_weights
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
@@ -146,43 +147,58 @@ def unchecked_pooling(check: CheckInput[VllmTarget]) -> Problems:
         yield Problem("It is not known how the server pools this model's tokens by default.", _start_with_flags(check))
 
 
-@rules.rule("warning")
+@rules.rule("unchecked")
 def unknown_pooling(check: CheckInput[VllmTarget]) -> Problems:
-    """No file shows how training made one vector of a text's tokens, so the serve command leaves that to vLLM."""
-    if check.task.kind == "embed" and check.task.pooling is None:
+    """No file shows how training made one vector of a text's tokens, and no flag of the server says it."""
+    pooler = check.target.flags.pooler if check.target.flags else {}
+    is_chosen = "pooling_type" in pooler or "seq_pooling_type" in pooler
+    if check.task.kind == "embed" and check.task.pooling is None and not is_chosen:
         yield Problem(
             "No modules.json shows whether training used the last token, the first one or the mean.",
-            Remedy('Tell the server, as in --pooler-config \'{"pooling_type": "MEAN"}\'.'),
+            Remedy(
+                """Say which among the server's flags, as in --pooler-config '{"pooling_type": "MEAN"}'. They go in """
+                "--vllm-args, or for `servable-lora serve` after `--`."
+            ),
         )
 
 
-@rules.rule("warning", unless=["saved-module", "classification-head"])
+@rules.rule("error", unless=["saved-module", "classification-head"], server_setting=True)
 def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
     """transformers scores the last token that is no padding, and vLLM the last token.
 
     Those differ if a text ends with the EOS token and that is also the padding token, as TRL sets it for a tokenizer
-    that has none.
+    that has none. The printed command has a chat template that leaves out a final EOS. This is reported if the given
+    server's template ends with one, or if the tokenizer adds one to every text.
     """
-    tokens = check.adapter.tokenizer.special_tokens if check.adapter.tokenizer else {}
-    is_same = check.training.pads_with_eos if check.training else tokens.get("pad_token", 0) == tokens.get("eos_token")
-    if is_same and [key.split(".")[-2:] for key in check.adapter.heads] == [["score", "weight"]]:  # no value head
+    cause = "The EOS token is also the padding, so training scored the token before a final EOS. vLLM scores the EOS"
+    flags, shorter = check.target.flags, check.prompts.scoring_template
+    is_plain_text = check.prompt is not None and check.prompt.in_data.get(PLAIN[0]) is False
+    if flags and shorter and flags.value("--chat-template") != shorter and not is_plain_text:
         yield Problem(
-            "The EOS token is also the padding, so training scored the token before a final EOS. vLLM scores the EOS.",
-            Remedy("Send texts without an EOS token at their end. Check whether the chat template puts one there."),
+            f"{cause} with which the server's chat template ends.",
+            Remedy("Start the server with the --chat-template that `servable-lora verify` prints."),
+        )
+    if check.prompts.appends_eos:
+        yield Problem(
+            f"{cause} that the tokenizer adds to every text.",
+            Remedy("Train with a padding token of its own, or start the server with a --tokenizer that adds no EOS."),
         )
 
 
-@rules.rule("warning")
+@rules.rule("note")
 def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
-    """If the tokenizer has a chat template, sentence-transformers puts every text into it. vLLM's `input` does not."""
+    """If the tokenizer has a chat template, sentence-transformers puts every text into it. vLLM's `input` does not.
+
+    So the printed request has `messages`, which gives the trained vector.
+    """
     if check.task.pooling and check.task.pooling.as_chat:
         yield Problem(
-            "Training put each text into the chat template. A text that is sent as `input` gets another vector.",
+            "Training put each text into the chat template, so requests must give their text in `messages`.",
             Remedy('Send it to /v1/embeddings as "messages": [{"role": "user", "content": TEXT}].'),
         )
 
 
-@rules.rule("warning", unless=["classification-head", "missing-pooling-flag", "value-head"])
+@rules.rule("error", unless=["classification-head", "missing-pooling-flag", "value-head"], server_setting=True)
 def pooling_activation(check: CheckInput[VllmTarget]) -> Problems:
     """By default the given server turns raw scores into probabilities, or normalizes vectors unlike training."""
     flags, base, task = check.target.flags, check.base, check.task
@@ -193,5 +209,5 @@ def pooling_activation(check: CheckInput[VllmTarget]) -> Problems:
         effect = f"{'does not normalize' if wanted else 'normalizes'} the vectors" if task.pooling else ""
         yield Problem(
             f"Unlike the trained model, the server {effect or 'applies a softmax or a sigmoid to the scores'}.",
-            Remedy(f'Send "use_activation": {str(wanted).lower()} with each request, or put it in --pooler-config.'),
+            Remedy(f'Start the server with "use_activation": {str(wanted).lower()} in --pooler-config.'),
         )

@@ -5,12 +5,10 @@ import os
 from collections import Counter
 
 from servable_lora.artifacts import keys, model_config
-from servable_lora.artifacts.base_lookup import as_revision
-from servable_lora.artifacts.evidence import MOSTLY_KEPT
+from servable_lora.engines import start_rules
 from servable_lora.engines.overrides import compare_overrides
 from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.command import merged_dtype
 from servable_lora.engines.vllm.flag_classes import FlagClass
 from servable_lora.engines.vllm.flags import ServerFlags
 from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup
@@ -42,6 +40,7 @@ def invalid_flag(check: CheckInput[VllmTarget]) -> Problems:
         reasons.append("--max-cpu-loras is below --max-loras.")
     if flags.enable_lora and (flags.max_expert_rank or 0) > flags.max_lora_rank:
         reasons.append("--max-expert-lora-rank is above --max-lora-rank.")
+    reasons += start_rules.uneven_splits(check, flags.tensor_parallel)
     for reason in reasons:
         yield Problem(
             f"{check.target} does not start with these flags. {reason}",
@@ -167,16 +166,11 @@ def unchecked_override(check: CheckInput[VllmTarget]) -> Problems:
         yield Problem(message, Remedy(RUN_SMOKE_TEST))
 
 
-@rules.rule("warning")
+@rules.rule("error")
 def rounded_update(check: CheckInput[VllmTarget]) -> Problems:
     """Merging rounded away more than a tenth of the update, or the server will, as it loads the weights in 16 bits."""
-    types = {check.base and check.base.dtype, merged_dtype(check.target, check)}
-    kept, dtype = min(((kept, t) for t, kept in check.kept_by_dtype.items() if t in types), default=(1, ""))
-    if kept < MOSTLY_KEPT:
-        yield Problem(
-            f"In {dtype}, only {kept:.0%} of the update survives rounding.",
-            Remedy("Serve the adapter without merging it, or merge and serve with --dtype float32."),
-        )
+    flags = check.target.flags
+    yield from start_rules.lost_to_rounding(check, flags.dtype if flags else None)
 
 
 @rules.rule("unchecked", unless=["dummy-weights", "invalid-flag", "unsupported-expert-flags"], settled_by_parity=True)
@@ -197,8 +191,6 @@ def _unchecked(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
     base, architecture, experts = check.base, check.target.architecture(check.base), _wraps_experts(check, flags)
     classes = [FlagClass.UNCHECKED, *[FlagClass.UNCHECKED_FOR_EXPERTS] * experts]
     classes += [FlagClass.UNCHECKED_FOR_TOWERS] * any(keys.is_tower(pair.module) for pair in check.adapter.pairs)
-    named = check.adapter.config and as_revision(check.adapter.config.revision)
-    commit = base.revision if base and (check.training or named) and not check.is_merged else None
     method, own, model = flags.quantization, base and base.quantization, flags.value("--model")
     backend, revision = "transformers" if architecture and architecture.transformers_backend else "vllm", flags.revision
     is_other = {
@@ -206,7 +198,7 @@ def _unchecked(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
         "--hf-overrides": compare_overrides(check, flags.hf_overrides)[1],
         **{flag: check.is_merged and flags.has(flag) for flag in ("--tokenizer", "--chat-template")},
         "--enable-expert-parallel": experts and _splits_tokens(flags),
-        f"--revision {revision}": commit and revision and revision != named and not commit.startswith(revision),
+        f"--revision {revision}": start_rules.other_revision(check, revision),
         f"--quantization {method}": method and not (method.startswith(own) if own else method in _WITHOUT_CALIBRATION),
         f"`model: {model}`": model and base and base.id not in (model, os.path.abspath(model)),  # noqa: PTH100
     }

@@ -1,0 +1,66 @@
+"""Serving a prompt that training tokenized piece by piece.
+
+LLaMA-Factory and ms-swift tokenize each message on its own, and a server tokenizes the whole prompt. Where a token
+would span two pieces, the same text then gives other ids. So the template puts a mark after each piece, and the
+server's tokenizer is changed to split there and drop the mark.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from servable_lora.training.patching import replaced
+
+MARK = "\ufdd0"
+"""Unicode reserves this code point for a program's internal use, so no text has it."""
+
+
+def marked_text(tokenizer: Any, encode: Callable[[], Sequence[int]]) -> str:
+    """The text of the ids that `encode` gives, with `MARK` after each piece that it has tokenized."""
+    pieces: dict[tuple[int, ...], str] = {}
+    stock = tokenizer._encode_plus  # both `encode` and a call of the tokenizer come here
+
+    def noting(text: Any, *args: Any, **options: Any) -> Any:
+        encoded = stock(text, *args, **options)
+        if isinstance(text, str) and isinstance(encoded["input_ids"], list) and encoded["input_ids"]:
+            pieces[tuple(encoded["input_ids"])] = text
+        return encoded
+
+    with replaced(tokenizer, "_encode_plus", noting):
+        ids = tuple(encode())
+
+    text, longest_first = "", sorted(pieces, key=len, reverse=True)
+    while ids:
+        piece = next((each for each in longest_first if ids[: len(each)] == each), None)
+        if piece is None:  # a token that the framework has added by its id, or a piece that it has cut
+            piece = _until_next_piece(ids, longest_first)
+            text += tokenizer.decode(piece)
+        else:
+            text += pieces[piece] + MARK
+        ids = ids[len(piece) :]
+    return text
+
+
+def _until_next_piece(ids: tuple[int, ...], pieces: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    starts = (at for at in range(1, len(ids)) if any(ids[at : at + len(piece)] == piece for piece in pieces))
+    return ids[: next(starts, len(ids))]
+
+
+def splitting_at_marks(tokenizer: Any, files: dict[str, bytes]) -> dict[str, bytes] | None:
+    """The saved `files` of the tokenizer, changed so that it splits at each mark. None if it has no tokenizer.json."""
+    if "tokenizer.json" not in files:
+        return None
+    pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
+    steps = [{"type": "Split", "pattern": {"String": MARK}, "behavior": "Removed", "invert": False}]
+    own = pipeline["pre_tokenizer"]
+    if own:
+        if own.get("prepend_scheme") == "first":  # SentencePiece put a space before each piece
+            own["prepend_scheme"] = "always"
+        steps.append(own)
+    pipeline |= {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "truncation": None, "padding": None}
+
+    # A model's own tokenizer class builds its steps anew, and this one reads them from the file.
+    config = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config.pop("auto_map", None)
+    changed = {"tokenizer.json": pipeline, "tokenizer_config.json": config}
+    return files | {name: json.dumps(content, ensure_ascii=False).encode() for name, content in changed.items()}
