@@ -145,7 +145,7 @@ def test_the_docs_make_the_calls_of_the_offline_example():
 def test_a_run_stands_for_its_last_checkpoint_and_other_folders_for_none(adapter, tmp_path):
     for name in ("checkpoint-9", "checkpoint-10", "old-backup"):
         adapter.copy(tmp_path / "run" / name)
-    assert printed(tmp_path / "run")[1][-1] == f"checkpoint-10={tmp_path}/run/checkpoint-10"
+    assert printed(tmp_path / "run")[1][-1].startswith(f"checkpoint-10={tmp_path}/_deployed/checkpoint-10-")
     for name in ("a", "b"):
         adapter.copy(tmp_path / "named/checkpoint-1" / name)
     for folder in (tmp_path, tmp_path / "named"):

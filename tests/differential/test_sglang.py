@@ -1,5 +1,7 @@
 """The verdicts and repairs for SGLang, held against a real server."""
 
+import urllib.error
+from tests.support.adapters import as_if_trained
 import json
 import os
 import shutil
@@ -70,9 +72,10 @@ OWN_KINDS = {
 }
 FEW_KINDS = ["plain", "embedding", "head", "rslora", "one layer", "fused", "per expert", "per expert, no up"]
 SAMPLE = ["plain", "rslora", "q", "k and v", "rank pattern", "expression", "adapter's name", "stale rank"]
+SAMPLE += ["saved norm"]
 CANNOT_BE_FIXED = {"dora", "past the end", "stale rank", "zero alpha", "extra dimension", "empty", "unpaired"}
 CANNOT_BE_FIXED |= {"integers", "narrow"}
-UNTRAINED = {"saved norm"}  # so it is served rightly by chance, and `fix` drops the copies
+
 
 
 def listed(adapter):
@@ -124,7 +127,7 @@ def compare(serve, name, kinds, folder):
 
 def disagreements(results):
     agreeing = {("servable", "matches"), *(("unservable", seen) for seen in ("differs", "rejected", "crashes"))}
-    return {kind: result for kind, result in results.items() if result not in agreeing and kind not in UNTRAINED}
+    return {kind: result for kind, result in results.items() if result not in agreeing}
 
 
 def unfixed(results):
@@ -162,7 +165,7 @@ def test_a_token_that_the_model_lacks_in_the_base_s_own_tokenizer(sglang_servers
 @pytest.mark.parametrize(
     ("family", "settings", "outcome"),
     [
-        ("mistral", {"sliding_window": 8}, ("servable", "ignored-window")),
+        ("mistral", {"sliding_window": 8}, ("unservable", "ignored-window")),
         ("llama", {"mlp_bias": True}, ("inconclusive", "ignored-bias")),
     ],
 )
@@ -171,11 +174,21 @@ def test_a_setting_of_the_base_that_sglang_ignores(sglang_servers, tmp_path, fam
     for name, parameter in model.named_parameters():
         parameter.data += 0.5 * name.endswith("bias")
     model.save_pretrained(base)
-    assert save_adapter(base, tmp_path / "adapter").outcome(sglang=VERSION) == outcome
+    assert save_adapter(base, tmp_path / "adapter").outcome(sglang=VERSION, sglang_args="--enable-lora") == outcome
     with sglang_servers(sglang.command(base)) as engine:
         errors = (engine.log_probabilities() - tiny.log_probabilities(model)).abs()
     assert errors.max() > 0.1
     assert (errors[:8].max() < 1e-3) == ("sliding_window" in settings)
+
+
+def test_the_printed_command_answers_as_trained_within_a_window_and_refuses_more(sglang_servers, tmp_path):
+    base = tiny.save_base(tmp_path / "base", "mistral", sliding_window=48)
+    model = as_if_trained(tiny.lora_model(base))
+    model.save_pretrained(tmp_path / "adapter")
+    with sglang_servers(verify(tmp_path / "adapter", sglang=VERSION).adapters[0].serve.argv) as engine:
+        assert torch.allclose(engine.log_probabilities("adapter"), tiny.log_probabilities(model), atol=1e-3)
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            engine.generate("adapter")  # whose prompt is longer than the window
 
 
 @pytest.mark.sweep

@@ -1,5 +1,7 @@
 """What the files alone show. `tests/training/test_trained_prompt.py` covers the callback's record."""
 
+import jinja2
+from tests.support.repairs import refusal
 import json
 
 import pytest
@@ -32,7 +34,7 @@ def test_another_template_goes_into_the_command(chat, in_file, flag, path):
     _, adapter, tokenizer = chat
     tokenizer.chat_template = "{{ messages[0]['content'] }}"
     tokenizer.save_pretrained(adapter.path, save_jinja_files=bool(in_file))
-    assert adapter.outcome() == ("servable", "tokenizer-drift")
+    assert adapter.outcome() == ("servable", "prompt-flag")
     assert adapter.report().serve.argv[4:6] == (flag, str(adapter.path / path))
     assert adapter.outcome(vllm_args="--enable-lora") == ("unservable", "missing-prompt-flag")
     assert adapter.outcome(vllm_args=f"--enable-lora {flag} {adapter.path / path}") == ("servable",)
@@ -42,8 +44,8 @@ def test_another_template_goes_into_the_command(chat, in_file, flag, path):
 @pytest.mark.parametrize(
     ("addition", "conversation"),
     [
-        ("{% if tools %}{{ tools | tojson }}{% endif %}", "tools"),
-        ("{% if messages[0].role == 'system' %}!{% endif %}", "a system turn"),
+        ("{% if tools %}{{ tools | tojson }}{% endif %}", "tools, several tools"),
+        ("{% if messages[0].role == 'system' %}!{% endif %}", "a system turn, several tools"),
         ("{% for m in messages %}{{ m.reasoning_content }}{% endfor %}", "a reasoning turn"),
     ],
 )
@@ -102,7 +104,7 @@ def test_another_end_token_matters_unless_the_base_stops_there_too(chat):
     base, adapter, tokenizer = chat
     tokenizer.eos_token = "<end>"
     tokenizer.save_pretrained(adapter.path)
-    assert adapter.outcome() == ("servable", "tokenizer-drift")
+    assert adapter.outcome() == ("servable", "prompt-flag")
     (base / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, tokenizer.eos_token_id]}))
     assert adapter.outcome() == ("servable",)
 
@@ -114,7 +116,7 @@ def test_an_end_token_that_the_base_never_learned(chat):
     weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
     weights["model.embed_tokens.weight"][tokenizer.eos_token_id] = 1e-21
     save_file(weights, base / "model.safetensors")
-    assert adapter.outcome() == ("servable", "tokenizer-drift", "untrained-stop-token")
+    assert adapter.outcome() == ("unservable", "untrained-stop-token", "prompt-flag")
 
 
 def test_an_end_token_whose_row_is_nearly_that_of_a_reserved_one(tmp_path):
@@ -125,4 +127,38 @@ def test_an_end_token_whose_row_is_nearly_that_of_a_reserved_one(tmp_path):
     weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
     weights["lm_head.weight"][259] = weights["lm_head.weight"][260] + 0.0008 * torch.randn(64)
     save_file(weights, base / "model.safetensors")
-    assert adapter.outcome() == ("servable", "tokenizer-drift", "untrained-stop-token")
+    assert adapter.outcome() == ("unservable", "untrained-stop-token", "prompt-flag")
+
+
+def test_an_end_token_that_is_the_padding_of_an_untied_model_can_be_learned(chat):
+    _, adapter, tokenizer = chat
+    tokenizer.eos_token = "<pad>"
+    tokenizer.save_pretrained(adapter.path)
+    assert adapter.outcome() == ("servable", "prompt-flag")
+
+
+def test_another_tokenizer_whose_vocabulary_was_not_saved(chat):
+    _, adapter, tokenizer = chat
+    tokenizer.chat_template = "{{ messages[0]['content'] }}"
+    tokenizer.save_pretrained(adapter.path, save_jinja_files=False)
+    (adapter.path / "tokenizer.json").unlink()
+    assert adapter.outcome() == ("unservable", "tokenizer-drift")
+
+
+@pytest.mark.parametrize("template", ["{% for m in messages %}{{ m.content }}", "{{ messages | no_such_filter }}"])
+@pytest.mark.parametrize("in_file", [True, False])
+def test_a_template_that_does_not_compile(chat, tmp_path, template, in_file):
+    _, adapter, tokenizer = chat
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(adapter.path, save_jinja_files=in_file)
+    assert adapter.outcome() == ("unservable", "broken-chat-template")
+    assert "cannot be compiled" in refusal(adapter.path, tmp_path / "merged", merge=True)
+
+
+def test_a_given_server_s_template_that_does_not_compile(chat, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}"
+    (tmp_path / "server.jinja").write_text(template)
+    flags = f"--enable-lora --chat-template {tmp_path}/server.jinja"
+    assert chat[1].outcome(vllm_args=flags) == ("unservable", "broken-chat-template")
+    with pytest.raises(jinja2.TemplateSyntaxError):  # vLLM and SGLang both render with this
+        chat[2].apply_chat_template([{"role": "user", "content": "Hi"}], chat_template=template)

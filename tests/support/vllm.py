@@ -11,6 +11,11 @@ from examples.cpu_vllm import serving
 from tests.support import systems, tiny
 
 VERSION = "0.32.0"
+FORKED = {
+    "PYTHONPATH": str(systems.ROOT / "tests/support/vllm_site"),
+    "OMP_NUM_THREADS": "1",  # which makes a fork safe
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every engine would bind its worker to the same core
+}
 LONG_PROMPT, FORCED = list(range(10, 160)), 50
 
 
@@ -89,9 +94,7 @@ class Engine:
 
 @contextlib.contextmanager
 def engine(argv, cwd, **variables):
-    """One thread makes a fork safe. Left to itself, every engine would bind its worker to the same core."""
-    variables = {"PYTHONPATH": str(systems.ROOT / "tests/support/vllm_site"), **variables}
-    variables |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    variables = FORKED | variables
     with serving(systems.python_of("vllm"), argv, cwd=cwd, log=cwd / "vllm.log", **variables) as server:
         assert json.loads(server.request("/version"))["version"].startswith(VERSION)
         yield Engine(server, argv[2])

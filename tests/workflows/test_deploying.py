@@ -156,6 +156,22 @@ def test_a_folder_that_was_saved_again_has_nothing_to_go_back_to(engine, relay, 
     assert (rules(report), report.adapters[0].server.rollback) == ([["overwritten-folder"]], None)
 
 
+def test_going_back_gives_the_weights_that_were_live_although_their_folder_is_saved_again(engine, old, new):
+    engine.load(old[0].path, "pirate")
+    (row,) = deploy(new[0].path, to=engine.url).adapters
+    shutil.copytree(new[0].path, old[0].path, dirs_exist_ok=True)
+    assert command(*row.server.rollback[1:])[0] == 0
+    assert answers(engine, old[1])
+
+
+def test_no_command_goes_back_to_a_folder_that_was_saved_again_before(base, engine, old, new):
+    engine.generate(engine.load(old[0].path, "pirate"))
+    train_adapter(base, old[0].path, 24)
+    report = deploy(new[0].path, to=engine.url)
+    assert rules(report) == [["no-way-back"]]
+    assert report.adapters[0].server.rollback is None
+
+
 def test_a_name_that_ends_in_a_time_is_not_taken_for_a_version(engine, old, new, tmp_path):
     engine.load(old[0].copy(tmp_path / "pirate-202612280900").path, "pirate-202612280900")
     deploy(new[0].copy(tmp_path / "pirate-202612290900").path, to=engine.url)

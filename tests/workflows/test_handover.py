@@ -23,7 +23,7 @@ def printed(form, *words):
 
 @pytest.fixture
 def checkpoint(adapter, tmp_path):
-    return adapter.copy(tmp_path / "my $run/Pirate_2/checkpoint-12").path
+    return adapter.copy(tmp_path / "my $run/Pirate_2/step-12").path
 
 
 def test_json_has_the_shell_s_command_under_the_run_s_name(base, checkpoint):
@@ -34,7 +34,7 @@ def test_json_has_the_shell_s_command_under_the_run_s_name(base, checkpoint):
     assert (found["argv"][:-1], found["argv"][-1], shell[-1]) == (
         shell[:-1],
         f"Pirate_2={checkpoint}",
-        f"checkpoint-12={checkpoint}",
+        f"step-12={checkpoint}",
     )
     assert found["container"] == {
         "image": "vllm/vllm-openai:v0.34.0",

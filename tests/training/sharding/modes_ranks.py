@@ -7,10 +7,13 @@ from unittest import mock
 import safetensors
 import torch
 from peft import PeftModel, get_peft_model
+from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers import TrainerCallback
 
 from servable_lora import NotServableError, ServableLoRA, Smoke
 from servable_lora.training import callback
 from servable_lora.training.saving import conversion, manifests
+from servable_lora.training.sharding import roll_call
 from tests.support import cpu_ranks, faults, modes, scenarios, systems, tiny, trainers
 
 
@@ -170,6 +173,33 @@ def between_evaluations(base, output, mode):
     return {"gathered": gathered, "losses": [before, trainer.evaluate()["eval_loss"]]}
 
 
+class SavesByHand(TrainerCallback):
+    """Between checkpoints, in each way in which PEFT's own `save_pretrained` works under FSDP."""
+
+    def __init__(self, trainer, output):
+        self.trainer, self.output, self.weights = trainer, output, None
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step != 1:
+            return
+        model, wrapped = self.trainer.model, self.trainer.model_wrapped
+        self.weights = modes.independent_gather(model)
+        if isinstance(wrapped, FullyShardedDataParallel):
+            with FullyShardedDataParallel.summon_full_params(wrapped, writeback=False):
+                if scenarios.rank() == 0:
+                    model.save_pretrained(self.output / "own-gather")
+        else:
+            model.save_pretrained(self.output / "own-gather", state_dict=model.state_dict())
+        model.save_pretrained(self.output / "all-ranks", is_main_process=scenarios.rank() == 0)
+
+
+def between_checkpoints(base, output, mode):
+    trainer = build(base, output, mode, [ServableLoRA()])
+    trainer.add_callback(by_hand := SavesByHand(trainer, output))
+    trainer.train()
+    return outcome(trainer, by_hand=by_hand.weights)
+
+
 def tensor_parallel(base, output):
     from transformers.distributed import DistributedConfig
 
@@ -204,4 +234,5 @@ def own_saving(base, output, mode):
 if __name__ == "__main__":
     cpu_ranks.allow_deepspeed()
     cpu_ranks.allow_fsdp()
+    roll_call.SECONDS_FOR_THE_OTHERS = 2
     scenarios.main(globals())

@@ -24,6 +24,7 @@ VARIANTS = [
 FAILURES = [f"{mode}@{action}" for mode in ("ddp", "zero3", "fsdp2-sharded") for action in ("stop", "raise")]
 FAULTS = ["zero3@disk", "zero3@bug", "fsdp2-sharded@bug"]
 PISSA = ["zero3", "fsdp1-full", "fsdp2-sharded"]
+BY_HAND = ["fsdp1-full", "fsdp2-full"]
 SCENARIOS = [
     *(f"pissa@{mode}" for mode in PISSA),
     *(f"{scenario}@{mode}" for mode in MODES for scenario in ("stock", "every_save", "resumed")),
@@ -33,6 +34,7 @@ SCENARIOS = [
     *(f"our_fault@{fault}" for fault in FAULTS),
     "own_saving@fsdp2-full",
     "between_evaluations@fsdp2-full",
+    *(f"between_checkpoints@{mode}" for mode in BY_HAND),
     "tensor_parallel",
     "cannot_attach@zero3",
     *(f"second_stage@{mode}" for mode in PISSA),
@@ -86,6 +88,14 @@ def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
 def test_weights_that_changed_are_never_saved_stale(runs, mode):
     folder = runs.folder / f"every_save@{mode}/after-change"
     assert not folder.exists() if mode in SHARDED else Folder(folder).outcome() == ("unservable", "non-finite")
+
+
+@pytest.mark.parametrize("mode", BY_HAND)
+def test_a_save_between_checkpoints_that_works_without_the_callback_works_with_it(runs, mode):
+    seen = runs.seen(f"between_checkpoints@{mode}")
+    for name in ("all-ranks", "own-gather"):
+        saved.assert_servable(runs.folder / f"between_checkpoints@{mode}" / name, saved.as_saved(seen["by_hand"]))
+    saved.assert_bit_equal(seen["weights"], runs.seen(f"stock@{mode}")["weights"])
 
 
 @pytest.mark.parametrize("mode", MODES)

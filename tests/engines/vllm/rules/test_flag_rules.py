@@ -46,7 +46,8 @@ def test_the_server_s_target_modules(base, tmp_path):
     assert outcomes == ["excluded-module", "servable", "excluded-module", "servable"]
 
 
-@pytest.mark.parametrize(("gpus", "last"), [("-tp 2", "servable"), ("-tp=3", "uneven-sharding")])
-def test_fully_sharded_lora(adapter, gpus, last):
-    assert adapter.outcome(vllm_args=f"--enable-lora {gpus}") == ("servable",)
-    assert adapter.outcome(vllm_args=f"--enable-lora {gpus} --fully-sharded-loras")[-1] == last
+@pytest.mark.parametrize(("rank", "last"), [(8, "servable"), (1, "uneven-sharding")])
+def test_fully_sharded_lora(base, tmp_path, rank, last):
+    adapter, flags = save_adapter(base, tmp_path, r=1), f"--enable-lora -tp 2 --max-lora-rank {rank}"
+    assert adapter.outcome(vllm_args=flags) == ("servable",)
+    assert adapter.outcome(vllm_args=f"{flags} --fully-sharded-loras")[-1] == last

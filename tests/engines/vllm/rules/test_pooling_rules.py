@@ -1,3 +1,4 @@
+from tokenizers.processors import TemplateProcessing
 import json
 import os
 import shutil
@@ -35,7 +36,7 @@ def test_a_reward_model_is_served_without_an_activation(reward):
     assert reward.outcome() == reward.outcome(vllm="0.31") == ("servable",)
     assert flags_of(reward) == '--runner pooling --convert classify --pooler-config {"use_activation": false}'
     assert reward.outcome(vllm="0.30")[:2] == ("unservable", "saved-module")
-    assert reward.outcome(vllm_args=CLASSIFY) == ("servable", "pooling-activation")
+    assert reward.outcome(vllm_args=CLASSIFY) == ("unservable", "pooling-activation")
     assert reward.outcome(vllm_args=f"{CLASSIFY} --pooler-config.use_activation false") == ("servable",)
     assert reward.outcome(vllm_args=f"{CLASSIFY} {MEAN}")[:2] == ("inconclusive", "unchecked-flag")
 
@@ -121,12 +122,13 @@ def test_an_embedding_adapter_is_served_with_the_pooling_of_training(embedder):
     assert embedder.outcome(vllm_args="--enable-lora") == ("unservable", "missing-pooling-flag")
     assert embedder.outcome(vllm="0.30") == ("inconclusive", "unchecked-pooling")
     pooling.with_steps(embedder.path, None, ("Transformer", "Pooling"), pooling_mode_mean_tokens=True)
-    assert embedder.outcome(vllm_args=f"{EMBED} {MEAN}") == ("servable", "pooling-activation")
+    assert embedder.outcome(vllm_args=f"{EMBED} {MEAN}") == ("unservable", "pooling-activation")
 
 
 def test_without_a_file_the_pooling_is_the_base_models_or_unknown(base, tmp_path):
     adapter = pooling.embedder(base, tmp_path / "adapter", mode=None)
-    assert adapter.outcome() == ("servable", "unknown-pooling")
+    assert adapter.outcome() == ("inconclusive", "unknown-pooling")
+    assert adapter.outcome(vllm_args=f"{EMBED} {MEAN}") == ("servable",)
     own = pooling.with_steps(shutil.copytree(base, tmp_path / "base"), "lasttoken")
     assert adapter.outcome(base=own) == adapter.outcome(base=own, vllm_args="--enable-lora") == ("servable",)
 
@@ -191,3 +193,24 @@ def test_the_log_tells_a_reward_model_from_ppo(adapter, tmp_path):
     (tmp_path / "run/trainer_log.jsonl").write_text(json.dumps({"loss": 0.7, "reward": 1.0}))
     assert checkpoint.outcome() == ("servable",)
     assert adapter.configure(task_type="SEQ_CLS").outcome() == ("unservable", "value-head")
+
+
+def test_the_printed_request_is_for_the_task(base, adapter, reward, embedder, tmp_path):
+    assert adapter.report().request.route == "/v1/chat/completions"
+    assert reward.report().request.route == "/classify"
+    assert embedder.report().request.body == {"model": "embedder", "input": "Hello"}
+    labels = pooling.classifier(base, tmp_path / "labels", labels=3)
+    assert labels.report().request.body["use_activation"] is False  # no manifest shows which loss it had
+
+
+def test_a_base_without_a_chat_template_gets_a_completions_request(base, adapter, tmp_path):
+    plain = shutil.copytree(base, tmp_path / "plain", ignore=shutil.ignore_patterns("*.jinja"))
+    assert adapter.report(base=plain).request.route == "/v1/completions"
+
+
+def test_a_tokenizer_that_adds_the_eos_that_training_passed_over(base, reward):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, pad_token="</s>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
+    tokenizer.save_pretrained(own := shutil.copytree(base, reward.path.with_name("own")))
+    tokenizer.save_pretrained(reward.path)
+    assert reward.outcome(base=own) == ("unservable", "score-before-eos")
