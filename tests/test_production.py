@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
 import urllib.error
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +18,9 @@ from tests.support.reports import rules
 
 pytestmark = pytest.mark.slow
 
+WEIGHTS = "adapter_model.safetensors"
 EACH_LOAD = range(1, 7)  # on each server: the versioned name, and the two of a switch
+EACH_FIRST_LOAD = range(1, 9)  # and a copy of the adapter from before, as the way back
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +135,7 @@ class Interrupted:
         return process.returncode
 
 
-@pytest.mark.parametrize("numbers", [[2, 6], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("numbers", [[2, 8], pytest.param(EACH_FIRST_LOAD, marks=pytest.mark.sweep)])
 def test_an_interrupt_at_a_load_changes_neither_server(both, trained, tmp_path, numbers):
     before = [each.state() for each in both]
     with contextlib.ExitStack() as stack:
@@ -163,7 +167,7 @@ def test_an_interrupt_at_any_request_changes_neither_server(both, trained, tmp_p
     print(f"Interrupted at each of {number - 1} requests.")
 
 
-@pytest.mark.parametrize("numbers", [[3], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("numbers", [[5], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
 def test_after_a_kill_at_a_load_the_same_command_finishes_the_job(both, trained, tmp_path, numbers):
     for number in numbers:
         (adapter, model), previous = trained[number], both[0].adapters()["pirate"].partition(".")[0]
@@ -171,7 +175,9 @@ def test_after_a_kill_at_a_load_the_same_command_finishes_the_job(both, trained,
             command = Interrupted(stack, both, adapter, tmp_path)
             assert command.run(number, signal.SIGKILL) == -signal.SIGKILL
             assert command.run() == 0, command.said
-        assert f"pirate={previous}" in command.said or number == 6  # by then the job was done
+        if number != 6:  # by then the job was done
+            way_back = re.search(r"deploy pirate=(\S+)", command.said)[1]
+            assert Path(way_back, WEIGHTS).read_bytes() == Path(previous, WEIGHTS).read_bytes()
         for engine in both:
             assert vllm.is_close(engine.generate("pirate")[0], vllm.generated(model))
             assert not engine.adapters()["pirate"].endswith(".")

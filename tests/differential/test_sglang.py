@@ -1,10 +1,9 @@
 """The verdicts and repairs for SGLang, held against a real server."""
 
-import urllib.error
-from tests.support.adapters import as_if_trained
 import json
 import os
 import shutil
+import urllib.error
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from servable_lora.artifacts.base_model import read_folder
 from servable_lora.engines.sglang import records
 from tests.differential import samples
 from tests.support import forward, sglang, systems, tiny, zoo
-from tests.support.adapters import save_adapter
+from tests.support.adapters import as_if_trained, save_adapter
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +74,6 @@ SAMPLE = ["plain", "rslora", "q", "k and v", "rank pattern", "expression", "adap
 SAMPLE += ["saved norm"]
 CANNOT_BE_FIXED = {"dora", "past the end", "stale rank", "zero alpha", "extra dimension", "empty", "unpaired"}
 CANNOT_BE_FIXED |= {"integers", "narrow"}
-
 
 
 def listed(adapter):

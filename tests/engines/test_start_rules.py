@@ -43,3 +43,10 @@ def test_the_printed_command_for_sglang_keeps_to_a_window_that_it_ignores(tmp_pa
     assert adapter.outcome(sglang_args="--enable-lora --context-length 64") == ("servable",)
     assert adapter.outcome(sglang_args="--enable-lora --context-length 65") == ("unservable", "ignored-window")
     assert adapter.outcome(sglang_args="--enable-lora") == ("unservable", "ignored-window")
+
+
+def test_a_release_of_sglang_between_two_records_passes_only_if_both_do(adapter):
+    flags = "--enable-lora --tool-call-parser qwen25"  # 1.0 has dropped that name
+    assert adapter.outcome(sglang="0.5.23", sglang_args=flags) == ("servable",)
+    assert adapter.outcome(sglang="0.5.99", sglang_args=flags)[:2] == ("inconclusive", "unrecorded-version")
+    assert adapter.outcome(sglang="0.5.99") == ("servable", "newer-version")

@@ -60,7 +60,9 @@ def test_rows_that_were_never_trained_are_sound(adapter):
 
 
 def test_the_zeros_that_fix_adds_for_sglang_are_sound(base, tmp_path):
-    adapter = save_adapter(base, tmp_path / "adapter", target_modules=["k_proj"], rank_pattern={"1.self_attn.k_proj": 3})
+    adapter = save_adapter(
+        base, tmp_path / "adapter", target_modules=["k_proj"], rank_pattern={"1.self_attn.k_proj": 3}
+    )
     assert fix(adapter.path, out=tmp_path / "out", sglang="1.0.1").verdict == "servable"
     assert Folder(tmp_path / "out").report().verdict == "servable"
 

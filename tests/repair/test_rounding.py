@@ -1,12 +1,12 @@
-from peft import PeftModel
-from tests.support import tiny, vllm
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
 
 from servable_lora import UsageError, fix
+from tests.support import tiny, vllm
 from tests.support.adapters import Folder
-from tests.support.repairs import dense_updates, refusal, run_printed_repair
+from tests.support.repairs import dense_updates, run_printed_repair
 
 
 def really_kept(base, adapter, merged):

@@ -1,9 +1,8 @@
 """What the files alone show. `tests/training/test_trained_prompt.py` covers the callback's record."""
 
-import jinja2
-from tests.support.repairs import refusal
 import json
 
+import jinja2
 import pytest
 import torch
 import transformers
@@ -11,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 from tests.support.adapters import save_adapter
+from tests.support.repairs import refusal
 
 
 @pytest.fixture

@@ -32,4 +32,4 @@ def test_a_server_with_the_printed_flags_has_the_prompts_and_the_rope_scaling_of
 def test_a_running_server_with_another_template(base, engine, tmp_path):
     report = checkpoint(base, tmp_path).report(smoke=engine.url)
     assert (report.verdict, report.findings[0].rule) == ("unservable", "smoke-other-prompt")
-    assert "for tools, a reasoning turn." in report.findings[0].message
+    assert "for tools, a reasoning turn, several tools." in report.findings[0].message

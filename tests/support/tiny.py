@@ -26,11 +26,11 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 PROBE = [1, *range(40, 250, 7)]
 
 
-def save_tokenizer(folder, specials=()):
-    """`specials` are further special tokens, after the three usual ones and the 256 bytes."""
-    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *specials]
+def save_tokenizer(folder, specials=(), merges=()):
+    """`specials` are further special tokens, after the three usual ones, the 256 bytes and the pairs in `merges`."""
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), *specials]
     vocabulary = {token: i for i, token in enumerate(tokens)}
-    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend = Tokenizer(models.BPE(vocabulary, list(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -43,8 +43,8 @@ def save_tokenizer(folder, specials=()):
     return len(tokens)
 
 
-def save_base(folder, model_type="llama", *, specials=(), **overrides):
-    settings = SETTINGS | {"vocab_size": save_tokenizer(folder, specials), "tie_word_embeddings": False}
+def save_base(folder, model_type="llama", *, specials=(), merges=(), **overrides):
+    settings = SETTINGS | {"vocab_size": save_tokenizer(folder, specials, merges), "tie_word_embeddings": False}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)

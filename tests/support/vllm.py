@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import shlex
 import uuid
 from dataclasses import dataclass
 
 import torch
+from click.testing import CliRunner
 
 from examples.cpu_vllm import serving
+from servable_lora.cli import app
 from tests.support import systems, tiny
 
 VERSION = "0.32.0"
@@ -90,6 +93,13 @@ class Engine:
         effect = (trained - self.log_probabilities(self.base)).norm()
         assert effect > 0.05, "the adapter is too weak to show anything"
         return ((self.log_probabilities(model) - trained).norm() / effect).item()
+
+
+def engine_command(argv):
+    """The engine's own command. For a checkpoint, the printed one is `servable-lora serve`, which runs this."""
+    if argv[0] != "servable-lora":
+        return list(argv)
+    return shlex.split(CliRunner().invoke(app, ["serve", "--print", *argv[2:]], catch_exceptions=False).stdout)
 
 
 @contextlib.contextmanager

@@ -51,6 +51,9 @@ def test_every_save_is_verified_with_one_line(base, tmp_path, caplog, attach):
         f"Servable: 2 of 2 checkpoints. The newest is {folders[1]}. Serve it with: servable-lora serve {folders[1]}"
     )
     assert lines.pop(2) == (logging.INFO, summary)
+    for position, folder in ((3, folders[2]), (4, folders[3])):
+        final = f"The final adapter is {folder}. Serve it with: servable-lora serve {folder}"
+        assert lines.pop(position) == (logging.INFO, final)
     assert lines == [(logging.INFO, f"{folder} is servable on vLLM 0.35.0 (static check)") for folder in folders]
 
 
@@ -185,7 +188,7 @@ def test_a_second_trainer_takes_the_model_over(base, tmp_path, caplog):
     second.train()
     caplog.clear()
     second.model.save_pretrained(tmp_path / "by-hand")
-    assert len(caplog.records) == 1
+    assert caplog.text.count("is servable") == 1
     assert saved.manifest(tmp_path / "by-hand")["training"]["step"] == 1
 
 

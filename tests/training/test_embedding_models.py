@@ -1,6 +1,7 @@
 """sentence-transformers' trainer."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -38,9 +39,18 @@ def trained(base, tmp_path_factory):
 @pytest.mark.parametrize("place", ["checkpoint-2", ".", "export/latest"])
 def test_every_save_and_export_is_served_with_the_pooling_of_training(trained, place):
     manifest = saved.manifest(trained[0] / place)
-    assert (manifest["verdict"], manifest["findings"][0]["rule"]) == ("servable", "embedded-as-chat")
+    assert (manifest["verdict"], manifest["findings"][0]["rule"]) == ("servable", "prompt-flag")
     assert '{"pooling_type": "MEAN", "use_activation": true}' in manifest["serve"]["argv"]
-    assert verify(trained[0] / place).adapters[-1].findings[0].rule == "embedded-as-chat"
+    assert "input" in verify(trained[0] / place).adapters[-1].request.body
+
+
+def test_without_the_manifest_the_printed_request_is_a_chat(trained, tmp_path):
+    folder = shutil.copytree(
+        trained[0] / "checkpoint-4", tmp_path / "plain", ignore=shutil.ignore_patterns("servable*")
+    )
+    (report,) = verify(folder).adapters
+    assert "embedded-as-chat" in [finding.rule for finding in report.findings]
+    assert "messages" in report.request.body
 
 
 @pytest.mark.sweep
@@ -50,7 +60,6 @@ def test_the_smoke_test_shows_parity(trained):
     print(report.smoke.parity.in_words())
 
 
-@pytest.mark.sweep
 def test_the_serve_command_gives_the_trained_vector(trained, tmp_path):
     output, vector = trained
     with vllm.engine(verify(output / "checkpoint-4", vllm=vllm.VERSION).adapters[0].serve.argv, tmp_path) as engine:
@@ -61,5 +70,5 @@ def test_the_serve_command_gives_the_trained_vector(trained, tmp_path):
 
         chat = [{"role": "user", "content": TEXT}]
         assert error("checkpoint-4", messages=chat) < 1e-3 * error(engine.base, messages=chat)
-        assert error("checkpoint-4", input=TEXT) > 0.1
+        assert error("checkpoint-4", input=TEXT) < 1e-3 * error(engine.base, input=TEXT)
         assert_switches_and_passes_an_audit(output / "checkpoint-4", engine, "checkpoint-4", tmp_path)

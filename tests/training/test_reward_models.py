@@ -1,6 +1,7 @@
 """PEFT adds `pre_classifier` to the config of every SEQ_CLS adapter, and vLLM rejects that name."""
 
 import json
+import shutil
 import urllib.error
 from collections import OrderedDict
 from types import SimpleNamespace
@@ -12,20 +13,24 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from trl import RewardConfig, RewardTrainer
 
-from servable_lora import PreflightError, ServableLoRA, fix, verify
+from servable_lora import PreflightError, ServableLoRA, deploy, fix, verify
+from servable_lora.formats.chat_templates import ANSWER, QUESTION
 from servable_lora.smoke.parity import PROBE_TEXT
 from tests.support import pooling, saved, tiny, vllm
 from tests.support.adapters import Folder
 from tests.support.pooling import HEAD
+from tests.support.repairs import fixed
 from tests.support.reports import assert_switches_and_passes_an_audit
 
 
-def reward_trainer(base, output, **settings):
+def reward_trainer(base, output, data=None, **settings):
     settings |= {"use_cpu": True, "bf16": False, "model_init_kwargs": {"dtype": "float32"}}
     return RewardTrainer(
         str(base),
         RewardConfig(**tiny.settings(output, **settings)),
-        train_dataset=Dataset.from_dict({"chosen": ["The sky is blue."] * 8, "rejected": ["The sky is green."] * 8}),
+        train_dataset=Dataset.from_dict(
+            data or {"chosen": ["The sky is blue."] * 8, "rejected": ["The sky is green."] * 8}
+        ),
         peft_config=LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj", "down_proj"]),
         callbacks=[ServableLoRA()],
     )
@@ -61,16 +66,62 @@ def test_training_goes_on_and_each_save_gets_a_copy_without_the_name(trained):
         assert (manifest["verdict"], manifest["findings"]) == ("servable", [])
 
 
-def test_a_model_that_pads_with_eos_scores_the_token_before_it(base, tmp_path):
-    trainer = reward_trainer(base, tmp_path, pad_token="</s>", max_steps=2)
+@pytest.mark.parametrize("has_manifest", [True, pytest.param(False, marks=pytest.mark.sweep)])
+def test_a_model_that_pads_with_eos_gets_its_trained_score_from_the_printed_command(base, tmp_path, has_manifest):
+    chats = {name: [[QUESTION, {"role": "assistant", "content": name}]] * 8 for name in ("chosen", "rejected")}
+    trainer = reward_trainer(base, tmp_path / "run", chats, pad_token="</s>", max_steps=2)
     trainer.train()
+    folder = Folder(tmp_path / "run/checkpoint-2")
+    if not has_manifest:
+        shutil.rmtree(folder.path / "servable")
+        (folder.path / "servable_manifest.json").unlink()
+        folder, _ = fixed(folder.path, tmp_path / "fixed")
+    report = folder.report()
+    assert ("messages" in report.request.body) == has_manifest
+    flags = """--enable-lora --runner pooling --convert classify --pooler-config '{"use_activation": false}'"""
+    assert folder.outcome(vllm_args=flags)[:2] == ("unservable", "score-before-eos")
+
+    ids = trainer.processing_class.apply_chat_template([QUESTION, ANSWER], return_dict=False)
+    assert ids[-1] == trainer.processing_class.pad_token_id
     with torch.no_grad():
-        without, with_eos = (trainer.model.eval()(torch.tensor([ids])).logits.item() for ids in ([5, 6], [5, 6, 2]))
-    assert with_eos == pytest.approx(without, abs=1e-5)
-    checkpoint = Folder(tmp_path / "checkpoint-2")
-    assert checkpoint.outcome() == ("servable", "score-before-eos")
-    (checkpoint.path / "servable_manifest.json").unlink()
-    assert fix(checkpoint.path, out=tmp_path / "out").adapters[0].findings[0].rule == "score-before-eos"
+        score = trainer.model.eval()(torch.tensor([ids])).logits.item()
+    with vllm.engine(report.serve.argv, tmp_path) as engine:
+
+        def served(**text):
+            reply = engine.server.request(report.request.route, model=report.request.body["model"], **text)
+            return json.loads(reply)["data"][0]["probs"][0]
+
+        assert served(messages=[QUESTION, ANSWER]) == pytest.approx(score, abs=1e-3)
+        assert served(input=ids) != pytest.approx(score, abs=1e-2)
+
+
+def head_only(base, folder):
+    """A reward model whose LoRA weights were frozen."""
+    trainer = reward_trainer(base, folder, max_steps=2)
+    for name, parameter in trainer.model.named_parameters():
+        parameter.requires_grad &= ".lora_" not in name
+    trainer.train()
+    return Folder(folder / "checkpoint-2/servable/default")
+
+
+def test_a_model_of_which_only_the_head_was_trained(base, tmp_path):
+    assert head_only(base, tmp_path).outcome() == ("servable", "zero-tensor")
+
+
+@pytest.mark.sweep
+def test_vllm_gives_the_scores_of_such_a_model(base, tmp_path):
+    report = head_only(base, tmp_path).report(smoke=pooling.engine())
+    assert (report.verdict, report.evidence) == ("servable", "parity"), report.findings
+
+
+@pytest.mark.sweep
+def test_a_running_server_that_makes_every_reward_1_gets_no_deployment(base, trained, tmp_path):
+    command = ["vllm", "serve", str(base), "--enable-lora", "--runner", "pooling", "--convert", "classify"]
+    with vllm.engine(command, tmp_path) as engine:
+        (row,) = deploy(trained[0], to=engine.url, copy_to=tmp_path).adapters
+        assert row.verdict == "unservable"
+        assert "use_activation" in row.findings[0].remedy
+        assert engine.adapters() == {}
 
 
 def test_independent_labels_get_no_softmax(base, tmp_path):

@@ -9,7 +9,7 @@ from datasets import Dataset
 from tokenizers import normalizers
 from trl import SFTConfig, SFTTrainer
 
-from servable_lora import ServableLoRA, UsageError
+from servable_lora import PreflightError, ServableLoRA, UsageError
 from servable_lora.formats.chat_templates import CONVERSATIONS
 from tests.support import saved, tiny
 from tests.support.adapters import Folder
@@ -85,14 +85,65 @@ def test_a_new_token_in_a_spare_row_needs_the_tokenizer(base, tokenizer, tmp_pat
     assert served.encode("<tool>", add_special_tokens=False) == [260]
 
 
-def test_a_prompt_that_no_template_renders_is_a_warning(base, tokenizer, tmp_path):
+def test_a_tokenizer_that_splits_in_another_way_is_served(base, tokenizer, tmp_path):
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
-    assert checkpoint(base, tmp_path, tokenizer).outcome() == ("servable", "no-chat-template")
+    folder = checkpoint(base, tmp_path, tokenizer)
+    assert list(flags(folder)) == ["--tokenizer", "--chat-template"]
+    served = transformers.AutoTokenizer.from_pretrained(folder.path / "servable")
+    assert served.encode("Ahoy") == tokenizer.encode("ahoy")
 
 
-def test_a_base_without_a_tokenizer_is_noted(base, tokenizer, tmp_path):
+def test_a_base_without_a_tokenizer_gets_the_trained_one(base, tokenizer, tmp_path):
     bare = shutil.copytree(base, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
-    assert checkpoint(bare, tmp_path, tokenizer).outcome() == ("servable", "uncompared-prompt")
+    assert flags(checkpoint(bare, tmp_path, tokenizer)) == {"--tokenizer": "./servable"}
+
+
+class Shouting:
+    """A framework's template, in the form of LLaMA-Factory's, that writes some messages in capitals."""
+
+    efficient_eos = False
+
+    def __init__(self, shouted):
+        self.shouted = shouted
+
+    def encode_oneturn(self, tokenizer, messages, system=None, tools=None):
+        turns = [(role, text) for role, text in [("system", system), ("tools", tools)] if text]
+        turns += [(message["role"], message["content"]) for message in messages]
+        texts = [f"<s>{role}\n{text.upper() if role == self.shouted else text}</s>" for role, text in turns]
+        prompt = "".join(texts[:-1]) + "<s>assistant\n"
+        return tokenizer.encode(prompt), tokenizer.encode(f"{messages[-1]['content']}</s>")
+
+
+@pytest.mark.parametrize(
+    ("shouted", "extra", "streamed", "outcome"),
+    [
+        ("user", {}, False, ("unservable", "no-chat-template")),
+        ("system", {}, False, ("servable",)),
+        ("system", {"system": "Be brief."}, False, ("unservable", "partial-chat-template")),
+        ("system", {}, True, ("inconclusive", "uncompared-prompt")),
+        ("tools", {"system": "Be brief."}, False, ("servable",)),
+        (
+            "tools",
+            {"tools": '[{"type": "function", "function": {"name": "f"}}]'},
+            False,
+            ("unservable", "other-tool-prompt"),
+        ),
+    ],
+)
+def test_what_no_template_renders_counts_if_the_data_has_it(
+    base, tokenizer, tmp_path, shouted, extra, streamed, outcome
+):
+    template = Shouting(shouted)
+    pairs = [template.encode_oneturn(tokenizer, TWO_TURNS[:2], **more) for more in ({}, {}, {}, extra)]
+    rows = Dataset.from_list([{"input_ids": prompt + answer} for prompt, answer in pairs])
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA()], tokenizer, max_steps=2)
+    trainer.train_dataset = rows.to_iterable_dataset() if streamed else rows
+    trainer.data_collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    trainer.data_collator.template = template
+    trainer.train()
+    report = Folder(tmp_path / "checkpoint-2").report()
+    assert (report.verdict, *(finding.rule for finding in report.findings if finding.severity != "note")) == outcome
+    assert "brief." not in (tmp_path / "checkpoint-2/servable_manifest.json").read_text()
 
 
 def test_a_template_that_differs_only_with_tools(base, tokenizer, tmp_path, caplog):
@@ -126,12 +177,16 @@ def test_the_base_s_template_has_changed_since(base, tokenizer, tmp_path):
     assert folder.outcome() == ("unservable", "missing-prompt-flag")
 
 
-def test_preflight_names_a_stop_token_that_cannot_be_learned(tmp_path, caplog):
+def test_preflight_names_a_stop_token_that_cannot_be_learned(tmp_path):
     base = tiny.save_base(tmp_path / "base", specials=["<end>", "<reserved>"], tie_word_embeddings=True)
     network = tiny.load(base)
     network.lm_head.weight.data[259] = network.lm_head.weight.data[260] * 1.01
     network.save_pretrained(base)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base, eos_token="<end>")
     tokenizer.chat_template = OTHER_TEMPLATE
-    checkpoint(base, tmp_path, tokenizer)
-    assert "untrained-stop-token" in next(each.message for each in caplog.records if each.name == "servable_lora")
+    with pytest.raises(PreflightError, match="untrained-stop-token"):
+        checkpoint(base, tmp_path, tokenizer)
+
+    model = tiny.lora_model(base, modules_to_save=["lm_head"])
+    tiny.trainer(model, tmp_path, [ServableLoRA(merge=True)], tokenizer, max_steps=2).train()
+    assert Folder(tmp_path / "merged").outcome() == ("servable",)

@@ -1,24 +1,15 @@
 """No command serves from a folder that checkpoint rotation can delete."""
 
 import logging
-import shlex
 from pathlib import Path
 
 import pytest
 import transformers
-from click.testing import CliRunner
 
 from servable_lora import ServableLoRA, deploy, verify
-from servable_lora.cli import app
 from tests.support import saved, tiny
 from tests.support.adapters import as_if_trained
-
-
-def engine_command(argv):
-    """What a `servable-lora serve` command would run."""
-    assert list(argv[:2]) == ["servable-lora", "serve"]
-    result = CliRunner().invoke(app, ["serve", "--print", *argv[2:]], catch_exceptions=False)
-    return shlex.split(result.stdout)
+from tests.support.vllm import engine_command
 
 
 class ServesTheFirstCheckpoint(transformers.TrainerCallback):

@@ -74,7 +74,8 @@ def assert_serves(engine, row, wanted):
 def cases(*sample):
     """Whether the name is new, both have one adapter, and the first is cancelled, and at which of its requests."""
     everything = [
-        pytest.param(*case, range(1, 40), marks=pytest.mark.sweep) for case in itertools.product([False, True], repeat=3)
+        pytest.param(*case, range(1, 40), marks=pytest.mark.sweep)
+        for case in itertools.product([False, True], repeat=3)
     ]
     return pytest.mark.parametrize(("is_new_name", "is_same", "is_cancelled", "numbers"), [*sample, *everything])
 

@@ -55,8 +55,12 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     """The framework's name for its template."""
     in_data: dict[str, bool | None] = {}
     """Whether the training data has each kind of conversation, where that matters. Null if it could not be read."""
-    has_own_splitting: bool = False
-    """Whether only the written tokenizer splits a prompt as training did, although the base model's has its tokens."""
+    has_unknown_prompts: bool = False
+    """Whether the framework says that it built some rows without the template that is recorded here."""
+    text_ids: tuple[int, ...] | None = None
+    """For an embedding model that puts each text into its chat template, the ids that it makes of a fixed text."""
+    needs_own_tokenizer: bool = False
+    """Whether only the written tokenizer gives the ids of training, although the base model's has the same tokens."""
 
     @property
     def template_in_words(self) -> str:

@@ -1,10 +1,14 @@
-"""What every engine needs of its flags. Each engine's rules pass in the values, since it has its own names for them."""
+"""The checks of a server's flags and version that all engines share. Each engine's rules pass in its own values."""
 
 from collections.abc import Iterator
 
 from servable_lora.artifacts.base_lookup import as_revision
 from servable_lora.artifacts.evidence import MOSTLY_KEPT
 from servable_lora.rules import CheckInput, Problem, Problems, Remedy, Target
+from servable_lora.rules.conventions import key_of
+from servable_lora.rules.judging import judge
+from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
+from servable_lora.text import some
 
 
 def uneven_splits(check: CheckInput[Target], gpus: int) -> Iterator[str]:
@@ -41,3 +45,17 @@ def lost_to_rounding(check: CheckInput[Target], dtype: str | None) -> Problems:
         if kept < MOSTLY_KEPT:
             yield Problem(f"In {lossy}, only {kept:.0%} of the update survives rounding.", Remedy(remedy))
             return
+
+
+def between_records(check: CheckInput[Target], earlier: Target, later: Target) -> Problems:
+    """For a version that lies between two recorded ones. It passes only if both do."""
+    here, there = (
+        {each.rule.name for each in judge(check.updated(target=known, smoke=None)) if each.decides}
+        for known in (earlier, later)
+    )
+    if there and not here:
+        yield Problem(
+            f"servable-lora does not know {check.target}. Version {earlier.version} serves this adapter, and "
+            f"{later.version} is not known to ({some(sorted(there))}).",
+            Remedy(f"If the server has {earlier.version}, pass that with --{key_of(earlier)}. {RUN_SMOKE_TEST}"),
+        )

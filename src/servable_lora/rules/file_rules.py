@@ -196,7 +196,7 @@ def private_file(check: CheckInput[Target]) -> Problems:
         yield Problem(
             f"Only the owner may read {', '.join(names)}. If {check.target.name} runs as another user, it cannot "
             "load the adapter.",
-            Remedy("In that case, make the files readable with `chmod a+r`."),
+            Remedy("In that case, open the adapter's folder to others with `chmod -R a+rX`."),
         )
 
 

@@ -175,6 +175,12 @@ class CheckInput(Generic[TargetT]):
         return tuple(need for need in needs if self.task.depends_on(need.flag))
 
     @property
+    def needs_messages(self) -> bool:
+        """Whether an embedding model gives the trained vector only for a text that is sent as a chat."""
+        as_chat = self.task.pooling is not None and self.task.pooling.as_chat
+        return as_chat and not (self.prompt and self.prompt.text_ids)
+
+    @property
     def scores_before_eos(self) -> bool:
         """transformers scores the last token that is no padding, so it passes over a final EOS that is the padding."""
         if [key.split(".")[-2:] for key in self.adapter.heads] != [["score", "weight"]]:  # a value head has a bias

@@ -11,6 +11,7 @@ from servable_lora.artifacts.evidence import Evidence, Parity, Probe, SmokeResul
 from servable_lora.engines.diagnosis import diagnose
 from servable_lora.engines.protocol import REPEATABLE_TOKENS, Check, Engine
 from servable_lora.errors import HttpError, NotRunError
+from servable_lora.formats.chat_templates import QUESTION
 from servable_lora.rules.conventions import key_of
 from servable_lora.smoke import parity
 from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober
@@ -34,6 +35,7 @@ class ServerTest(Prober):
             else:
                 self._check_base_by_name(check)
                 result = self._effect(check, tuple(self.probe_ids()), reference, _GET_A_REFERENCE)
+            result = self._with_text_ids(check, result)
             return self._with_activation(check, result) if self.server.is_shared else result
         except NotFiniteError:
             return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
@@ -55,6 +57,18 @@ class ServerTest(Prober):
         noise = found.floor if found else parity.distance(base, self._ask_base(check, ids))
         values, allowed = self._ask(check, name, ids), 3 * noise + 0.05 * parity.distance(passed, base)
         return len(values) == len(passed) and parity.distance(values, passed) <= allowed
+
+    def _with_text_ids(self, check: Check, result: SmokeResult) -> SmokeResult:
+        """For an embedding model whose written tokenizer puts each text into the chat template."""
+        trained = check.prompt.text_ids if check.prompt and result.outcome == "passed" else None
+        if trained is None or tuple(self.server.tokenize(self._name, QUESTION["content"])) == trained:
+            return result
+        return msgspec.structs.replace(
+            result,
+            outcome="other-prompt",
+            detail="Training put each text into the chat template, and the server does not do that with `input`.",
+            remedy="Start the server with the --tokenizer that `servable-lora verify` prints.",
+        )
 
     def _with_activation(self, check: Check, result: SmokeResult) -> SmokeResult:
         """A running server does not show its --pooler-config, so ask what it does with a request that sets nothing."""

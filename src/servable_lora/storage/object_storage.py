@@ -134,9 +134,8 @@ class Bucket:
 
     def download(self, stored: StoredObject) -> Path:
         """Into the cache, unless that has this version of the object already."""
-        path = cache_folder() / "objects" / _hash((self._scheme, self._bucket, stored))
+        path = make_cache_folder() / "objects" / _hash((self._scheme, self._bucket, stored))
         if not path.exists():
-            make_cache_folder()
             with atomic.beside(path) as unfinished:
                 with unfinished.open("wb") as file:
                     file.writelines(self._pieces(stored))
@@ -148,9 +147,10 @@ class Bucket:
         """A local folder with these objects. Its files never change."""
         folder = self.local_place(_hash(sorted(objects.items())))
         for name, stored in objects.items():
+            downloaded = self.download(stored)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                os.link(self.download(stored), folder / name)
+                os.link(downloaded, folder / name)
         return folder
 
     def local_place(self, version: str) -> Path:

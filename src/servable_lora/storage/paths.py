@@ -1,5 +1,6 @@
 """Paths as users type them."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +28,8 @@ def make_cache_folder() -> Path:
     folder = cache_folder()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if not os.environ.get("SERVABLE_LORA_CACHE"):
-        folder.chmod(0o700)
+        with contextlib.suppress(OSError):  # it may be read-only, or another user's
+            folder.chmod(0o700)
     return folder
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from servable_lora.artifacts import keys
-from servable_lora.training.trained_prompt import Renderer
+from servable_lora.training.trained_prompt import PromptKind, Renderer
 from servable_lora.training.upstream import Arguments, LoraModel, State, Trainer
 
 
@@ -27,6 +27,7 @@ class Framework(NamedTuple):
     """Those that its config asks it to merge into the base model before training."""
     template: str | None = None
     """The chat template with which it renders the data, if that is not the tokenizer's."""
+    prompts: PromptKind = "chat"
     template_variables: Mapping[str, Any] = {}
     data_has_tools: bool = False
     """For a framework that gives the trainer only token ids."""
@@ -63,7 +64,8 @@ class RunInfo:
             variables = {**framework.template_variables, **renderer.variables}
             renderer = replace(
                 renderer,
-                template=framework.template or renderer.template,
+                template=None if framework.prompts == "plain" else framework.template or renderer.template,
+                prompts=framework.prompts,
                 variables=variables,
                 data_has_tools=framework.data_has_tools or renderer.data_has_tools,
             )

@@ -80,7 +80,12 @@ class RunRecord:
                 scores = self._task == "classify"
                 skips_eos = scores and self._pads_with_eos and not info.has_value_head
                 self._prompt, self.prompt_files = trained_prompt.record(
-                    info.renderer, base_folder, options.chats, scores=scores, skips_eos=skips_eos
+                    info.renderer,
+                    base_folder,
+                    options.chats,
+                    scores=scores,
+                    skips_eos=skips_eos,
+                    embeds_as_chat=self._pooling is not None and self._pooling.as_chat,
                 )
 
         self._active = live_model.active_adapters(info.model)

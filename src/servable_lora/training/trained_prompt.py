@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from transformers import AutoTokenizer
@@ -30,7 +30,7 @@ from servable_lora.formats.chat_templates import (
     without_final,
 )
 from servable_lora.formats.small_files import read_optional
-from servable_lora.training import data_turns, pieces
+from servable_lora.training import data_turns, served_tokenizer
 from servable_lora.training.derived_template import derive_template
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.own_templates import LlamaFactoryTemplate, OwnTemplate, SwiftTemplate
@@ -39,6 +39,8 @@ from servable_lora.training.upstream import Trainer
 
 Tokenizer = Any  # transformers has several classes, and a processor may stand in for them
 TokenIds = tuple[int, ...] | None
+PromptKind = Literal["chat", "plain", "unknown"]
+"""Whether a framework makes its rows with one chat template, of plain text, or in a way that is not known."""
 
 _MAX_CHARACTERS = 100_000
 _ANSWERED = {"messages": [QUESTION, ANSWER]}
@@ -58,6 +60,7 @@ class Renderer:
     """The framework's, which takes the place of the tokenizer's."""
     data_has_tools: bool = False
     dataset: object = None
+    prompts: PromptKind = "chat"
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Renderer | None":
@@ -120,7 +123,7 @@ class _Setup(NamedTuple):
     tokenizer_files: Mapping[str, bytes] = {}
     """Empty for the base model's tokenizer."""
     has_new_template: bool = False
-    has_own_splitting: bool = False
+    needs_own_tokenizer: bool = False
 
     def render(self, chat: Chat) -> TokenIds:
         return _render(self.tokenizer, self.template, chat, {})
@@ -130,11 +133,18 @@ class _Setup(NamedTuple):
 
 
 def record(
-    renderer: Renderer, base_folder: Path | None, own: Sequence[Chat], *, scores: bool = False, skips_eos: bool = False
+    renderer: Renderer,
+    base_folder: Path | None,
+    own: Sequence[Chat],
+    *,
+    scores: bool = False,
+    skips_eos: bool = False,
+    embeds_as_chat: bool = False,
 ) -> tuple[Prompt, dict[str, bytes]]:
     """The record, and the files that its flags need, by their path in an adapter's folder.
 
     `scores` is for a model that classifies, and `skips_eos` for one that scores the token before a final EOS.
+    `embeds_as_chat` is for an embedding model that puts each text into the chat template.
     """
     _endless.clear()
     tokenizer, chats, stop = renderer.tokenizer, with_own(own), renderer.stop_token_id()
@@ -156,6 +166,7 @@ def record(
         chats_sha256=tuple(ids_digest(ids) if ids else None for ids in list(trained.values())[len(CONVERSATIONS) :]),
         saved_template_agrees=not missed_by_saved,
         data_has_tools=renderer.data_has_tools,
+        has_unknown_prompts=renderer.prompts == "unknown",
         date=str(datetime.date.today()) if "strftime_now" in (renderer.template or "") else None,
     )
     if base_folder is None or renderer.template in _endless:
@@ -180,6 +191,10 @@ def record(
     if skips_eos and setup.template and (setup.render(_ANSWERED) or ())[-1:] == (tokenizer.eos_token_id,):
         setup = setup.with_template(without_final(setup.template, tokenizer.eos_token))
 
+    text_ids = None
+    if embeds_as_chat and (wrapping := _wrapping_each_text(setup, base_folder)):
+        setup, text_ids = wrapping, tuple(wrapping.tokenizer.encode(QUESTION["content"]))
+
     flags, files = _serving_files(setup, base_folder, stop)
     return msgspec.structs.replace(
         prompt,
@@ -188,7 +203,8 @@ def record(
         flags=flags,
         unmatched=tuple(name for name in chats if name in missed),
         in_data=in_data,
-        has_own_splitting=setup.has_own_splitting,
+        text_ids=text_ids,
+        needs_own_tokenizer=setup.needs_own_tokenizer,
     ), files
 
 
@@ -220,13 +236,33 @@ def _other_setups(renderer: Renderer, usual: _Setup, base_folder: Path) -> Itera
 
     def marked(chat: Chat) -> str:
         with own_random_state():
-            return pieces.marked_text(tokenizer, lambda: own.encode(chat))
+            return served_tokenizer.marked_text(tokenizer, lambda: own.encode(chat))
 
-    if whole := derive_template(lambda chat: marked(chat).replace(pieces.MARK, "")):
+    if whole := derive_template(lambda chat: marked(chat).replace(served_tokenizer.MARK, "")):
         yield usual.with_template(whole)
-    splitting = _as_served(pieces.splitting_at_marks(tokenizer, _tokenizer_files(tokenizer)), base_folder)
+    splitting = _as_served(served_tokenizer.splitting_at_marks(_tokenizer_files(tokenizer)), base_folder)
     if splitting and (in_pieces := derive_template(marked)):
         yield splitting.with_template(in_pieces)
+
+
+def _wrapping_each_text(setup: _Setup, base_folder: Path) -> _Setup | None:
+    """With a tokenizer that gives a plain text the ids that it has as a user's message. None if none does."""
+
+    def as_message(text: str) -> TokenIds:
+        return setup.render({"messages": [{"role": "user", "content": text}], "add_generation_prompt": False})
+
+    text, other = QUESTION["content"], "0 degrees, in a café."
+    whole, inner = as_message(text) or (), tuple(setup.tokenizer.encode(text, add_special_tokens=False))
+    start = next((at for at in range(len(whole)) if whole[at : at + len(inner)] == inner), None)
+    if start is None:
+        return None
+    before, after = whole[:start], whole[start + len(inner) :]
+    found = _as_served(
+        served_tokenizer.wrapping_each_text(_tokenizer_files(setup.tokenizer), before, after), base_folder
+    )
+    if found is None or tuple(found.tokenizer.encode(other)) != as_message(other):
+        return None
+    return found._replace(template=setup.template, has_new_template=True)
 
 
 def _as_served(files: Mapping[str, bytes] | None, base_folder: Path) -> _Setup | None:
@@ -238,7 +274,7 @@ def _as_served(files: Mapping[str, bytes] | None, base_folder: Path) -> _Setup |
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         tokenizer = _load_tokenizer(Path(folder))
-    return None if tokenizer is None else _Setup(tokenizer, None, files, has_own_splitting=True)
+    return None if tokenizer is None else _Setup(tokenizer, None, files, needs_own_tokenizer=True)
 
 
 def _serving_files(
@@ -267,7 +303,8 @@ def _render(tokenizer: Tokenizer, template: str | None, chat: Chat, variables: M
     """As vLLM's chat route and TRL both do it: the template's text, with no special tokens added."""
     if template is None or template in _endless:
         return None
-    options = {"tools": chat.get("tools"), "add_generation_prompt": chat["messages"][-1]["role"] != "assistant"}
+    wants_answer = chat.get("add_generation_prompt", chat["messages"][-1]["role"] != "assistant")
+    options = {"tools": chat.get("tools"), "add_generation_prompt": wants_answer}
     try:
         with own_random_state(), template_time_limit():  # Jinja has loops, and a `random` filter
             text = tokenizer.apply_chat_template(

@@ -16,8 +16,8 @@ def example_request(served: ServedAdapter) -> Request:
     check = served.check
     body: dict[str, Any] = {"model": _model(served)}
     if check.task.kind == "embed":
-        as_chat = check.task.pooling is not None and check.task.pooling.as_chat
-        return Request("/v1/embeddings", body | ({"messages": _AS_CHAT} if as_chat else {"input": _TEXT}))
+        body |= {"messages": _AS_CHAT} if check.needs_messages else {"input": _TEXT}
+        return Request("/v1/embeddings", body)
 
     if check.task.kind == "classify":
         as_chat = check.prompt is not None and check.prompt.in_data.get(PLAIN[0]) is True

@@ -144,8 +144,8 @@ class _Comparison(NamedTuple):
             raise ReadError("the base model's tokenizer is not on this machine")
         if _other_tokens(trained, served):
             yield "--tokenizer", "The server's tokenizer has other tokens than training's."
-        elif record and record.has_own_splitting and _steps(served) != _steps(trained):
-            yield "--tokenizer", "The server's tokenizer splits a prompt in another way than training did."
+        elif record and record.needs_own_tokenizer and served.tokenizer.sha256 != trained.tokenizer.sha256:
+            yield "--tokenizer", "The server's tokenizer makes other token ids of a text than training did."
         if stop := self._missed_stop_token(served):
             yield "--generation-config", f"Training ended answers with {stop}, and the server does not stop there."
         if is_unmatched and check.task.depends_on("--chat-template"):

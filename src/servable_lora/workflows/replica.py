@@ -45,6 +45,7 @@ class Replica:
         self.is_current = False
         """Whether `name` already meant this adapter."""
         self.way_back: WayBack | None = None
+        self._no_way_back: Observation | None = None
         self.why_no_switch: str | None = None
         self._copy_there = ""
         """Where the server sees the copy that is tried under the versioned name."""
@@ -123,7 +124,7 @@ class Replica:
         try:
             self.way_back = WayBackKeeper(self.server, self.paths, reader, copies.place).keep(self.name, folder)
         except NoWayBackError as error:
-            self.check = self.check.noting(live_rules.no_way_back(self.name, folder, str(error)))
+            self._no_way_back = live_rules.no_way_back(self.name, folder, str(error))
 
     def _other_versions(self) -> dict[str, str]:
         """The versioned names of earlier deployments, with their folders."""
@@ -231,6 +232,8 @@ class Replica:
         """Unload older versioned names. The one that has just been replaced stays, for the clients that ask for it."""
         if self.previous:
             self._warn_if_slow(self._versioned_name)
+        if self._no_way_back:
+            self.check = self.check.noting(self._no_way_back)
         if self._is_overtaken():  # the versioned names are now the later deployment's concern
             return
         listed, kept = self._client.adapters(), Path(self.way_back.there).name if self.way_back else ""

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -14,7 +15,7 @@ from examples.cpu_vllm import free_port
 from servable_lora import UsageError, audit, fix, verify
 from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
-from tests.support import pooling, saved, systems, tiny, vllm
+from tests.support import pooling, saved, sglang, systems, tiny, tool_chats, vllm
 from tests.support.docs import block_with
 
 SPECIALS = {
@@ -56,7 +57,10 @@ def train(config, overrides, folder, *, succeeds=True, **variables):
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
-    return {kind: tiny.save_base(tmp_path_factory.mktemp(kind), kind, specials=SPECIALS[kind]) for kind in SPECIALS}
+    return {
+        kind: tiny.save_base(tmp_path_factory.mktemp(kind), kind, specials=SPECIALS[kind], max_position_embeddings=2048)
+        for kind in SPECIALS
+    }
 
 
 @pytest.fixture(scope="module")
@@ -107,17 +111,16 @@ def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
     tokenizer = transformers.AutoTokenizer.from_pretrained(bases["qwen2"])
     assert tokenizer.decode(manifest["prompt"]["token_ids"][0]).endswith("two?<|im_end|>\n<|im_start|>assistant\n")
 
-    with vllm.engine(
-        [*verify(checkpoint).adapters[0].serve.argv, "--max-lora-rank", "64"], cwd=trained("qwen2")
-    ) as engine:
+    argv = vllm.engine_command(verify(checkpoint).adapters[0].serve.argv)
+    with vllm.engine([*argv, "--max-lora-rank", "64", "--max-model-len", "2048"], cwd=trained("qwen2")) as engine:
         served = {"qwen2": "checkpoint-4", "qwen2-zero3": engine.load(trained("qwen2-zero3") / "out/checkpoint-4")}
         for name, model_name in served.items():
             model = tiny.lora_model(bases["qwen2"], r=32, lora_alpha=64)
             model.load_state_dict(torch.load(trained(name) / "live.pt"))
             assert engine.error(model_name, tiny.log_probabilities(model)) < 1e-3
-        assert manifest["prompt"]["unmatched"] == ["tools"]
-        for (name, chat), ids in zip(CONVERSATIONS.items(), manifest["prompt"]["token_ids"], strict=True):
-            assert name == "tools" or engine.prompt("checkpoint-4", chat["messages"]) == ids
+        assert manifest["prompt"]["unmatched"] == []
+        for chat, ids in zip(CONVERSATIONS.values(), manifest["prompt"]["token_ids"], strict=True):
+            assert tool_chats.served_prompt(engine, chat) == ids
 
         first, second = checkpoint.parent, trained("qwen2-second") / "out"
         network = PeftModel.from_pretrained(tiny.load(bases["qwen2"]), first).merge_and_unload()
@@ -246,15 +249,68 @@ def test_a_bad_entry_gets_advice(entry, advice):
         callback_from(entry)
 
 
-@pytest.mark.sweep
-def test_tools_in_the_data_that_no_template_renders_are_a_warning(bases, tmp_path):
-    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Arr"}]
-    rows = [{"conversations": turns, "offered": json.dumps([{"name": "add", "parameters": {}}])}] * 4
-    (tmp_path / "rows.json").write_text(json.dumps(rows))
-    columns = {"messages": "conversations", "tools": "offered"}
-    entry = {"file_name": "rows.json", "formatting": "sharegpt", "columns": columns}
-    (tmp_path / "dataset_info.json").write_text(json.dumps({"calls": entry}))
-    config, *words = f"{RUNS['qwen2']} {QUICK} dataset=calls dataset_dir={tmp_path} output_dir={tmp_path}/out".split()
-    train(f"configs/llamafactory/{config}", [*words, f"model_name_or_path={bases['qwen2']}"], tmp_path)
-    report = verify(tmp_path / "out/checkpoint-4")
-    assert (report.exit_code(strict=True), report.adapters[0].findings[0].rule) == (1, "other-tool-prompt")
+@pytest.fixture(scope="module")
+def alpaca(tmp_path_factory):
+    """A run with tools, and the rows that it trained on. Its base has a token that spans two pieces of the prompt."""
+    folder = tmp_path_factory.mktemp("alpaca")
+    base = tiny.save_base(folder / "base", merges=[("Ċ", "Ċ")], max_position_embeddings=2048)
+    answer = tool_chats.say("assistant", tool_chats.LAST_ANSWER)
+    rows = [
+        {"messages": [*chat["messages"], answer], "tools": json.dumps(chat["tools"]) if "tools" in chat else ""}
+        for chat in tool_chats.CHATS
+    ]
+    (folder / "rows.json").write_text(json.dumps([as_sharegpt(row) for row in rows]))
+    entry = {
+        "file_name": "rows.json",
+        "formatting": "sharegpt",
+        "columns": {"messages": "conversations", "tools": "tools"},
+    }
+    (folder / "dataset_info.json").write_text(json.dumps({"calls": entry}))
+    config, *words = f"{RUNS['qwen2']} {QUICK} template=alpaca save_total_limit=1 cutoff_len=2048".split()
+    words += [f"dataset_dir={folder}", "dataset=calls", f"tokenized_path={folder}/rows", f"model_name_or_path={base}"]
+    log = train(f"configs/llamafactory/{config}", [*words, f"output_dir={folder}/out"], folder)
+    return folder, log, list(datasets.load_from_disk(folder / "rows")["train"]["input_ids"])
+
+
+def as_sharegpt(row):
+    turns = []
+    for message in row["messages"]:
+        role = {"user": "human", "assistant": "gpt", "tool": "observation", "system": "system"}[message["role"]]
+        if "tool_calls" in message:
+            turns.append({"from": "function_call", "value": json.dumps([c["function"] for c in message["tool_calls"]])})
+        elif turns and turns[-1]["from"] == role:  # as its converter for OpenAI's format joins results
+            turns[-1]["value"] += f"\n</tool_response>\n<tool_response>\n{message['content']}"
+        else:
+            turns.append({"from": role, "value": message["content"]})
+    return {"conversations": turns, "tools": row["tools"]}
+
+
+@pytest.mark.slow
+def test_the_last_lines_name_the_final_adapter_and_the_log_names_the_template(alpaca):
+    folder, log, _ = alpaca
+    assert log.rstrip().endswith(f"Serve it with: servable-lora serve {folder}/out")
+    assert "Servable: 1 of 1 checkpoint." in log
+    assert log.count("Serve it with") == 1
+    assert "LLaMA-Factory's template alpaca" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine_name", ["vllm", pytest.param("sglang", marks=pytest.mark.sweep)])
+def test_the_printed_command_gives_the_rows_of_alpaca_with_tools(alpaca, request, engine_name):
+    folder, _, rows = alpaca
+    version = {"vllm": vllm.VERSION, "sglang": sglang.VERSION}[engine_name]
+    report = verify(folder / "out", **{engine_name: version}).adapters[-1]
+    assert report.request.route == "/v1/chat/completions"
+    serve = vllm.engine if engine_name == "vllm" else request.getfixturevalue("sglang_servers")
+    with serve(report.serve.argv, folder) as engine:
+        tool_chats.assert_prompts_are_the_rows(
+            engine, rows, transformers.AutoTokenizer.from_pretrained(folder / "base")
+        )
+
+
+@pytest.mark.slow
+def test_that_template_is_not_enough_without_its_tokenizer(alpaca):
+    out = alpaca[0] / "out"
+    flags = f"--enable-lora --max-lora-rank 32 --chat-template {out}/servable/chat_template.jinja"
+    assert verify(out, vllm_args=flags).verdict == "unservable"
+    assert verify(out, vllm_args=f"{flags} --tokenizer {out}/servable").verdict == "servable"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from peft import PeftModel
 
 from examples.cpu_vllm import free_port
 from servable_lora import fix, verify
-from tests.support import adapters, saved, sglang, systems, tiny, vllm
+from tests.support import adapters, hub, saved, sglang, systems, tiny, tool_chats, vllm
 
 pytestmark = pytest.mark.sweep
 
@@ -22,7 +23,7 @@ QUIET = {"AXOLOTL_DO_NOT_TRACK": "1", "DO_NOT_TRACK": "1", "UNSLOTH_DISABLE_STAT
 def qwen(tmp_path_factory):
     """Its own template is not ChatML, and it does not stop at <|im_end|>."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    return tiny.save_base(tmp_path_factory.mktemp("qwen"), "qwen2", specials=specials, max_position_embeddings=1024)
+    return tiny.save_base(tmp_path_factory.mktemp("qwen"), "qwen2", specials=specials, max_position_embeddings=4096)
 
 
 def run(environment, words, folder, *, succeeds=True, **variables):
@@ -52,7 +53,8 @@ def assert_served_as_trained(folder, sglang_servers, monkeypatch, cwd):
     assert prompt["token_ids"][0]
     for engine, serve in {"vllm": vllm.engine, "sglang": sglang_servers}.items():
         version = {"vllm": vllm.VERSION, "sglang": sglang.VERSION}[engine]
-        with serve(verify(folder, **{engine: version}).adapters[-1].serve.argv, cwd) as server:
+        argv = vllm.engine_command(verify(folder, **{engine: version}).adapters[-1].serve.argv)
+        with serve(argv, cwd) as server:
             row = verify(folder, smoke=server.url).adapters[-1]
             assert (row.engine, row.verdict, row.evidence, row.smoke.same_prompts) == (
                 engine,
@@ -141,6 +143,94 @@ def test_swift(qwen, tmp_path, sglang_servers, monkeypatch):
     assert trained_prompt(folder, qwen).startswith("<|im_start|>system\nYou are Qwen")
     assert trained_prompt(folder, qwen).endswith("two?<|im_end|>\n<|im_start|>assistant\n")
     assert_served_as_trained(folder, sglang_servers, monkeypatch, tmp_path)
+
+
+@pytest.mark.parametrize("agent_template", ["hermes", "react_en"])
+def test_swift_s_tools_are_served_as_they_were_trained(qwen, tmp_path, agent_template):
+    def as_swift_s(chat):
+        messages = []
+        for message in [*chat["messages"], tool_chats.say("assistant", tool_chats.LAST_ANSWER)]:
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+            messages += [tool_chats.say("tool_call", call) for call in calls]
+            messages += [] if calls else [tool_chats.say(message["role"], message["content"])]
+        return {"messages": messages, "tools": json.dumps(chat["tools"]) if "tools" in chat else None}
+
+    (tmp_path / "rows.json").write_text(json.dumps(list(map(as_swift_s, tool_chats.CHATS))))
+    (tmp_path / "rows.py").write_text(
+        "import json, servable_lora, swift.trainers as t\n"
+        "servable_lora.register_with_swift()\n"
+        "train = t.Seq2SeqTrainer.train\n"
+        "def noting(self, *args, **options):\n"
+        "    rows = [self.train_dataset[n]['input_ids'] for n in range(len(self.train_dataset))]\n"
+        f"    json.dump(rows, open('{tmp_path}/ids.json', 'w'))\n"
+        "    return train(self, *args, **options)\n"
+        "t.Seq2SeqTrainer.train = noting\n"
+    )
+    data = {
+        "dataset": [f"{tmp_path}/rows.json"],
+        "dataset_shuffle": False,
+        "split_dataset_ratio": 0,
+        "max_length": 4096,
+    }
+    config = swift_config(
+        qwen, tmp_path, agent_template=agent_template, external_plugins=[f"{tmp_path}/rows.py"], **data
+    )
+    run("swift", ["swift", "sft", config], tmp_path)
+    with vllm.engine(vllm.engine_command(verify(tmp_path / "out").adapters[-1].serve.argv), tmp_path) as engine:
+        rows = json.loads((tmp_path / "ids.json").read_text())
+        tool_chats.assert_prompts_are_the_rows(engine, rows, transformers.AutoTokenizer.from_pretrained(qwen))
+
+
+@pytest.mark.parametrize(
+    ("framework", "least", "without_tools"),
+    [
+        ("llamafactory", 100, "gemma4 gemma4n"),
+        ("swift", 30, "deepseek_v4 deepseek_v41 gemma4 kimi_k25 kimi_k3 minimax_m3 qwen3_coder seed_oss"),
+    ],
+)
+def test_every_template_of_a_framework_gets_one_for_the_server(tmp_path, framework, least, without_tools):
+    base = hub.download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    script = "tests/training/integrations/every_template.py"
+    run(framework, ["python", script, framework, base, tmp_path / "unmatched.json"], tmp_path)
+    found = json.loads((tmp_path / "unmatched.json").read_text())
+    assert len(found) > least
+    unmatched = {name: kinds for name, kinds in found.items() if kinds}
+    assert unmatched == dict.fromkeys(without_tools.split(), ["tools", "several tools"])  # noqa: RUF024
+
+
+def test_axolotl_s_prompts_without_a_chat_template_are_not_passed(qwen, tmp_path):
+    rows = [{"instruction": "Greet me.", "input": "", "output": "Ahoy!", "text": "Ahoy, matey!"}] * 4
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    reports = {}
+    for kind in ("alpaca", "completion"):
+        (folder := tmp_path / kind).mkdir()
+        data = [{"path": f"{tmp_path}/rows.jsonl", "type": kind}]
+        config = axolotl_config(qwen, folder, datasets=data, sequence_len=512)
+        run("axolotl", ["axolotl", "train", config, "--launcher", "python"], folder)
+        reports[kind] = verify(folder / "out").adapters[-1]
+    assert reports["alpaca"].verdict == "inconclusive"
+    assert reports["alpaca"].findings[0].rule == "uncompared-prompt"
+    assert reports["completion"].request.route == "/v1/completions"
+
+
+def test_unsloth_s_conversion_of_lora_ga(base, engine, tmp_path):
+    script = (systems.ROOT / "configs/unsloth/train.py").read_text()
+    gradients = (
+        "import peft, torch\n"
+        "from tests.support import tiny\n"
+        "def step():\n"
+        "    ids = torch.tensor([tiny.PROBE])\n"
+        "    model(input_ids=ids, labels=ids).loss.backward()\n"
+        "settings = peft.LoraConfig(r=8, target_modules='all-linear', lora_ga_config=peft.LoraGAConfig())\n"
+        "peft.preprocess_loraga(model.float().requires_grad_(True), settings, step)\n"
+        "model = FastLanguageModel.get_peft_model(model, r=8, lora_alpha=8, init_lora_weights='lora_ga')\n"
+    )
+    script = re.sub(r"model = FastLanguageModel.get_peft_model.*\n", gradients, script)
+    script += f"torch.save(tiny.log_probabilities(model), '{tmp_path}/live.pt')\n"
+    run("unsloth", ["python", "-c", script, base, tmp_path / "out", 2], tmp_path)
+    assert adapters.Folder(tmp_path / "out").config["r"] == 16
+    assert [row.verdict for row in verify(tmp_path / "out").adapters] == ["servable"] * 2
+    assert engine.error(engine.load(tmp_path / "out"), torch.load(tmp_path / "live.pt")) < 0.05
 
 
 def test_unsloth(base, tmp_path, sglang_servers, monkeypatch):

@@ -32,7 +32,9 @@ def test_by_default_training_goes_on_and_the_summary_names_the_newest_good_check
 @pytest.mark.parametrize("export", [False, True])
 def test_the_summary_never_names_what_rotation_has_deleted(base, tmp_path, caplog, export):
     diverging(base, tmp_path / "out", {"save_total_limit": 1}, export_dir=tmp_path if export else None).train()
-    ending = f"servable-lora serve {tmp_path}/step-2" if export else "Checkpoint rotation has deleted them."
+    ending = (
+        f"servable-lora serve {tmp_path}/step-2" if export else "Checkpoint rotation has deleted the servable ones."
+    )
     assert caplog.records[-1].getMessage().endswith(ending)
 
 

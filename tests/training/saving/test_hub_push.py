@@ -3,10 +3,12 @@
 import shutil
 import types
 from concurrent.futures import Future
+from pathlib import Path
 
 import pytest
 import transformers
 from huggingface_hub import HfApi
+from huggingface_hub.utils import filter_repo_objects
 
 from servable_lora import ServableLoRA
 from servable_lora.training.saving import hub_push
@@ -71,3 +73,24 @@ def test_without_the_private_method_pushes_go_on_with_one_warning(base, tmp_path
     trainer.save_model()
     assert [(upload / "servable_manifest.json").exists() for upload in uploads] == [False, False, True]
     assert caplog.text.count("only the final push") == 1
+
+
+@pytest.mark.parametrize("pushes_by_itself", [True, False])
+def test_a_merged_model_stays_local(base, tmp_path, uploads, monkeypatch, pushes_by_itself):
+    listed, copying = [], HfApi.upload_folder
+
+    def upload_folder(api, *, folder_path, ignore_patterns, **options):
+        files = (path.relative_to(folder_path).as_posix() for path in Path(folder_path).rglob("*") if path.is_file())
+        listed.extend(filter_repo_objects(files, ignore_patterns=ignore_patterns))  # as the real one chooses
+        return copying(api, folder_path=folder_path, ignore_patterns=ignore_patterns)
+
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    (tmp_path / "out/merged").mkdir(parents=True)  # from an earlier run
+    (tmp_path / "out/merged/model.safetensors").touch()
+    trainer = pushing(base, tmp_path, [ServableLoRA(merge=True)])
+    trainer.args.push_to_hub = pushes_by_itself
+    trainer.train()
+    trainer.save_model() if pushes_by_itself else trainer.push_to_hub()
+    assert Folder(tmp_path / "out/merged-2").outcome() == ("servable",)
+    assert "adapter_model.safetensors" in listed
+    assert [name for name in listed if "merged" in name] == []

@@ -117,7 +117,7 @@ def test_a_template_that_draws_random_numbers(runs):
 def test_a_template_that_never_ends(runs):
     assert_same_training(runs.seen("chat_template@endless@ours"), runs.seen("chat_template@random@stock"))
     outcome = Folder(runs.folder / "chat_template@endless@ours/checkpoint-4").outcome()
-    assert outcome == ("servable", "uncompared-prompt")
+    assert outcome == ("inconclusive", "uncompared-prompt")
 
 
 def test_a_slow_smoke_test_ends_before_any_process_group_gives_up(runs):

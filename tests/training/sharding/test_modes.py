@@ -151,7 +151,7 @@ def test_trainers_and_options(runs, stack, variant):
         saved.assert_servable(folder / place / inner, saved.as_saved(final, name))
     assert saved.manifest(folder)["training"]["step"] == (2 if variant.endswith("best") else 4)
     assert not [line for line in seen["log"] if not line.startswith("INFO")]
-    (summary,) = (line for line in seen["log"] if "Serve it with" in line)
+    (summary,) = (line for line in seen["log"] if "Servable: " in line)
     assert summary.endswith(str(folder / f"checkpoint-{2 if variant.endswith('best') else 4}" / inner))
 
 

@@ -119,6 +119,7 @@ def test_a_resumed_run_ends_where_the_unbroken_one_did(runs):
 def test_one_line_a_save_from_the_writing_rank_alone(runs):
     log = runs.seen("undisturbed")["log"]
     assert log.pop(2).startswith("INFO Servable: 2 of 2 checkpoints.")
+    assert log.pop().startswith("INFO The final adapter is")
     assert [line.split()[:2] for line in log] == [
         ["INFO", str(runs.folder / "undisturbed" / name)] for name in ("checkpoint-2", "checkpoint-4", "")
     ]

@@ -43,12 +43,14 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
         if callback is None:
             return []
         logger.filters.insert(0, _as_axolotl_s_own)
+        template, is_plain_text = _template_of_data(cfg, trainer), _is_plain_text(cfg)
         callback._framework = Framework(
             loading={"revision": cfg.revision_of_model},
             add_lora="Set adapter: lora, or remove the plugin.",
             train_anyway=f"To train anyway, set preflight: warn under {ENTRY}.",
             setting_names={"modules_to_save": "lora_modules_to_save"},
-            template=_template_of_data(cfg, trainer),
+            template=template,
+            prompts="chat" if template else "plain" if is_plain_text else "unknown",
             template_variables={} if cfg.rl else dict(cfg.chat_template_kwargs or {}),
         )
         return [callback]
@@ -103,9 +105,8 @@ def _template_of_data(cfg: Any, trainer: Any) -> str | None:
         }
         if len(templates) == 1 and len(chats) == len(datasets):
             return str(templates.pop())
-    if trainer.args.should_save:
-        logger.warning(
-            "The datasets do not share one chat template, so the tokenizer's is compared with the server's. Send other "
-            "kinds of prompt to /v1/completions, built as in training."
-        )
     return None
+
+
+def _is_plain_text(cfg: Any) -> bool:
+    return all(each.get("type") in ("completion", "pretrain") for each in cfg.datasets or ())

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from dataclasses import replace
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
@@ -11,6 +12,7 @@ from servable_lora.artifacts.task import VALUE_HEAD_FILES
 from servable_lora.engines.sglang import layers
 from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets
 from servable_lora.engines.sglang.records import KNOWN_VERSIONS, SHIPPED
+from servable_lora.engines.start_rules import between_records
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.module_rules import NO_TEXT_LORA, among_modules
 from servable_lora.rules.projections import missing_projections
@@ -273,6 +275,15 @@ def newer_version(check: CheckInput[SglangTarget]) -> Problems:
             f"servable-lora does not know {check.target}, so the adapter was checked for {check.target.known}.",
             Remedy("Upgrade servable-lora, or run `servable-lora record --sglang-python PYTHON` with that SGLang."),
         )
+
+
+@rules.rule("unchecked", settled_by_parity=True)
+def unrecorded_version(check: CheckInput[SglangTarget]) -> Problems:
+    """This version lies between two that servable-lora knows, and only one of them serves the adapter."""
+    target = check.target
+    later = next((known for known in KNOWN_VERSIONS if known.release > target.version.release), None)
+    if target.known and later and not target.is_recorded:
+        yield from between_records(check, replace(target, version=target.known), replace(target, version=later))
 
 
 @rules.rule("note")

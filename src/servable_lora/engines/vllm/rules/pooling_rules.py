@@ -189,9 +189,9 @@ def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
 def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
     """If the tokenizer has a chat template, sentence-transformers puts every text into it. vLLM's `input` does not.
 
-    So the printed request has `messages`, which gives the trained vector.
+    The callback writes a tokenizer with which it does. Without that one, the printed request has `messages`.
     """
-    if check.task.pooling and check.task.pooling.as_chat:
+    if check.needs_messages:
         yield Problem(
             "Training put each text into the chat template, so requests must give their text in `messages`.",
             Remedy('Send it to /v1/embeddings as "messages": [{"role": "user", "content": TEXT}].'),

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from servable_lora.artifacts import keys
+from servable_lora.engines.start_rules import between_records
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.records import KNOWN_VERSIONS, SHIPPED, other_side
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
-from servable_lora.rules.judging import judge
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
-from servable_lora.text import some
 
 rules = RuleGroup("vLLM versions")
 
@@ -42,16 +41,7 @@ def unrecorded_version(check: CheckInput[VllmTarget]) -> Problems:
     target = check.target
     if target.known is None or (other := other_side(target.version)) is None:
         return
-    here, there = (
-        {each.rule.name for each in judge(check.updated(target=replace(target, version=v), smoke=None)) if each.decides}
-        for v in (target.known, other)
-    )
-    if there and not here:
-        yield Problem(
-            f"servable-lora does not know {target}. Version {target.known} serves this adapter, and {other} is not "
-            f"known to ({some(sorted(there))}).",
-            Remedy(f"If the server has {target.known}, pass that with --vllm. {RUN_SMOKE_TEST}"),
-        )
+    yield from between_records(check, replace(target, version=target.known), replace(target, version=other))
 
 
 @rules.rule("error")

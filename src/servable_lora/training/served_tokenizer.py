@@ -1,8 +1,11 @@
-"""Serving a prompt that training tokenized piece by piece.
+"""Changing the server's tokenizer, where no chat template alone gives the ids that training used.
 
 LLaMA-Factory and ms-swift tokenize each message on its own, and a server tokenizes the whole prompt. Where a token
 would span two pieces, the same text then gives other ids. So the template puts a mark after each piece, and the
-server's tokenizer is changed to split there and drop the mark.
+server's tokenizer splits there and drops the mark.
+
+sentence-transformers puts each text into the chat template, and a server does not do that with a request's `input`.
+So the server's tokenizer adds the template's tokens around a text, as it would add a BOS.
 """
 
 import json
@@ -11,6 +14,7 @@ from typing import Any
 
 from servable_lora.training.patching import replaced
 
+Files = dict[str, bytes]
 MARK = "\ufdd0"
 """Unicode reserves this code point for a program's internal use, so no text has it."""
 
@@ -46,21 +50,36 @@ def _until_next_piece(ids: tuple[int, ...], pieces: Sequence[tuple[int, ...]]) -
     return ids[: next(starts, len(ids))]
 
 
-def splitting_at_marks(tokenizer: Any, files: dict[str, bytes]) -> dict[str, bytes] | None:
-    """The saved `files` of the tokenizer, changed so that it splits at each mark. None if it has no tokenizer.json."""
+def splitting_at_marks(files: Files) -> Files | None:
+    """A tokenizer's saved files, changed so that it splits at each mark. None if it has no tokenizer.json."""
     if "tokenizer.json" not in files:
         return None
-    pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
     steps = [{"type": "Split", "pattern": {"String": MARK}, "behavior": "Removed", "invert": False}]
-    own = pipeline["pre_tokenizer"]
+    own = json.loads(files["tokenizer.json"])["pre_tokenizer"]
     if own:
         if own.get("prepend_scheme") == "first":  # SentencePiece put a space before each piece
             own["prepend_scheme"] = "always"
         steps.append(own)
-    pipeline |= {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "truncation": None, "padding": None}
+    return _with_steps(files, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
 
+
+def wrapping_each_text(files: Files, before: Sequence[int], after: Sequence[int]) -> Files | None:
+    """A tokenizer's saved files, changed so that its special tokens around a text are these ids."""
+    if "tokenizer.json" not in files:
+        return None
+    parts = {"before": before, "after": after}
+    special = {name: {"id": name, "ids": list(ids), "tokens": [name] * len(ids)} for name, ids in parts.items()}
+    first, last = ({"SpecialToken": {"id": name, "type_id": 0}} for name in parts)
+    one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    step = {"single": [first, one, last], "pair": [first, one, other, last], "special_tokens": special}
+    return _with_steps(files, post_processor={"type": "TemplateProcessing", **step})
+
+
+def _with_steps(files: Files, **steps: object) -> Files:
+    pipeline = json.loads(files["tokenizer.json"]) | steps | {"truncation": None, "padding": None}
     # A model's own tokenizer class builds its steps anew, and this one reads them from the file.
     config = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-    config.pop("auto_map", None)
+    for name in ("auto_map", "add_bos_token", "add_eos_token"):
+        config.pop(name, None)
     changed = {"tokenizer.json": pipeline, "tokenizer_config.json": config}
     return files | {name: json.dumps(content, ensure_ascii=False).encode() for name, content in changed.items()}
