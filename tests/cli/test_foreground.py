@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from servable_lora.engines.diagnosis import last_error
 from tests.support import systems
 
 pytestmark = pytest.mark.slow
@@ -47,3 +48,8 @@ def test_the_server_ends_with_the_command(serve, tmp_path, sign):
         assert "listening\n" in process.stdout
         process.send_signal(sign)
     systems.eventually(lambda: not systems.processes_with(f"SERVER_OF={tmp_path}"))
+
+
+def test_an_error_of_the_clean_up_is_not_taken_for_the_cause():
+    log = "ValueError: no room\nException ignored in: <function __del__>\nTraceback\nAttributeError: no pool\n"
+    assert last_error(log) == "ValueError: no room"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from servable_lora import fix
-from tests.support import tiny
+from tests.support import pooling, tiny
 from tests.support.adapters import WEIGHTS, Folder, as_if_trained, save_adapter
 from tests.support.repairs import refusal
 
@@ -43,6 +43,12 @@ def test_a_hole_that_a_download_in_parts_has_left(adapter):
     assert erase(adapter, 4 * 4096, 7 * 4096).outcome() == ("unservable", "erased-tensor")
 
 
+@pytest.mark.parametrize("step", [1, 512])
+def test_a_hole_across_several_modules(adapter, step):
+    start, end = (size_of(adapter) * quarters // 4 // step * step for quarters in (1, 3))
+    assert erase(adapter, start, end).outcome() == ("unservable", "erased-tensor")
+
+
 @pytest.mark.parametrize("merge", [False, True])
 def test_fix_does_not_hide_it(adapter, tmp_path, merge):
     assert refusal(erase(adapter, size_of(adapter) // 2).path, tmp_path / "out", merge=merge)
@@ -73,3 +79,9 @@ def test_vllm_loads_such_a_file_and_answers_wrongly(base, engine, tmp_path):
     model.save_pretrained(tmp_path)
     erase(Folder(tmp_path), size_of(Folder(tmp_path)) // 2)
     assert engine.error(engine.load(tmp_path), tiny.log_probabilities(model)) > 0.1
+
+
+def test_a_head_does_not_excuse_lora_weights_that_are_all_zero(base, tmp_path):
+    reward = pooling.classifier(base, tmp_path)
+    reward.put({key: torch.zeros_like(tensor) for key, tensor in reward.tensors.items() if ".lora_" in key})
+    assert reward.outcome() == ("unservable", "zero-update")

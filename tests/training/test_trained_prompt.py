@@ -190,3 +190,7 @@ def test_preflight_names_a_stop_token_that_cannot_be_learned(tmp_path):
     model = tiny.lora_model(base, modules_to_save=["lm_head"])
     tiny.trainer(model, tmp_path, [ServableLoRA(merge=True)], tokenizer, max_steps=2).train()
     assert Folder(tmp_path / "merged").outcome() == ("servable",)
+
+    tokenizer.eos_token, tokenizer.chat_template = "</s>", tiny.CHAT_TEMPLATE.replace("</s>", "<end>")
+    report = checkpoint(base, tmp_path / "plain", tokenizer).report()  # its rows never have the template's <end>
+    assert (report.verdict, report.request.route) == ("servable", "/v1/completions")

@@ -74,6 +74,15 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
         """Whether no template was found even for plain conversations."""
         return self.base_template_agrees is False and "--chat-template" not in self.flags
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether the training data is known to have no conversations."""
+        return self.data_has(PLAIN[0]) is False
+
+    @property
+    def trained_stop_token(self) -> str | None:
+        return self.eos_token if self.is_plain_text else self.stop_token
+
     def data_has(self, conversation: str) -> bool | None:
         """Whether training had conversations of this kind. None if its data could not be read."""
         if conversation in self.in_data:

@@ -55,12 +55,17 @@ def explain_failure(
 
 
 def last_error(log: str) -> str | None:
-    """The last exception in a log, apart from one that only points to another or that a warning quotes."""
-    for line in reversed(log.splitlines()):
+    """The last exception in a log, unless it points to another, a warning quotes it, or a clean-up has raised it."""
+    found, is_ignored = None, False
+    for line in log.splitlines():
         error = re.search(r"\b\w*(?:Error|error|Exception): .*", line)
-        if error and "See root cause" not in line and " WARNING " not in line:
-            return error[0][:300].rstrip(". ")
-    return None
+        if "Exception ignored" in line:
+            is_ignored = True
+        elif error and is_ignored:
+            is_ignored = False
+        elif error and "See root cause" not in line and " WARNING " not in line:
+            found = error[0][:300].rstrip(". ")
+    return found
 
 
 BASE_MODEL_ERRORS = (

@@ -1,5 +1,6 @@
 """The checks of a server's flags and version that all engines share. Each engine's rules pass in its own values."""
 
+import math
 from collections.abc import Iterator
 
 from servable_lora.artifacts.base_lookup import as_revision
@@ -11,17 +12,28 @@ from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
 
 
-def uneven_splits(check: CheckInput[Target], gpus: int) -> Iterator[str]:
-    """Why tensor parallelism cannot split the base model between so many GPUs."""
+def uneven_splits(check: CheckInput[Target], gpus: int, *, vocabulary_padding: int | None = None) -> Iterator[str]:
+    """Why tensor parallelism cannot split the base model between so many GPUs.
+
+    `vocabulary_padding` is for an engine that pads the vocabulary to a fixed multiple, whatever the number of GPUs is.
+    """
     if check.base is None:
         return
     heads = check.base.settings.get("num_attention_heads")
     shared = check.base.settings.get("num_key_value_heads")
     has_latent_attention = "kv_lora_rank" in check.base.settings
+    width = None if check.base.experts else check.base.settings.get("intermediate_size")
+    vocabulary = check.base.config_vocab_size
     if type(heads) is int and heads % gpus:
         yield f"The model's {heads} attention heads cannot be split between {gpus} GPUs."
     elif type(shared) is int and shared > 0 and shared % gpus and gpus % shared and not has_latent_attention:
         yield f"The model's {shared} key and value heads can be neither split nor repeated for {gpus} GPUs."
+    elif type(width) is int and width % gpus:
+        yield f"The model's intermediate size of {width} cannot be split between {gpus} GPUs."
+    elif vocabulary and vocabulary_padding:
+        padded = math.ceil(vocabulary / vocabulary_padding) * vocabulary_padding
+        if padded % gpus:
+            yield f"The model's vocabulary, padded to {padded} tokens, cannot be split between {gpus} GPUs."
 
 
 def other_revision(check: CheckInput[Target], given: str | None) -> bool:

@@ -2,9 +2,10 @@
 
 Such a file has the right size and a sound header. Sound weights have zeros too: an untrained lora_B, rows that pad a
 rank, tokens that the data never had. Those begin and end with a tensor or a row. Lost data goes on to the end of the
-file, or begins and ends with a block of the disk.
+file, or begins and ends with a block of the disk, or reaches from within one tensor over a lora_A into another.
 """
 
+import bisect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +14,7 @@ import numpy as np
 
 from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor
 
-_SECTOR, _BLOCK = 512, 4096
+_VALUE, _SECTOR, _BLOCK = 4, 512, 4096
 _MOST_ZERO_TENSORS = 2
 """At the end of a sound file: the lora_A and lora_B of a projection that was added for SGLang."""
 
@@ -45,25 +46,37 @@ class ZeroRuns:
         if not (self._runs and entries):
             return ()
         with path.open("rb") as file:
-            lost = list(self._lost(file, list(entries.values()), size))
+            lost = list(self._lost(file, entries, size))
         return tuple(name for name, entry in entries.items() if any(a < entry.end and entry.start < b for a, b in lost))
 
-    def _lost(self, file: BinaryIO, entries: list[StoredTensor], size: int) -> Iterator[tuple[int, int]]:
-        edges = {entry.end for entry in entries}
+    def _lost(self, file: BinaryIO, named: Mapping[str, StoredTensor], size: int) -> Iterator[tuple[int, int]]:
+        entries = named.values()
+        edges = {place for entry in entries for place in (entry.start, entry.end)}
+        first_factors = sorted((entry.start, entry.end) for name, entry in named.items() if ".lora_A." in name)
         for start, end in self._runs:
             is_whole_blocks = start % _BLOCK == 0 and end % _BLOCK == 0
-            if not is_whole_blocks and size - end >= _SECTOR:
+            following = bisect.bisect_left(first_factors, (start, 0))
+            covers_lora_a = following < len(first_factors) and first_factors[following][1] <= end
+            if not (is_whole_blocks or covers_lora_a) and size - end >= _SECTOR:
                 continue
             file.seek(max(start - _SECTOR, 0))
             before = file.read(start - file.tell())
             file.seek(end)
             after = file.read(_SECTOR)
             first = start - (len(before) - len(before.rstrip(b"\0")))
-            if size - end < _SECTOR and not any(after):
+            last = end + (len(after) - len(after.lstrip(b"\0")))
+            if last == size:
                 if _is_lost_end(first, [entry for entry in entries if entry.end > first]):
                     yield first, size
-            elif is_whole_blocks and first == start and any(after[:4]) and end not in edges:
+            elif is_whole_blocks and first == start and last < end + _VALUE and end not in edges:
                 yield start, end
+            elif covers_lora_a and not (_is_at(first, edges) or _is_at(last, edges)):
+                yield first, last
+
+
+def _is_at(place: int, edges: set[int]) -> bool:
+    """A sound value can begin or end with zero bytes."""
+    return not edges.isdisjoint(range(place - _VALUE + 1, place + _VALUE))
 
 
 def _is_lost_end(start: int, entries: list[StoredTensor]) -> bool:

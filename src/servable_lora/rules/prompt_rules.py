@@ -197,7 +197,7 @@ def uncompared_prompt(check: CheckInput[Target]) -> Problems:
     """It is not known whether the server renders the conversations of the training data as training did.
 
     The chat template did not finish in time, or Axolotl built prompts without one. Or the server renders some kind of
-    conversation differently, and the data could not be searched for that kind, as when it is streamed.
+    conversation differently, and the data could not be searched for that kind, as when it is streamed or large.
     """
     prompt = check.prompt
     if prompt and prompt.base_template_agrees is None and prompt.in_data.get(PLAIN[0], False) is not False:

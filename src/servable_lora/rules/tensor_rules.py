@@ -67,13 +67,13 @@ def flat_tensor(check: CheckInput[Target]) -> Problems:
         )
 
 
-@rules.rule("error", unless=["manifest-mismatch"])
+@rules.rule("error", unless=["manifest-mismatch", "zero-update"])
 def erased_tensor(check: CheckInput[Target]) -> Problems:
     """A part of the weights file is zero bytes, as after a crash or an unfinished download. The server loads it.
 
     Zeros that begin and end with a tensor or a row can be sound, and are left to `zero-tensor`.
     """
-    if (names := check.adapter.erased) and not check.adapter.has_zero_update:
+    if names := check.adapter.erased:
         yield Problem(
             f"{_among(check, names, 'have lost values')} A part of the file is zero bytes, as a crash or an unfinished "
             f"copy leaves it. {check.target.name} loads it without an error.",
@@ -221,6 +221,9 @@ def zero_update(check: CheckInput[Target]) -> Problems:
 
 def _has_other_trained_weights(check: CheckInput[Target]) -> bool:
     """A classification head, or a whole module that differs from the base model's."""
+    is_as_initialized = any(pair.a.max_abs or pair.b.max_abs for pair in check.adapter.pairs)  # and not erased
+    if not is_as_initialized or (check.training and check.training.step == 0):
+        return False
     return any(head.max_abs for head in check.adapter.heads.values()) or False in check.equals_base.values()
 
 

@@ -123,7 +123,9 @@ class ServerTest(Prober):
         served, values = self._adapted(check, probe.token_ids, 1.0), VALUES[probe.task]
         is_near = False
         if len(served) == len(probe.base):
-            if parity.agrees(found := parity.measure((probe.base, probe.trained), (probe.base, served), 1.0)):
+            # If only a head was trained, the whole of each score is its effect.
+            start = [0.0] * len(served) if check.adapter.has_zero_update else probe.base
+            if parity.agrees(found := parity.measure((start, probe.trained), (start, served), 1.0)):
                 return SmokeResult("passed", evidence="parity", parity=found)
             is_near = found.residual / parity.unit(probe) <= parity.HALF_FLOOR
         usual = self._compare(check, probe, doubtful_base) if doubtful_base else None

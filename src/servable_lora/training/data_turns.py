@@ -1,14 +1,20 @@
 """Which kinds of conversation the training data has. Only that answer leaves this module, and no row does."""
 
+import random
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from servable_lora.formats.chat_templates import CONVERSATIONS, PLAIN, WITH_TOOLS, Chat
 from servable_lora.text import common_start
 
-SAMPLED_ROWS = 1000
+MOST_ROWS, MOST_CHARACTERS = 100_000, 20_000_000
+_BATCH = 100
+_ENOUGH_PLAIN_ROWS = 1000
+"""If so many random rows have no conversation, the data counts as plain text."""
+_TEXT_COLUMNS = ("prompt", "completion", "chosen", "text")
+_MASK = re.compile(r"(mask|labels|position_ids)$")
 _SYSTEM, _REASONING = "a system turn", "a reasoning turn"
 _THOUGHT = re.compile(r"<think>\s*(?!</think>)\S")
 _WORD = "Qzq"
@@ -18,34 +24,52 @@ InData = dict[str, bool | None]
 """For each of `CONVERSATIONS`, whether the data has one of that kind. None where that is not known."""
 
 
-def find_kinds(dataset: object, text_of: Callable[[Chat], str | None], decode: Callable[[Any], str]) -> InData:
-    """`text_of` gives training's prompt for a conversation, and `decode` the text of token ids."""
-    rows = _sample(dataset)
-    if not rows:
+def find_kinds(
+    dataset: object, wanted: Collection[str], text_of: Callable[[Chat], str | None], decode: Callable[[Any], str]
+) -> InData:
+    """Read rows until each wanted kind is found. A kind counts as absent only if all rows were read.
+
+    `text_of` gives training's prompt for a conversation, and `decode` the text of token ids.
+    """
+    count, read = _reader(dataset)
+    if not count:
         return dict.fromkeys(CONVERSATIONS)
-    if any(map(_messages, rows)):
-        return _by_messages(rows)
-    texts = [decode(ids) for row in rows if (ids := _token_ids(row)) is not None]
-    if texts:
-        return _by_text(texts, text_of)
-    is_plain_text = any(isinstance(rows[0].get(column), str) for column in ("prompt", "chosen", "text"))
-    return dict.fromkeys(CONVERSATIONS, False if is_plain_text else None)
+    places = random.Random(0).sample(range(count), min(count, MOST_ROWS))  # mixed data sets often take turns
+    found: InData = dict.fromkeys(CONVERSATIONS, False)
+    done = characters = 0
+    while done < len(places) and characters < MOST_CHARACTERS and not all(found[name] for name in wanted):
+        rows = read(places[done : done + _BATCH])
+        texts = [_text(row, decode) for row in rows]
+        done += _BATCH
+        characters += sum(map(len, texts))
+        for name, is_there in _kinds_of(rows, texts, text_of).items():
+            if is_there is not False and not found[name]:
+                found[name] = is_there
+        if done >= _ENOUGH_PLAIN_ROWS and found[PLAIN[0]] is False:
+            break
+    if done >= count or found[PLAIN[0]] is False:
+        return found
+    return {name: is_there or None for name, is_there in found.items()}
 
 
-def _sample(dataset: Any) -> Sequence[Row]:
-    """Evenly spaced rows. Any other data set is left alone, because reading it could change what training gets."""
+def _reader(dataset: Any) -> tuple[int, Callable[[list[int]], list[Row]]]:
+    """How many rows there are, and how to read some. Other data sets count as empty: reading could change training."""
     for _ in range(3):
         dataset = getattr(dataset, "dataset", dataset)  # ms-swift wraps its rows
     library = sys.modules.get("datasets")
     if library and isinstance(dataset, library.Dataset):
         plain = dataset.with_format(None)  # without the user's transform
-        columns = [name for name, kind in plain.features.items() if not _is_media(kind)]
-        places = list(range(0, len(plain), len(plain) // SAMPLED_ROWS + 1))
-        table = plain.select_columns(columns)[places]
-        return [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
-    if type(dataset) in (list, tuple):
-        return [row for row in dataset[:: len(dataset) // SAMPLED_ROWS + 1] if isinstance(row, Mapping)]
-    return []
+        columns = [name for name, kind in plain.features.items() if not (_is_media(kind) or _MASK.search(name))]
+        table = plain.select_columns(columns)
+        return len(table), table.__getitems__
+    rows = dataset if type(dataset) in (list, tuple) and dataset and isinstance(dataset[0], Mapping) else []
+    return len(rows), lambda places: [rows[place] for place in places]
+
+
+def _kinds_of(rows: Sequence[Row], texts: Sequence[str], text_of: Callable[[Chat], str | None]) -> InData:
+    if any(map(_messages, rows)):
+        return _by_messages(rows)
+    return _by_text(texts, text_of) if any(texts) else dict.fromkeys(CONVERSATIONS)
 
 
 def _is_media(feature: object) -> bool:
@@ -57,8 +81,13 @@ def _messages(row: Row) -> list[Row]:
     return [each for value in lists if value and isinstance(value[0], dict) for each in value if "role" in each]
 
 
-def _token_ids(row: Row) -> Any:
-    return next((row[name] for name in row if name.endswith("input_ids") or name == "prompt_ids"), None)
+def _text(row: Row, decode: Callable[[Any], str]) -> str:
+    if messages := _messages(row):
+        return str(messages)
+    ids = next((row[name] for name in row if name.endswith("input_ids") or name == "prompt_ids"), None)
+    if ids is not None:
+        return decode(ids)
+    return "".join(row[name] for name in _TEXT_COLUMNS if isinstance(row.get(name), str))
 
 
 def _by_messages(rows: Sequence[Row]) -> InData:
@@ -81,7 +110,7 @@ def _has_reasoning(message: Row) -> bool:
 
 
 def _by_text(texts: Sequence[str], text_of: Callable[[Chat], str | None]) -> InData:
-    """For rows that are tokenized already. A kind shows in the text that the template puts around it."""
+    """For rows that are text or tokens already. A kind shows in the text that the template puts around it."""
     question, system = {"role": "user", "content": _WORD}, {"role": "system", "content": _WORD}
     tool = {"name": _WORD, "description": _WORD, "parameters": {"type": "object", "properties": {}}}
     plain = text_of({"messages": [question]})

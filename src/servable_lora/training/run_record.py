@@ -77,13 +77,11 @@ class RunRecord:
         base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
         if info.renderer:
             with log_failure("record the trained prompt"):
-                scores = self._task == "classify"
-                skips_eos = scores and self._pads_with_eos and not info.has_value_head
+                skips_eos = self._task == "classify" and self._pads_with_eos and not info.has_value_head
                 self._prompt, self.prompt_files = trained_prompt.record(
                     info.renderer,
                     base_folder,
                     options.chats,
-                    scores=scores,
                     skips_eos=skips_eos,
                     embeds_as_chat=self._pooling is not None and self._pooling.as_chat,
                 )

@@ -9,7 +9,7 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -102,15 +102,15 @@ class Renderer:
         after = self.tokenizer.encode(ending, add_special_tokens=False)
         return next((int(id_) for id_ in after if id_ in special), self.tokenizer.eos_token_id)
 
-    def kinds_in_data(self) -> data_turns.InData:
+    def kinds_in_data(self, wanted: Collection[str]) -> data_turns.InData:
         def text_of(chat: Chat) -> str | None:
             ids = self.prompt(chat)
             return None if ids is None else str(self.tokenizer.decode(ids))
 
         kinds: data_turns.InData = dict.fromkeys(CONVERSATIONS)
-        with log_failure("read a sample of the training data"):
-            kinds = data_turns.find_kinds(self.dataset, text_of, self.tokenizer.decode)
-        if self.data_has_tools:  # the sample may have missed those rows
+        with log_failure("search the training data"):
+            kinds = data_turns.find_kinds(self.dataset, wanted, text_of, self.tokenizer.decode)
+        if self.data_has_tools:
             kinds |= dict.fromkeys(WITH_TOOLS, True)
         return kinds
 
@@ -137,18 +137,18 @@ def record(
     base_folder: Path | None,
     own: Sequence[Chat],
     *,
-    scores: bool = False,
     skips_eos: bool = False,
     embeds_as_chat: bool = False,
 ) -> tuple[Prompt, dict[str, bytes]]:
     """The record, and the files that its flags need, by their path in an adapter's folder.
 
-    `scores` is for a model that classifies, and `skips_eos` for one that scores the token before a final EOS.
+    `skips_eos` is for a model that scores the token before a final EOS.
     `embeds_as_chat` is for an embedding model that puts each text into the chat template.
     """
     _endless.clear()
     tokenizer, chats, stop = renderer.tokenizer, with_own(own), renderer.stop_token_id()
     trained = {name: renderer.prompt(chat) for name, chat in chats.items()}
+    in_data = renderer.kinds_in_data(PLAIN)
 
     def misses(setup: _Setup) -> set[str]:
         return {name for name, ids in trained.items() if ids and ids != setup.render(chats[name])}
@@ -166,16 +166,18 @@ def record(
         chats_sha256=tuple(ids_digest(ids) if ids else None for ids in list(trained.values())[len(CONVERSATIONS) :]),
         saved_template_agrees=not missed_by_saved,
         data_has_tools=renderer.data_has_tools,
+        in_data=in_data,
         has_unknown_prompts=renderer.prompts == "unknown",
         date=str(datetime.date.today()) if "strftime_now" in (renderer.template or "") else None,
     )
     if base_folder is None or renderer.template in _endless:
-        return msgspec.structs.replace(prompt, in_data=renderer.kinds_in_data()), {}
+        return prompt, {}
 
     setup = _usual_setup(tokenizer, base_folder)
     missed = misses(setup)
     base_template_agrees = missed.isdisjoint(PLAIN)
-    in_data = renderer.kinds_in_data() if missed or scores else {}
+    if in_data[PLAIN[0]] and (unknown := [name for name in CONVERSATIONS if name in missed and in_data[name] is None]):
+        in_data = renderer.kinds_in_data(unknown)
     # A framework's template can only be imitated, so the base model's is kept if it renders all that the data has.
     needed = {name for name in chats if name in PLAIN or in_data.get(name) is not False or renderer.own is None}
 

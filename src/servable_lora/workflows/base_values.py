@@ -28,7 +28,8 @@ def with_base_values(check: Check) -> Check:
     check = with_prompts(check)
     assert check.base is not None
     copies = [key for each in check.on_each() for key in each.tensors if ".lora_" not in key and not keys.is_head(key)]
-    stop = check.prompt.stop_token if check.prompt else check.adapter.tokenizer and check.adapter.tokenizer.eos_token
+    saved = check.adapter.tokenizer
+    stop = check.prompt.trained_stop_token if check.prompt else saved and saved.eos_token
     stop = None if stop == check.base.eos_token or not check.task.depends_on("--generation-config") else stop
     if not (copies or stop) or (base_folder := local_folder(check.base.id, check.base.revision)) is None:
         return check

@@ -26,7 +26,8 @@ def example_request(served: ServedAdapter) -> Request:
             body["use_activation"] = False
         return Request("/classify", body)
 
-    if _has_chat_template(check):
+    is_plain_text = check.prompt is not None and check.prompt.is_plain_text
+    if _has_chat_template(check) and not is_plain_text:
         return Request(CHAT_ROUTE, body | {"messages": _AS_CHAT})
     return Request("/v1/completions", body | {"prompt": _TEXT})
 

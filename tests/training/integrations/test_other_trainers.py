@@ -221,7 +221,8 @@ def test_unsloth_s_conversion_of_lora_ga(base, engine, tmp_path):
         "def step():\n"
         "    ids = torch.tensor([tiny.PROBE])\n"
         "    model(input_ids=ids, labels=ids).loss.backward()\n"
-        "settings = peft.LoraConfig(r=8, target_modules='all-linear', lora_ga_config=peft.LoraGAConfig())\n"
+        "layers = [f'{name}_proj' for name in 'q k v o gate up down'.split()]\n"
+        "settings = peft.LoraConfig(r=8, target_modules=layers, lora_ga_config=peft.LoraGAConfig())\n"
         "peft.preprocess_loraga(model.float().requires_grad_(True), settings, step)\n"
         "model = FastLanguageModel.get_peft_model(model, r=8, lora_alpha=8, init_lora_weights='lora_ga')\n"
     )

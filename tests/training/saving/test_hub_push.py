@@ -77,10 +77,11 @@ def test_without_the_private_method_pushes_go_on_with_one_warning(base, tmp_path
 
 @pytest.mark.parametrize("pushes_by_itself", [True, False])
 def test_a_merged_model_stays_local(base, tmp_path, uploads, monkeypatch, pushes_by_itself):
-    listed, copying = [], HfApi.upload_folder
+    listed, ignored, copying = [], [], HfApi.upload_folder
 
     def upload_folder(api, *, folder_path, ignore_patterns, **options):
         files = (path.relative_to(folder_path).as_posix() for path in Path(folder_path).rglob("*") if path.is_file())
+        ignored.append(ignore_patterns)
         listed.extend(filter_repo_objects(files, ignore_patterns=ignore_patterns))  # as the real one chooses
         return copying(api, folder_path=folder_path, ignore_patterns=ignore_patterns)
 
@@ -94,3 +95,5 @@ def test_a_merged_model_stays_local(base, tmp_path, uploads, monkeypatch, pushes
     assert Folder(tmp_path / "out/merged-2").outcome() == ("servable",)
     assert "adapter_model.safetensors" in listed
     assert [name for name in listed if "merged" in name] == []
+    later = ["merged-3/model.safetensors", ".servable-1/model.safetensors"]  # for a push that has waited
+    assert not [name for each in ignored for name in filter_repo_objects(later, ignore_patterns=each)]

@@ -10,25 +10,29 @@ from typing import Any
 
 from servable_lora.artifacts.folder_names import MERGED_FOLDER
 from servable_lora.artifacts.manifest import MANIFEST_FILE, read_manifest, write_manifest
+from servable_lora.storage import temporary
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, invoke, replaced, wrap_method
 from servable_lora.training.saving.exports import copy_served_files
 from servable_lora.training.upstream import Trainer
 
 _PUSH = "_push_from_checkpoint"  # transformers/trainer.py, 4.55 to 5.27
+_STILL_TO_COME = ("merged", "merged-[0-9]*", f"{temporary.PREFIX}*")
+"""A push that waits behind another lists its files later, when the merge may have begun or ended."""
 
 
-def wrap_pushes(trainer: Trainer) -> None:
-    wrap_method(trainer, "push_to_hub", functools.partial(_push_without_merged_models, trainer))
+def wrap_pushes(trainer: Trainer, *, merges: bool) -> None:
+    push = functools.partial(_push_without_merged_models, trainer, merges)
+    wrap_method(trainer, "push_to_hub", push)
     if not trainer.args.push_to_hub or trainer.args.hub_strategy == "end" or not trainer.is_world_process_zero():
         return
     if hasattr(type(trainer), _PUSH) and hasattr(trainer, "push_in_progress"):
-        wrap_method(trainer, _PUSH, functools.partial(_push, trainer))
+        wrap_method(trainer, _PUSH, functools.partial(_push, trainer, push))
     elif trainer.is_in_train:
         logger.warning("With this version of transformers, only the final push to the Hub has a manifest.")
 
 
-def _push(trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
+def _push(trainer: Trainer, push: Callable[..., Any], original: Callable[..., Any], call: Call) -> Any:
     """`Trainer` uploads the output folder after copying a fixed list of the checkpoint's files there. Add ours."""
     running = trainer.push_in_progress
     if running is not None and not running.is_done() and not trainer.args.hub_always_push:
@@ -40,23 +44,24 @@ def _push(trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
         if manifest and (inner := read_manifest(checkpoint / manifest.adapter_path)):
             copy_served_files(checkpoint / manifest.adapter_path, inner, root / manifest.adapter_path)
             write_manifest(root, manifest)
-    return _push_without_merged_models(trainer, original, call)
+    return push(original, call)
 
 
-def _push_without_merged_models(trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
+def _push_without_merged_models(trainer: Trainer, merges: bool, original: Callable[..., Any], call: Call) -> Any:
     """A merged model holds the whole base model, which may be gated or private."""
     output = Path(trainer.args.output_dir)
-    merged = [path for path in output.glob("merged*") if MERGED_FOLDER.fullmatch(path.name)]
-    if not merged or not trainer.is_world_process_zero():
+    ours = (manifest.parent for manifest in output.glob(f"merged*/{MANIFEST_FILE}"))
+    merged = [folder for folder in ours if MERGED_FOLDER.fullmatch(folder.name)]
+    if not (merged or merges) or not trainer.is_world_process_zero():
         return invoke(original, call)
-    with _left_out_of_uploads(merged):
+    with _left_out_of_uploads(merged, _STILL_TO_COME if merges else ()):
         return invoke(original, call)
 
 
 @contextlib.contextmanager
-def _left_out_of_uploads(folders: list[Path]) -> Iterator[None]:
+def _left_out_of_uploads(folders: list[Path], more_names: Sequence[str]) -> Iterator[None]:
     """`Trainer` has no option for that, so the function with which it uploads is replaced during the push."""
-    names = [folder.name for folder in folders]
+    names = [*(folder.name for folder in folders), *more_names]
 
     def upload(stock: Callable[..., Any], /, *args: Any, ignore_patterns: Sequence[str] = (), **options: Any) -> Any:
         patterns = [*ignore_patterns, *names, *(f"{name}/*" for name in names)]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from servable_lora.artifacts.adapter import WEIGHTS_FILES, holds_adapter
 from servable_lora.artifacts.evidence import Probe
@@ -148,6 +147,8 @@ class SaveSession:
         training, info, given = self.training, self.training.info, argument(call, "state_dict")
         if training.shards is None or not info.sharding.startswith("fsdp"):
             return call
+        from torch.distributed.tensor import DTensor  # not every build of torch has it
+
         names, step = training.saved_names(), info.state.global_step
         wanted = {name: tensor for name, tensor in (given or {}).items() if name in names}
         has_shards = any(isinstance(tensor, DTensor) for tensor in wanted.values())

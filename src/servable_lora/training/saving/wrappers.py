@@ -27,7 +27,7 @@ class SaveWrappers:
         self._unfinished: SaveSession | None = None
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
         wrap_method(training.info.model, "save_pretrained", self._save_pretrained)
-        hub_push.wrap_pushes(trainer)
+        hub_push.wrap_pushes(trainer, merges=training.options.merge)
 
     def _save_model(self, trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
         training = self._training

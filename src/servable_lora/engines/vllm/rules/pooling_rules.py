@@ -6,7 +6,6 @@ from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_model import BaseModel, input_embedding
 from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.formats.chat_templates import PLAIN
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.file_rules import recover_weights
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
@@ -172,7 +171,7 @@ def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
     """
     cause = "The EOS token is also the padding, so training scored the token before a final EOS. vLLM scores the EOS"
     flags, shorter = check.target.flags, check.prompts.scoring_template
-    is_plain_text = check.prompt is not None and check.prompt.in_data.get(PLAIN[0]) is False
+    is_plain_text = check.prompt is not None and check.prompt.is_plain_text
     if flags and shorter and flags.value("--chat-template") != shorter and not is_plain_text:
         yield Problem(
             f"{cause} with which the server's chat template ends.",

@@ -40,7 +40,7 @@ def invalid_flag(check: CheckInput[VllmTarget]) -> Problems:
         reasons.append("--max-cpu-loras is below --max-loras.")
     if flags.enable_lora and (flags.max_expert_rank or 0) > flags.max_lora_rank:
         reasons.append("--max-expert-lora-rank is above --max-lora-rank.")
-    reasons += start_rules.uneven_splits(check, flags.tensor_parallel)
+    reasons += start_rules.uneven_splits(check, flags.tensor_parallel, vocabulary_padding=64)
     for reason in reasons:
         yield Problem(
             f"{check.target} does not start with these flags. {reason}",
