@@ -27,6 +27,17 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def even_base(tmp_path_factory):
+    """One that tensor parallelism can split in two."""
+    return tiny.save_base(tmp_path_factory.mktemp("even-base"), intermediate_size=224)
+
+
+@pytest.fixture
+def even_adapter(even_base, tmp_path):
+    return adapters.save_adapter(even_base, tmp_path / "adapter")
+
+
+@pytest.fixture(scope="session")
 def sound_adapter(base, tmp_path_factory):
     return adapters.save_adapter(base, tmp_path_factory.mktemp("sound"))
 

@@ -161,9 +161,9 @@ def test_a_refusal_comes_first_and_does_not_advise_the_same_command(adapter, tmp
     assert not any("`servable-lora fix`" in finding.remedy for finding in report.findings)
 
 
-def test_a_merged_model_s_command_has_no_lora_flags_and_other_flags_are_still_judged(adapter, tmp_path):
+def test_a_merged_model_s_command_has_no_lora_flags_and_other_flags_are_still_judged(even_adapter, tmp_path):
     flags = "--enable-lora --max-lora-rank 64 --lora-modules a=/a -tp 2"
-    (report,) = fix(adapter.path, out=tmp_path / "out", merge=True, vllm_args=flags).adapters
+    (report,) = fix(even_adapter.path, out=tmp_path / "out", merge=True, vllm_args=flags).adapters
     assert report.serve.argv[3:] == ("-tp", "2")
     assert Folder(tmp_path / "out").outcome(vllm_args="--runner pooling") == ("inconclusive", "unchecked-flag")
 

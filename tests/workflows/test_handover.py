@@ -22,11 +22,11 @@ def printed(form, *words):
 
 
 @pytest.fixture
-def checkpoint(adapter, tmp_path):
-    return adapter.copy(tmp_path / "my $run/Pirate_2/step-12").path
+def checkpoint(even_adapter, tmp_path):
+    return even_adapter.copy(tmp_path / "my $run/Pirate_2/step-12").path
 
 
-def test_json_has_the_shell_s_command_under_the_run_s_name(base, checkpoint):
+def test_json_has_the_shell_s_command_under_the_run_s_name(even_base, checkpoint):
     found, shell = (
         json.loads(printed("json", checkpoint, "--", *FLAGS)),
         shlex.split(printed("shell", checkpoint, "--", *FLAGS)),
@@ -42,7 +42,7 @@ def test_json_has_the_shell_s_command_under_the_run_s_name(base, checkpoint):
         "port": 9000,
         "host": None,
         "gpus": 2,
-        "volumes": sorted([str(base), str(checkpoint)]),
+        "volumes": sorted([str(even_base), str(checkpoint)]),
         "secrets": ["VLLM_API_KEY"],
         "health_url": "http://127.0.0.1:9000/health",
     }

@@ -224,7 +224,8 @@ def test_unsloth_s_conversion_of_lora_ga(base, engine, tmp_path):
         "layers = [f'{name}_proj' for name in 'q k v o gate up down'.split()]\n"
         "settings = peft.LoraConfig(r=8, target_modules=layers, lora_ga_config=peft.LoraGAConfig())\n"
         "peft.preprocess_loraga(model.float().requires_grad_(True), settings, step)\n"
-        "model = FastLanguageModel.get_peft_model(model, r=8, lora_alpha=8, init_lora_weights='lora_ga')\n"
+        "model = FastLanguageModel.get_peft_model(model, r=8, lora_alpha=8, init_lora_weights='lora_ga', "
+        "lora_ga_config=settings.lora_ga_config)\n"
     )
     script = re.sub(r"model = FastLanguageModel.get_peft_model.*\n", gradients, script)
     script += f"torch.save(tiny.log_probabilities(model), '{tmp_path}/live.pt')\n"

@@ -8,6 +8,7 @@ import torch
 from servable_lora import verify
 from tests.support import saved, scenarios, systems
 from tests.support.adapters import WEIGHTS, Folder
+from tests.support.sampling import Sample
 
 RANKS = "tests.training.sharding.faults_ranks"
 SHARDED = ["zero3", "fsdp1-full", "fsdp2-sharded"]
@@ -26,18 +27,13 @@ SCENARIOS = [
     "weight_sync@fsdp2-full",
     "merges_and_unmerges@zero3",
 ]
+SAMPLE = Sample(left_out=r"fsdp1-full|zero3@0$")
 
 
 @pytest.fixture(scope="module")
-def runs(base, tmp_path_factory):
-    return scenarios.launch(
-        RANKS,
-        "train",
-        2,
-        base,
-        tmp_path_factory.mktemp("faults"),
-        [*SCENARIOS, *with_faults(["ddp", *SHARDED], 0, SAVES)],
-    )
+def runs(request, base, tmp_path_factory):
+    chosen = SAMPLE.scenarios(request, [*SCENARIOS, *with_faults(["ddp", *SHARDED], 0, SAVES)])
+    return scenarios.launch(RANKS, "train", 2, base, tmp_path_factory.mktemp("faults"), chosen)
 
 
 def assert_same_training(ours, stock):
@@ -45,7 +41,7 @@ def assert_same_training(ours, stock):
     saved.assert_bit_equal(ours["weights"], stock["weights"])
 
 
-@pytest.mark.parametrize("fault", PROBE_FAULTS)
+@pytest.mark.parametrize("fault", SAMPLE.cases(PROBE_FAULTS))
 def test_out_of_memory_in_our_forward_pass_costs_only_its_log_probabilities(runs, fault):
     seen, folder = runs.seen(f"probe_fails@{fault}"), runs.folder / f"probe_fails@{fault}"
     assert_same_training(seen, runs.seen(f"stock@{fault[:-2]}"))
@@ -170,7 +166,7 @@ def assert_unharmed(runs, mode, seed, saves):
     assert_nothing_is_vouched_for_wrongly(runs.folder / name)
 
 
-@pytest.mark.parametrize("mode", ["ddp", *SHARDED])
+@pytest.mark.parametrize("mode", SAMPLE.cases(["ddp", *SHARDED]))
 def test_a_random_step_of_a_save_fails_on_a_random_rank(runs, mode):
     assert_unharmed(runs, mode, 0, SAVES)
 

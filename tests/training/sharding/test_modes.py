@@ -8,6 +8,7 @@ import torch
 from tests.support import saved, scenarios, tiny
 from tests.support.adapters import WEIGHTS, Folder
 from tests.support.repairs import fixed
+from tests.support.sampling import Sample
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,7 @@ SCENARIOS = [
     "cannot_attach@zero3",
     *(f"second_stage@{mode}" for mode in PISSA),
 ]
+SAMPLE = Sample(left_out=r"zero1|fsdp1-sharded|ddp@compiled|zero3@(dpo|grpo|named|only-model|raise)")
 
 
 def runs_on(stack, scenario):
@@ -52,14 +54,14 @@ def stack(request):
 
 
 @pytest.fixture(scope="module")
-def runs(stack, base, engine, tmp_path_factory):
-    chosen = [scenario for scenario in SCENARIOS if runs_on(stack, scenario)]
+def runs(request, stack, base, engine, tmp_path_factory):
+    chosen = [scenario for scenario in SAMPLE.scenarios(request, SCENARIOS) if runs_on(stack, scenario)]
     folder = tmp_path_factory.mktemp("modes")
     tiny.save_base(folder / "even-base", num_key_value_heads=2, intermediate_size=224)  # for tensor parallelism
     return scenarios.launch("tests.training.sharding.modes_ranks", stack, 2, base, folder, chosen, SMOKE_URL=engine.url)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
 def test_every_save_equals_the_live_weights(runs, mode):
     seen, folder = runs.seen(f"every_save@{mode}"), runs.folder / f"every_save@{mode}"
     assert seen["sharded"] == (mode in SHARDED)
@@ -76,7 +78,7 @@ def test_every_save_equals_the_live_weights(runs, mode):
     assert (compared["compared"], compared["differing"]) == (21, 0)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
 def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
     for name in ("checkpoint-2", "checkpoint-4", "export/latest", "rank-0", "."):
         manifest = saved.manifest(runs.folder / f"every_save@{mode}" / name)
@@ -84,13 +86,13 @@ def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
         assert manifest["probe"]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
 def test_weights_that_changed_are_never_saved_stale(runs, mode):
     folder = runs.folder / f"every_save@{mode}/after-change"
     assert not folder.exists() if mode in SHARDED else Folder(folder).outcome() == ("unservable", "non-finite")
 
 
-@pytest.mark.parametrize("mode", BY_HAND)
+@pytest.mark.parametrize("mode", SAMPLE.cases(BY_HAND))
 def test_a_save_between_checkpoints_that_works_without_the_callback_works_with_it(runs, mode):
     seen = runs.seen(f"between_checkpoints@{mode}")
     for name in ("all-ranks", "own-gather"):
@@ -98,7 +100,7 @@ def test_a_save_between_checkpoints_that_works_without_the_callback_works_with_i
     saved.assert_bit_equal(seen["weights"], runs.seen(f"stock@{mode}")["weights"])
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
 def test_training_is_bit_identical_and_resumes(runs, mode):
     stock = runs.seen(f"stock@{mode}")
     stock_resumed = runs.seen(f"resumed@{mode}@stock") if mode in INEXACT else stock
@@ -109,12 +111,12 @@ def test_training_is_bit_identical_and_resumes(runs, mode):
         saved.assert_bit_equal(got["weights"], want["weights"])
 
 
-@pytest.mark.parametrize("mode", ["fsdp1-sharded", "fsdp2-sharded"])
+@pytest.mark.parametrize("mode", SAMPLE.cases(["fsdp1-sharded", "fsdp2-sharded"]))
 def test_without_the_callback_a_sharded_checkpoint_has_no_adapter(runs, mode):
     assert Folder(runs.folder / f"stock@{mode}/checkpoint-4").outcome() == ("unservable", "no-adapter")
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode.startswith("zero") or "sharded" in mode])
+@pytest.mark.parametrize("mode", SAMPLE.cases([mode for mode in MODES if mode.startswith("zero") or "sharded" in mode]))
 def test_fix_rebuilds_a_stock_checkpoint_from_its_shards(runs, mode, tmp_path):
     checkpoint = shutil.copytree(runs.folder / f"stock@{mode}/checkpoint-4", tmp_path / "checkpoint")
     (checkpoint / WEIGHTS).unlink(missing_ok=True)
@@ -123,14 +125,14 @@ def test_fix_rebuilds_a_stock_checkpoint_from_its_shards(runs, mode, tmp_path):
     saved.assert_holds(result.path, saved.as_saved(runs.seen(f"stock@{mode}")["weights"]))
 
 
-@pytest.mark.parametrize("mode", PISSA)
+@pytest.mark.parametrize("mode", SAMPLE.cases(PISSA))
 def test_pissa_is_converted_from_a_sharded_model(runs, mode):
     manifest = saved.manifest(runs.folder / f"pissa@{mode}/checkpoint-2")
     assert (manifest["verdict"], manifest["adapter_path"]) == ("servable", "servable/default")
     assert manifest["evidence"] == "parity"
 
 
-@pytest.mark.parametrize("mode", PISSA)
+@pytest.mark.parametrize("mode", SAMPLE.cases(PISSA))
 def test_a_second_stage_is_joined_with_the_first_and_merged(runs, mode):
     folder = runs.folder / f"second_stage@{mode}"
     manifest = saved.manifest(folder / "checkpoint-2")
@@ -138,7 +140,7 @@ def test_a_second_stage_is_joined_with_the_first_and_merged(runs, mode):
     assert [repair["name"] for repair in saved.manifest(folder / "merged")["repairs"]] == ["stack", "merge"]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", SAMPLE.cases(VARIANTS))
 def test_trainers_and_options(runs, stack, variant):
     if not runs_on(stack, variant):
         pytest.skip(runs_on.__doc__)
@@ -155,7 +157,7 @@ def test_trainers_and_options(runs, stack, variant):
     assert summary.endswith(str(folder / f"checkpoint-{2 if variant.endswith('best') else 4}" / inner))
 
 
-@pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.parametrize("failure", SAMPLE.cases(FAILURES))
 def test_a_bad_checkpoint_ends_every_rank_and_spares_the_last_good_one(runs, failure):
     folder = runs.folder / f"diverges@{failure}"
     for rank in (0, 1):
@@ -166,7 +168,7 @@ def test_a_bad_checkpoint_ends_every_rank_and_spares_the_last_good_one(runs, fai
     assert (folder / "checkpoint-4/trainer_state.json").exists()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", SAMPLE.cases(FAULTS))
 def test_a_fault_of_ours_on_rank_0_costs_no_checkpoint(runs, fault):
     seen, folder = runs.seen(f"our_fault@{fault}"), runs.folder / f"our_fault@{fault}"
     for step in (2, 4):

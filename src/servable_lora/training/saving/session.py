@@ -149,10 +149,14 @@ class SaveSession:
             return call
         from torch.distributed.tensor import DTensor  # not every build of torch has it
 
+        from servable_lora.training.sharding.fsdp import Fsdp1
+
         names, step = training.saved_names(), info.state.global_step
         wanted = {name: tensor for name, tensor in (given or {}).items() if name in names}
         has_shards = any(isinstance(tensor, DTensor) for tensor in wanted.values())
         if given is not None and not has_shards:  # the caller has gathered
+            return call
+        if isinstance(training.shards, Fsdp1) and training.shards.is_summoned(names):  # in the same way
             return call
 
         if given is None and info.args.process_index == 0 and training.shards.whole(names) is not None:

@@ -74,11 +74,14 @@ class Fsdp1(_Fsdp):
 
     def whole(self, names: Container[str]) -> StateDict | None:
         """Within `summon_full_params`, the model's own parameters are whole."""
-        units = self._units(names)
-        if units and all(map(_is_summoned, units)):
-            tensors = (entry for modules in units.values() for entry in _own_tensors(modules))
+        if self.is_summoned(names):
+            tensors = (entry for modules in self._units(names).values() for entry in _own_tensors(modules))
             return {name: tensor.detach() for name, tensor in tensors if name in names}
         return super().whole(names)
+
+    def is_summoned(self, names: Container[str]) -> bool:
+        states = {getattr(getattr(unit, "training_state", None), "name", None) for unit in self._units(names)}
+        return states == {"SUMMON_FULL_PARAMS"}
 
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
         return {unit: unit.module for unit in FullyShardedDataParallel.fsdp_modules(self._model)}
@@ -109,10 +112,6 @@ class Fsdp1(_Fsdp):
         visit(self._model, "", None)
         wanted = ("weight", "bias")  # a flattened module no longer lists its parameters, so go by its path
         return {unit: own for unit, own in units.items() if any(p + leaf in names for p in own for leaf in wanted)}
-
-
-def _is_summoned(unit: Any) -> bool:
-    return getattr(getattr(unit, "training_state", None), "name", None) == "SUMMON_FULL_PARAMS"
 
 
 def _own_tensors(modules: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -20,8 +20,8 @@ PRODUCTION = [
 
 @pytest.mark.parametrize("version", ["0.13", "0.26", "0.35"])
 @pytest.mark.parametrize("flags", PRODUCTION)
-def test_production_command_lines_are_conclusive(adapter, version, flags):
-    assert adapter.outcome(vllm=version, vllm_args=f"--enable-lora {flags}") == ("servable",)
+def test_production_command_lines_are_conclusive(even_adapter, version, flags):
+    assert even_adapter.outcome(vllm=version, vllm_args=f"--enable-lora {flags}") == ("servable",)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,8 @@ def test_production_command_lines_are_conclusive(adapter, version, flags):
         ("-ep -tp 2 --moe-backend deep_gemm_mega_moe --limit-mm-per-prompt.image 0", ("servable",)),
     ],
 )
-def test_flags_that_change_what_is_served(adapter, flags, outcome):
-    assert adapter.outcome(vllm="0.35", vllm_args=f"--enable-lora {flags}") == outcome
+def test_flags_that_change_what_is_served(even_adapter, flags, outcome):
+    assert even_adapter.outcome(vllm="0.35", vllm_args=f"--enable-lora {flags}") == outcome
 
 
 def test_a_flag_is_valid_in_the_versions_that_have_it(adapter):

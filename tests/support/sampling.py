@@ -1,0 +1,23 @@
+"""Running a sample of a launch's scenarios in `make test`."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+
+
+class Sample(NamedTuple):
+    """Leaves the cases and scenarios whose names match a pattern to `make sweep`."""
+
+    left_out: str
+
+    def cases(self, names):
+        marked = {name: [pytest.mark.sweep] if re.search(self.left_out, name) else [] for name in names}
+        return [pytest.param(name, marks=marks) for name, marks in marked.items()]
+
+    def scenarios(self, request, names):
+        """All of them if a test of the sweep has been selected in the requesting module."""
+        tests = (test for test in request.session.items if test.module is request.module)
+        if any(test.get_closest_marker("sweep") for test in tests):
+            return names
+        return [name for name in names if not re.search(self.left_out, name)]
