@@ -91,10 +91,10 @@ def test_the_callback_s_command_starts_vllm_on_the_trained_snapshot(run, hub, tm
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_the_smoke_test(run, engine):
-    variables = sglang.VARIABLES if engine == "sglang" else {}
-    words = ["verify", run.adapter, "--json", "--smoke", "engine", f"--{engine}-python", systems.python_of(engine)]
-    done = output_of(run, *words, **variables)
+def test_the_smoke_test(run, tmp_path, engine):
+    python = sglang.python_for_a_cpu(tmp_path) if engine == "sglang" else systems.python_of("vllm")
+    words = ["verify", run.adapter, "--json", "--smoke", "engine", f"--{engine}-python", python]
+    done = output_of(run, *words)
     assert [row["evidence"] for row in json.loads(done.stdout)["adapters"]] == ["parity"] * 2, done.stdout
     assert done.returncode == 0
 

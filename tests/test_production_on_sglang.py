@@ -220,10 +220,7 @@ def test_the_printed_command_and_request_reach_the_adapter(trained, sglang_serve
 
 @pytest.mark.sweep
 def test_the_callback_starts_a_server_of_its_own(base, tmp_path):
-    python = tmp_path / "python"
-    variables = shlex.join(f"{name}={value}" for name, value in (systems.RANK_ENVIRONMENT | sglang.VARIABLES).items())
-    python.write_text(f'#!/bin/sh\nexec env {variables} STARTED_BY={tmp_path} {systems.python_of("sglang")} "$@"\n')
-    python.chmod(0o755)
+    python = sglang.python_for_a_cpu(tmp_path)
     callback = ServableLoRA(sglang=sglang.VERSION, smoke=Smoke("engine", sglang_python=python))
     adapter, _ = train_adapter(base, tmp_path / "run", callback=callback, use_rslora=True)
     row = verify(adapter.path).adapters[0]

@@ -1,6 +1,7 @@
 """The official SGLang on a CPU, and what it makes of the probe."""
 
 import contextlib
+import shlex
 from pathlib import Path
 
 import torch
@@ -15,6 +16,15 @@ VARIABLES = cpu_server.VARIABLES | {"PYTHONPATH": str(Path(__file__).parent / "s
 NotStartedError = cpu_server.NotStartedError
 
 assert cpu_server.TOKENS == tiny.PROBE
+
+
+def python_for_a_cpu(folder):
+    """For --sglang-python. Its processes have STARTED_BY=`folder` in their environment."""
+    variables = shlex.join(f"{name}={value}" for name, value in (systems.RANK_ENVIRONMENT | VARIABLES).items())
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nexec env {variables} STARTED_BY={folder} {systems.python_of("sglang")} "$@"\n')
+    python.chmod(0o755)
+    return python
 
 
 def generated(model, tokens=4):

@@ -25,6 +25,10 @@ class Conventions:
         """With the usual name for each tensor that it understands under another."""
         return adapter
 
+    def passes_over(self, key: str) -> bool:
+        """Whether it loads an adapter that has this whole weight, and leaves the weight unused."""
+        return False
+
     def request_model(self, base_name: str, name: str) -> str:
         """The `model` with which a request gets the adapter of this name."""
         return name

@@ -7,6 +7,7 @@ from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
 from servable_lora.formats.scanning import SCANNED_BYTES, Tensor
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules.conventions import conventions
 from servable_lora.rules.file_rules import recover_weights
 from servable_lora.text import count, some
 
@@ -102,7 +103,9 @@ def extra_tensor(check: CheckInput[Target]) -> Problems:
     Either the adapter's name was left in the keys (`lora_A.default.weight`), or full weights were saved, as PEFT
     does with the embeddings when it finds them resized.
     """
-    if names := [n for n in check.tensors if not (keys.split_lora_key(n) or keys.copied_module(n) or keys.is_head(n))]:
+    others = [n for n in check.tensors if not (keys.split_lora_key(n) or keys.copied_module(n) or keys.is_head(n))]
+    engine = conventions(check.target)
+    if names := [name for name in others if not (check.equals_base.get(name) and engine.passes_over(name))]:
         yield Problem(
             _among(check, names, "are not named as lora_A or lora_B weights"),
             Remedy(fix=Fix(Conversion.RENAME))

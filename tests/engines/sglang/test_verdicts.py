@@ -134,3 +134,14 @@ def test_a_container_runs_the_official_image(adapter):
 def test_who_does_not_ask_for_sglang_does_not_import_it(adapter):
     code = "import sys, servable_lora; servable_lora.verify(sys.argv[1]); print(*sys.modules)"
     assert "sglang" not in subprocess.check_output([sys.executable, "-c", code, adapter.path], text=True)
+
+
+def test_saved_modules_that_training_did_not_change(base, tmp_path):
+    norms = save_adapter(base, tmp_path / "norms", modules_to_save=["input_layernorm", "norm"])
+    assert norms.outcome(sglang="1.0.1") == ("servable",)
+    assert norms.outcome(sglang="1.0.1", sglang_args="--enable-lora --lora-strict-loading")[0] == "unservable"
+    norms.put({key: tensor * 1.1 for key, tensor in norms.tensors.items() if "norm" in key})
+    assert norms.outcome(sglang="1.0.1") == ("unservable", "saved-module")
+
+    projection = save_adapter(base, tmp_path / "projection", target_modules=["o_proj"], modules_to_save=["down_proj"])
+    assert projection.outcome(sglang="1.0.1") == ("unservable", "extra-tensor")

@@ -228,11 +228,12 @@ def test_unsloth_s_conversion_of_lora_ga(base, engine, tmp_path):
         "lora_ga_config=settings.lora_ga_config)\n"
     )
     script = re.sub(r"model = FastLanguageModel.get_peft_model.*\n", gradients, script)
+    script = script.replace("warmup_steps=0", "bf16=False")
     script += f"torch.save(tiny.log_probabilities(model), '{tmp_path}/live.pt')\n"
     run("unsloth", ["python", "-c", script, base, tmp_path / "out", 2], tmp_path)
     assert adapters.Folder(tmp_path / "out").config["r"] == 16
     assert [row.verdict for row in verify(tmp_path / "out").adapters] == ["servable"] * 2
-    assert engine.error(engine.load(tmp_path / "out"), torch.load(tmp_path / "live.pt")) < 0.05
+    assert engine.error(engine.load(tmp_path / "out"), torch.load(tmp_path / "live.pt")) < 0.01
 
 
 def test_unsloth(base, tmp_path, sglang_servers, monkeypatch):

@@ -22,6 +22,7 @@ from servable_lora.rules.conventions import Conventions
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(?!(?:weight|bias)$)[^.]+(?=\.weight$|$)")
 _STRICT = "--lora-strict-loading"
 _HAS_WINDOWS = re.compile(r"Gemma[23]|Cohere2")
+_NORM = re.compile(r"norm\.(weight|bias)$")
 _WHOLE_EMBEDDING = re.compile(r"(?<=\.)(embed_tokens|lm_head)\.weight$")
 
 
@@ -97,6 +98,10 @@ class SglangTarget(Conventions):
         }
         is_other = len(read) == len(tensors) and read.keys() != tensors.keys() and len(names) < 2
         return dataclasses.replace(adapter, tensors=read) if is_other else adapter
+
+    def passes_over(self, key: str) -> bool:
+        """It would take a projection's whole weight for a lora_B, but skips a norm's (srt/lora/mem_pool.py)."""
+        return _NORM.search(key) is not None and not (self.flags and self.flags.has(_STRICT))
 
     def request_model(self, base_name: str, name: str) -> str:
         return f"{base_name}:{name}"
