@@ -1,6 +1,7 @@
 """Install the conda-forge programs that the tests start: python tools/install_programs.py LIST FOLDER"""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -14,5 +15,6 @@ async def install(pins: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print("==> Setting up the programs")
+    print("==> Setting up the programs", flush=True)
     asyncio.run(install(*map(Path, sys.argv[1:])))
+    os._exit(0)  # with rattler loaded, the interpreter can end in a segmentation fault after all work is done
