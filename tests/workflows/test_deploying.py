@@ -233,7 +233,7 @@ def test_a_name_that_does_not_answer_with_the_new_adapter_is_switched_back(engin
 def test_a_server_that_fails_halfway_is_named(engine, relay, old, new, monkeypatch):
     monkeypatch.setattr(switching, "UNSEEN_REQUEST_SECONDS", 0)
     engine.load(old[0].path, "pirate")
-    relay.alter = lambda route, body: (route == "/metrics" or len(loads(relay)) > 3) and (503, "gone")
+    relay.alter = lambda route, body: (route == "/metrics" or len(loads(relay)) > 4) and (503, "gone")
     status, said = command("deploy", new[0].path, "--to", relay.url)
     assert (status, "not-restored" in said, "It has changed" in said) == (1, True, True)
     relay.alter = lambda route, body: route == "/metrics" and (403, "hidden")
