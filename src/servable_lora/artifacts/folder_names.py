@@ -52,7 +52,7 @@ def enclosing_checkpoint(folder: Path) -> Path | None:
 
 
 def may_be_rotated(folder: Path, training: Training | None) -> bool:
-    """Whether checkpoint rotation can delete it. A run that has ended can be resumed, and then rotates again."""
+    """Whether checkpoint rotation can delete it. That holds after the run too, if it is resumed with the same limit."""
     if training and training.keeps_all_checkpoints:
         return False
     folder = folder.resolve()

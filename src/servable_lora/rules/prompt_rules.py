@@ -2,6 +2,7 @@
 
 from pathlib import PurePosixPath
 
+from servable_lora.artifacts.prompt_record import Prompt
 from servable_lora.formats.chat_templates import CONVERSATIONS, PLAIN, WITH_TOOLS
 from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup, Target
 from servable_lora.rules.conventions import conventions, flag_name
@@ -126,13 +127,20 @@ def _trains_head(check: CheckInput[Target]) -> bool:
     return "trainable_token_indices" in check.config.variants and bool(check.base and check.base.tied_embeddings)
 
 
-def _unmatched(check: CheckInput[Target], *, in_data: bool | None) -> list[str]:
-    """The conversations for which the server's prompt is not training's, and that the data has or may have.
+def _judged_record(check: CheckInput[Target]) -> Prompt | None:
+    """Training's record, if the task has a chat template and the server's is one that we know.
 
     A template of the user's own is left to `unchecked-prompt` and to the smoke test.
     """
-    prompt = check.prompt
-    if prompt is None or check.prompts.unchecked or not check.task.depends_on("--chat-template"):
+    if check.prompts.unchecked or not check.task.depends_on("--chat-template"):
+        return None
+    return check.prompt
+
+
+def _unmatched(check: CheckInput[Target], *, in_data: bool | None) -> list[str]:
+    """The conversations for which the server's prompt is not training's, and that the data has or may have."""
+    prompt = _judged_record(check)
+    if prompt is None:
         return []
     return [name for name in prompt.unmatched if prompt.data_has(name) is in_data]
 
@@ -158,10 +166,11 @@ def no_chat_template(check: CheckInput[Target]) -> Problems:
 
     The callback tries the trained template, and for LLaMA-Factory and ms-swift one that it derives from their code.
     """
-    if check.prompt is None or check.prompts.unchecked or not check.task.depends_on("--chat-template"):
+    prompt = _judged_record(check)
+    if prompt is None:
         return
-    in_own_chats = any(name not in CONVERSATIONS for name in check.prompt.unmatched)
-    if in_own_chats or check.prompt.lacks_template:
+    in_own_chats = any(name not in CONVERSATIONS for name in prompt.unmatched)
+    if in_own_chats or prompt.lacks_template:
         yield _other_prompt(check, "")
 
 
