@@ -87,48 +87,65 @@ WITH_TOOLS = ("tools", "several tools")
 
 
 def with_own(chats: Sequence[Chat]) -> dict[str, Chat]:
+    """Return the built-in conversations and then the user's own, by name."""
     return CONVERSATIONS | {f"chats[{number}]": chat for number, chat in enumerate(chats)}
 
 
 def as_chats(given: object) -> tuple[Chat, ...]:
-    """The user's conversations, each as a request would send it: without the answers at its end."""
+    """Return the user's conversations, each as a request would send it: without the answers at its end."""
     try:
-        chats = [each if isinstance(each, dict) else {"messages": each} for each in json.loads(json.dumps(given or []))]
-        for chat in chats:
-            while [(m["role"], m.get("content")) for m in chat["messages"]][-1][0] == "assistant":
+        chats = []
+        for item in json.loads(json.dumps(given or [])):
+            chat = item if isinstance(item, dict) else {"messages": item}
+            chats.append(chat)
+            while _last_role(chat) == "assistant":
                 chat["messages"].pop()
     except (TypeError, ValueError, LookupError, AttributeError):
         raise UsageError(
             'chats must be a list of conversations, such as [[{"role": "user", "content": "Hello"}]]. '
             'One with tools is {"messages": [...], "tools": [...]}.'
         ) from None
+
     if any(len(json.dumps(chat)) > MAX_CHAT_CHARACTERS for chat in chats):
         raise UsageError(f"A conversation in chats has more than {MAX_CHAT_CHARACTERS:,} characters. Shorten it.")
-    return tuple({key: chat[key] for key in ("messages", "tools") if chat.get(key)} for chat in chats)
+    return tuple(_request_fields(chat) for chat in chats)
+
+
+def _last_role(chat: Chat) -> object:
+    """Return the role of the last message. It raises an error if there is no message, or if any has no role."""
+    roles = [message["role"] for message in chat["messages"]]
+    return roles[-1]
+
+
+def _request_fields(chat: Chat) -> Chat:
+    return {key: chat[key] for key in ("messages", "tools") if chat.get(key)}
 
 
 def as_literal(text: str) -> str:
-    """A Jinja string, in which what cannot be seen is escaped."""
-    return re.sub(r"[\ufdd0-\ufdef]", lambda found: ascii(found[0])[1:-1], json.dumps(text, ensure_ascii=False))
+    """Return `text` as a Jinja string literal, with invisible characters escaped."""
+    literal = json.dumps(text, ensure_ascii=False)
+    return re.sub(r"[\ufdd0-\ufdef]", lambda match: ascii(match[0])[1:-1], literal)
 
 
 def without_final(template: str, token: str) -> str:
-    """A template that renders the same text, but leaves out `token` at its very end."""
+    """Return a template that renders the same text, but leaves out `token` at its very end."""
     body = template.removesuffix("\n")  # as Jinja does at the end of a template
     return f"{{% set whole_text %}}\n{body}{{%+ endset %}}{{{{ whole_text.removesuffix({as_literal(token)}) }}}}"
 
 
 def syntax_error(template: str) -> str | None:
-    """Why Jinja cannot compile the template, if it cannot."""
-    return _render(json.dumps({"template": template, "variables": {}, "chats": []})).error
+    """Return why Jinja cannot compile the template, or None if it can."""
+    request = json.dumps({"template": template, "variables": {}, "chats": []})
+    return _render(request).error
 
 
 def render(template: str, variables: Mapping[str, Any], chats: Sequence[Chat]) -> list[str | None]:
-    """Each prompt's SHA-256, or None where the template refuses the conversation.
+    """Return each prompt's SHA-256, or None where the template refuses the conversation.
 
     A template is a program from a file, so it runs in Jinja's sandbox, in a process with a time and memory limit.
     """
-    return _render(json.dumps({"template": template, "variables": variables, "chats": chats})).digests
+    request = json.dumps({"template": template, "variables": variables, "chats": chats})
+    return _render(request).digests
 
 
 class _Rendered(NamedTuple):
@@ -138,9 +155,9 @@ class _Rendered(NamedTuple):
 
 @functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
 def _render(request: str) -> _Rendered:
-    command = [sys.executable, str(Path(__file__).parent / "scripts/render_template.py")]
     import subprocess  # few calls need it
 
+    command = [sys.executable, str(Path(__file__).parent / "scripts/render_template.py")]
     try:
         done = subprocess.run(
             command, input=request, text=True, capture_output=True, timeout=RENDER_SECONDS, check=True

@@ -25,14 +25,15 @@ _BUILTINS = ("set", "frozenset", "slice", "bytearray", "complex")
 
 
 class Placeholder(dict[object, object]):
-    """For a class, or for one of its objects: what it was called with, and its state."""
+    """Stands in for a class or for one of its objects, and records its arguments and its state."""
 
     __slots__ = ("arguments", "name", "state")
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
     def __init__(self, name: str, arguments: tuple[object, ...] = ()) -> None:
-        self.name, self.arguments = name, arguments
+        self.name = name
+        self.arguments = arguments
         self.state: Any = None
 
     def __call__(self, *arguments: object) -> "Placeholder":
@@ -49,10 +50,12 @@ class CheckpointUnpickler(Unpickler):
             return lambda sizes: tuple(sizes[:MAX_ARGUMENTS])
         if name == "_rebuild_from_type_v2":  # a tensor with attributes
             return lambda rebuild, _type, arguments, _state: rebuild(*arguments[:MAX_ARGUMENTS])
+
         try:
             return super().find_class(module, name)
         except ReadError:
-            if module.partition(".")[0] in _PACKAGES or name in _BUILTINS:
+            package = module.partition(".")[0]
+            if package in _PACKAGES or name in _BUILTINS:
                 return Placeholder(f"{module}.{name}")
             raise
 

@@ -18,16 +18,19 @@ class _Record(msgspec.Struct, gc=False):
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
-    """The file's tensors. As in vLLM, the file's name decides its format."""
+    """Return the file's tensors. As in vLLM, the file's name decides its format."""
     try:
         if not path.is_file():  # opening a named pipe would wait for ever
             raise ReadError(f"{path.name} is missing, a broken link, or not a regular file")
         with path.open("rb") as file:
             small_files.refuse_placeholder(file.read(64), path.name)
-            entries = _read_pickle(path) if path.suffix in (".bin", ".pt") else _read_safetensors(path, file)
+            is_pickle = path.suffix in (".bin", ".pt")
+            entries = _read_pickle(path) if is_pickle else _read_safetensors(path, file)
     except OSError as error:
         raise small_files.unreadable(path, error) from error
-    if max(map(len, entries), default=0) > small_files.MAX_NAME_LENGTH:
+
+    longest_name = max(map(len, entries), default=0)
+    if longest_name > small_files.MAX_NAME_LENGTH:
         raise UncheckedError(f"{path.name} has a tensor name of more than {small_files.MAX_NAME_LENGTH:,} characters")
     return entries
 
@@ -42,20 +45,30 @@ def _read_safetensors(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
     file.seek(0)
     start = file.read(8)
     length = int.from_bytes(start, "little")
-    header = file.read(length) if length <= small_files.MAX_HEADER_BYTES else b""
+    header = b""
+    if length <= small_files.MAX_HEADER_BYTES:
+        header = file.read(length)
+
     if start.startswith(b"PK\3\4") and not header.startswith(b"{"):
         raise ReadError(f"{path.name} is a PyTorch pickle under a safetensors name (rename it to end in .bin)")
     small_files.refuse_many_tensors(header.count(b'"data_offsets"'), path.name)
+
     try:
         with safe_open(path, framework="numpy"):  # the check that vLLM makes: a sound header that covers the file
             pass
-        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        raw.pop("__metadata__", None)
-        records = zip(raw, map(msgspec.json.Decoder(_Record).decode, raw.values()), strict=True)
-        data = 8 + length
-        return {
-            n: StoredTensor(path, r.dtype, r.shape, data + r.data_offsets[0], data + r.data_offsets[1])
-            for n, r in records
-        }
+        return _decode_header(path, header, data_start=8 + length)
     except (SafetensorError, msgspec.DecodeError) as error:
         raise ReadError(f"{path.name} is truncated or is not a safetensors file ({error})") from error
+
+
+def _decode_header(path: Path, header: bytes, data_start: int) -> dict[str, StoredTensor]:
+    raw_records = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+    raw_records.pop("__metadata__", None)
+
+    decoder = msgspec.json.Decoder(_Record)
+    entries = {}
+    for name, raw in raw_records.items():
+        record = decoder.decode(raw)
+        start, end = record.data_offsets
+        entries[name] = StoredTensor(path, record.dtype, record.shape, data_start + start, data_start + end)
+    return entries

@@ -24,7 +24,7 @@ _Part = tuple[str, int, int]
 """A tensor's name, and the range of a block's bytes that belongs to it."""
 
 Progress = Callable[[int, int], None]
-"""Told how many bytes of a file have been read, and its size."""
+"""A callback that gets the number of bytes read so far, and the size of the file."""
 
 
 class Digest(msgspec.Struct, frozen=True):
@@ -52,13 +52,17 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
     entries = read_header(path)
     floats = {name: entry for name, entry in entries.items() if entry.dtype in SCANNED_BYTES}
     largest = dict.fromkeys(floats, 0)
-    sha, zeros = hashlib.sha256(), ZeroRuns()
+    sha = hashlib.sha256()
+    zeros = ZeroRuns()
     hashing: deque[Future[None]] = deque()
+    erased: tuple[str, ...] = ()
+
     try:
         size = path.stat().st_size
         with path.open("rb") as file, ThreadPoolExecutor(1) as hasher:
             for start, end, parts in _blocks(floats, size):
-                if len(block := memoryview(file.read(end - start))) < end - start:
+                block = memoryview(file.read(end - start))
+                if len(block) < end - start:
                     raise shrank(path)
                 hashing.append(hasher.submit(sha.update, block))
                 for name, bits in _scan_block(block, parts, floats):
@@ -68,23 +72,27 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
                     hashing.popleft().result()
                 if progress:
                     progress(end, size)
-        erased = zeros.erased_tensors(path, floats, size) if path.suffix == ".safetensors" else ()
+
+        if path.suffix == ".safetensors":
+            erased = zeros.erased_tensors(path, floats, size)
         for name, entry in floats.items():
             if entry.strides:
                 largest[name] = max(_max_abs_bits(chunk, entry.dtype) for chunk in chunks(entry))
     except OSError as error:
         raise unreadable(path, error) from error
-    tensors = {
-        name: Tensor(entry.dtype, entry.shape, _as_float(largest[name], entry.dtype) if name in largest else None)
-        for name, entry in entries.items()
-    }
+
+    tensors = {}
+    for name, entry in entries.items():
+        magnitude = _as_float(largest[name], entry.dtype) if name in largest else None
+        tensors[name] = Tensor(entry.dtype, entry.shape, magnitude)
     for name in erased:
         tensors[name] = msgspec.structs.replace(tensors[name], is_erased=True)
     return tensors, Digest(size, sha.hexdigest())
 
 
 def max_abs(blocks: Iterable[bytes | memoryview], dtype: str) -> float:
-    return _as_float(max((_max_abs_bits(block, dtype) for block in blocks), default=0), dtype)
+    bits = max((_max_abs_bits(block, dtype) for block in blocks), default=0)
+    return _as_float(bits, dtype)
 
 
 def digest(path: Path) -> Digest:
@@ -96,57 +104,83 @@ def digest(path: Path) -> Digest:
 
 
 def _blocks(entries: dict[str, StoredTensor], size: int) -> Iterator[tuple[int, int, list[_Part]]]:
-    """The file as consecutive blocks, each with the byte ranges of the tensors in it. No value is cut in two."""
-    rows = [(entry.start, name) for name, entry in entries.items() if entry.end > entry.start and not entry.strides]
-    waiting = deque(name for _, name in sorted(rows))
+    """Yield the file's blocks in order, each with the byte ranges of the tensors in it. No value is cut in two."""
+    contiguous = []
+    for name, entry in entries.items():
+        if entry.end > entry.start and not entry.strides:
+            contiguous.append((entry.start, name))
+
+    waiting = deque(name for _, name in sorted(contiguous))
     inside: list[str] = []  # several at once where pickled tensors share a storage
     start = 0
     while start < size:
         end = min(start + BLOCK_BYTES, size)
         while waiting and entries[waiting[0]].start < end:
             inside.append(waiting.popleft())
-        if cut := next((entries[name] for name in inside if entries[name].end > end), None):
-            end += (cut.start - end) % SCANNED_BYTES[cut.dtype]
-        yield start, end, [(n, max(entries[n].start - start, 0), min(entries[n].end, end) - start) for n in inside]
+
+        for name in inside:
+            entry = entries[name]
+            if entry.end > end:  # the block ends within this tensor, so extend it to a whole value
+                end += (entry.start - end) % SCANNED_BYTES[entry.dtype]
+                break
+
+        parts = []
+        for name in inside:
+            entry = entries[name]
+            parts.append((name, max(entry.start - start, 0), min(entry.end, end) - start))
+        yield start, end, parts
+
         inside = [name for name in inside if entries[name].end > end]
         start = end
 
 
 def _scan_block(block: memoryview, parts: list[_Part], entries: dict[str, StoredTensor]) -> Iterator[tuple[str, int]]:
-    """`_max_abs_bits` of each part."""
+    """Yield each part's name, with the bit pattern of its largest magnitude."""
     alike = defaultdict(list)
     for part in parts:
-        width = SCANNED_BYTES[entries[part[0]].dtype]
-        if len(parts) < _MANY_PARTS or part[2] - part[1] < width:
-            yield part[0], _max_abs_bits(block[part[1] : part[2]], entries[part[0]].dtype)
+        name, start, end = part
+        dtype = entries[name].dtype
+        width = SCANNED_BYTES[dtype]
+        if len(parts) < _MANY_PARTS or end - start < width:
+            yield name, _max_abs_bits(block[start:end], dtype)
         else:
-            alike[width, part[1] % width].append(part)
+            alike[width, start % width].append(part)
+
     for (width, offset), group in alike.items():
         names, *ranges = zip(*group, strict=True)
         bits = np.frombuffer(block, f"<u{width}", (len(block) - offset) // width, offset)
         magnitudes = np.zeros(len(bits) + 1, bits.dtype)  # reduceat takes no index past the last value
-        np.bitwise_and(bits, bits.dtype.type((1 << (8 * width - 1)) - 1), out=magnitudes[:-1])
+        without_sign = (1 << (8 * width - 1)) - 1
+        np.bitwise_and(bits, bits.dtype.type(without_sign), out=magnitudes[:-1])
         bounds = (np.array(ranges).T.ravel() - offset) // width
-        yield from zip(names, np.maximum.reduceat(magnitudes, bounds)[::2].tolist(), strict=True)
+        maxima = np.maximum.reduceat(magnitudes, bounds)[::2]  # the odd results are for the gaps between parts
+        yield from zip(names, maxima.tolist(), strict=True)
 
 
 def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
-    """The bit pattern of the largest magnitude.
+    """Return the bit pattern of the largest magnitude.
 
     Without its sign, a float sorts like an integer, with infinity and NaN last. Read as signed integers, the
     maximum is the largest positive value; read as unsigned, the largest negative one, if there is any.
     """
     width = SCANNED_BYTES[dtype]
-    if not (count := len(chunk) // width):
+    count = len(chunk) // width
+    if not count:
         return 0
-    signed, unsigned = (int(np.frombuffer(chunk, f"<{kind}{width}", count).max()) for kind in "iu")
-    return max(signed, unsigned & ((1 << (8 * width - 1)) - 1))
+
+    signed = int(np.frombuffer(chunk, f"<i{width}", count).max())
+    unsigned = int(np.frombuffer(chunk, f"<u{width}", count).max())
+    without_sign = (1 << (8 * width - 1)) - 1
+    return max(signed, unsigned & without_sign)
 
 
 def _as_float(bits: int, dtype: str) -> float:
     if SCANNED_BYTES[dtype] == 1:
         import ml_dtypes  # few files need it
 
-        return float(np.uint8(bits).view(ml_dtypes.float8_e4m3fn if dtype == "F8_E4M3" else ml_dtypes.float8_e5m2))
-    whole = bits << 16 if dtype == "BF16" else bits  # the upper half of a float32
-    return float(struct.unpack_from(_STRUCT_FORMATS[dtype], whole.to_bytes(8, "little"))[0])
+        float8 = ml_dtypes.float8_e4m3fn if dtype == "F8_E4M3" else ml_dtypes.float8_e5m2
+        return float(np.uint8(bits).view(float8))
+
+    if dtype == "BF16":  # the upper half of a float32
+        bits <<= 16
+    return float(struct.unpack_from(_STRUCT_FORMATS[dtype], bits.to_bytes(8, "little"))[0])

@@ -1,4 +1,4 @@
-"""What every reader of an untrusted file shares: its limits, and its way of reading JSON."""
+"""The limits and the JSON reader that all readers of untrusted files share."""
 
 import codecs
 import errno
@@ -22,12 +22,13 @@ _SYSTEM_FAULTS = {
 
 
 class ByteOrderMarkError(ReadError):
-    """A JSON file as some Windows editors save it, which engines and transformers do not read."""
+    """A JSON file starts with a byte-order mark. Some Windows editors add one; engines and transformers refuse it."""
 
 
 def unreadable(path: Path, error: OSError) -> ReadError:
     kind = SystemReadError if error.errno in _SYSTEM_FAULTS else ReadError
-    return kind(f"{path.name} cannot be read ({error.strerror or type(error).__name__})")
+    reason = error.strerror or type(error).__name__
+    return kind(f"{path.name} cannot be read ({reason})")
 
 
 def folder_error(error: OSError) -> str:
@@ -35,7 +36,7 @@ def folder_error(error: OSError) -> str:
 
 
 def refuse_placeholder(start: bytes, name: str) -> None:
-    """Name what a download leaves in place of a file, given the file's first bytes."""
+    """Raise `ReadError` if a file's first bytes show that a download has left something else in its place."""
     if start.startswith(_LFS_POINTER):
         raise ReadError(f"{name} is a Git LFS pointer, not the file itself (run `git lfs pull`)")
     if start[:64].lstrip().lower().startswith((b"<!doctype html", b"<html")):
@@ -48,13 +49,14 @@ def refuse_many_tensors(number: int, name: str) -> None:
 
 
 def refuse_large_json(raw: bytes, name: str) -> None:
-    """A value can take 30 times as much memory as it has bytes."""
-    if raw.count(b",") + raw.count(b"[") + raw.count(b"{") > MAX_JSON_VALUES:
+    """Refuse JSON with too many values. Once decoded, a value can take 30 times as much memory as it has bytes."""
+    value_count = raw.count(b",") + raw.count(b"[") + raw.count(b"{")
+    if value_count > MAX_JSON_VALUES:
         raise UncheckedError(f"{name} holds more than {MAX_JSON_VALUES:,} values")
 
 
 def read_small(path: Path) -> bytes:
-    """A file that is read whole."""
+    """Return the whole content of a regular file, unless it is too large."""
     if not path.is_file():  # opening a named pipe would wait for ever
         raise ReadError(f"{path.name} is missing, a broken link, or not a regular file")
     try:
@@ -70,7 +72,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_optional(path: Path) -> dict[str, Any]:
-    """A JSON file that need not be there. Empty if it is missing or cannot be read."""
+    """Return the object in a JSON file, or an empty one if the file is missing or cannot be read."""
     try:
         return read_object(path)
     except ReadError:
@@ -78,22 +80,35 @@ def read_optional(path: Path) -> dict[str, Any]:
 
 
 def decode_object(raw: bytes, name: str) -> dict[str, Any]:
-    """As strict as vLLM and transformers, which read UTF-8 with the standard library."""
+    """Decode a JSON object as strictly as vLLM and transformers, which read UTF-8 with the standard library."""
     refuse_placeholder(raw, name)
     refuse_large_json(raw, name)
     if raw.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise ByteOrderMarkError(f"{name} starts with a byte-order mark (save it as plain UTF-8)")
+
     try:
         content = json.loads(raw.decode())
         if b"\\ud" in raw.lower():  # half of a surrogate pair is not text, and could not be written again
             json.dumps(content, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise ReadError(f"{name} is not valid JSON ({error})") from error
+
     if not isinstance(content, dict):
         raise ReadError(f"{name} does not hold a JSON object")
-    level: list[Any] = [content]
+    _refuse_deep_nesting(content, name)
+    return content
+
+
+def _refuse_deep_nesting(content: dict[str, Any], name: str) -> None:
+    level: list[dict[str, Any] | list[Any]] = [content]
     for _ in range(MAX_NESTING):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return content
+        next_level = []
+        for container in level:
+            children = container.values() if isinstance(container, dict) else container
+            for child in children:
+                if isinstance(child, dict | list):
+                    next_level.append(child)
+        if not next_level:
+            return
+        level = next_level
     raise UncheckedError(f"{name} is nested more than {MAX_NESTING} levels deep")

@@ -25,22 +25,26 @@ class StoredTensor(msgspec.Struct, frozen=True, gc=False):
     start: int
     end: int
     strides: tuple[int, ...] | None = None
-    """In elements, for a pickled view that is not in row order."""
+    """The strides of a pickled view that is not in row order, counted in elements. None for any other tensor."""
 
 
 def chunks(entry: StoredTensor) -> Iterator[bytes]:
-    """A float tensor's bytes in row order, `CHUNK_VALUES` values at a time."""
+    """Yield a float tensor's bytes in row order, `CHUNK_VALUES` values at a time."""
     width = FLOAT_BYTES[entry.dtype]
     if entry.strides:
         stored = np.memmap(entry.path, f"<u{width}", "r", entry.start, (entry.end - entry.start) // width)
-        view = np.lib.stride_tricks.as_strided(stored, entry.shape, [width * n for n in entry.strides])
-        yield from (view.flat[at : at + CHUNK_VALUES].tobytes() for at in range(0, view.size, CHUNK_VALUES))
+        byte_strides = [width * stride for stride in entry.strides]
+        view = np.lib.stride_tricks.as_strided(stored, entry.shape, byte_strides)
+        for index in range(0, view.size, CHUNK_VALUES):
+            yield view.flat[index : index + CHUNK_VALUES].tobytes()
         return
+
     with entry.path.open("rb") as file:
         file.seek(entry.start)
         for offset in range(entry.start, entry.end, CHUNK_VALUES * width):
             size = min(CHUNK_VALUES * width, entry.end - offset)
-            if len(chunk := file.read(size)) < size:
+            chunk = file.read(size)
+            if len(chunk) < size:
                 raise shrank(entry.path)
             yield chunk
 
@@ -52,36 +56,49 @@ def as_values(chunk: bytes, dtype: str) -> Values:
 
 
 def read_row(entry: StoredTensor, row: int) -> Values | None:
-    """One row of a plain float matrix. None if there is no such row."""
-    if entry.strides or entry.dtype not in FLOAT_BYTES or len(entry.shape) != 2 or not 0 <= row < entry.shape[0]:
+    """Return one row of a float matrix that is stored in row order, or None if there is no such row."""
+    if entry.strides or entry.dtype not in FLOAT_BYTES:
         return None
+    if len(entry.shape) != 2 or not 0 <= row < entry.shape[0]:
+        return None
+
     size = entry.shape[1] * FLOAT_BYTES[entry.dtype]
-    part = StoredTensor(
-        entry.path, entry.dtype, entry.shape[1:], entry.start + row * size, entry.start + (row + 1) * size
-    )
+    start = entry.start + row * size
+    part = StoredTensor(entry.path, entry.dtype, entry.shape[1:], start, start + size)
     return as_values(b"".join(chunks(part)), entry.dtype)
 
 
 def read_start(entry: StoredTensor, count: int) -> Values | None:
-    """The first values of a plain float tensor, and not a byte more: the file may be on a network."""
+    """Return the first values of a float tensor that is stored in row order, or None for any other tensor.
+
+    It reads no more bytes than it needs, because the file may be on a network.
+    """
     if entry.strides or entry.dtype not in FLOAT_BYTES:
         return None
+
+    size = min(count * FLOAT_BYTES[entry.dtype], entry.end - entry.start)
     with entry.path.open("rb", buffering=0) as file:
         file.seek(entry.start)
-        if len(raw := file.read(size := min(count * FLOAT_BYTES[entry.dtype], entry.end - entry.start))) < size:
-            raise shrank(entry.path)
+        raw = file.read(size)
+    if len(raw) < size:
+        raise shrank(entry.path)
     return as_values(raw, entry.dtype)
 
 
 def is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
     """Whether `copy` holds `original`'s values, up to one rounding to a 16-bit type."""
-    if copy.shape != original.shape or not {copy.dtype, original.dtype} <= FLOAT_BYTES.keys():
+    are_floats = copy.dtype in FLOAT_BYTES and original.dtype in FLOAT_BYTES
+    if copy.shape != original.shape or not are_floats:
         return False
-    for ours, theirs in zip(chunks(copy), chunks(original), strict=True):
+
+    for copy_chunk, original_chunk in zip(chunks(copy), chunks(original), strict=True):
         if copy.dtype == original.dtype:
-            if ours != theirs:
-                return False
-        elif not np.allclose(as_values(ours, copy.dtype), as_values(theirs, original.dtype), 2.0**-8, 2.0**-25):
+            is_same = copy_chunk == original_chunk
+        else:
+            copy_values = as_values(copy_chunk, copy.dtype)
+            original_values = as_values(original_chunk, original.dtype)
+            is_same = np.allclose(copy_values, original_values, rtol=2.0**-8, atol=2.0**-25)
+        if not is_same:
             return False
     return True
 

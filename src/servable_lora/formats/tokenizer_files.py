@@ -1,4 +1,4 @@
-"""What a saved tokenizer's files say, without loading it."""
+"""Read a saved tokenizer's files without loading the tokenizer."""
 
 import functools
 import hashlib
@@ -24,21 +24,23 @@ class Tokenizer:
     added_tokens: dict[str, int]
     eos_token: str | None
     templates: tuple[str, ...]
-    """The SHA-256 of each chat template, the one that transformers prefers first."""
+    """The SHA-256 of each chat template. The one that transformers prefers comes first."""
     has_template_file: bool
     has_vocabulary: bool
     template: str | None = field(default=None, repr=False)
     special_tokens: dict[str, str] = field(default_factory=dict)
-    """By the names under which templates get them, such as `bos_token`."""
+    """The special tokens, by the names that chat templates use for them, such as `bos_token`."""
     error: str | None = None
     """Why one of its files could not be read."""
     sha256: str | None = None
-    """Of `tokenizer.json`."""
+    """The SHA-256 of `tokenizer.json`."""
 
     @property
     def token_count(self) -> int | None:
-        """One more than the highest id of an added token, which is where a new token would be."""
-        return max(self.added_tokens.values()) + 1 if self.added_tokens else None
+        """Return one more than the highest id of an added token. This is the id that a new token would get."""
+        if not self.added_tokens:
+            return None
+        return max(self.added_tokens.values()) + 1
 
 
 class _Token(msgspec.Struct):
@@ -62,44 +64,73 @@ class _File(msgspec.Struct):
 
     @property
     def template(self) -> str | None:
-        if isinstance(self.chat_template, list):
-            return next((each.template for each in self.chat_template if each.name == "default"), None)
-        return self.chat_template
+        if not isinstance(self.chat_template, list):
+            return self.chat_template
+        for named in self.chat_template:
+            if named.name == "default":
+                return named.template
+        return None
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """None if the folder has none."""
+    """Return what the folder's tokenizer files say, or None if the folder has no tokenizer."""
     present = [name for name in (*SMALL_FILES, *VOCABULARIES) if os.path.lexists(folder / name)]
     if not present:
         return None
-    files, errors, sha256 = dict.fromkeys(FILES, _File()), [], None
-    for name in (name for name in present if name not in VOCABULARIES[1:] or "tokenizer.json" not in present):
+
+    to_read = present
+    if "tokenizer.json" in present:
+        to_read = [name for name in present if name in SMALL_FILES or name == "tokenizer.json"]
+
+    files = dict.fromkeys(FILES, _File())
+    errors = []
+    sha256 = None
+    for name in to_read:
         try:
-            files[name] = _decode(name, raw := read_small(folder / name))
-            sha256 = hashlib.sha256(raw).hexdigest() if name == "tokenizer.json" else sha256
+            raw = read_small(folder / name)
+            files[name] = _decode(name, raw)
         except ReadError as error:
             errors.append(str(error))
+            continue
+        if name == "tokenizer.json":
+            sha256 = hashlib.sha256(raw).hexdigest()
+
     config = files["tokenizer_config.json"]
-    added = {token.content: number for number, token in config.added_tokens_decoder.items()}
-    texts = [text for file in (files[TEMPLATE_FILE], config, files["chat_template.json"]) if (text := file.template)]
-    tokens = {name: getattr(config, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-    special = {name: getattr(token, "content", token) for name, token in tokens.items() if token}
+    added = {token.content: token_id for token_id, token in config.added_tokens_decoder.items()}
+    if not added:
+        added = {token.content: token.id for token in files["tokenizer.json"].added_tokens}
+    template_files = (files[TEMPLATE_FILE], config, files["chat_template.json"])
+    templates = [file.template for file in template_files if file.template]
+    special = _special_tokens(config)
+
     return Tokenizer(
-        added_tokens=added or {token.content: token.id for token in files["tokenizer.json"].added_tokens},
+        added_tokens=added,
         eos_token=special.get("eos_token"),
-        templates=tuple(dict.fromkeys(map(template_digest, texts))),
+        templates=tuple(dict.fromkeys(map(template_digest, templates))),
         has_template_file=bool(files[TEMPLATE_FILE].template),
         has_vocabulary=any(name in present for name in VOCABULARIES),
-        template=next(iter(texts), None),
+        template=next(iter(templates), None),
         special_tokens=special,
         error=next(iter(errors), None),
         sha256=sha256,
     )
 
 
+def _special_tokens(config: _File) -> dict[str, str]:
+    tokens = {}
+    for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
+        token = getattr(config, name)
+        if isinstance(token, _Token):
+            tokens[name] = token.content
+        elif token:
+            tokens[name] = token
+    return tokens
+
+
 def template_digest(text: str) -> str:
-    """Jinja makes no difference between line ends, and drops the last."""
-    return hashlib.sha256(text.replace("\r\n", "\n").removesuffix("\n").encode(errors="replace")).hexdigest()
+    """Return the SHA-256 of a template as Jinja reads it: all line ends are alike, and the last one is dropped."""
+    normalized = text.replace("\r\n", "\n").removesuffix("\n")
+    return hashlib.sha256(normalized.encode(errors="replace")).hexdigest()
 
 
 def _decode(name: str, raw: bytes) -> _File:
@@ -109,7 +140,9 @@ def _decode(name: str, raw: bytes) -> _File:
             return _File(chat_template=raw.decode())
         if name == "tokenizer.json":
             return msgspec.json.decode(raw, type=_File)
-        return msgspec.convert(decode_object(raw, name), _File, str_keys=True) if name in SMALL_FILES else _File()
+        if name in SMALL_FILES:
+            return msgspec.convert(decode_object(raw, name), _File, str_keys=True)
+        return _File()
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise ReadError(f"{name} is not a valid tokenizer file ({error})") from None
 
@@ -125,8 +158,15 @@ class _PostProcessor(msgspec.Struct):
 
     @property
     def appended(self) -> str | None:
-        own = self.single[-1].get("SpecialToken", {}).get("id") if self.single else None
-        return own or next((each.appended for each in self.processors if each.appended), None)
+        """Return the special token that this step, or a step inside it, adds at the end of a text."""
+        if self.single:
+            token: str | None = self.single[-1].get("SpecialToken", {}).get("id")
+            if token:
+                return token
+        for processor in self.processors:
+            if processor.appended:
+                return processor.appended
+        return None
 
 
 class _Pipeline(msgspec.Struct):
@@ -138,7 +178,7 @@ class _Pipeline(msgspec.Struct):
 
 class Vocabulary(msgspec.Struct, frozen=True):
     ids: dict[str, int]
-    """Without the added tokens."""
+    """The id of each token. The added tokens are not included."""
     steps: str
     """The SHA-256 of the rules by which text becomes tokens."""
     appended: str | None = None
@@ -146,7 +186,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
 
 def read_vocabulary(folder: Path) -> Vocabulary | None:
-    """None without a `tokenizer.json` that can be read."""
+    """Return the folder's vocabulary, or None if it has no `tokenizer.json` that can be read."""
     try:
         return _vocabulary(read_small(folder / "tokenizer.json"))
     except (ReadError, msgspec.DecodeError, RecursionError, UnicodeError):
@@ -155,12 +195,13 @@ def read_vocabulary(folder: Path) -> Vocabulary | None:
 
 @functools.lru_cache(maxsize=2)
 def _vocabulary(raw: bytes) -> Vocabulary:
-    found = msgspec.json.decode(raw, type=_Pipeline)
-    vocab, merges = (
-        found.model.vocab,
-        [each if isinstance(each, str) else " ".join(each) for each in found.model.merges],
-    )
-    steps = json.dumps([merges, found.normalizer, found.pre_tokenizer], sort_keys=True)
-    ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
-    appended = found.post_processor.appended if found.post_processor else None
+    pipeline = msgspec.json.decode(raw, type=_Pipeline)
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in pipeline.model.merges]
+    steps = json.dumps([merges, pipeline.normalizer, pipeline.pre_tokenizer], sort_keys=True)
+
+    ids = pipeline.model.vocab
+    if isinstance(ids, list):  # pairs of a token and its score, in the order of their ids
+        ids = {token: token_id for token_id, (token, _score) in enumerate(ids)}
+
+    appended = pipeline.post_processor.appended if pipeline.post_processor else None
     return Vocabulary(ids, hashlib.sha256(steps.encode()).hexdigest(), appended)

@@ -45,9 +45,12 @@ def _reply(request: dict[str, Any]) -> dict[str, Any]:
     try:
         template = _compile(request["template"])
     except jinja2.TemplateSyntaxError as error:
-        return {"digests": [None] * len(request["chats"]), "error": f"line {error.lineno}: {error.message}"[:300]}
+        reason = f"line {error.lineno}: {error.message}"
+        return {"digests": [None] * len(request["chats"]), "error": reason[:300]}
+
     common = {"add_generation_prompt": True, "tools": None, "documents": None, **request["variables"]}
-    return {"digests": [_digest(template, common | chat) for chat in request["chats"]], "error": None}
+    digests = [_digest(template, common | chat) for chat in request["chats"]]
+    return {"digests": digests, "error": None}
 
 
 if __name__ == "__main__":
