@@ -57,7 +57,10 @@ def unless_unsupported() -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_times(folders: Iterable[Path]) -> Iterator[None]:
-    """Rotation deletes the checkpoint whose folder was modified longest ago, so writing in an old one must not show."""
+    """Restore the folders' access and modification times afterwards.
+
+    Rotation deletes the checkpoint whose folder was modified longest ago, so a write must not make an old one look new.
+    """
     before = {folder: folder.stat() for folder in folders if folder.is_dir()}
     try:
         yield
@@ -69,7 +72,7 @@ def keeping_times(folders: Iterable[Path]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def beside(path: Path) -> Iterator[Path]:
-    """A temporary name from which to rename a file to `path`."""
+    """Yield a temporary path next to `path`, from which a file can be renamed to it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(temporary_name())
     try:

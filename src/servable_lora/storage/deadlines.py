@@ -15,7 +15,7 @@ class DeadlineError(Exception):
 
 
 def in_background(action: Callable[[], T]) -> "futures.Future[T]":
-    """On a daemon thread. An executor's threads would keep Python from exiting."""
+    """Run `action` on a daemon thread. An executor's threads would keep Python from exiting."""
     future: futures.Future[T] = futures.Future()
     future.set_running_or_notify_cancel()  # so that nobody can cancel it under the thread
 
@@ -30,7 +30,7 @@ def in_background(action: Callable[[], T]) -> "futures.Future[T]":
 
 
 def uninterrupted(action: Callable[[], T]) -> T:
-    """Ctrl-C takes effect once `action` has ended, which it must do by itself. A second Ctrl-C does not wait."""
+    """Run `action`, and delay Ctrl-C until it has ended. It must end by itself. A second Ctrl-C does not wait."""
     future = in_background(action)
     try:
         return future.result()
@@ -39,12 +39,17 @@ def uninterrupted(action: Callable[[], T]) -> T:
 
 
 def in_parallel(actions: Sequence[Callable[[], T]], threads: int, *, grace: float) -> list[T]:
-    """After a failure or Ctrl-C no more are begun, and those that are running get `grace` seconds to end."""
-    waiting, results = collections.deque(enumerate(actions)), dict[int, T]()
+    """Run the actions on several threads, and return their results in order.
+
+    After a failure or Ctrl-C, no more actions are started, and those that are running get `grace` seconds to end.
+    """
+    waiting = collections.deque(enumerate(actions))
+    results: dict[int, T] = {}
 
     def work() -> None:
-        while (next_one := _take(waiting)) is not None:
-            results[next_one[0]] = next_one[1]()
+        while (job := _take(waiting)) is not None:
+            number, action = job
+            results[number] = action()
 
     workers = [in_background(work) for _ in range(threads)]
     try:
@@ -64,7 +69,7 @@ def _take(waiting: "collections.deque[T]") -> T | None:
 
 
 def within(seconds: float, action: Callable[[], T]) -> T:
-    """The result of `action`, or `DeadlineError`. The action is then abandoned, and is not interrupted."""
+    """Return the result of `action`, or raise `DeadlineError`. A late action is abandoned, but not interrupted."""
     future = in_background(action)
     if not futures.wait([future], seconds).done:
         raise DeadlineError(seconds)

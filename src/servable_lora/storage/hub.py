@@ -34,7 +34,7 @@ def is_offline() -> bool:
 
 
 def cached(name: str, revision: str | None, file: str, cache: Path | None = None) -> Path | None:
-    """The repository's snapshot in the cache, if that has `file`."""
+    """Return the repository's snapshot in the cache, or None if the cache does not have `file`."""
     if not is_id(name):
         return None
     try:
@@ -45,20 +45,21 @@ def cached(name: str, revision: str | None, file: str, cache: Path | None = None
 
 
 def snapshots(name: str, cache: Path | None = None) -> list[Path]:
-    """Every commit of the repository that the cache holds any of."""
+    """Return the snapshot of each commit of the repository that is in the cache, even if only in part."""
     from huggingface_hub import constants
 
-    return sorted(Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots").glob("*"))
+    repository = Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    return sorted((repository / "snapshots").glob("*"))
 
 
 def fetch(name: str, revision: str | None, file: str) -> Path:
-    """Download one file into the cache, and give its snapshot, whose name is the commit."""
+    """Download one file into the cache, and return its snapshot folder, which is named after the commit."""
     with _explained():
         return _download(name, revision, file).parent
 
 
 def fetch_present(name: str, snapshot: Path, files: Iterable[str]) -> None:
-    """Add those of the files that the repository has. Offline, the cache is taken to hold them all."""
+    """Download those of the files that the repository has. Offline, assume that the cache holds them all."""
     from huggingface_hub import errors
 
     for file in files:
@@ -68,8 +69,10 @@ def fetch_present(name: str, snapshot: Path, files: Iterable[str]) -> None:
             try:
                 _download(name, snapshot.name, file)
             except errors.EntryNotFoundError as error:
-                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-                if isinstance(error, errors.LocalEntryNotFoundError) and status != 404:  # as a mirror may put it
+                response = getattr(error.__cause__, "response", None)
+                status = getattr(response, "status_code", None)
+                # With a mirror, a missing file can show as a local error whose cause is a 404.
+                if isinstance(error, errors.LocalEntryNotFoundError) and status != 404:
                     raise
 
 
@@ -80,8 +83,10 @@ def _download(name: str, revision: str | None, file: str) -> Path:
         metadata = in_background(partial(huggingface_hub.get_hf_file_metadata, url))
         if within(ANSWER_SECONDS, metadata.exception) is None:  # the download will meet any error again
             size = metadata.result().size or 0
+
     download = partial(huggingface_hub.hf_hub_download, name, file, revision=revision)
-    return Path(within(ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND, download))
+    seconds = ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+    return Path(within(seconds, download))
 
 
 class RemoteTensor(NamedTuple):
@@ -89,29 +94,32 @@ class RemoteTensor(NamedTuple):
     shape: tuple[int, ...]
     file: str
     offset: int
-    """From the end of the file's header."""
+    """Where its data starts, counted from the end of the file's header."""
 
 
 @lru_cache(maxsize=2)  # a commit never changes
 def fetch_tensors(name: str, snapshot: Path) -> dict[str, RemoteTensor]:
-    """A model's tensors, from the headers of its weights files."""
-    fetch_present(name, snapshot, [(index := snapshot / "model.safetensors.index.json").name])
-    header = partial(huggingface_hub.parse_safetensors_file_metadata, name, revision=snapshot.name)
+    """Return a model's tensors, from the headers of its weights files."""
+    index = snapshot / "model.safetensors.index.json"
+    fetch_present(name, snapshot, [index.name])
+
+    fetch_header = partial(huggingface_hub.parse_safetensors_file_metadata, name, revision=snapshot.name)
     with _explained("the Hub shows shapes only for safetensors weights (get the model with `hf download`)"):
-        files = (
-            sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            if index.exists()
-            else ["model.safetensors"]
-        )
-        return {
-            key: RemoteTensor(tensor.dtype, tuple(tensor.shape), file, tensor.data_offsets[0])
-            for file, found in zip(files, _in_parallel([partial(header, file) for file in files]), strict=True)
-            for key, tensor in found.tensors.items()
-        }
+        files = ["model.safetensors"]
+        if index.exists():
+            weight_map = json.loads(index.read_bytes())["weight_map"]
+            files = sorted(set(weight_map.values()))
+        headers = _in_parallel([partial(fetch_header, file) for file in files])
+
+        tensors = {}
+        for file, header in zip(files, headers, strict=True):
+            for key, tensor in header.tensors.items():
+                tensors[key] = RemoteTensor(tensor.dtype, tuple(tensor.shape), file, tensor.data_offsets[0])
+        return tensors
 
 
 def fetch_starts(name: str, snapshot: Path, sizes: Sequence[tuple[RemoteTensor, int]]) -> list[bytes]:
-    """The first so many bytes of each of these tensors."""
+    """Return the first bytes of each tensor. `sizes` pairs each tensor with the number of bytes to read."""
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     def read(file: str, start: int, size: int) -> bytes:
@@ -124,9 +132,16 @@ def fetch_starts(name: str, snapshot: Path, sizes: Sequence[tuple[RemoteTensor, 
 
     with _explained():
         files = sorted({tensor.file for tensor, _ in sizes})
-        lengths = _in_parallel([partial(read, file, 0, 8) for file in files])
-        data = {file: 8 + int.from_bytes(raw, "little") for file, raw in zip(files, lengths, strict=True)}
-        return _in_parallel([partial(read, t.file, data[t.file] + t.offset, size) for t, size in sizes])
+        header_lengths = _in_parallel([partial(read, file, 0, 8) for file in files])
+        data_starts = {}
+        for file, raw_length in zip(files, header_lengths, strict=True):
+            data_starts[file] = 8 + int.from_bytes(raw_length, "little")
+
+        requests = []
+        for tensor, size in sizes:
+            start = data_starts[tensor.file] + tensor.offset
+            requests.append(partial(read, tensor.file, start, size))
+        return _in_parallel(requests)
 
 
 def _in_parallel(requests: Sequence[Callable[[], T]]) -> list[T]:
@@ -135,6 +150,7 @@ def _in_parallel(requests: Sequence[Callable[[], T]]) -> list[T]:
 
 @contextlib.contextmanager
 def _explained(if_missing: str = "its repository on the Hub lacks the config file") -> Iterator[None]:
+    """Turn any error of the Hub's client into a `ReadError` that names the cause."""
     from huggingface_hub import errors
 
     try:

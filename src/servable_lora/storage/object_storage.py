@@ -32,41 +32,50 @@ T = TypeVar("T")
 
 
 class BucketError(OSError):
-    """The message names the cause and the remedy."""
+    """A bucket cannot be used. The message names the cause and the remedy."""
 
 
 class StoredObject(NamedTuple):
     key: str
-    """From the top of the bucket."""
+    """Its path from the top of the bucket."""
     size: int
     version: str | None
     written: float
 
 
 def is_url(path: object) -> bool:
-    """Also for a scheme that `Bucket` refuses, so that no folder named `az:` is made by mistake."""
+    """Whether `path` is a URL, even one that `Bucket` refuses, so that no folder named `az:` is made by mistake."""
     return isinstance(path, str) and re.match(r"[A-Za-z][A-Za-z0-9+]+://", path) is not None
 
 
 def url_of(folder: Path) -> str | None:
-    """For a folder under a `local_place`, where it is in the bucket."""
-    if not folder.is_relative_to(top := cache_folder() / "buckets"):
+    """Return the URL in the bucket of a folder under a `local_place`, or None for any other folder."""
+    top = cache_folder() / "buckets"
+    if not folder.is_relative_to(top):
         return None
+
     parts = folder.relative_to(top).parts
-    return f"{parts[1]}://{'/'.join(parts[2:])}" if parts[2:] else None
+    if len(parts) < 3:
+        return None
+    _version, scheme, *names = parts
+    return f"{scheme}://{'/'.join(names)}"
 
 
 class Bucket:
     """A folder in a bucket, as a `Store`. A link is a small object that holds the name of its target."""
 
     def __init__(self, url: str) -> None:
-        if (parts := _URL.fullmatch(url)) is None:
+        parts = _URL.fullmatch(url)
+        if parts is None:
             raise UsageError(f"{url} is not a folder in a bucket. Write s3://BUCKET/FOLDER or gs://BUCKET/FOLDER.")
         try:
             from obstore.store import from_url
         except ImportError:
             raise UsageError(f"{url} needs obstore. Install servable-lora with its `buckets` extra.") from None
-        self._scheme, self._bucket, self._prefix = parts[1], parts[2], parts[3].lstrip("/")
+
+        self._scheme = parts[1]
+        self._bucket = parts[2]
+        self._prefix = parts[3].lstrip("/")
         self._connect = partial(
             from_url,
             f"{self._scheme}://{self._bucket}",
@@ -90,14 +99,23 @@ class Bucket:
         self._remove([key])
 
     def objects(self, name: str = "") -> dict[str, StoredObject]:
-        """Everything under the folder, by its path from there."""
+        """Return every object under the folder `name`, by its path from there."""
         start = f"{self._key(name)}/".lstrip("/")
-        listed = self._call(lambda client: client.list(start or None).collect(), None if name else _LIST_SECONDS)
+        seconds = None if name else _LIST_SECONDS
+        listed = self._call(lambda client: client.list(start or None).collect(), seconds)
+
         # Consoles and FUSE mounts make an empty object `FOLDER/`, which obstore lists without its slash.
-        folders = {str(parent) for entry in listed for parent in PurePosixPath(entry["path"]).parents}
-        found = (StoredObject(e["path"], e["size"], e["e_tag"], e["last_modified"].timestamp()) for e in listed)
-        files = (each for each in found if each.key.startswith(start) and (each.size or each.key not in folders))
-        return {each.key.removeprefix(start): each for each in files}
+        folders: set[str] = set()
+        for entry in listed:
+            folders.update(str(parent) for parent in PurePosixPath(entry["path"]).parents)
+
+        objects = {}
+        for entry in listed:
+            stored = StoredObject(entry["path"], entry["size"], entry["e_tag"], entry["last_modified"].timestamp())
+            is_folder_marker = not stored.size and stored.key in folders
+            if stored.key.startswith(start) and not is_folder_marker:
+                objects[stored.key.removeprefix(start)] = stored
+        return objects
 
     def exists(self, name: str) -> bool:
         return bool(self.objects(name))
@@ -117,34 +135,42 @@ class Bucket:
             self.write(name, target.encode())
 
     def upload(self, folder: Path, name: str, last: Sequence[str]) -> None:
-        """Publish a local folder, with the files in `last` last. Raises `FileExistsError` if the name is taken."""
+        """Publish a local folder, and send the files named in `last` at the end.
+
+        Raises `FileExistsError` if the name is taken.
+        """
         claim = self._key(name, temporary.CLAIM)
         self._call(lambda client: client.put(claim, b"", mode="create"))  # only one writer can
-        sent: list[str] = []
+
+        to_remove: list[str] = []
         try:
             if self.objects(name).keys() - {temporary.CLAIM}:
                 raise FileExistsError(errno.EEXIST, "it is no longer empty")
             files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
             for file in sorted(files, key=lambda file: last.index(file) if file in last else -1):
-                sent.append(key := self._key(name, file))
-                self._call(partial(_put, key, folder / file), _seconds_for((folder / file).stat().st_size))
-            sent = []
+                key = self._key(name, file)
+                source = folder / file
+                to_remove.append(key)
+                self._call(partial(_put, key, source), _seconds_for(source.stat().st_size))
+            to_remove.clear()  # the upload is complete, so its files stay
         finally:
-            self._remove([*reversed(sent), claim])
+            self._remove([*reversed(to_remove), claim])
 
     def download(self, stored: StoredObject) -> Path:
-        """Into the cache, unless that has this version of the object already."""
+        """Download an object into the cache, unless this version of it is already there, and return its path."""
         path = make_cache_folder() / "objects" / _hash((self._scheme, self._bucket, stored))
-        if not path.exists():
-            with atomic.beside(path) as unfinished:
-                with unfinished.open("wb") as file:
-                    file.writelines(self._pieces(stored))
-                os.utime(unfinished, (stored.written, stored.written))
-                atomic.move(unfinished, path)
+        if path.exists():
+            return path
+
+        with atomic.beside(path) as unfinished:
+            with unfinished.open("wb") as file:
+                file.writelines(self._pieces(stored))
+            os.utime(unfinished, (stored.written, stored.written))
+            atomic.move(unfinished, path)
         return path
 
     def snapshot(self, objects: Mapping[str, StoredObject]) -> Path:
-        """A local folder with these objects. Its files never change."""
+        """Return a local folder that holds these objects. Its files never change."""
         folder = self.local_place(_hash(sorted(objects.items())))
         for name, stored in objects.items():
             downloaded = self.download(stored)
@@ -157,7 +183,7 @@ class Bucket:
         return cache_folder() / "buckets" / version / self._scheme / self._bucket / self._prefix
 
     def _pieces(self, stored: StoredObject) -> Iterator[Any]:
-        """Each has a deadline of its own, so that a stalled download of a large file is not waited for."""
+        """Yield an object in pieces. Each has its own deadline, so a stalled download of a large file fails soon."""
         options = {"if_match": stored.version} if stored.version else None
         pieces = self._call(lambda client: client.get(stored.key, options=options).stream(_PIECE_BYTES))
         while (piece := self._call(lambda _: next(pieces, None))) is not None:
@@ -167,15 +193,21 @@ class Bucket:
         return "/".join(filter(None, [self._prefix, *names]))
 
     def _remove(self, keys: Sequence[str]) -> None:
-        """In this order, as far as the bucket allows."""
+        """Delete the objects in this order. At the first failure, stop without an error."""
+
+        def delete_all(client: Any) -> None:
+            for key in keys:
+                client.delete(key)
+
         with contextlib.suppress(OSError):
-            self._call(lambda client: [client.delete(key) for key in keys])
+            self._call(delete_all)
 
     def _call(self, action: Callable[[Any], T], seconds: float | None = None) -> T:
         from obstore import exceptions
 
         try:
-            self._client = self._client or self._connect()
+            if not self._client:
+                self._client = self._connect()
             return within(seconds or ANSWER_SECONDS, partial(action, self._client))
         except exceptions.AlreadyExistsError:
             raise FileExistsError(errno.EEXIST, "another upload to it is running, or was interrupted") from None
@@ -194,11 +226,14 @@ class Bucket:
             return f"no credentials were found. {_CREDENTIALS[self._scheme]}"
         if re.search(r"\b(40[13]|301) [A-Z]|incorrectly configured region", text):
             return f"the credentials were refused, or are for another region. {_CREDENTIALS[self._scheme]}"
-        return f"{' '.join(text.split())[:300].rstrip('.')}. Check the network and the endpoint"
+
+        summary = " ".join(text.split())[:300].rstrip(".")
+        return f"{summary}. Check the network and the endpoint"
 
 
 def _put(key: str, path: Path, client: Any) -> None:
-    client.put(key, path, chunk_size=max(5 << 20, path.stat().st_size // _MOST_PARTS + 1))
+    chunk_size = max(5 << 20, path.stat().st_size // _MOST_PARTS + 1)
+    client.put(key, path, chunk_size=chunk_size)
 
 
 def _seconds_for(size: int) -> float:

@@ -16,7 +16,8 @@ def no_more_open_than(sources: Iterable[Path], folder: Path) -> Iterator[None]:
     The folder is closed first, so that nobody can open a file while it is being written.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    group, denied = folder.stat().st_gid, 0
+    group = folder.stat().st_gid
+    denied = 0
     for source in sources:
         with contextlib.suppress(FileNotFoundError):
             denied |= _denied(source.stat(), group)
@@ -28,10 +29,14 @@ def no_more_open_than(sources: Iterable[Path], folder: Path) -> Iterator[None]:
 
 
 def _denied(source: os.stat_result, group: int) -> int:
-    """The permission bits that a copy must not have, if it belongs to `group`."""
-    is_folder = stat.S_ISDIR(source.st_mode)
-    open_to_others = source.st_mode & (stat.S_IXOTH if is_folder else stat.S_IROTH)
-    open_to_group = source.st_mode & (stat.S_IXGRP if is_folder else stat.S_IRGRP)
+    """Return the permission bits that a copy must not have, if it belongs to `group`."""
+    if stat.S_ISDIR(source.st_mode):
+        open_to_others = source.st_mode & stat.S_IXOTH
+        open_to_group = source.st_mode & stat.S_IXGRP
+    else:
+        open_to_others = source.st_mode & stat.S_IROTH
+        open_to_group = source.st_mode & stat.S_IRGRP
+
     if open_to_others:
         return 0
     if open_to_group and source.st_gid == group:

@@ -16,7 +16,7 @@ LATEST = "latest"
 
 
 class Store(Protocol):
-    """A reader never takes a folder for complete before it is, and publishing never replaces one."""
+    """A place for published folders. No folder looks complete before it is, and publishing never replaces one."""
 
     def exists(self, name: str) -> bool: ...
     def read(self, name: str) -> bytes | None: ...
@@ -25,7 +25,7 @@ class Store(Protocol):
         """Replace a small file, all at once."""
 
     def link(self, name: str, target: str | None) -> None:
-        """Make `name` stand for the folder `target`, or with None remove it."""
+        """Make `name` stand for the folder `target`, or remove the link if `target` is None."""
 
 
 @dataclass(frozen=True)
@@ -36,26 +36,30 @@ class LocalStore:
         return os.path.lexists(self.root / name)
 
     def read(self, name: str) -> bytes | None:
-        return (self.root / name).read_bytes() if (self.root / name).is_file() else None
+        path = self.root / name
+        if not path.is_file():
+            return None
+        return path.read_bytes()
 
     def write(self, name: str, content: bytes) -> None:
         atomic.write(self.root / name, content)
 
     @contextlib.contextmanager
     def publish(self, name: str, last: Sequence[str]) -> Iterator[Path]:
-        """Give an empty folder to fill, and then publish it. One that is left empty is discarded.
+        """Yield an empty folder to fill, and then publish it. One that is left empty is discarded.
 
         Where the files cannot appear all at once, those named in `last` come last, in that order. An empty folder that
         is already there is kept: it may be a mount point, or have its own owner and mode.
         Raises `FileExistsError` if another writer has published that name first.
         """
         destination = self.root / name
-        exists = destination.is_dir()
-        with temporary.hidden_folder(destination if exists else self.root) as stage:
+        stage_parent = destination if destination.is_dir() else self.root
+        with temporary.hidden_folder(stage_parent) as stage:
             stage.mkdir(parents=True)
             yield stage
             if not any(stage.iterdir()):
                 return
+
             with atomic.unless_unsupported():
                 if not destination.exists():
                     stage.rename(destination)  # which fails if another writer has filled it since
@@ -70,28 +74,33 @@ class LocalStore:
 
 
 def is_empty(folder: Path) -> bool:
-    """Apart from unfinished work of ours, and from what a new file system comes with."""
+    """Whether the folder is empty, apart from our unfinished work and the `lost+found` of a new file system."""
     return all(path.name.startswith(temporary.PREFIX) or path.name == "lost+found" for path in folder.iterdir())
 
 
 def _move_files(stage: Path, destination: Path, last: Sequence[str]) -> None:
     destination.mkdir(exist_ok=True)
+    claim = destination / temporary.CLAIM
     try:
-        (claim := destination / temporary.CLAIM).mkdir()  # only one writer can
+        claim.mkdir()  # only one writer can
     except FileExistsError:
         reason = f"it is no longer empty. If no other process is writing to it, remove {temporary.CLAIM} from it"
         raise FileExistsError(errno.EEXIST, reason) from None
+
     try:
         if not is_empty(destination):
             raise FileExistsError(errno.EEXIST, "it is no longer empty")
         files = [path.relative_to(stage) for path in stage.rglob("*") if path.is_file()]
+        files.sort(key=lambda file: last.index(str(file)) if str(file) in last else -1)
+
         with contextlib.ExitStack() as undo:
-            for file in sorted(files, key=lambda file: last.index(str(file)) if str(file) in last else -1):
-                if not (destination / file).parent.exists():
+            for file in files:
+                target = destination / file
+                if not target.parent.exists():
                     undo.callback(shutil.rmtree, destination / file.parts[0], ignore_errors=True)
-                    (destination / file).parent.mkdir(parents=True)
-                undo.callback((destination / file).unlink, missing_ok=True)
-                atomic.move(stage / file, destination / file)
+                    target.parent.mkdir(parents=True)
+                undo.callback(target.unlink, missing_ok=True)
+                atomic.move(stage / file, target)
             undo.pop_all()
     finally:
         claim.rmdir()
