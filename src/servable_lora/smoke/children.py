@@ -28,7 +28,7 @@ _LOCAL_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_D
 
 
 def watched(command: Sequence[str]) -> list[str]:
-    """A command that runs this one, and ends it if we are killed. Start it in a new session."""
+    """Return a command that runs `command`, and ends it if this process is killed. Start it in a new session."""
     return [sys.executable, "-I", "-S", str(SCRIPTS / "watchdog.py"), str(os.getpid()), *command]
 
 
@@ -36,7 +36,9 @@ class Child:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         environment = {name: value for name, value in os.environ.items() if not _TRAINER_VARIABLES.fullmatch(name)}
         if command[0] != sys.executable:
-            environment = {name: environment[name] for name in environment.keys() - {"PYTHONPATH", "PYTHONHOME"}}
+            environment.pop("PYTHONPATH", None)
+            environment.pop("PYTHONHOME", None)
+
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `stop` closes it
         self.process = subprocess.Popen(
             watched(command),
@@ -48,9 +50,10 @@ class Child:
         )
 
     def failure(self, engine: Engine, what: str) -> NotRunError:
-        """`what` went wrong, for the reason that the child's output gives."""
+        """Return an error that says `what` went wrong, with the reason that the child's output gives."""
         self._log.seek(0)
-        return explain_failure(engine.known_errors, what, self._log.read().decode(errors="replace"))
+        output = self._log.read().decode(errors="replace")
+        return explain_failure(engine.known_errors, what, output)
 
     def stop(self) -> None:
         try:
@@ -75,12 +78,14 @@ def run_script(
 ) -> Any:
     """Give a script its request, and wait for its reply."""
     with tempfile.TemporaryDirectory() as folder:
-        question, answer = Path(folder, "request.json"), Path(folder, "reply.json")
-        question.write_text(json.dumps(request))
-        child = Child([python, str(script), str(question), str(answer)], variables)
+        request_file = Path(folder, "request.json")
+        reply_file = Path(folder, "reply.json")
+        request_file.write_text(json.dumps(request))
+
+        child = Child([python, str(script), str(request_file), str(reply_file)], variables)
         try:
             child.process.wait(timeout)
-            return json.loads(answer.read_text())
+            return json.loads(reply_file.read_text())
         except subprocess.TimeoutExpired:
             raise NotRunError(f"{what} took more than {timeout:.3g} s.", "Set a longer timeout.") from None
         except (OSError, ValueError):
@@ -91,11 +96,15 @@ def run_script(
 
 @cache
 def find_installation(python: str, key: str = "vllm") -> Installation:
-    """Without importing the engine, which takes many seconds."""
+    """Return the interpreter's installation of an engine. It does not import the engine, which takes many seconds."""
     engine = newest(key)
-    found = run_script(engine, python, SCRIPTS / "host.py", "packages", 60, "Asking the interpreter for its packages")
-    if name := next((name for name in engine.distributions if name in found), None):
-        return Installation(python, name, found[name], key == "sglang" and "+cpu" in found.get("torch", ""))
+    what = "Asking the interpreter for its packages"
+    versions = run_script(engine, python, SCRIPTS / "host.py", "packages", 60, what)
+    for name in engine.distributions:
+        if name in versions:
+            lacks_gpu_torch = key == "sglang" and "+cpu" in versions.get("torch", "")
+            return Installation(python, name, versions[name], lacks_gpu_torch)
+
     which = "The Python that runs servable-lora" if python == sys.executable else "The given Python"
     argument = "python" if key == "vllm" else f"{key}_python"
     raise NotRunError(

@@ -30,10 +30,11 @@ class Gpu(NamedTuple):
 
 
 def find() -> list[Gpu]:
-    """From `nvidia-smi`, which unlike CUDA takes no memory on them."""
+    """Return the machine's GPUs. It asks `nvidia-smi`, which unlike CUDA takes no memory on them."""
     command = ["nvidia-smi", f"--query-gpu={QUERY}", "--format=csv,noheader,nounits"]
     try:
-        return parse(subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+        return parse(done.stdout)
     except (OSError, subprocess.SubprocessError):
         return []
 
@@ -41,17 +42,31 @@ def find() -> list[Gpu]:
 def parse(table: str) -> list[Gpu]:
     gpus = []
     for row in csv.reader(table.splitlines(), skipinitialspace=True):
-        if len(row) == len(QUERY.split(",")) and row[0].isdecimal():
-            total, free = (int(mib) << 20 if mib.isdecimal() else 0 for mib in row[3:5])  # "[N/A]" under MIG
-            major, _, minor = row[5].partition(".")
-            capability = (int(major), int(minor)) if minor.isdecimal() else (0, 0)
-            gpus.append(Gpu(int(row[0]), row[1], row[2], total, free, capability, row[6]))
+        if len(row) != len(QUERY.split(",")) or not row[0].isdecimal():
+            continue
+        number, uuid, name, total, free, capability, driver = row
+        gpus.append(Gpu(int(number), uuid, name, _bytes(total), _bytes(free), _capability(capability), driver))
     return gpus
 
 
+def _bytes(mebibytes: str) -> int:
+    if not mebibytes.isdecimal():  # "[N/A]" under MIG
+        return 0
+    return int(mebibytes) << 20
+
+
+def _capability(text: str) -> tuple[int, int]:
+    major, _, minor = text.partition(".")
+    if not minor.isdecimal():
+        return 0, 0
+    return int(major), int(minor)
+
+
 def visible(gpus: Sequence[Gpu]) -> list[Gpu]:
-    if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
         return list(gpus)
+
     names = [name.strip() for name in setting.split(",") if name.strip()]
     return [gpu for gpu in gpus if str(gpu.number) in names or gpu.uuid.startswith(tuple(names))]
 
@@ -67,7 +82,7 @@ def choose(
     share: float | None = None,
     only_idle: bool = False,
 ) -> GpuChoice:
-    """The fewest GPUs that hold `weights` bytes, and no more of each than that takes.
+    """Choose the fewest GPUs that hold `weights` bytes, and the smallest share of their memory that is enough.
 
     Each also needs the `lora` bytes, of which tensor parallelism splits only the smaller part. `heads` are the numbers
     of attention heads and of key-value heads, which must be split evenly.
@@ -75,25 +90,61 @@ def choose(
     While training runs, its peak is still to come, so only GPUs that are idle, or that the user has `named`, will do.
     """
     if named is None:
-        allowed = [gpu for gpu in visible(gpus) if not only_idle or gpu.total - gpu.free < GIB]
+        allowed = visible(gpus)
+        if only_idle:
+            allowed = [gpu for gpu in allowed if gpu.total - gpu.free < GIB]
     else:
         allowed = [gpu for gpu in gpus if gpu.number in named]
-    allowed = sorted((gpu for gpu in allowed if gpu.total), key=lambda gpu: -gpu.free)
-    even = [number for number in range(1, len(named or range(8)) + 1) if _splits(heads, number)]
-    for number in [count] if count else even[-1:] if named else [number for number in even if number in (1, 2, 4, 8)]:
-        if len(chosen := allowed[:number]) < number:
+    allowed = [gpu for gpu in allowed if gpu.total]
+    allowed.sort(key=lambda gpu: -gpu.free)
+
+    for gpu_count in _counts_to_try(heads, count, named):
+        chosen = allowed[:gpu_count]
+        if len(chosen) < gpu_count:
             continue
-        wanted = share or (1.1 * weights / number + lora + OVERHEAD) / min(gpu.total for gpu in chosen)
-        if all(wanted * gpu.total <= gpu.free - (0 if share else MARGIN) for gpu in chosen):
-            return GpuChoice(tuple(sorted(gpu.number for gpu in chosen)), round(wanted, 3))
-    free = ", ".join(f"{gpu.free / GIB:.0f}" for gpu in allowed)
-    raise NoRoomError(
-        f"The model needs about {(1.1 * weights + lora + OVERHEAD) / GIB:.0f} GiB, and "
-        + (f"the available GPUs have {free} GiB free." if allowed else "no GPU is free."),
+
+        if share:
+            wanted = share
+            margin = 0
+        else:
+            bytes_per_gpu = 1.1 * weights / gpu_count + lora + OVERHEAD
+            wanted = bytes_per_gpu / min(gpu.total for gpu in chosen)
+            margin = MARGIN
+        if all(wanted * gpu.total <= gpu.free - margin for gpu in chosen):
+            numbers = sorted(gpu.number for gpu in chosen)
+            return GpuChoice(tuple(numbers), round(wanted, 3))
+
+    raise _no_room(1.1 * weights + lora + OVERHEAD, allowed)
+
+
+def _counts_to_try(heads: Sequence[int], count: int | None, named: Sequence[int] | None) -> list[int]:
+    """Return the numbers of GPUs to try, in order. Of `named` GPUs, as many are used as the heads allow."""
+    if count:
+        return [count]
+    if named:
+        possible = [gpu_count for gpu_count in range(1, len(named) + 1) if _splits(heads, gpu_count)]
+        return possible[-1:]
+    return [gpu_count for gpu_count in (1, 2, 4, 8) if _splits(heads, gpu_count)]
+
+
+def _no_room(needed: float, allowed: Sequence[Gpu]) -> NoRoomError:
+    if allowed:
+        free = ", ".join(f"{gpu.free / GIB:.0f}" for gpu in allowed)
+        available = f"the available GPUs have {free} GiB free"
+    else:
+        available = "no GPU is free"
+    return NoRoomError(
+        f"The model needs about {needed / GIB:.0f} GiB, and {available}.",
         "Free a GPU, name some with --devices, or use --smoke loader, which needs none.",
     )
 
 
-def _splits(heads: Sequence[int], number: int) -> bool:
-    """Where there are fewer key-value heads than GPUs, they are copied."""
-    return all(count % number == 0 or (place > 0 and number % count == 0) for place, count in enumerate(heads))
+def _splits(heads: Sequence[int], gpu_count: int) -> bool:
+    """Whether the heads split evenly over the GPUs. If there are fewer key-value heads than GPUs, they are copied."""
+    for position, head_count in enumerate(heads):
+        if head_count % gpu_count == 0:
+            continue
+        is_key_value = position > 0
+        if not is_key_value or gpu_count % head_count != 0:
+            return False
+    return True

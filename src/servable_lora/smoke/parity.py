@@ -17,20 +17,24 @@ PROBE_TOKENS = 128
 
 SLOPE_TOLERANCE = 0.1
 CLEAR_SIGNAL = 10  # times the floor
-FLOAT32_FLOOR, HALF_FLOOR = 0.01, 0.25  # two sides that differ by more do not share a base
+FLOAT32_FLOOR = 0.01  # two sides that differ by more do not share a base
+HALF_FLOOR = 0.25  # the same limit for 16-bit types
 EXACT_FLOOR = 1e-3  # only float32 on both sides comes this close
 USUAL_FLOOR = 0.15  # above this, not even an amplified adapter gives a clear signal
 POOLED_UNITS = 3
 
 
 def beginnings(token_ids: Sequence[int]) -> list[int]:
-    """A model that pools gives one answer for a text, so it is asked about the probe's beginnings of these lengths."""
+    """Return the lengths of the probe's prefixes to ask about. A model that pools gives only one answer for a text."""
     return list(range(min(len(token_ids), 64), 0, -4))
 
 
 def unit(probe: Probe) -> float:
-    """What stands for one nat in the limits. Scores and vectors have no scale of their own."""
-    return 1.0 if probe.task == "generate" else distance(probe.base, [0.0]) / POOLED_UNITS or 1.0
+    """Return the amount that counts as one nat in the limits. Scores and vectors have no scale of their own."""
+    if probe.task == "generate":
+        return 1.0
+    scale = distance(probe.base, [0.0]) / POOLED_UNITS
+    return scale or 1.0
 
 
 def distance(a: Sequence[float], b: Sequence[float]) -> float:
@@ -40,10 +44,25 @@ def distance(a: Sequence[float], b: Sequence[float]) -> float:
 def measure(
     reference: tuple[Sequence[float], Sequence[float]], served: tuple[Sequence[float], Sequence[float]], gain: float
 ) -> Parity:
-    """Each side is its base model's log-probabilities, and then those with the adapter."""
-    want, got = (np.subtract(adapted, base) for base, adapted in (reference, served))
-    slope = float(got @ want / (want @ want)) if want.any() else 0.0
-    return Parity(slope, distance(list(got), list(want)), distance(reference[0], served[0]), distance(*reference), gain)
+    """Compare the adapter's effect on the two sides.
+
+    Each side is a pair: its base model's log-probabilities, and then those with the adapter.
+    """
+    reference_base, reference_adapted = reference
+    served_base, served_adapted = served
+    want = np.subtract(reference_adapted, reference_base)
+    got = np.subtract(served_adapted, served_base)
+
+    slope = 0.0
+    if want.any():
+        slope = float(got @ want / (want @ want))
+    return Parity(
+        slope=slope,
+        residual=distance(list(got), list(want)),
+        floor=distance(reference_base, served_base),
+        signal=distance(reference_base, reference_adapted),
+        gain=gain,
+    )
 
 
 def is_clear(parity: Parity) -> bool:
@@ -52,4 +71,5 @@ def is_clear(parity: Parity) -> bool:
 
 
 def agrees(parity: Parity) -> bool:
-    return abs(parity.slope - 1) <= SLOPE_TOLERANCE and parity.residual <= 2 * parity.floor + 0.05 * parity.signal
+    residual_limit = 2 * parity.floor + 0.05 * parity.signal
+    return abs(parity.slope - 1) <= SLOPE_TOLERANCE and parity.residual <= residual_limit

@@ -1,6 +1,7 @@
-"""The trained model's output where the callback recorded none: from transformers and PEFT, on the CPU."""
+"""Compute the trained model's output with transformers and PEFT on the CPU, where the callback recorded none."""
 
 import importlib.util
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -19,11 +20,12 @@ from servable_lora.smoke.parity import beginnings
 def compute(
     checks: Sequence[Check], token_ids: list[int], timeout: float, trust_remote_code: bool
 ) -> list[Probe | str]:
-    """For adapters that share a base and a task, each one's probe, or why there is none."""
+    """Return each adapter's probe, or the reason why it has none. The adapters must share a base and a task."""
     base = checks[0].base
     assert base is not None
     folder = local_folder(base.id, base.revision)
     room = _free_memory() / 1.3
+
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
         return ["this Python lacks torch, transformers or PEFT"] * len(checks)
     if folder is None or not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
@@ -31,7 +33,8 @@ def compute(
     if 2 * base.parameters > room:
         return ["the base model does not fit in this machine's free memory"] * len(checks)
 
-    if (task := checks[0].task).kind == "embed" and task.pooling is None:
+    task = checks[0].task
+    if task.kind == "embed" and task.pooling is None:
         return ["no file shows how training pooled the tokens"] * len(checks)
 
     paths = [str(check.folder.absolute()) for check in checks]
@@ -43,10 +46,11 @@ def compute(
         "adapters": paths,
         "task": task.kind,
         "lengths": beginnings(token_ids),
-        "pooling": task.pooling and task.pooling.type,
+        "pooling": task.pooling.type if task.pooling else None,
     }
+    engine = checks[0].target
+    script = SCRIPTS / "probe.py"
     try:
-        engine, script = checks[0].target, SCRIPTS / "probe.py"
         replies = run_script(engine, sys.executable, script, request, timeout, "Running the base model")
     except NotRunError as error:
         return [error.detail.rstrip(".")] * len(checks)
@@ -56,17 +60,36 @@ def compute(
 def _decode(reply: object, path: str) -> Probe | str:
     if isinstance(reply, str):
         return reply.replace(path, Path(path).name).rstrip(".")
+
     probe = msgspec.convert(reply, Probe)
-    return probe if probe.is_finite else "the model gives NaN in transformers"
+    if not probe.is_finite:
+        return "the model gives NaN in transformers"
+    return probe
 
 
 def _free_memory() -> float:
-    """In bytes, within a container's limit. Unknown counts as plenty."""
-    amounts = [float("inf")]
-    meminfo, cgroup = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
-    if meminfo.exists() and (available := re.search(r"MemAvailable: +(\d+)", meminfo.read_text())):
-        amounts.append(1024 * int(available[1]))
-    if (cgroup / "memory.max").exists() and (limit := (cgroup / "memory.max").read_text().strip()).isdigit():
-        used = re.search(r"^anon (\d+)", (cgroup / "memory.stat").read_text(), re.MULTILINE)
-        amounts.append(int(limit) - (int(used[1]) if used else 0))
-    return min(amounts)
+    """Return the free memory in bytes, within a container's limit. It is infinite if it cannot be found out."""
+    return min(_free_on_machine(), _free_in_container())
+
+
+def _free_on_machine() -> float:
+    meminfo = Path("/proc/meminfo")
+    if not meminfo.exists():
+        return math.inf
+    available = re.search(r"MemAvailable: +(\d+)", meminfo.read_text())
+    if not available:
+        return math.inf
+    return 1024 * int(available[1])
+
+
+def _free_in_container() -> float:
+    cgroup = Path("/sys/fs/cgroup")
+    if not (cgroup / "memory.max").exists():
+        return math.inf
+    limit = (cgroup / "memory.max").read_text().strip()
+    if not limit.isdigit():
+        return math.inf
+
+    anonymous = re.search(r"^anon (\d+)", (cgroup / "memory.stat").read_text(), re.MULTILINE)
+    used = int(anonymous[1]) if anonymous else 0
+    return int(limit) - used

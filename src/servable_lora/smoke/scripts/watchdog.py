@@ -18,7 +18,10 @@ def main(parent: str, *command: str) -> int:
     while os.getppid() == int(parent):
         with contextlib.suppress(subprocess.TimeoutExpired):
             status = process.wait(0.2)
-            return status if status >= 0 else 128 - status  # as a shell reports a signal
+            if status < 0:
+                return 128 - status  # as a shell reports a signal
+            return status
+
     os.killpg(0, signal.SIGTERM)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(10)
