@@ -23,12 +23,15 @@ def has_entry(config: "Any") -> bool:
 
 
 def wrap_run_exp(tuner: "Any") -> None:
-    """`train`"""
-    original, read_args = tuner.run_exp, tuner.read_args
+    """Handle the entry in the `train` command."""
+    original = tuner.run_exp
+    read_args = tuner.read_args
 
     def run_exp(args: "Any" = None, callbacks: "Any" = None) -> "Any":
-        if not has_entry(config := read_args(args)):
+        config = read_args(args)
+        if not has_entry(config):
             return original(args, callbacks)
+
         from servable_lora.training.integrations.llamafactory import run_with_entry
 
         return run_with_entry(original, config, callbacks, from_command_line=args is None)
@@ -37,29 +40,39 @@ def wrap_run_exp(tuner: "Any") -> None:
 
 
 def wrap_get_infer_args(parser: "Any") -> None:
-    """`export`, `chat` and `api`, which have no use for the entry."""
-    original, read_args = parser.get_infer_args, parser.read_args
+    """Drop the entry in the `export`, `chat` and `api` commands, which have no use for it."""
+    original = parser.get_infer_args
+    read_args = parser.read_args
 
     def get_infer_args(args: "Any" = None) -> "Any":
-        if not has_entry(config := read_args(args)):
+        config = read_args(args)
+        if not has_entry(config):
             return original(args)
+
         from servable_lora.training.integrations.llamafactory import take_entry
 
-        return original(take_entry(config)[1])
+        _, without_entry = take_entry(config)
+        return original(without_entry)
 
     parser.get_infer_args = get_infer_args
 
 
 def wrap_get_args(parser: "Any") -> None:
-    """Every command under USE_V1=1. It reads and parses its config in one function."""
-    original, loader = parser.get_args, parser.OmegaConf
+    """Handle the entry in every command under USE_V1=1, where one function both reads and parses the config."""
+    original = parser.get_args
+    loader = parser.OmegaConf
 
     def get_args(args: "Any" = None) -> "Any":
-        config = sys.argv[1:] if args is None else args
-        if args is None and config and config[0].endswith((".yaml", ".yml")):
-            config = loader.to_container(loader.merge(loader.load(config[0]), loader.from_cli(config[1:])))
+        config = args
+        if args is None:
+            config = sys.argv[1:]
+            if config and config[0].endswith((".yaml", ".yml")):
+                from_file = loader.load(config[0])
+                overrides = loader.from_cli(config[1:])
+                config = loader.to_container(loader.merge(from_file, overrides))
         if not has_entry(config):
             return original(args)
+
         from servable_lora.training.integrations.llamafactory_v1 import parse_with_entry
 
         return parse_with_entry(original, config)
@@ -68,12 +81,13 @@ def wrap_get_args(parser: "Any") -> None:
 
 
 def wrap_fit(module: "Any") -> None:
-    """Training under USE_V1=1."""
+    """Apply the entry to training under USE_V1=1."""
     original = module.BaseTrainer.fit
 
     def fit(trainer: "Any") -> "Any":
         if getattr(trainer.args, "servable_lora", None) is None:
             return original(trainer)
+
         from servable_lora.training.integrations.llamafactory_v1 import fit_with_entry
 
         return fit_with_entry(original, trainer)
@@ -93,10 +107,10 @@ class TunerFinder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name not in WRAPPERS:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        spec = self._find_with_other_finders(name, path, target)
         if spec is None:
             return None
+
         loader: Any = spec.loader
         execute = loader.exec_module
 
@@ -110,6 +124,15 @@ class TunerFinder:
 
         loader.exec_module = execute_and_wrap
         return spec
+
+    def _find_with_other_finders(self, name: str, path: "Any", target: "Any") -> "ModuleSpec | None":
+        for finder in sys.meta_path:
+            if finder is self or not hasattr(finder, "find_spec"):
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec:
+                return spec
+        return None
 
 
 if os.environ.get("SERVABLE_LORA_HOOK") != "0":

@@ -4,11 +4,13 @@ import sys
 
 
 def main() -> None:
-    """The `servable-lora` command. Most of a short run is imports, in which the collector finds nothing to free."""
-    gc.set_threshold(200_000)
-    for sign in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
-        if signal.getsignal(sign) != signal.SIG_IGN:  # as under nohup
-            signal.signal(sign, lambda number, _frame: sys.exit(128 + number))  # unwind, to leave nothing half done
+    """Run the `servable-lora` command."""
+    gc.set_threshold(200_000)  # most of a short run is imports, in which the garbage collector finds nothing to free
+
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(number) != signal.SIG_IGN:  # an ignored signal stays ignored, as under nohup
+            signal.signal(number, _exit_on_signal)
+
     try:
         from servable_lora.cli import app
 
@@ -16,7 +18,12 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
-        gc.freeze()  # nor does it on the way out
+        gc.freeze()  # the garbage collector would find nothing to free at exit either
+
+
+def _exit_on_signal(number: int, _frame: object) -> None:
+    """Exit by unwinding the stack, so that nothing is left half done."""
+    sys.exit(128 + number)
 
 
 if __name__ == "__main__":

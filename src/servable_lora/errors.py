@@ -30,11 +30,12 @@ class ExplainedError(Exception):
 
     def __init__(self, detail: str, remedy: str) -> None:
         super().__init__(detail)
-        self.detail, self.remedy = detail, remedy
+        self.detail = detail
+        self.remedy = remedy
 
 
 class RefusalError(ExplainedError):
-    """A repair would have been a guess."""
+    """A repair was refused, because it would have been a guess."""
 
 
 class NotRunError(ExplainedError):
@@ -56,4 +57,4 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         self.from_api = from_api
-        """Whether the reply has the form of the engine's own errors. A proxy's usually has not."""
+        """Whether the reply has the form of the engine's own errors. A proxy's reply usually does not."""

@@ -7,50 +7,75 @@ from collections.abc import Iterable, Sequence
 
 
 def some(names: Sequence[str], limit: int = 3) -> str:
-    """The first few of `names`: `a, b, c, +5 more`."""
-    rest = [f"+{len(names) - limit} more"] if len(names) > limit else []
-    return ", ".join([*names[:limit], *rest])
+    """Return the first few of `names`, as in `a, b, c, +5 more`."""
+    shown = list(names[:limit])
+    if len(names) > limit:
+        shown.append(f"+{len(names) - limit} more")
+    return ", ".join(shown)
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+    if number == 1:
+        return f"{number} {noun}"
+    return f"{number} {noun}s"
 
 
 def common_start(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071 - these are no paths
+    return os.path.commonprefix([one, other])  # noqa: RUF071 - these are not paths
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:
     import difflib  # few calls need it
 
-    return "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(word, choices, n=1))
+    matches = difflib.get_close_matches(word, choices, n=1)
+    if not matches:
+        return ""
+    return f"Did you mean {matches[0]!r}? "
 
 
 def choices_hint(word: str, choices: Sequence[str]) -> str:
-    """A sentence or two that lead from a mistyped word to the right one."""
+    """Return a sentence or two that lead from a mistyped word to the right one."""
     return f"{did_you_mean(word, choices)}The choices are {', '.join(choices)}."
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a file cannot act on a terminal or forge a line of a log."""
-    return "".join(
-        c if c.isprintable() or unicodedata.category(c) == "Zs" else c.encode("unicode_escape").decode() for c in text
-    )
+    pieces = []
+    for character in text:
+        if character.isprintable() or unicodedata.category(character) == "Zs":
+            pieces.append(character)
+        else:
+            pieces.append(character.encode("unicode_escape").decode())
+    return "".join(pieces)
 
 
 def as_argument(path: object) -> str:
-    """A path that no command takes for a flag."""
-    return f"./{path}" if str(path).startswith("-") else str(path)
+    """Return the path in a form that no command mistakes for a flag."""
+    if str(path).startswith("-"):
+        return f"./{path}"
+    return str(path)
 
 
 def shell_command(argv: Iterable[str], *, only_ascii: bool = False) -> str:
-    """One printable line that a shell reads back as `argv`. What cannot be printed is written as bash's `$'...'`."""
+    """Return one printable line that a shell reads back as `argv`.
 
-    def quoted(word: str) -> str:
-        if printable(word) == word and (word.isascii() or not only_ascii):
-            return shlex.quote(word)
-        return "$'{}'".format(
-            "".join(chr(b) if 32 <= b < 127 and b not in b"'\\!" else f"\\x{b:02x}" for b in os.fsencode(word))
-        )
+    A word that cannot be printed is written as bash's `$'...'`.
+    """
+    words = []
+    for word in argv:
+        is_printable = printable(word) == word
+        if is_printable and (word.isascii() or not only_ascii):
+            words.append(shlex.quote(word))
+        else:
+            words.append(_quote_with_escapes(word))
+    return " ".join(words)
 
-    return " ".join(map(quoted, argv))
+
+def _quote_with_escapes(word: str) -> str:
+    escaped = ""
+    for byte in os.fsencode(word):
+        if 32 <= byte < 127 and byte not in b"'\\!":
+            escaped += chr(byte)
+        else:
+            escaped += f"\\x{byte:02x}"
+    return f"$'{escaped}'"
