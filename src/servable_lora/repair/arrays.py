@@ -1,4 +1,4 @@
-"""Tensors as numpy arrays, and writing them."""
+"""Read tensors as numpy arrays, and write them as safetensors files."""
 
 import hashlib
 import json
@@ -25,8 +25,17 @@ Array = NDArray[Any]
 _TYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "BOOL": np.dtype(bool),
-    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
+    "I8": np.dtype("<i1"),
+    "I16": np.dtype("<i2"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+    "U8": np.dtype("<u1"),
+    "U16": np.dtype("<u2"),
+    "U32": np.dtype("<u4"),
+    "U64": np.dtype("<u8"),
 }
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
@@ -45,8 +54,9 @@ def read(entry: StoredTensor) -> Array:
         raise unreadable(entry.path, error) from error
     if len(stored) < entry.end - entry.start:
         raise ReadError(f"{entry.path.name} is truncated")
+
     if entry.strides:
-        strides = [n * dtype.itemsize for n in entry.strides]
+        strides = [stride * dtype.itemsize for stride in entry.strides]
         return np.ndarray(entry.shape, dtype, stored, strides=strides).copy()
     return stored.view(dtype).reshape(entry.shape)
 
@@ -56,8 +66,10 @@ def as_float(array: Array) -> Array:
 
 
 def same(saved: Array, original: Array) -> bool:
-    """Whether `saved` is `original`, cast to its type."""
-    return saved.shape == original.shape and saved.tobytes() == original.astype(saved.dtype, copy=False).tobytes()
+    """Whether `saved` equals `original` after `original` is cast to the type of `saved`."""
+    if saved.shape != original.shape:
+        return False
+    return saved.tobytes() == original.astype(saved.dtype, copy=False).tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +92,15 @@ class LazyArray:
 
     @cached_property
     def summary(self) -> Tensor:
-        """What the rules know of it."""
-        name, largest = _NAMES[self.dtype], self.known_max_abs
+        """Return what the rules know of this tensor: its type, shape and largest magnitude."""
+        name = _NAMES[self.dtype]
+        largest = self.known_max_abs
         if largest is None and name in FLOAT_BYTES:
             largest = max_abs((block.tobytes() for block in self._blocks()), name)
         return Tensor(name, self.shape, largest)
 
     def equals(self, original: "LazyArray") -> bool:
-        """As `same`, in bounded memory."""
+        """Compare the tensors as `same` does, but block by block, so that memory use is bounded."""
         return self.shape == original.shape and all(map(same, self._blocks(), original._blocks()))
 
     def _blocks(self) -> Iterator[Array]:
@@ -110,17 +123,24 @@ def write_and_hash(path: Path, tensors: Mapping[str, LazyArray]) -> Digest:
 
 
 def write(path: Path, tensors: Mapping[str, LazyArray], also: Callable[[memoryview], None] = lambda _: None) -> None:
-    """A safetensors file, one tensor at a time. The library's own writer needs them all in memory."""
+    """Write a safetensors file one tensor at a time, and pass all of its bytes to `also`.
+
+    The library's own writer needs all of the tensors in memory.
+    """
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    start = 0
     for name in names:
-        dtype, shape = tensors[name].dtype, tensors[name].shape
-        start, end = end, end + dtype.itemsize * math.prod(shape)
-        header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+        tensor = tensors[name]
+        end = start + tensor.dtype.itemsize * math.prod(tensor.shape)
+        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        start = end
+
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    also(lead := memoryview(len(text).to_bytes(8, "little") + text))
+    lead = memoryview(len(text).to_bytes(8, "little") + text)
+    also(lead)
+
     with path.open("wb") as file:
         file.write(lead)
         for name in names:

@@ -1,6 +1,6 @@
-"""The base model's own tensors, and removing from an adapter what has no effect."""
+"""Find the base model's own tensors, and remove the parts of an adapter that have no effect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from servable_lora.artifacts import keys
@@ -13,6 +13,7 @@ from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.names import other_names
 from servable_lora.rules import CheckInput, Target
+from servable_lora.rules.placement import Placement
 from servable_lora.text import count, some
 
 USE_TRAINED_BASE = "Pass the base model that was trained on with --base."
@@ -23,26 +24,32 @@ def wrong_shape(name: str) -> RefusalError:
 
 
 class BaseWeights:
-    """The base model's weights. Empty unless they are on this machine."""
+    """The base model's weights. There are no entries unless the weights are on this machine."""
 
     def __init__(self, check: CheckInput[Target]) -> None:
         self._check = check
-        self.folder: Path | None = local_folder(check.base.id, check.base.revision) if check.base else None
+        self.folder: Path | None = None
+        if check.base:
+            self.folder = local_folder(check.base.id, check.base.revision)
         self.entries = read_entries(self.folder) if self.folder else {}
         self.embedding = input_embedding(self.entries)
-        self._owners = {
-            check.layers.served_name(owner): owner for owner in {key.rpartition(".")[0] for key in self.entries}
-        }
+        owners = {key.rpartition(".")[0] for key in self.entries}
+        self._owners = {check.layers.served_name(owner): owner for owner in owners}
 
     def owner(self, module: str) -> str | None:
-        """What the base model's files call a module of the trained model."""
+        """Return the name that a module of the trained model has in the base model's files."""
         names = [*other_names(module), module.partition(".")[2]]  # some checkpoints lack the first level
-        return next(filter(None, (self._owners.get(self._check.layers.served_name(name)) for name in names)), None)
+        for name in names:
+            owner = self._owners.get(self._check.layers.served_name(name))
+            if owner:
+                return owner
+        return None
 
     def key(self, name: str) -> str | None:
-        """The same for a tensor. A head that is tied to the embedding may have none."""
+        """Return the name that a tensor has in the base model's files. A head tied to the embedding may have none."""
         module, _, leaf = keys.without_prefix(name).rpartition(".")
-        key = f"{self.owner(module.removesuffix('.base_layer'))}.{leaf}"
+        owner = self.owner(module.removesuffix(".base_layer"))
+        key = f"{owner}.{leaf}"
         return key if key in self.entries else None
 
     def is_tied_head(self, name: str) -> bool:
@@ -50,19 +57,27 @@ class BaseWeights:
         return tied and name.endswith(("lm_head.weight", "lm_head.base_layer.weight"))
 
     def find(self, name: str) -> StoredTensor | None:
-        return self.entries.get((self.embedding if self.is_tied_head(name) else self.key(name)) or "")
+        key = self.embedding if self.is_tied_head(name) else self.key(name)
+        return self.entries.get(key or "")
 
 
 def drop_copies(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
     """Remove full weights that equal the base model's, and then the config entries that list them."""
-    whole = [key for key in adapter.tensors if ".lora_" not in key and not keys.is_head(key)]
-    copies = {
-        k for k in whole if (entry := base_weights.find(k)) and adapter.tensors[k].equals(LazyArray.in_file(entry))
-    }
+    copies = set()
+    for key, array in adapter.tensors.items():
+        if ".lora_" in key or keys.is_head(key):
+            continue
+        entry = base_weights.find(key)
+        if entry and array.equals(LazyArray.in_file(entry)):
+            copies.add(key)
     if copies:
         adapter.tensors = {key: array for key, array in adapter.tensors.items() if key not in copies}
         adapter.record("drop-copies", f"Removed copies of base weights: {some(sorted(map(keys.short, copies)))}.")
-    if base_weights.entries and (settings := dict(_unused_settings(adapter, base_weights, copies))):
+
+    if not base_weights.entries:
+        return
+    settings = dict(_unused_settings(adapter, base_weights, copies))
+    if settings:
         adapter.fields |= settings
         adapter.record("drop-settings", f"Removed the entries of {' and '.join(settings)} that have no trained tensor.")
 
@@ -70,18 +85,26 @@ def drop_copies(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
 def _unused_settings(
     adapter: EditableAdapter, base_weights: BaseWeights, dropped: set[str]
 ) -> Iterator[tuple[str, object]]:
+    """Yield each config field that lists something without a trained tensor, and the value that it should have."""
+
+    def occurs(part: str, names: Iterable[str]) -> bool:
+        return any(part in f".{name}." for name in names)
+
     def is_unused(part: str) -> bool:
-        """No tensor is left for it, and none has been lost."""
-        held, was_held, exists = (
-            any(part in f".{key}." for key in names) for names in (adapter.tensors, dropped, base_weights.entries)
-        )
-        return not held and (was_held or not (exists or "lm_head" in part))
+        """Whether no tensor is left for this part of the model, and none has been lost."""
+        if occurs(part, adapter.tensors):
+            return False
+        if occurs(part, dropped):
+            return True
+        is_in_base = occurs(part, base_weights.entries) or "lm_head" in part
+        return not is_in_base
 
     config = adapter.check.config
-    modules = [name for name in config.modules_to_save or () if not is_unused(f"{name}.")]
-    has_lost_its_head = not modules and config.task_type not in (None, "CAUSAL_LM")
-    if config.modules_to_save and modules != config.modules_to_save and not has_lost_its_head:
-        yield "modules_to_save", modules or None
+    if config.modules_to_save:
+        modules = [name for name in config.modules_to_save if not is_unused(f"{name}.")]
+        has_lost_its_head = not modules and config.task_type not in (None, "CAUSAL_LM")
+        if modules != config.modules_to_save and not has_lost_its_head:
+            yield "modules_to_save", modules or None
     if config.bias != "none" and is_unused(".bias."):
         yield "bias", "none"
 
@@ -89,20 +112,18 @@ def _unused_settings(
 def drop_zero_pairs(adapter: EditableAdapter) -> None:
     """Remove modules with a zero update, on layers that vLLM would reject, ignore or need a flag for."""
     check = adapter.check
-    zero = [
-        placed.pair
-        for placed in check.layers.placements
-        if placed.zero
-        and (
-            placed.support in ("tower", "rejected", "ignored")
-            or (not placed.support and keys.is_tower(placed.pair.module))
-        )
-    ]
-    if zero and len(zero) < len(check.adapter.pairs):
-        dropped = {key for pair in zero for key in pair.keys}
-        adapter.tensors = {key: array for key, array in adapter.tensors.items() if key not in dropped}
-        updates.update_target_modules(adapter)
-        adapter.record(
-            "drop-zero",
-            f"Removed {count(len(zero), 'module')} with a zero update ({some([p.module for p in zero], 1)}).",
-        )
+    zero_pairs = [placed.pair for placed in check.layers.placements if placed.zero and _is_hard_to_serve(placed)]
+    if not zero_pairs or len(zero_pairs) >= len(check.adapter.pairs):
+        return
+
+    dropped = {key for pair in zero_pairs for key in pair.keys}
+    adapter.tensors = {key: array for key, array in adapter.tensors.items() if key not in dropped}
+    updates.update_target_modules(adapter)
+    modules = [pair.module for pair in zero_pairs]
+    adapter.record("drop-zero", f"Removed {count(len(modules), 'module')} with a zero update ({some(modules, 1)}).")
+
+
+def _is_hard_to_serve(placed: Placement) -> bool:
+    if placed.support:
+        return placed.support in ("tower", "rejected", "ignored")
+    return keys.is_tower(placed.pair.module)

@@ -1,4 +1,4 @@
-"""The conversions, in the order in which they depend on each other. `fix` and the callback both run them."""
+"""Run the conversions, each after those that it depends on. Both `fix` and the callback use this."""
 
 from collections.abc import Mapping
 
@@ -23,25 +23,34 @@ _DAMAGE = (
 
 
 def has_whole_weights(adapter: EditableAdapter) -> bool:
-    """Whether the files determine the update. Where the config's rank is not the tensors', its scale is unknown."""
+    """Whether the files determine the update. If the config's rank differs from the tensors', the scale is unknown."""
     check = adapter.check
     all_matrices = len(check.layers.placements) == len(check.adapter.pairs) > 0
-    return all_matrices and not check.layers.wrong_ranks and not any(rule.fires(check) for rule in _DAMAGE)
+    if not all_matrices or check.layers.wrong_ranks:
+        return False
+    return not any(rule.fires(check) for rule in _DAMAGE)
 
 
 def refuse_lost_modules(adapter: EditableAdapter) -> None:
-    """A repair makes the config name the modules that are there, which would hide that some were lost."""
-    if lost := module_rules.lost_modules(adapter.check, names.moves(adapter.check)):
-        raise RefusalError(
-            f"The config targets {some(lost)}, for which the file has no tensors."
-            if isinstance(lost, list)
-            else f"{lost}.",
-            "Use a complete save, or pass a checkpoint with --shards. Or list the modules that it has in the config.",
-        )
+    """Refuse an adapter that has lost modules.
+
+    A repair makes the config name only the modules that are there, which would hide the loss.
+    """
+    lost = module_rules.lost_modules(adapter.check, names.moves(adapter.check))
+    if not lost:
+        return
+
+    remedy = "Use a complete save, or pass a checkpoint with --shards. Or list the modules that it has in the config."
+    if isinstance(lost, list):
+        raise RefusalError(f"The config targets {some(lost)}, for which the file has no tensors.", remedy)
+    raise RefusalError(f"{lost}.", remedy)
 
 
 def convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
-    """Make it servable as an adapter, as far as that can be done exactly. It is first done for the first engine."""
+    """Make the adapter servable without a merge, as far as that can be done exactly.
+
+    With two engines, it is converted for the first and then for the second.
+    """
     _convert(adapter, initial)
     if adapter.source.second:
         adapter.source = adapter.source.swapped()
@@ -59,11 +68,13 @@ def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) 
     drop_copies(adapter, base_weights)
     if not has_whole_weights(adapter):
         return
+
     refuse_lost_modules(adapter)
     if adapter.check.config.variants and Conversion.TOKEN_LORA in conversions_for(adapter.check):
         tokens.convert(adapter, base_weights)
     if adapter.check.config.variants:
         return
+
     inits.convert(adapter, base_weights, initial)
     names.relocate(adapter)
     drop_zero_pairs(adapter)
@@ -78,15 +89,24 @@ def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) 
 
 def _rebalance(adapter: EditableAdapter) -> None:
     """Move a power of two, which loses no bits, from the larger of lora_A and lora_B to the smaller."""
-    found = adapter.check.adapter
-    beyond, moved = set(found.beyond_float16), 0
-    for pair in (pair for pair in found.pairs if beyond.intersection(pair.keys)):
-        scale = abs(found.lora.scale(pair.module))
+    current = adapter.check.adapter
+    too_large = set(current.beyond_float16)
+    moved = 0
+    for pair in current.pairs:
+        if too_large.isdisjoint(pair.keys):
+            continue
+        scale = abs(current.lora.scale(pair.module))
         if not (pair.a.max_abs and pair.b.max_abs and scale):
             continue
-        if shift := round(np.log2(pair.b.max_abs * max(1.0, scale) / pair.a.max_abs) / 2):
-            for key, power in zip(pair.keys, (shift, -shift), strict=True):
-                adapter.tensors |= {key: LazyArray.of(np.ldexp(as_float(adapter.tensors[key].load()), power))}
-            moved += 1
+        ratio = pair.b.max_abs * max(1.0, scale) / pair.a.max_abs
+        shift = round(np.log2(ratio) / 2)
+        if not shift:
+            continue
+
+        for key, power in zip(pair.keys, (shift, -shift), strict=True):
+            shifted = np.ldexp(as_float(adapter.tensors[key].load()), power)
+            adapter.tensors |= {key: LazyArray.of(shifted)}
+        moved += 1
+
     if moved:
         adapter.record("rebalance", f"Rescaled lora_A and lora_B in {count(moved, 'module')} to fit in float16.")

@@ -25,7 +25,10 @@ def is_kept(file: str) -> bool:
 
 @dataclasses.dataclass
 class EditableAdapter:
-    """Edit it by assigning to its attributes (`|=` will do), so that `check` is built again."""
+    """An adapter's config and tensors, which the repairs edit.
+
+    Always edit it by assigning to an attribute, with `=` or `|=`, so that `check` is built again.
+    """
 
     source: Check
     """The adapter as it was found, with its base model and engine."""
@@ -34,7 +37,7 @@ class EditableAdapter:
     tensors: dict[str, LazyArray]
     repairs: list[Repair]
     dry_run: bool = False
-    """Only the names, shapes and config of the result are wanted. It must not be saved."""
+    """Whether only the names, shapes and config of the result are wanted. Such a result must not be saved."""
 
     def __setattr__(self, name: str, value: object) -> None:
         vars(self).pop("check", None)
@@ -42,20 +45,21 @@ class EditableAdapter:
 
     @cached_property
     def check(self) -> Check:
-        """The adapter as it is now, for the rules."""
-        others = (name for name in self.source.adapter.file_names if is_kept(name))
+        """Return the adapter as it is now, in the form that the rules read."""
+        kept_files = [name for name in self.source.adapter.file_names if is_kept(name)]
+        was_rebuilt = any(repair.name == "rebuild" for repair in self.repairs)
         adapter = dataclasses.replace(
             self.source.adapter,
             config=parse_config(self.fields),
             tensors={key: array.summary for key, array in self.tensors.items()},
             weights_file=SAFETENSORS_FILE,
-            file_names=(*others, CONFIG_FILE, SAFETENSORS_FILE),
+            file_names=(*kept_files, CONFIG_FILE, SAFETENSORS_FILE),
             fields=self.fields,
             errors={},
             misnamed=None,
             added_token_ids=(),
             private_files=(),
-            erased=() if any(repair.name == "rebuild" for repair in self.repairs) else self.source.adapter.erased,
+            erased=() if was_rebuilt else self.source.adapter.erased,
             folder_error=None,
         )
         return self.source.updated(adapter=adapter, recorded_files=None).with_smokes()
@@ -66,7 +70,8 @@ class EditableAdapter:
     def rename(self, new_names: Mapping[str, str]) -> None:
         renamed: dict[str, LazyArray] = {}
         for key, array in self.tensors.items():
-            first = renamed.setdefault(name := new_names.get(key, key), array)
+            name = new_names.get(key, key)
+            first = renamed.setdefault(name, array)
             if first is not array and not first.equals(array):
                 raise RefusalError(
                     f"Two different tensors would be named {name}.", "Save each adapter to its own file."
@@ -74,8 +79,12 @@ class EditableAdapter:
         self.tensors = renamed
 
     def save(self, folder: Path) -> None:
-        """The old config is removed first and the new one is written last, so the folder never holds a mixture."""
+        """Write the weights and the config into `folder`.
+
+        The old config is removed first and the new one is written last, so the folder never holds a mixture.
+        """
         assert not self.dry_run
         (folder / CONFIG_FILE).unlink(missing_ok=True)
         arrays.save(folder / SAFETENSORS_FILE, self.tensors)
-        atomic.write(folder / CONFIG_FILE, (json.dumps(self.fields, indent=2, sort_keys=True) + "\n").encode())
+        config_text = json.dumps(self.fields, indent=2, sort_keys=True) + "\n"
+        atomic.write(folder / CONFIG_FILE, config_text.encode())

@@ -1,4 +1,4 @@
-"""Converting LoRA on experts between its two layouts: fused for all of a layer's experts, and per expert."""
+"""Convert LoRA on experts between its two layouts: fused for all of a layer's experts, and per expert."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,13 +16,19 @@ from servable_lora.rules import CheckInput, Conversion, Target, module_rules
 from servable_lora.rules.judging import conversions_for
 
 PARTS = ("gate_proj", "down_proj", "up_proj")  # in vLLM's order
-_ROLES = {"gate_proj": 0, "w1": 0, "down_proj": 1, "w2": 1, "up_proj": 2, "w3": 2}
+_GATE, _DOWN, _UP = range(3)  # positions in PARTS
+_ROLES = {"gate_proj": _GATE, "w1": _GATE, "down_proj": _DOWN, "w2": _DOWN, "up_proj": _UP, "w3": _UP}
 
 
 def is_swapped(check: CheckInput[Target]) -> bool:
-    """Some versions of PEFT swap a fused weight's input and output dimensions. A layer's two are never both square."""
-    fused = [(each.size, each.pair.weight_shape) for each in check.layers.placements if each.fused]
-    return any(size != shape for size, shape in fused) and all(size == shape[::-1] for size, shape in fused)
+    """Whether the input and output dimensions of the fused weights are swapped, as some versions of PEFT save them.
+
+    The shapes always show this, because a layer's two fused weights are never both square.
+    """
+    fused = [(placed.size, placed.pair.weight_shape) for placed in check.layers.placements if placed.fused]
+    if all(size == shape for size, shape in fused):
+        return False
+    return all(size == shape[::-1] for size, shape in fused)
 
 
 def has_wrong_shapes(check: CheckInput[Target]) -> bool:
@@ -30,83 +36,120 @@ def has_wrong_shapes(check: CheckInput[Target]) -> bool:
 
 
 def convert(adapter: EditableAdapter) -> None:
-    """To the layout that the engine takes without a flag, with zeros where there was no LoRA."""
+    """Convert to the layout that the engine takes without a flag, with zeros where there was no LoRA."""
     check = adapter.check
-    layout, placed = check.layers.expert_layout, check.layers.on_experts
-    if layout is None or not placed or not all(each.in_base and each.size for each in placed):
+    layout = check.layers.expert_layout
+    on_experts = check.layers.on_experts
+    if layout is None or not on_experts:
         return
-    other_layout = check.layers.has_other_expert_layout and not check.target.accepts_both_expert_layouts
-    needed = other_layout or is_swapped(check) or Conversion.FILL_EXPERTS in conversions_for(check)
-    if needed and not has_wrong_shapes(check):
-        replaced = {each.pair.module for each in check.layers.placements if each.experts}
-        updates.pack(adapter, with_layout(adapter, None if layout.fused else layout.parts), replaced)
-        adapter.record(
-            "expert-layout", f"Wrote LoRA weights for all experts, {'fused' if layout.fused else 'per expert'}."
-        )
+    if not all(placed.in_base and placed.size for placed in on_experts):
+        return
+
+    has_wrong_layout = check.layers.has_other_expert_layout and not check.target.accepts_both_expert_layouts
+    is_needed = has_wrong_layout or is_swapped(check) or Conversion.FILL_EXPERTS in conversions_for(check)
+    if not is_needed or has_wrong_shapes(check):
+        return
+
+    replaced = {placed.pair.module for placed in check.layers.placements if placed.experts}
+    if layout.fused:
+        updates.pack(adapter, with_layout(adapter, None), replaced)
+        adapter.record("expert-layout", "Wrote LoRA weights for all experts, fused.")
+    else:
+        updates.pack(adapter, with_layout(adapter, layout.parts), replaced)
+        adapter.record("expert-layout", "Wrote LoRA weights for all experts, per expert.")
 
 
 def with_layout(adapter: EditableAdapter, parts: Sequence[str] | None) -> dict[str, Update]:
-    """The updates to the experts, with one module for each expert and each of these `parts`, or else fused."""
+    """Return the updates to the experts, with a module for each expert and each of `parts`, or fused if it is None."""
     check = adapter.check
-    layers: dict[str, dict[str, Update]] = defaultdict(dict)
-    result: dict[str, Update] = {}
-    sizes, swapped = {}, is_swapped(check)
-    for placed in (each for each in check.layers.placements if each.experts):
-        (update,), layer = updates.unpack(adapter, [placed.pair]).values(), keys.expert_layer(placed.pair.module) or ""
+    swapped = is_swapped(check)
+    updates_by_layer: dict[str, dict[str, Update]] = defaultdict(dict)
+    experts_by_layer: dict[str, Experts] = {}
+    for placed in check.layers.placements:
+        if not placed.experts:
+            continue
+        module = placed.pair.module
+        update = updates.unpack(adapter, [placed.pair])[module]
         if swapped:
             update = Update(update.b.transpose(0, 2, 1), update.a.transpose(0, 2, 1), update.scale)
-        layers[layer][check.layers.full_name(placed.pair.module)], sizes[layer] = update, placed.experts
+        layer = keys.expert_layer(module) or ""
+        updates_by_layer[layer][check.layers.full_name(module)] = update
+        experts_by_layer[layer] = placed.experts
+
     interleaved = check.base is not None and check.base.architecture == "GptOssForCausalLM"
-    for layer, group in layers.items():
-        experts = sizes[layer]
-        if experts is None or experts.shape is None or (parts is not None and len(parts) != 3):
+    has_usual_parts = parts is None or len(parts) == 3
+    result: dict[str, Update] = {}
+    for layer, group in updates_by_layer.items():
+        experts = experts_by_layer[layer]
+        if experts.shape is None or not has_usual_parts:
             raise RefusalError("These experts lack the usual gate, up and down projections.", "Merge it with PEFT.")
+
         gate, down, up = _projections(group, experts, interleaved)
         if parts is None:
-            result |= {f"{layer}.base_layer": _joined(gate, up, interleaved), layer: down}
+            result[f"{layer}.base_layer"] = _joined(gate, up, interleaved)
+            result[layer] = down
             continue
         for part, update in zip(parts, (gate, down, up), strict=True):
-            result |= {
-                f"{layer}.{n}.{part}": update._replace(a=update.a[n : n + 1], b=update.b[n : n + 1])
-                for n in range(experts.count)
-            }
+            for number in range(experts.count):
+                one_expert = np.s_[number : number + 1]
+                result[f"{layer}.{number}.{part}"] = update._replace(a=update.a[one_expert], b=update.b[one_expert])
     return result
 
 
 def _projections(group: dict[str, Update], experts: Experts, interleaved: bool) -> list[Update]:
-    """A layer's gate, down and up, each for all of its experts."""
+    """Return the updates to a layer's gate, down and up projections, each for all of the layer's experts."""
     assert experts.shape is not None
-    (hidden, inner), scale = experts.shape, next((update.scale for update in group.values() if update.scale), 1.0)
+    hidden, inner = experts.shape
+    scale = next((update.scale for update in group.values() if update.scale), 1.0)
     rank = max(update.rank for update in group.values())
     dtype = next(iter(group.values())).a.dtype
-    if any(update.scale != scale or update.a.dtype != dtype or update.b.dtype != dtype for update in group.values()):
+    has_one_scale = all(update.scale == scale for update in group.values())
+    has_one_dtype = all(update.a.dtype == update.b.dtype == dtype for update in group.values())
+    if not (has_one_scale and has_one_dtype):
         dtype = np.dtype(np.float32)
-    whole = [
-        Update(np.zeros((experts.count, rank, inputs), dtype), np.zeros((experts.count, outputs, rank), dtype), scale)
-        for outputs, inputs in [(inner, hidden), (hidden, inner), (inner, hidden)]
-    ]
-    halves = (np.s_[::2], np.s_[1::2]) if interleaved else (np.s_[:inner], np.s_[inner:])
-    which: slice
-    targets: list[tuple[int, slice]]
+
+    projections = []
+    for outputs, inputs in [(inner, hidden), (hidden, inner), (inner, hidden)]:
+        a = np.zeros((experts.count, rank, inputs), dtype)
+        b = np.zeros((experts.count, outputs, rank), dtype)
+        projections.append(Update(a, b, scale))
+
     for module, update in group.items():
-        if single := keys.split_expert(module):
-            if single[2] not in _ROLES:
-                raise RefusalError(f"{module} is not a gate, up or down projection.", "Merge it with PEFT.")
-            which, targets = np.s_[single[1] : single[1] + 1], [(_ROLES[single[2]], np.s_[:])]
-        else:
-            is_down = not module.endswith("base_layer")
-            which, targets = np.s_[:], [(1, np.s_[:])] if is_down else [(0, halves[0]), (2, halves[1])]
-        for role, rows in targets:
-            whole[role].a[which, : update.rank] = update.a
-            whole[role].b[which, :, : update.rank] = update.scaled_b(scale)[:, rows]
-    return whole
+        chosen_experts, rows_by_role = _destination(module, inner, interleaved)
+        for role, rows in rows_by_role.items():
+            projections[role].a[chosen_experts, : update.rank] = update.a
+            projections[role].b[chosen_experts, :, : update.rank] = update.scaled_b(scale)[:, rows]
+    return projections
+
+
+def _destination(module: str, inner: int, interleaved: bool) -> tuple[slice, dict[int, slice]]:
+    """Return the experts that a module updates, and the rows of its B that belong to each projection."""
+    everything = np.s_[:]
+    single_expert = keys.split_expert(module)
+    if single_expert:
+        _, number, part = single_expert
+        if part not in _ROLES:
+            raise RefusalError(f"{module} is not a gate, up or down projection.", "Merge it with PEFT.")
+        return np.s_[number : number + 1], {_ROLES[part]: everything}
+
+    if not module.endswith("base_layer"):
+        return everything, {_DOWN: everything}
+    if interleaved:
+        return everything, {_GATE: np.s_[::2], _UP: np.s_[1::2]}
+    return everything, {_GATE: np.s_[:inner], _UP: np.s_[inner:]}
 
 
 def _joined(gate: Update, up: Update, interleaved: bool) -> Update:
-    """Where gate and up do not share their A, this takes twice the rank."""
-    a, gate_b, up_b = gate.a, gate.b, up.b
-    if not np.array_equal(as_float(gate.a), as_float(up.a)):
-        a, zeros = np.concatenate([gate.a, up.a], 1), np.zeros_like(gate.b)
-        gate_b, up_b = np.concatenate([gate.b, zeros], 2), np.concatenate([zeros, up.b], 2)
-    b = np.stack([gate_b, up_b], 2 if interleaved else 1)
+    """Return one update for the fused gate and up projections. It has twice the rank unless they share their A."""
+    if np.array_equal(as_float(gate.a), as_float(up.a)):
+        a = gate.a
+        gate_b = gate.b
+        up_b = up.b
+    else:
+        a = np.concatenate([gate.a, up.a], axis=1)
+        zeros = np.zeros_like(gate.b)
+        gate_b = np.concatenate([gate.b, zeros], axis=2)
+        up_b = np.concatenate([zeros, up.b], axis=2)
+
+    b = np.stack([gate_b, up_b], axis=2 if interleaved else 1)
     return Update(a, b.reshape(len(b), -1, b.shape[3]), gate.scale)

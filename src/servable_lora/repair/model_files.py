@@ -1,4 +1,4 @@
-"""A merged model's config, tokenizer and template."""
+"""Write a merged model's config, tokenizer and template."""
 
 import json
 import re
@@ -22,38 +22,73 @@ def write(
     for path in base.iterdir():
         if _SMALL_FILE.fullmatch(path.name) and path.is_file():
             shutil.copyfile(path, out / path.name)
-    # The callback's record says what training used. Without one, the tokenizer saved with the adapter stands for it.
-    _use_trained_tokenizer(check.folder / SERVING_FOLDER if check.prompt else check.folder, out)
 
+    # The callback's record says what training used. Without one, the tokenizer saved with the adapter stands for it.
+    tokenizer_folder = check.folder
+    if check.prompt:
+        tokenizer_folder = check.folder / SERVING_FOLDER
+    _use_trained_tokenizer(tokenizer_folder, out)
+
+    _update_config(check, out, vocab_size=vocab_size, untied=untied, dtype=dtype)
+    _update_generation_config(check, out)
+
+
+def _update_config(
+    check: CheckInput[Target], out: Path, *, vocab_size: int | None, untied: bool, dtype: str | None
+) -> None:
     config = read_object(out / "config.json")
     for section in (config, config.get("text_config") or {}):
-        section |= {"tie_word_embeddings": False} if untied else {}
-        section |= {"vocab_size": vocab_size} if vocab_size and "vocab_size" in section else {}
-        section |= dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype) if dtype else {}
-    text, overrides = config.get("text_config") or config, model_config.settings(check.config_overrides)
-    if model_config.ROPE in overrides and model_config.ROPE not in text:  # the config is in transformers 4's form
-        rope = overrides["rope_scaling"] = overrides.pop(model_config.ROPE)
-        overrides |= {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
-    text |= overrides
+        if untied:
+            section["tie_word_embeddings"] = False
+        if vocab_size and "vocab_size" in section:
+            section["vocab_size"] = vocab_size
+        if dtype:
+            for name in section.keys() & {"dtype", "torch_dtype"}:
+                section[name] = dtype
+
+    text_config = config.get("text_config") or config
+    overrides = model_config.settings(check.config_overrides)
+    if model_config.ROPE in overrides and model_config.ROPE not in text_config:
+        # The config is in transformers 4's form.
+        rope = overrides.pop(model_config.ROPE)
+        overrides["rope_scaling"] = rope
+        if "rope_theta" in rope:
+            overrides["rope_theta"] = rope.pop("rope_theta")
+    text_config |= overrides
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
-    tokenizer, path = read_tokenizer(out), out / "generation_config.json"
-    stop = tokenizer.added_tokens.get(tokenizer.eos_token or "") if tokenizer else None
+
+def _update_generation_config(check: CheckInput[Target], out: Path) -> None:
+    """Use the generation config that the callback wrote, or else add the trained stop token to the base model's."""
+    tokenizer = read_tokenizer(out)
+    path = out / "generation_config.json"
     if check.prompt and "--generation-config" in check.prompt.flags:
         shutil.copyfile(check.folder / SERVING_FOLDER / path.name, path)
-    elif check.base and tokenizer and stop is not None and tokenizer.eos_token != check.base.eos_token:
-        stops = list(dict.fromkeys([stop, *check.base.stop_ids]))
-        path.write_text(json.dumps({**read_optional(path), "eos_token_id": stops}, indent=2) + "\n")
+        return
+    if not (check.base and tokenizer):
+        return
+
+    stop_id = tokenizer.added_tokens.get(tokenizer.eos_token or "")
+    if stop_id is not None and tokenizer.eos_token != check.base.eos_token:
+        stop_ids = list(dict.fromkeys([stop_id, *check.base.stop_ids]))
+        generation_config = {**read_optional(path), "eos_token_id": stop_ids}
+        path.write_text(json.dumps(generation_config, indent=2) + "\n")
 
 
 def _use_trained_tokenizer(folder: Path, out: Path) -> None:
-    """Take away the base model's files that transformers or vLLM would prefer to the trained ones."""
-    if (trained := read_tokenizer(folder)) is None:
+    """Copy the trained tokenizer's files, and remove the base model's that transformers or vLLM would prefer."""
+    trained = read_tokenizer(folder)
+    if trained is None:
         return
-    stale = [TEMPLATE_FILE, "chat_template.json"] if trained.templates else []
+
+    stale = []
+    if trained.templates:
+        stale += [TEMPLATE_FILE, "chat_template.json"]
     if trained.has_vocabulary:
         stale += ["tokenizer.json", "special_tokens_map.json", "added_tokens.json"]
     for name in stale:
         (out / name).unlink(missing_ok=True)
-    for name in (name for name in FILES if (folder / name).is_file()):
-        shutil.copyfile(folder / name, out / name)
+
+    for name in FILES:
+        if (folder / name).is_file():
+            shutil.copyfile(folder / name, out / name)

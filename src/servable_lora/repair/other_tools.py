@@ -1,4 +1,4 @@
-"""Adapters from mlx-lm and Tinker, whose tensors are LoRA under other names and in another order."""
+"""Convert adapters from mlx-lm and Tinker, whose tensors are LoRA under other names and in another order."""
 
 import re
 from collections.abc import Mapping
@@ -22,33 +22,46 @@ _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 def read_mlx(
     folder: Path, fields: Mapping[str, Any], repairs: list[Repair]
 ) -> tuple[dict[str, Any], dict[str, LazyArray]]:
-    """PEFT's config and tensors. A layer adds `scale * x @ lora_a @ lora_b` (mlx_lm/tuner/lora.py)."""
+    """Return the config and tensors of an mlx-lm adapter in PEFT's format.
+
+    In mlx-lm, a layer adds `scale * x @ lora_a @ lora_b` (mlx_lm/tuner/lora.py).
+    """
     settings = fields.get("lora_parameters")
     if fields.get("fine_tune_type", "lora") != "lora" or fields.get("use_dora"):
         raise RefusalError("This MLX adapter is DoRA or a full fine-tune, and not plain LoRA.", _FUSE)
-    if not isinstance(settings, dict) or not all(
-        type(settings.get(name)) in (int, float) for name in ("rank", "scale")
-    ):
+    if not isinstance(settings, dict) or not _has_rank_and_scale(settings):
         raise RefusalError("The MLX config does not give the rank and scale in lora_parameters.", _FUSE)
     if "lora_layers" in fields and settings.get("alpha", settings["rank"]) != settings["rank"]:
         raise RefusalError("Some early versions of mlx-lm multiply the scale by alpha / rank, and some do not.", _FUSE)
-    tensors, modules = {}, set()
+
+    tensors = {}
+    modules = set()
     for key, entry in read_header(folder / "adapters.safetensors").items():
         module, _, leaf = key.rpartition(".")
         if leaf not in ("lora_a", "lora_b"):
             raise RefusalError(f"The MLX adapter holds {key}, which is not a LoRA weight.", _FUSE)
-        array, name = LazyArray.in_file(entry), keys.lora_keys(module, "embed_tokens" in module)[leaf == "lora_b"]
-        tensors[name] = _transposed(array) if len(array.shape) == 2 else array
+        array = LazyArray.in_file(entry)
+        if len(array.shape) == 2:
+            array = _transposed(array)
+        key_a, key_b = keys.lora_keys(module, embedding="embed_tokens" in module)
+        name = key_a if leaf == "lora_a" else key_b
+        tensors[name] = array
         modules.add(module)
     repairs.append(Repair("from-mlx", f"Renamed and transposed {count(len(tensors), 'tensor')} from mlx-lm's format."))
-    return {
+
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": fields.get("model"),
         "r": settings["rank"],
         "lora_alpha": settings["scale"] * settings["rank"],
         "target_modules": sorted(modules),
-    }, tensors
+    }
+    return config, tensors
+
+
+def _has_rank_and_scale(settings: Mapping[str, object]) -> bool:
+    return all(type(settings.get(name)) in (int, float) for name in ("rank", "scale"))
 
 
 def _transposed(array: LazyArray) -> LazyArray:
@@ -56,25 +69,45 @@ def _transposed(array: LazyArray) -> LazyArray:
 
 
 def split_experts(adapter: EditableAdapter) -> None:
-    """Both tools keep a projection's experts in one tensor. In Tinker, all of them share its lora_A or its lora_B."""
-    tensors, split = dict(adapter.tensors), 0
-    for match in filter(None, map(_STACKED.fullmatch, adapter.tensors)):
-        names = (match[0], match[0].replace(".lora_A.", ".lora_B."))
-        pair = [tensors[name] for name in names if name in tensors and len(tensors[name].shape) == 3]
-        if len(pair) < 2 or (sizes := {array.shape[0] for array in pair}) - {1} != {experts := max(sizes)}:
+    """Give each expert its own LoRA weights.
+
+    Both tools keep a projection's experts in one tensor. In Tinker, all of them share its lora_A or its lora_B.
+    """
+    tensors = dict(adapter.tensors)
+    split = 0
+    for key_a in adapter.tensors:
+        match = _STACKED.fullmatch(key_a)
+        if not match:
             continue
-        parts = (
-            {new: old for old, new in _PROJECTIONS.items()} if match[1].endswith("block_sparse_moe") else _PROJECTIONS
-        )
+        names = (key_a, key_a.replace(".lora_A.", ".lora_B."))
+        pair = [tensors[name] for name in names if name in tensors and len(tensors[name].shape) == 3]
+        if len(pair) < 2:
+            continue
+        sizes = {array.shape[0] for array in pair}
+        experts = max(sizes)
+        if sizes - {1} != {experts}:  # a tensor that the experts share has size 1
+            continue
+
+        layer, projection = match.groups()
+        part = _part_name(layer, projection)
         for letter, name, array in zip("AB", names, pair, strict=True):
             whole = tensors.pop(name).load()
             for number in range(experts):
-                key = f"{match[1]}.experts.{number}.{parts.get(match[2], match[2])}.lora_{letter}.weight"
+                key = f"{layer}.experts.{number}.{part}.lora_{letter}.weight"
                 tensors[key] = LazyArray(array.dtype, array.shape[1:], partial(_expert, whole, number))
         split += 1
+
     if split:
         adapter.tensors = tensors
         adapter.record("split-experts", f"Split {count(split, 'projection')} into LoRA weights for each expert.")
+
+
+def _part_name(layer: str, projection: str) -> str:
+    """Return the name that an expert's projection has in this kind of layer, such as `w1` or `gate_proj`."""
+    if layer.endswith("block_sparse_moe"):
+        numbered_names = {name: numbered for numbered, name in _PROJECTIONS.items()}
+        return numbered_names.get(projection, projection)
+    return _PROJECTIONS.get(projection, projection)
 
 
 def _expert(whole: Array, number: int) -> Array:

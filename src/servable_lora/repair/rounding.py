@@ -1,4 +1,4 @@
-"""How much of an update survives when the merged weights are rounded."""
+"""Measure how much of an update survives when the merged weights are rounded."""
 
 from collections.abc import Iterable
 
@@ -7,18 +7,33 @@ import numpy as np
 
 from servable_lora.repair.arrays import Array
 
-DTYPES = {"bfloat16": np.dtype(ml_dtypes.bfloat16), "float16": np.dtype(np.float16), "float32": np.dtype(np.float32)}
+DTYPES: dict[str, np.dtype[np.generic]] = {
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
 
 
 def kept_shares(samples: Iterable[tuple[Array, Array]]) -> dict[str, float]:
-    """For each type, `1 - |error|² / |update|²`. A sample is some weights before the update, and after it."""
-    size, errors = 0.0, dict.fromkeys(DTYPES, 0.0)
+    """Return the share of the update that each type keeps, which is `1 - |error|² / |update|²`.
+
+    Each sample holds some weights before the update, and the same weights after it.
+    """
+    size = 0.0
+    errors = dict.fromkeys(DTYPES, 0.0)
     with np.errstate(all="ignore"):  # an overflow is refused when the weights are written
         for before, after in samples:
-            size += float(np.square(after - before).sum())
+            update = after - before
+            size += float(np.square(update).sum())
             for name, dtype in DTYPES.items():
-                rounded = [each.astype(np.float32).astype(dtype).astype(np.float64) for each in (before, after)]
-                errors[name] += float(
-                    np.square(np.nan_to_num(rounded[1] - rounded[0] - (after - before), posinf=0, neginf=0)).sum()
-                )
-    return {name: round(max(0.0, 1 - error / size), 3) for name, error in errors.items()} if size else {}
+                rounded_update = _rounded(after, dtype) - _rounded(before, dtype)
+                difference = np.nan_to_num(rounded_update - update, posinf=0, neginf=0)
+                errors[name] += float(np.square(difference).sum())
+
+    if not size:
+        return {}
+    return {name: round(max(0.0, 1 - error / size), 3) for name, error in errors.items()}
+
+
+def _rounded(values: Array, dtype: np.dtype[np.generic]) -> Array:
+    return values.astype(np.float32).astype(dtype).astype(np.float64)

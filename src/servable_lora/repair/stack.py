@@ -1,4 +1,4 @@
-"""Joining an adapter with the earlier ones that were merged into its base model.
+"""Join an adapter with the earlier ones that were merged into its base model.
 
 `s1 * B1 @ A1 + s2 * B2 @ A2` is `[s1 * B1, s2 * B2] @ [A1; A2]`, which is LoRA with the sum of their ranks.
 """
@@ -30,9 +30,10 @@ _NAME_ALL = "Name each adapter that was merged before training, and the base mod
 
 
 def join(adapter: EditableAdapter, earlier: Sequence[EditableAdapter], initial: Mapping[str, LazyArray] | None) -> None:
-    """`earlier` have been converted already."""
+    """Add the updates of the `earlier` adapters, which must have been converted already, to `adapter`."""
     if not earlier:
         return
+
     adapter.source = confirm(adapter.source, earlier)
     if changes_base(adapter.check.init) and initial is None:
         raise RefusalError(
@@ -42,72 +43,113 @@ def join(adapter: EditableAdapter, earlier: Sequence[EditableAdapter], initial: 
     convert(adapter, initial)
     if not has_whole_weights(adapter):
         raise RefusalError("The files do not hold the model that was trained.", "Solve the other errors first.")
-    if len({each.check.layers.has_fused_experts for each in [adapter, *earlier] if each.check.layers.on_experts}) > 1:
+
+    all_adapters = [adapter, *earlier]
+    layer_maps = [member.check.layers for member in all_adapters]
+    expert_layouts = {layers.has_fused_experts for layers in layer_maps if layers.on_experts}
+    if len(expert_layouts) > 1:
         raise RefusalError("The adapters store LoRA on experts in different layouts.", _MERGE_FIRST)
-    parts: dict[str, list[tuple[str, Update]]] = defaultdict(list)
-    for each in [adapter, *earlier]:
-        for module, update in updates.unpack(each, each.check.adapter.pairs).items():
-            parts[each.check.layers.served_name(module)].append((module, update))
+
+    module_names: dict[str, str] = {}
+    parts: dict[str, list[Update]] = defaultdict(list)
+    for member in all_adapters:
+        for module, update in updates.unpack(member, member.check.adapter.pairs).items():
+            served_name = member.check.layers.served_name(module)
+            module_names.setdefault(served_name, module)  # the first adapter that has this layer names it
+            parts[served_name].append(update)
+
     _drop_merged_copies(adapter, earlier)
     scale = adapter.check.config.scale() or 1.0
-    updates.pack(adapter, {group[0][0]: _joined([update for _, update in group], scale) for group in parts.values()})
+    joined = {module_names[served_name]: _joined(group, scale) for served_name, group in parts.items()}
+    updates.pack(adapter, joined)
+
     result = f"Joined it with {count(len(earlier), 'earlier adapter')}, into one of rank {adapter.fields['r']}."
-    known = "They explain the base weights of training" if adapter.source.base_weights else "No manifest confirms them"
-    adapter.record("stack", f"{result} {known}.")
+    if adapter.source.base_weights:
+        adapter.record("stack", f"{result} They explain the base weights of training.")
+    else:
+        adapter.record("stack", f"{result} No manifest confirms them.")
 
 
 def _joined(parts: Sequence[Update], scale: float) -> Update:
-    a = np.concatenate([as_float(part.a) for part in parts], 1)
-    return Update(a, np.concatenate([as_float(part.scaled_b(scale)) for part in parts], 2), scale, parts[0].embedding)
+    a = np.concatenate([as_float(part.a) for part in parts], axis=1)
+    b = np.concatenate([as_float(part.scaled_b(scale)) for part in parts], axis=2)
+    return Update(a, b, scale, parts[0].embedding)
 
 
 def _drop_merged_copies(adapter: EditableAdapter, earlier: Sequence[EditableAdapter]) -> None:
-    """A full weight that was saved with the adapter has the earlier update in it already."""
-    changed = {placed.served_name for each in earlier for placed in each.check.layers.placements}
-    served = adapter.check.layers.served_name
-    adapter.tensors = {k: v for k, v in adapter.tensors.items() if served(keys.copied_module(k) or "") not in changed}
-    if twice := [key for key in adapter.tensors if served(keys.short(key).partition(".token_adapter")[0]) in changed]:
-        raise RefusalError(f"{keys.short(twice[0])} was trained in full, on top of an earlier adapter.", _MERGE_FIRST)
+    """Remove the saved copies of layers that an earlier adapter changed. Refuse such a layer if it was trained in full.
+
+    A full weight that was saved with the adapter has the earlier update in it already.
+    """
+    changed = {placed.served_name for previous in earlier for placed in previous.check.layers.placements}
+    layers = adapter.check.layers
+
+    kept = {}
+    for key, array in adapter.tensors.items():
+        copied_module = keys.copied_module(key) or ""
+        if layers.served_name(copied_module) not in changed:
+            kept[key] = array
+    adapter.tensors = kept
+
+    for key in adapter.tensors:
+        module = keys.short(key).partition(".token_adapter")[0]
+        if layers.served_name(module) in changed:
+            raise RefusalError(f"{keys.short(key)} was trained in full, on top of an earlier adapter.", _MERGE_FIRST)
 
 
 def confirm(check: Check, earlier: Sequence[EditableAdapter]) -> Check:
-    """The same adapter with the original base model as its record, if that and `earlier` give training's weights."""
+    """Return `check` with the original base model in its record of training.
+
+    Raise `RefusalError` unless that model and the `earlier` adapters give the weights that were trained on.
+    """
     if check.base is None:
         raise RefusalError("Joining adapters needs their base model.", USE_TRAINED_BASE)
-    for each in earlier:
-        _check_plain(each)
-    if (first := earlier[0].source.base_weights) and first.differing:
+    for previous in earlier:
+        _check_plain(previous)
+    first_comparison = earlier[0].source.base_weights
+    if first_comparison and first_comparison.differing:
         raise RefusalError("The first adapter was not trained on this base model.", _NAME_ALL)
+
     stored = read_starts(check.base, check.fingerprint, from_hub=True)
-    if check.fingerprint and not stored:
-        raise RefusalError("The base model's weights are needed to confirm the earlier adapters.", "Download them.")
+    comparison = None
     if stored:
         _check_values(check, earlier, stored)
-    hashes = [
-        sha256
-        for source in (each.source for each in earlier)
-        for sha256 in (*(source.training.merged_adapters if source.training else ()), weights_sha256(source))
-    ]
+        comparison = WeightComparison(len(stored))
+    elif check.fingerprint:
+        raise RefusalError("The base model's weights are needed to confirm the earlier adapters.", "Download them.")
+
+    hashes: list[str] = []
+    for previous in earlier:
+        if previous.source.training:
+            hashes += previous.source.training.merged_adapters
+        hashes.append(weights_sha256(previous.source))
+    training = check.training
+    if training:
+        training = msgspec.structs.replace(training, merged_adapters=tuple(hashes))
+
     return check.updated(
         fingerprint={key: fingerprint.encode(values) for key, values in stored.items()},
-        base_weights=WeightComparison(len(stored)) if stored else None,
-        training=check.training and msgspec.structs.replace(check.training, merged_adapters=tuple(hashes)),
+        base_weights=comparison,
+        training=training,
         probe=on_original_base(check.probe, check.fingerprint, earlier),
         equals_base={},
     )
 
 
 def weights_sha256(check: Check) -> str:
-    found = check.adapter.files.get(check.adapter.weights_file or "")
-    return found.sha256 if found else ""
+    digest = check.adapter.files.get(check.adapter.weights_file or "")
+    return digest.sha256 if digest else ""
 
 
 def on_original_base(probe: Probe | None, trained_on: Fingerprint, earlier: Sequence[EditableAdapter]) -> Probe | None:
-    """Training saw only the merged model without its adapter. The first adapter's probe has the original one."""
+    """Return the probe with the original base model's output, or None if the two probes cannot be combined.
+
+    With its adapter off, training saw only the merged model. The first adapter's probe has the original model's output.
+    """
     first = earlier[0].source.probe
-    if not (probe and first and (probe.token_ids, probe.dtype) == (first.token_ids, first.dtype)):
+    if not (probe and first):
         return None
-    if probe.task != first.task:
+    if (probe.token_ids, probe.dtype, probe.task) != (first.token_ids, first.dtype, first.task):
         return None
     if probe.dtype == "float32" and fingerprint.is_in_16_bits(fingerprint.decode(b"".join(trained_on.values()))):
         return None  # the merge was rounded, which the base model's log-probabilities would not show as noise
@@ -115,42 +157,75 @@ def on_original_base(probe: Probe | None, trained_on: Fingerprint, earlier: Sequ
 
 
 def _check_plain(adapter: EditableAdapter) -> None:
-    check, config = adapter.check, adapter.check.config
-    others = [*config.variants, *config.unknown_fields, *["loftq"] * (check.init == "loftq")]
-    others += [keys.short(key) for key in adapter.tensors if not keys.split_lora_key(key)]
+    check = adapter.check
+    obstacles = [*check.config.variants, *check.config.unknown_fields]
+    if check.init == "loftq":
+        obstacles.append("loftq")
+    obstacles += [keys.short(key) for key in adapter.tensors if not keys.split_lora_key(key)]
     if check.base and check.base.tied_embeddings:  # merging changes both layers, and LoRA only one
-        others += [f"the tied {p.module}" for p in check.adapter.pairs if p.embedding or p.module.endswith("lm_head")]
-    if others:
-        raise RefusalError(f"{check.folder.name} cannot be joined as plain LoRA, because of {others[0]}.", _MERGE_FIRST)
+        for pair in check.adapter.pairs:
+            if pair.embedding or pair.module.endswith("lm_head"):
+                obstacles.append(f"the tied {pair.module}")
+    if obstacles:
+        raise RefusalError(
+            f"{check.folder.name} cannot be joined as plain LoRA, because of {obstacles[0]}.", _MERGE_FIRST
+        )
+
     if not has_whole_weights(adapter) or tensor_rules.unsaved_weights.fires(check):
         raise RefusalError(f"The weights of {check.folder.name} are not complete.", "Run `servable-lora verify` on it.")
 
 
 def _check_values(check: Check, earlier: Sequence[EditableAdapter], stored: Mapping[str, Array]) -> None:
-    changes: dict[str, list[tuple[Array, Array]]] = defaultdict(list)
-    for each in earlier:
-        for placed in (placed for placed in each.check.layers.placements if placed.in_base and not placed.experts):
-            key = f"{each.check.layers.base_modules[placed.served_name]}.weight"
-            (update,) = updates.unpack(each, [placed.pair]).values()
-            a, b = as_float(update.a[0]), as_float(update.b[0])
-            row, columns = (a[:, 0], b.T) if update.embedding or each.fields.get("fan_in_fan_out") else (b[0], a)
-            row, columns = row * update.scale, columns[:, :VALUES]
-            changes[key].append((row @ columns, np.abs(row) @ np.abs(columns)))
-    on_experts = any(placed.experts for each in earlier for placed in each.check.layers.placements)
-    seen = expected = 0.0
-    for key in (key for key in stored if not (on_experts and keys.is_expert(key))):
-        live = fingerprint.decode(check.fingerprint[key])[: len(stored[key])]
-        base = stored[key][: len(live)].astype(np.float32)
-        change, size = (sum((each[n][: len(live)] for each in changes[key]), 0 * base) for n in (0, 1))
-        rounding = 2.0**-7 * (len(earlier) + 1) if fingerprint.is_in_16_bits(live) else 1e-5
-        if not (np.abs(live - base - change) <= rounding * np.abs(base) + 2.0**-6 * size + 2.0**-24).all():
+    """Refuse unless the `stored` base weights plus the earlier updates match the fingerprint from training."""
+    changes = _first_row_changes(earlier)
+    has_expert_lora = any(placed.experts for previous in earlier for placed in previous.check.layers.placements)
+
+    seen = 0.0
+    expected = 0.0
+    for key, stored_values in stored.items():
+        if has_expert_lora and keys.is_expert(key):
+            continue
+        live = fingerprint.decode(check.fingerprint[key])[: len(stored_values)]
+        base = stored_values[: len(live)].astype(np.float32)
+        change = sum((values[: len(live)] for values, _ in changes[key]), start=0 * base)
+        size = sum((bound[: len(live)] for _, bound in changes[key]), start=0 * base)
+
+        rounding = 1e-5
+        if fingerprint.is_in_16_bits(live):
+            rounding = 2.0**-7 * (len(earlier) + 1)
+        tolerance = rounding * np.abs(base) + 2.0**-6 * size + 2.0**-24
+        if not (np.abs(live - base - change) <= tolerance).all():
             raise RefusalError(
                 f"The base model with the earlier adapters does not have the {keys.short(key)} of training.", _NAME_ALL
             )
-        seen, expected = seen + float((live - base) @ change), expected + float(change @ change)
+        seen += float((live - base) @ change)
+        expected += float(change @ change)
+
     if expected and not 0.5 <= seen / expected <= 1.5:
         raise RefusalError(
             f"The base weights of training hold {seen / expected:.0%} of the earlier adapters' update. They were not "
             "merged, or merging rounded the update away.",
             f"{_NAME_ALL} If rounding is the cause: {_MERGE_FIRST}",
         )
+
+
+def _first_row_changes(earlier: Sequence[EditableAdapter]) -> defaultdict[str, list[tuple[Array, Array]]]:
+    """Return what each earlier adapter adds to the first values of each base weight, and a bound on its magnitude."""
+    changes: defaultdict[str, list[tuple[Array, Array]]] = defaultdict(list)
+    for previous in earlier:
+        layers = previous.check.layers
+        for placed in layers.placements:
+            if not placed.in_base or placed.experts:
+                continue
+            key = f"{layers.base_modules[placed.served_name]}.weight"
+            (update,) = updates.unpack(previous, [placed.pair]).values()
+            a = as_float(update.a[0])
+            b = as_float(update.b[0])
+            if update.embedding or previous.fields.get("fan_in_fan_out"):
+                row = a[:, 0] * update.scale
+                columns = b.T[:, :VALUES]
+            else:
+                row = b[0] * update.scale
+                columns = a[:, :VALUES]
+            changes[key].append((row @ columns, np.abs(row) @ np.abs(columns)))
+    return changes

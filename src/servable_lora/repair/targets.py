@@ -1,4 +1,7 @@
-"""For an engine that joins projections and reads `target_modules`: zeros for the missing ones, and a plain list."""
+"""Repairs for an engine that joins projections and reads `target_modules`.
+
+They add zeros for the missing projections, and make `target_modules` a plain list.
+"""
 
 import numpy as np
 
@@ -18,12 +21,17 @@ def fill_projections(adapter: EditableAdapter) -> None:
     check = adapter.check
     if Conversion.FILL_PROJECTIONS not in conversions_for(check):
         return
-    dtype, scale = adapter.tensors[check.adapter.pairs[0].keys[0]].dtype, check.config.scale() or 1.0
-    zeros = {
-        name: Update(np.zeros((1, 1, shape[1]), dtype), np.zeros((1, shape[0], 1), dtype), scale)
-        for name, shape in missing_projections(check).items()
-        if shape
-    }
+
+    first_key = check.adapter.pairs[0].keys[0]
+    dtype = adapter.tensors[first_key].dtype
+    scale = check.config.scale() or 1.0
+    zeros = {}
+    for name, shape in missing_projections(check).items():
+        if shape:
+            a = np.zeros((1, 1, shape[1]), dtype)
+            b = np.zeros((1, shape[0], 1), dtype)
+            zeros[name] = Update(a, b, scale)
+
     if zeros:
         updates.pack(adapter, zeros)
         adapter.record(ADDED_ZEROS, f"Added zeros for {count(len(zeros), 'projection')} ({some(list(zeros), 1)}).")
@@ -42,5 +50,6 @@ def tidy_files(adapter: EditableAdapter) -> None:
         adapter.fields |= {"peft_type": "LORA", "r": adapter.check.config.r}
         adapter.record("standard-config", "Wrote peft_type and r as PEFT does.")
     elif not adapter.repairs and Conversion.REWRITE_FILES in conversions_for(adapter.source):
-        others = [name for name in adapter.source.adapter.file_names if name not in adapter.check.adapter.file_names]
-        adapter.record("leave-out-files", f"Left out {some(others)}.")
+        kept = adapter.check.adapter.file_names
+        left_out = [name for name in adapter.source.adapter.file_names if name not in kept]
+        adapter.record("leave-out-files", f"Left out {some(left_out)}.")

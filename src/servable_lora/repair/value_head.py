@@ -1,4 +1,4 @@
-"""Making the value head of LLaMA-Factory's reward models a classification head with one label."""
+"""Turn the value head of LLaMA-Factory's reward models into a classification head with one label."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,13 +16,17 @@ _PREFIX = "v_head.summary."
 
 
 def read(folder: Path, names: Iterable[str] = VALUE_HEAD_FILES) -> dict[str, LazyArray]:
-    """Its weight and bias, from the first of these files that is there."""
+    """Return the value head's weight and bias, from the first of these files that exists."""
     path = next((folder / name for name in names if (folder / name).is_file()), None)
-    return {
-        key.removeprefix(_PREFIX): LazyArray.of(LazyArray.in_file(entry).load())
-        for key, entry in (read_header(path) if path else {}).items()
-        if key.startswith(_PREFIX)
-    }
+    if path is None:
+        return {}
+
+    head = {}
+    for key, entry in read_header(path).items():
+        if key.startswith(_PREFIX):
+            values = LazyArray.in_file(entry).load()
+            head[key.removeprefix(_PREFIX)] = LazyArray.of(values)
+    return head
 
 
 def is_needed(adapter: EditableAdapter) -> bool:
@@ -35,6 +39,7 @@ def add(adapter: EditableAdapter, head: Mapping[str, LazyArray]) -> None:
             "The value head's weights were not saved.",
             "Under DeepSpeed ZeRO-3, train with stage3_gather_16bit_weights_on_model_save.",
         )
+
     adapter.tensors |= {f"{keys.PREFIX}score.{name}": array for name, array in head.items()}
     saved = adapter.check.config.modules_to_save or []
     adapter.fields |= {"task_type": "SEQ_CLS", "modules_to_save": list(dict.fromkeys([*saved, "score"]))}
