@@ -24,7 +24,7 @@ SAFETENSORS_FILE = "adapter_model.safetensors"
 WEIGHTS_FILES = (SAFETENSORS_FILE, "adapter_model.bin", "adapter_model.pt")  # vLLM loads the first that it finds
 
 INITIAL_COPIES = ("pissa_init", "initial_model")
-"""Where LLaMA-Factory and ms-swift keep the adapter from before the first step."""
+"""The folders where LLaMA-Factory and ms-swift keep the adapter as it was before the first step."""
 
 FLOAT16_MAX = 65504.0
 
@@ -52,13 +52,18 @@ class LoraPair(NamedTuple):
 
     @property
     def is_matrices(self) -> bool:
-        return len(self.a.shape) == len(self.b.shape) == 2 and 0 not in self.a.shape + self.b.shape
+        """Whether both tensors have two dimensions and are not empty."""
+        are_two_dimensional = len(self.a.shape) == len(self.b.shape) == 2
+        return are_two_dimensional and 0 not in self.a.shape + self.b.shape
 
     @property
     def weight_shape(self) -> tuple[int, int]:
         """The shape of the base weight that this pair updates."""
-        outputs, inputs = self.b.shape[0], self.a.shape[1]
-        return (inputs, outputs) if self.embedding else (outputs, inputs)
+        outputs = self.b.shape[0]
+        inputs = self.a.shape[1]
+        if self.embedding:
+            return inputs, outputs
+        return outputs, inputs
 
 
 class MisnamedWeights(NamedTuple):
@@ -79,14 +84,14 @@ class Adapter:
     errors: dict[str, ReadError] = field(default_factory=dict)
     """Why a file that is there could not be read, by file name."""
     file_names: tuple[str, ...] = ()
-    """Everything in the folder."""
+    """The name of everything in the folder."""
     misnamed: MisnamedWeights | None = None
     private_files: tuple[str, ...] = ()
-    """Those of `files` that only their owner may read."""
+    """The names in `files` that only their owner may read."""
     tokenizer: Tokenizer | None = None
-    """The one saved beside the adapter."""
+    """The tokenizer that is saved beside the adapter."""
     added_token_ids: Sequence[int] = ()
-    """Those in `added_tokens.json`."""
+    """The token ids in `added_tokens.json`."""
     is_pissa_helper: bool = False
     folder_error: str | None = None
     """Why the folder as a whole cannot be checked."""
@@ -98,12 +103,21 @@ class Adapter:
     @cached_property
     def pairs(self) -> list[LoraPair]:
         tensors = self.tensors or {}
-        found = {parts: key for key in sorted(tensors) if (parts := keys.split_lora_key(key))}
-        return [
-            LoraPair(keys.without_prefix(path), (a, b), tensors[a], tensors[b], embedding)
-            for (path, letter, embedding), a in found.items()
-            if letter == "A" and (b := found.get((path, "B", embedding)))
-        ]
+        keys_by_parts = {}
+        for key in sorted(tensors):
+            parts = keys.split_lora_key(key)
+            if parts:
+                keys_by_parts[parts] = key
+
+        pairs = []
+        for (path, letter, embedding), key_a in keys_by_parts.items():
+            if letter != "A":
+                continue
+            key_b = keys_by_parts.get((path, "B", embedding))
+            if key_b:
+                module = keys.without_prefix(path)
+                pairs.append(LoraPair(module, (key_a, key_b), tensors[key_a], tensors[key_b], embedding))
+        return pairs
 
     @cached_property
     def heads(self) -> dict[str, Tensor]:
@@ -113,7 +127,12 @@ class Adapter:
     @cached_property
     def zero_pairs(self) -> dict[tuple[str, str], LoraPair]:
         """The pairs that do not change the model, by their keys."""
-        return {p.keys: p for p in self.pairs if 0 in (p.a.max_abs, p.b.max_abs, self.lora.scale(p.module))}
+        zero_pairs = {}
+        for pair in self.pairs:
+            factors = (pair.a.max_abs, pair.b.max_abs, self.lora.scale(pair.module))
+            if 0 in factors:
+                zero_pairs[pair.keys] = pair
+        return zero_pairs
 
     @property
     def has_zero_update(self) -> bool:
@@ -123,15 +142,15 @@ class Adapter:
     @cached_property
     def beyond_float16(self) -> list[str]:
         """The tensors that overflow on a server in float16. Engines multiply lora_B by the scale as they load it."""
-        return [
-            key
-            for pair in self.pairs
-            for key, max_abs, scale in [
-                (pair.keys[0], pair.a.max_abs, 1.0),
-                (pair.keys[1], pair.b.max_abs, max(1.0, abs(self.lora.scale(pair.module)))),
-            ]
-            if max_abs and max_abs * scale > FLOAT16_MAX and pair.is_matrices
-        ]
+        overflowing = []
+        for pair in self.pairs:
+            key_a, key_b = pair.keys
+            scale = max(1.0, abs(self.lora.scale(pair.module)))
+            if _overflows_float16(pair.a, 1.0) and pair.is_matrices:
+                overflowing.append(key_a)
+            if _overflows_float16(pair.b, scale) and pair.is_matrices:
+                overflowing.append(key_b)
+        return overflowing
 
     @property
     def is_unlisted(self) -> bool:
@@ -142,6 +161,12 @@ class Adapter:
     def lora(self) -> LoraConfig:
         assert self.config is not None, "only for an adapter whose config could be read"
         return self.config
+
+
+def _overflows_float16(tensor: Tensor, scale: float) -> bool:
+    if not tensor.max_abs:
+        return False
+    return tensor.max_abs * scale > FLOAT16_MAX
 
 
 def keys_of(pairs: Iterable[LoraPair]) -> list[str]:
@@ -157,46 +182,48 @@ def digests_in(folder: Path) -> dict[str, Digest]:
 
 
 def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | None = None) -> Adapter:
-    """Read what can be read. What cannot is in `errors`, or is None. `also` names further files to hash."""
+    """Read as much of the adapter in `folder` as possible.
+
+    A part that cannot be read is listed in `errors`, or is None. `also` names further files to hash.
+    """
     try:
         file_names = tuple(sorted(path.name for path in folder.iterdir()))
     except (FileNotFoundError, NotADirectoryError):
         file_names = ()
     except OSError as error:
         return Adapter(folder_error=folder_error(error))
+
     adapter = Adapter(file_names=file_names, tokenizer=read_tokenizer(folder))
     adapter.is_pissa_helper = is_pissa_helper(Path(os.path.realpath(folder)))
     if "added_tokens.json" in file_names:
         with contextlib.suppress(ReadError):
-            adapter.added_token_ids = [n for n in read_object(folder / "added_tokens.json").values() if type(n) is int]
-    if CONFIG_FILE not in file_names and any(name.startswith(temporary.PREFIX) for name in file_names):
+            added_tokens = read_object(folder / "added_tokens.json")
+            adapter.added_token_ids = [token_id for token_id in added_tokens.values() if type(token_id) is int]
+
+    has_config = CONFIG_FILE in file_names
+    if not has_config and any(name.startswith(temporary.PREFIX) for name in file_names):
         adapter.folder_error = "A save into this folder is still running, or was interrupted"
+
     adapter.weights_file = next((name for name in WEIGHTS_FILES if name in file_names), None)
-    further = (name for name in also if name not in WEIGHTS_FILES)
-    for name in dict.fromkeys((CONFIG_FILE, adapter.weights_file, *further)):
-        if name is None or not (name in file_names or os.path.lexists(folder / name)):
-            continue
-        try:
-            _read_file(adapter, folder / name, name, progress)
-        except OSError as error:
-            adapter.errors[name] = unreadable(folder / name, error)
-        except ReadError as error:
-            adapter.errors[name] = error
+    _read_files(adapter, folder, also, progress)
+
     if adapter.weights_file is None:
         adapter.misnamed = _find_misnamed(folder, file_names)
-        if CONFIG_FILE not in file_names and (name := _other_format(folder)):
-            adapter.errors[CONFIG_FILE] = NotLoraError(f"This adapter is in {name} format")
-    try:
-        if adapter.config and (adapter.config.rank_pattern or adapter.config.alpha_pattern):
-            for pair in adapter.pairs:  # so that no rule meets the time limit of the patterns
-                adapter.config.scale(pair.module)
-    except ReadError as error:
-        adapter.config, adapter.errors[CONFIG_FILE] = None, error
+        if not has_config:
+            other_format = _other_format(folder)
+            if other_format:
+                adapter.errors[CONFIG_FILE] = NotLoraError(f"This adapter is in {other_format} format")
+
+    _match_patterns(adapter)
     return adapter
 
 
 def read_back(folder: Path, also: Iterable[str]) -> Adapter:
-    """For writing a manifest. One that lacked a file's hash would report a mismatch from then on, so this raises."""
+    """Read an adapter that has just been saved, in order to write its manifest.
+
+    Raises `OSError` if the system cannot read the folder or a file. A manifest that lacked a file's hash would report
+    a mismatch from then on.
+    """
     adapter = read_adapter(folder, also)
     if adapter.is_unlisted:
         raise OSError(adapter.folder_error)
@@ -207,11 +234,31 @@ def read_back(folder: Path, also: Iterable[str]) -> Adapter:
     return adapter
 
 
+def _read_files(adapter: Adapter, folder: Path, also: Iterable[str], progress: Progress | None) -> None:
+    """Read the config, the weights and the files in `also` into `adapter`, and note why any of them fails."""
+    names = [CONFIG_FILE]
+    if adapter.weights_file is not None:
+        names.append(adapter.weights_file)
+    names += [name for name in also if name not in WEIGHTS_FILES]
+
+    for name in dict.fromkeys(names):
+        path = folder / name
+        if name not in adapter.file_names and not os.path.lexists(path):
+            continue
+        try:
+            _read_file(adapter, path, name, progress)
+        except OSError as error:
+            adapter.errors[name] = unreadable(path, error)
+        except ReadError as error:
+            adapter.errors[name] = error
+
+
 def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | None) -> None:
     if not path.is_file():  # opening a named pipe would wait for ever
         raise ReadError(f"{name} has gone, is a broken link, or is not a regular file")
     if not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
         adapter.private_files += (name,)
+
     if name == CONFIG_FILE:
         raw = read_small(path)
         adapter.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())
@@ -224,9 +271,24 @@ def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | Non
         adapter.files[name] = digest(path)
 
 
+def _match_patterns(adapter: Adapter) -> None:
+    """Match the rank and alpha patterns against every module now, so that no rule reaches their time limit later."""
+    config = adapter.config
+    if config is None or not (config.rank_pattern or config.alpha_pattern):
+        return
+    try:
+        for pair in adapter.pairs:
+            config.scale(pair.module)
+    except ReadError as error:
+        adapter.config = None
+        adapter.errors[CONFIG_FILE] = error
+
+
 def _other_format(folder: Path) -> str | None:
     with contextlib.suppress(OSError):
-        return next((name for pattern, name in _OTHER_FORMATS.items() if any(folder.glob(pattern))), None)
+        for pattern, name in _OTHER_FORMATS.items():
+            if any(folder.glob(pattern)):
+                return name
     return None
 
 
@@ -242,6 +304,10 @@ def _find_misnamed(folder: Path, names: Iterable[str]) -> MisnamedWeights | None
 
 
 def is_pissa_helper(folder: Path) -> bool:
-    """A step of LLaMA-Factory or ms-swift towards its converted adapter. Its config looks like plain LoRA's."""
-    is_swift_s = folder.name == "initial_model" and os.path.exists(folder.parent / "args.json")  # noqa: PTH110
-    return is_swift_s or folder.name in ("pissa_init", "pissa_backup")
+    """Whether LLaMA-Factory or ms-swift wrote this folder as a step towards its converted adapter.
+
+    The config in such a folder looks like that of plain LoRA.
+    """
+    if folder.name == "initial_model":  # ms-swift
+        return os.path.exists(folder.parent / "args.json")  # noqa: PTH110
+    return folder.name in ("pissa_init", "pissa_backup")

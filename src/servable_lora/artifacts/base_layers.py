@@ -14,7 +14,7 @@ from servable_lora.formats.stored import StoredTensor
 Stored = Tensor | StoredTensor
 Shape = tuple[int, int]
 Size = Shape | int | None
-"""A weight's shape. Where quantization hides that, the number of its values, or nothing."""
+"""A weight's shape. Where quantization hides the shape, this is the number of its values, or None."""
 
 _BYTES = {"U8": 1, "I8": 1, "BF16": 2, "F16": 2, "F32": 4}
 
@@ -28,39 +28,67 @@ class Experts(msgspec.Struct, frozen=True):
 
     def holds(self, module: str) -> bool:
         expert = keys.split_expert(module)
-        return expert is None or expert[1] < self.count
+        if expert is None:
+            return True
+        _, number, _ = expert
+        return number < self.count
 
     def weight_shape(self, module: str) -> Shape | None:
-        """The shape that a pair of this name updates in each expert."""
+        """Return the shape of the weight that a pair of this name updates in each expert."""
         if self.shape is None:
             return None
         hidden, inner = self.shape
-        part = (keys.fused_experts(module) or module.rpartition("."))[-1]
+
+        fused = keys.fused_experts(module)
+        if fused:
+            _, part = fused
+        else:
+            part = module.rpartition(".")[2]
+
         if part in keys.DOWN_PROJECTIONS:
             return hidden, inner
-        return 2 * inner if part == "gate_up_proj" else inner, hidden
+        if part == "gate_up_proj":
+            return 2 * inner, hidden
+        return inner, hidden
 
 
 def find_layers(
     tensors: Mapping[str, Stored], quantization: Mapping[str, Any]
 ) -> tuple[dict[str, Size], dict[str, Experts]]:
-    """The linear and embedding layers, and apart from them the experts. `quantization` is the config's section."""
-    owners: dict[str, dict[str, Stored]] = defaultdict(dict)
+    """Return the linear and embedding layers, and separately the experts.
+
+    `quantization` is the quantization section of the model's config.
+    """
+    parts_by_module: dict[str, dict[str, Stored]] = defaultdict(dict)
     for key, tensor in tensors.items():
         module, _, leaf = key.replace(".weight.absmax", ".absmax").rpartition(".")
-        owners[module][leaf] = tensor
-    modules, experts = {}, {}
-    for module, parts in sorted(owners.items()):
+        parts_by_module[module][leaf] = tensor
+
+    modules: dict[str, Size] = {}
+    experts: dict[str, Experts] = {}
+    for module, parts in sorted(parts_by_module.items()):
         if keys.fused_experts(module):
             experts[module] = _fused(parts)
-        elif expert := keys.split_expert(module):
+            continue
+
+        expert = keys.split_expert(module)
+        if expert:
             layer, number, part = expert
             known = experts.get(layer, Experts(0, None))
-            size = _size(parts, quantization) if part in keys.DOWN_PROJECTIONS else None
-            experts[layer] = Experts(max(known.count, number + 1), size if isinstance(size, tuple) else known.shape)
-        elif any(len(parts[leaf].shape) == 2 for leaf in ("weight", "qweight", "weight_packed") if leaf in parts):
+            shape = known.shape
+            if part in keys.DOWN_PROJECTIONS:
+                size = _size(parts, quantization)
+                if isinstance(size, tuple):
+                    shape = size
+            experts[layer] = Experts(max(known.count, number + 1), shape)
+        elif _has_matrix(parts):
             modules[module] = _size(parts, quantization)
-    return modules, {layer: found for layer, found in experts.items() if found.count}
+
+    return modules, {layer: group for layer, group in experts.items() if group.count}
+
+
+def _has_matrix(parts: Mapping[str, Stored]) -> bool:
+    return any(len(parts[leaf].shape) == 2 for leaf in ("weight", "qweight", "weight_packed") if leaf in parts)
 
 
 def _size(parts: Mapping[str, Stored], quantization: Mapping[str, Any]) -> Size:
@@ -69,48 +97,77 @@ def _size(parts: Mapping[str, Stored], quantization: Mapping[str, Any]) -> Size:
             return _gptq_or_awq(parts)
         if "weight_packed" in parts:
             return _compressed(parts["weight_packed"], quantization)
+
         weight = parts["weight"]
         rows, columns = weight.shape
         if "absmax" in parts:  # bitsandbytes: a column of bytes, each with two values
             return 2 * rows * columns * _BYTES[weight.dtype]
         if weight.dtype == "U8" and "weight_scale_2" in parts:  # ModelOpt's NVFP4
             return rows, 2 * columns
+
         is_plain = weight.dtype in ("BF16", "F16", "F32", "F64") or weight.dtype.startswith("F8")
         is_int8 = weight.dtype == "I8" and ("SCB" in parts or quantization.get("format") == "int-quantized")
-        return (rows, columns) if is_plain or is_int8 else None
+        if is_plain or is_int8:
+            return rows, columns
+        return None
     except (KeyError, ValueError, IndexError, TypeError, AttributeError, ZeroDivisionError):
         return None
 
 
 def _gptq_or_awq(parts: Mapping[str, Stored]) -> Shape | None:
-    """GPTQ packs the inputs into 32-bit words, and AWQ the outputs. Both pack the zero points along the outputs."""
+    """Return the shape of a weight that GPTQ or AWQ has quantized.
+
+    GPTQ packs the inputs into 32-bit words, and AWQ packs the outputs. Both pack the zero points along the outputs.
+    """
     rows, columns = parts["qweight"].shape
-    (groups, outputs), (zero_groups, zero_words) = parts["scales"].shape, parts["qzeros"].shape
+    groups, outputs = parts["scales"].shape
+    zero_groups, zero_words = parts["qzeros"].shape
     if groups != zero_groups:
         return None
-    if columns == outputs:
-        return outputs, parts["g_idx"].shape[0] if "g_idx" in parts else rows * outputs // zero_words
-    return (outputs, rows) if columns == zero_words else None
+
+    if columns == outputs:  # GPTQ
+        if "g_idx" in parts:
+            return outputs, parts["g_idx"].shape[0]
+        return outputs, rows * outputs // zero_words
+    if columns == zero_words:  # AWQ
+        return outputs, rows
+    return None
 
 
 def _compressed(packed: Stored, quantization: Mapping[str, Any]) -> Shape | None:
     rows, columns = packed.shape
     if packed.dtype == "U8":  # 4-bit floats
         return rows, 2 * columns
+
     (bits,) = {group["weights"]["num_bits"] for group in quantization["config_groups"].values()}
-    return (rows, columns * 32 // bits) if bits in (2, 4, 8) else None
+    if bits not in (2, 4, 8):
+        return None
+    return rows, columns * 32 // bits
 
 
 def _fused(parts: Mapping[str, Stored]) -> Experts:
-    """Models store the two axes in either order, but gate and up together are twice as wide as down."""
-    axes = {}
-    for name in ("gate_up_proj", "down_proj"):
-        if name in parts and len(parts[name].shape) == 3:
-            axes[name] = parts[name].shape
-        elif (blocks := parts.get(f"{name}_blocks")) and len(blocks.shape) == 4:  # MXFP4
-            axes[name] = (*blocks.shape[:2], 2 * math.prod(blocks.shape[2:]))
-    if len(axes) < 2:
+    """Describe a layer's experts where one tensor holds a projection for all of them.
+
+    Models store the two axes in either order, but gate and up together are twice as wide as down.
+    """
+    gate_up = _fused_shape(parts, "gate_up_proj")
+    down = _fused_shape(parts, "down_proj")
+    if gate_up is None or down is None:
         return Experts(0, None)
-    gate_up, down = axes.values()
+
+    count, *down_axes = down
     inner = sum(gate_up) - sum(down)
-    return Experts(down[0], (sum(down[1:]) - inner, inner) if inner in down[1:] else None)
+    if inner not in down_axes:
+        return Experts(count, None)
+    hidden = sum(down_axes) - inner
+    return Experts(count, (hidden, inner))
+
+
+def _fused_shape(parts: Mapping[str, Stored], name: str) -> tuple[int, ...] | None:
+    if name in parts and len(parts[name].shape) == 3:
+        return parts[name].shape
+
+    blocks = parts.get(f"{name}_blocks")
+    if blocks and len(blocks.shape) == 4:  # MXFP4
+        return (*blocks.shape[:2], 2 * math.prod(blocks.shape[2:]))
+    return None

@@ -60,9 +60,17 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def parameters(self) -> int:
-        """Roughly: norms and biases are left out, and a tied embedding counts twice."""
-        experts = (3 * each.count * math.prod(each.shape or (0,)) for each in self.experts.values())
-        return sum(experts) + sum(math.prod(s) if isinstance(s, tuple) else s or 0 for s in self.modules.values())
+        """The rough number of parameters. Norms and biases are left out, and a tied embedding counts twice."""
+        total = 0
+        for experts in self.experts.values():
+            if experts.shape:
+                total += 3 * experts.count * math.prod(experts.shape)
+        for size in self.modules.values():
+            if isinstance(size, tuple):
+                total += math.prod(size)
+            elif size:
+                total += size
+        return total
 
     @property
     def has_all_shapes(self) -> bool:
@@ -74,24 +82,38 @@ def read_folder(folder: Path, name: str, revision: str | None = None) -> BaseMod
 
 
 def read_entries(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor of the model's weights. Empty unless they are all there."""
-    return {key: entry for file in weights_files(folder) for key, entry in read_header(file).items()}
+    """Return every tensor of the model's weights, or nothing if a weights file is missing."""
+    entries: dict[str, StoredTensor] = {}
+    for file in weights_files(folder):
+        entries.update(read_header(file))
+    return entries
 
 
 def weights_files(folder: Path) -> list[Path]:
-    """The files of the model's weights. Empty unless they are all there."""
+    """Return the files of the model's weights, or nothing if one of them is missing."""
     for file in MODEL_FILES:
-        index = folder / f"{file}.index.json"
-        shards = read_object(index).get("weight_map") if index.is_file() else None
-        names = {Path(str(name)).name for name in shards.values()} if isinstance(shards, dict) else {file}
+        names = _shard_names(folder, file)
         if all((folder / name).is_file() for name in names):
             return [folder / name for name in sorted(names)]
     return []
 
 
+def _shard_names(folder: Path, file: str) -> set[str]:
+    """Return the names of the shards that `file` is split into, or its own name if no index lists any."""
+    index = folder / f"{file}.index.json"
+    if index.is_file():
+        weight_map = read_object(index).get("weight_map")
+        if isinstance(weight_map, dict):
+            return {Path(str(name)).name for name in weight_map.values()}
+    return {file}
+
+
 def input_embedding(names: Mapping[str, object]) -> str | None:
-    """The token embedding among a model's modules or tensors."""
-    return next((name for name in names if name.removesuffix(".weight").endswith(_EMBEDDINGS)), None)
+    """Return the name of the token embedding among a model's modules or tensors."""
+    for name in names:
+        if name.removesuffix(".weight").endswith(_EMBEDDINGS):
+            return name
+    return None
 
 
 def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str, Stored]) -> BaseModel:
@@ -99,51 +121,70 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
     config = read_object(folder / "config.json")
     text = _section(config, "text_config") or config
     quantization = _section(config, "quantization_config") or _section(text, "quantization_config")
+
     modules, experts = find_layers(tensors, quantization)
     embedding = modules.get(input_embedding(modules) or "")
     has_head = any(module.endswith(("lm_head", "output_layer", "embed_out", "output")) for module in modules)
-    headless = embedding is not None and not has_head
-    architectures = config.get("architectures")
+    is_headless = embedding is not None and not has_head
+    if is_headless:
+        modules["lm_head"] = embedding
+
+    lacks_quantized_weights = False
+    if quantization and tensors:
+        lacks_quantized_weights = not any(_is_quantized(key, tensor) for key, tensor in tensors.items())
+
     tokenizer = read_tokenizer(folder)
     fields = {
         "id": name,
         "revision": revision,
-        "architecture": architectures[0] if isinstance(architectures, list) and architectures else None,
+        "architecture": _architecture(config),
         "dtype": config.get("dtype") or config.get("torch_dtype") or text.get("dtype") or text.get("torch_dtype"),
         "quantization": quantization.get("quant_method", "unknown") if quantization else None,
-        "lacks_quantized_weights": bool(quantization and tensors) and not any(map(_is_quantized, tensors.items())),
+        "lacks_quantized_weights": lacks_quantized_weights,
         "remote_code": "AutoConfig" in _section(config, "auto_map"),
         "vocab_size": embedding[0] if isinstance(embedding, tuple) else text.get("vocab_size"),
         "config_vocab_size": text.get("vocab_size"),
-        "token_count": tokenizer and tokenizer.token_count,
-        "chat_templates": tokenizer and tokenizer.templates,
-        "eos_token": tokenizer and tokenizer.eos_token,
         "stop_ids": stop_ids(folder),
-        "tokenizer_sha256": tokenizer and tokenizer.sha256,
-        "tokenizer_error": tokenizer and tokenizer.error,
         "labels": len(_section(config, "id2label")) or 2,
         "settings": model_config.settings(config),
-        "tied_embeddings": headless or bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        "tied_embeddings": is_headless or bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
     }
+    if tokenizer:
+        fields |= {
+            "token_count": tokenizer.token_count,
+            "chat_templates": tokenizer.templates,
+            "eos_token": tokenizer.eos_token,
+            "tokenizer_sha256": tokenizer.sha256,
+            "tokenizer_error": tokenizer.error,
+        }
+
     try:
         base = msgspec.convert(fields, BaseModel)
     except msgspec.ValidationError as error:
         raise ReadError(f"config.json is not a transformers model config ({error})") from error
-    modules |= {"lm_head": embedding} if headless else {}
     return msgspec.structs.replace(base, modules=modules, experts=experts, pooling=read_pooling(folder))
 
 
-def _is_quantized(entry: tuple[str, Stored]) -> bool:
-    """If only the KV cache is quantized, its scales are all that shows it."""
-    name, tensor = entry
+def _architecture(config: dict[str, Any]) -> object:
+    architectures = config.get("architectures")
+    if isinstance(architectures, list) and architectures:
+        return architectures[0]
+    return None
+
+
+def _is_quantized(name: str, tensor: Stored) -> bool:
+    """Whether this tensor shows that the model is quantized. If only the KV cache is, only its scales show that."""
     return tensor.dtype not in ("F32", "F16", "BF16") or name.endswith(("_scale", "_scale_inv"))
 
 
 def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    return section if isinstance(section := config.get(name), dict) else {}
+    section = config.get(name)
+    return section if isinstance(section, dict) else {}
 
 
 def stop_ids(folder: Path) -> list[int]:
     config = read_optional(folder / "generation_config.json") or read_optional(folder / "config.json")
     ids = config.get("eos_token_id")
-    return [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int]
+    if not isinstance(ids, list):
+        ids = [ids]
+    return [token_id for token_id in ids if type(token_id) is int]

@@ -32,24 +32,44 @@ def decode(raw: bytes) -> Values:
 
 
 def compare(live: Fingerprint, stored: Mapping[str, Values], *, other_dtype: bool = False) -> WeightComparison | None:
-    """Training may have rounded the stored values to 16 bits. With `other_dtype`, the files may be rounded too."""
-    compared, differing, change, size = 0, [], 0.0, 0.0
+    """Compare the values that training held with those in the model's files. Return None if none can be compared.
+
+    Training may have rounded the stored values to 16 bits. With `other_dtype`, the files may be rounded too.
+    """
+    compared = 0
+    differing = []
+    squared_change = 0.0
+    squared_size = 0.0
     with np.errstate(all="ignore"):
-        for name in (name for name in live if name in stored):
-            held = decode(live[name])[: len(stored[name])]
+        for name, raw in live.items():
+            if name not in stored:
+                continue
+            held = decode(raw)[: len(stored[name])]
+            if len(held) == 0:
+                continue
+
+            compared += 1
             original = stored[name][: len(held)].astype(np.float32)
-            compared += len(held) > 0
-            if len(held) and not _is_rounding_of(held, original, other_dtype):
+            if not _is_rounding_of(held, original, other_dtype):
                 differing.append(name)
-                change += float(np.square(held - original, dtype=np.float64).sum())
-                size += float(np.square(original, dtype=np.float64).sum())
-    distance = (change / size) ** 0.5 if size and np.isfinite(change + size) else float(bool(differing))
-    return WeightComparison(compared, len(differing), float(f"{distance:.2g}"), (*differing[:3],)) if compared else None
+                squared_change += float(np.square(held - original, dtype=np.float64).sum())
+                squared_size += float(np.square(original, dtype=np.float64).sum())
+
+    if not compared:
+        return None
+    if squared_size and np.isfinite(squared_change + squared_size):
+        distance = (squared_change / squared_size) ** 0.5
+    else:
+        distance = 1.0 if differing else 0.0
+    return WeightComparison(compared, len(differing), float(f"{distance:.2g}"), tuple(differing[:3]))
 
 
 def as_bfloat16(values: Values) -> Values:
+    """Round to the nearest bfloat16, with ties to even, and return the result as float32."""
     bits = values.astype("<f4").view("<u4")
-    return np.frombuffer(((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).astype("<u4"), "<f4")
+    last_kept_bit = (bits >> 16) & 1
+    rounded = (bits + 0x7FFF + last_kept_bit) & 0xFFFF0000
+    return np.frombuffer(rounded.astype("<u4"), "<f4")
 
 
 def is_in_16_bits(values: Values) -> bool:
@@ -58,11 +78,20 @@ def is_in_16_bits(values: Values) -> bool:
 
 
 def _is_rounding_of(held: Values, original: Values, either_way: bool) -> bool:
-    """A merged adapter often moves a 16-bit weight by only its last bit, so rounding is matched exactly."""
+    """Whether `held` is `original`, apart from rounding. With `either_way`, `original` may be the rounded one.
+
+    A merged adapter often moves a 16-bit weight by only its last bit, so rounding is matched exactly.
+    """
     if held.tobytes() == original.tobytes():
         return True
-    brain, half = as_bfloat16(original), original.astype(np.float16)
-    if any(np.array_equal(held, short) for short in (brain, half, as_bfloat16(half), brain.astype(np.float16))):
+
+    bfloat16 = as_bfloat16(original)
+    float16 = original.astype(np.float16)
+    roundings = (bfloat16, float16, as_bfloat16(float16), bfloat16.astype(np.float16))
+    if any(np.array_equal(held, rounded) for rounded in roundings):
         return True
-    slack = 1e-6 * np.abs(original).max() + either_way * (2.0**-7 * np.abs(original) + 2.0**-24)
+
+    magnitude = np.abs(original)
+    rounding_error = 2.0**-7 * magnitude + 2.0**-24
+    slack = 1e-6 * magnitude.max() + either_way * rounding_error
     return bool((np.abs(held - original) <= slack).all())

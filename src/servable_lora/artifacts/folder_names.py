@@ -16,20 +16,18 @@ from servable_lora.formats.scanning import Digest
 from servable_lora.storage.object_storage import url_of
 
 COPIES_FOLDER = "_deployed"
-"""Where `deploy` keeps its copies. Trainer uploads no folder whose name starts with `_`."""
+"""The folder where `deploy` keeps its copies. Trainer uploads no folder whose name starts with `_`."""
 EXPORTS_FOLDER = "_exports"
-"""In a run's output folder, the local copies of what is exported to a bucket."""
+"""The folder, in a run's output folder, that holds the local copies of what is exported to a bucket."""
 MERGED_FOLDER = re.compile(r"merged(-\d+)?")
-"""In a run's output folder, a model that the callback has merged."""
+"""The name of a folder, in a run's output folder, that holds a model that the callback has merged."""
 COPY_NAME = re.compile(r"(.+)-[0-9a-f]{12}(?:\.(\d{1,6}))?")
-"""The adapter's name, its hash, and from its second deployment on a number."""
+"""The name of a deployed copy: the adapter's name, its hash, and a number if it is not the first deployment."""
 
 _PART_OF_A_RUN = re.compile(
     r"(checkpoint-|step-|global_step_?)[\d.]+|(final|best)([-_](checkpoint|adapter|model))?|latest|default|actor"
     rf"|lora_adapter|pissa_converted|{SERVING_FOLDER}|{EXPORTS_FOLDER}"
 )
-
-
 _ROTATED = re.compile(r"(checkpoint-|global_step_?)\d+")
 
 
@@ -43,16 +41,27 @@ def is_in_hub_cache(folder: Path) -> bool:
 
 
 def is_download(folder: Path) -> bool:
-    return bool(url_of(folder)) or any(map(is_in_hub_cache, (folder, *folder.parents)))
+    if url_of(folder):
+        return True
+    return any(is_in_hub_cache(path) for path in (folder, *folder.parents))
 
 
 def enclosing_checkpoint(folder: Path) -> Path | None:
-    """The outermost checkpoint that this folder is, or is in. Trainers find those to delete by their names."""
-    return next((each for each in reversed((folder, *folder.parents)) if _ROTATED.fullmatch(each.name)), None)
+    """Return the outermost checkpoint that is this folder or contains it.
+
+    Only the names count, because trainers find the checkpoints to delete by their names.
+    """
+    for path in reversed((folder, *folder.parents)):
+        if _ROTATED.fullmatch(path.name):
+            return path
+    return None
 
 
 def may_be_rotated(folder: Path, training: Training | None) -> bool:
-    """Whether checkpoint rotation can delete it. That holds after the run too, if it is resumed with the same limit."""
+    """Whether checkpoint rotation can delete this folder.
+
+    That can happen after the run too, if it is resumed with the same limit.
+    """
     if training and training.keeps_all_checkpoints:
         return False
     folder = folder.resolve()
@@ -60,22 +69,27 @@ def may_be_rotated(folder: Path, training: Training | None) -> bool:
 
 
 def run_folder(folder: Path) -> Path:
-    """The first folder, from this one upwards, whose name was not chosen by a trainer."""
-    return next(each for each in (folder, *folder.parents) if not _PART_OF_A_RUN.fullmatch(each.name))
+    """Return the first folder, from this one upwards, whose name was not chosen by a trainer."""
+    return next(path for path in (folder, *folder.parents) if not _PART_OF_A_RUN.fullmatch(path.name))
 
 
 def guarding_paths(folder: Path, files: Iterable[str]) -> list[Path]:
-    """Those whose permissions say who may read these files: the files, and the folders around them up to the run's."""
+    """Return the paths whose permissions decide who may read these files.
+
+    They are the folders around the files, up to the run's folder, and the files themselves.
+    """
     folder = folder.resolve()
     run = run_folder(enclosing_checkpoint(folder) or folder)
-    around = [each for each in (folder, *folder.parents) if each.is_relative_to(run)]
+    around = [path for path in (folder, *folder.parents) if path.is_relative_to(run)]
     return [*around, *(folder / name for name in files)]
 
 
 def name_by_folder(folder: Path) -> str:
     if is_in_hub_cache(folder):
         return plain_name(folder.parent.parent.name.rpartition("--")[2])
-    return plain_name(folder.parent.parent.name if folder.parts[-2:] == (SERVING_FOLDER, "default") else folder.name)
+    if folder.parts[-2:] == (SERVING_FOLDER, "default"):
+        return plain_name(folder.parent.parent.name)
+    return plain_name(folder.name)
 
 
 def name_by_run(folder: Path) -> str:
@@ -88,13 +102,22 @@ def short_hash(files: Mapping[str, Digest]) -> str:
 
 
 def copy_of(folder: Path) -> str | None:
-    """If this is a copy that `deploy` has made, its adapter's name. A run's name may end in twelve digits too."""
+    """Return the adapter's name, if this folder is a copy that `deploy` has made.
+
+    The hash in the folder's name must match the manifest, because a run's name may end in twelve digits too.
+    """
+    match = COPY_NAME.fullmatch(folder.name)
+    if match is None:
+        return None
+
+    name = match[1]
     with contextlib.suppress(OSError, ReadError, ValueError):
-        if (copy := COPY_NAME.fullmatch(folder.name)) and (manifest := read_manifest(folder)):
-            return copy[1] if folder.name.startswith(f"{copy[1]}-{short_hash(manifest.files)}") else None
+        manifest = read_manifest(folder)
+        if manifest and folder.name.startswith(f"{name}-{short_hash(manifest.files)}"):
+            return name
     return None
 
 
 def plain_name(text: str) -> str:
-    """One that needs no quotes."""
+    """Turn `text` into a name that needs no quotes."""
     return re.sub(r"[^\w.-]+", "-", text).strip("-.") or "adapter"

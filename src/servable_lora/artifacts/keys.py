@@ -16,18 +16,28 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_
 
 
 def split_lora_key(key: str) -> tuple[str, str, bool] | None:
-    """A LoRA weight's module path, its letter (A or B), and whether it is an embedding's. None for other tensors."""
+    """Return a LoRA weight's module path, its letter (A or B), and whether it belongs to an embedding.
+
+    Return None for any other tensor.
+    """
     match = _LORA_KEY.fullmatch(key)
-    return match and (match["path"], match["linear"] or match["embedding"], bool(match["embedding"]))
+    if match is None:
+        return None
+    letter = match["linear"] or match["embedding"]
+    return match["path"], letter, bool(match["embedding"])
 
 
 def lora_keys(module: str, embedding: bool) -> tuple[str, str]:
-    a, b = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A.weight", "lora_B.weight")
-    return f"{PREFIX}{module}.{a}", f"{PREFIX}{module}.{b}"
+    path = f"{PREFIX}{module}"
+    if embedding:
+        return f"{path}.lora_embedding_A", f"{path}.lora_embedding_B"
+    return f"{path}.lora_A.weight", f"{path}.lora_B.weight"
 
 
 def without_prefix(key: str) -> str:
-    return key.replace(PREFIX, "") if key.startswith(PREFIX) else key
+    if not key.startswith(PREFIX):
+        return key
+    return key.replace(PREFIX, "")
 
 
 def without_wrappers(key: str) -> str:
@@ -36,8 +46,10 @@ def without_wrappers(key: str) -> str:
 
 
 def copied_module(key: str) -> str | None:
-    """The module, if this is the copy of a base embedding that PEFT saves beside embedding LoRA."""
-    return without_prefix(key).removesuffix(".base_layer.weight") if key.endswith(_COPIES) else None
+    """Return the module's name, if this key is the copy of a base embedding that PEFT saves beside embedding LoRA."""
+    if not key.endswith(_COPIES):
+        return None
+    return without_prefix(key).removesuffix(".base_layer.weight")
 
 
 def is_head(key: str) -> bool:
@@ -47,7 +59,7 @@ def is_head(key: str) -> bool:
 
 
 def is_tower(module: str) -> bool:
-    """Whether the name suggests a part outside the language model. For layers that no record covers."""
+    """Whether the name suggests a part outside the language model. Use it for layers that no record covers."""
     return bool(TOWER.search(module))
 
 
@@ -56,28 +68,32 @@ def is_expert(module: str) -> bool:
 
 
 def split_expert(module: str) -> tuple[str, int, str] | None:
-    """`mlp.experts.3.up_proj` becomes `mlp.experts`, 3 and `up_proj`."""
+    """Split a name like `mlp.experts.3.up_proj` into `mlp.experts`, 3 and `up_proj`."""
     match = _EXPERT.fullmatch(module)
-    return match and (match[1], int(match[2]), match[3])
+    if match is None:
+        return None
+    return match[1], int(match[2]), match[3]
 
 
 def fused_experts(module: str) -> tuple[str, str] | None:
-    """The layer and the parameter that vLLM takes a pair from PEFT's `target_parameters` to be on."""
-    if not module.endswith((".experts", ".experts.base_layer")):
-        return None
-    return (
-        (module, "down_proj") if module.endswith(".experts") else (module.removesuffix(".base_layer"), "gate_up_proj")
-    )
+    """Return the layer and the parameter to which vLLM assigns a pair from PEFT's `target_parameters`."""
+    if module.endswith(".experts"):
+        return module, "down_proj"
+    if module.endswith(".experts.base_layer"):
+        return module.removesuffix(".base_layer"), "gate_up_proj"
+    return None
 
 
 def expert_layer(module: str) -> str | None:
-    """The `experts` module that a pair belongs to, in either layout."""
-    parts = is_expert(module) and (fused_experts(module) or split_expert(module))
+    """Return the `experts` module that a pair belongs to, in either layout."""
+    if not is_expert(module):
+        return None
+    parts = fused_experts(module) or split_expert(module)
     return parts[0] if parts else None
 
 
 def any_layer(module: str) -> str:
-    """`model.layers.3.mlp.up_proj` becomes `model.layers.*.mlp.up_proj`."""
+    """Replace layer numbers with `*`, so that `model.layers.3.mlp.up_proj` becomes `model.layers.*.mlp.up_proj`."""
     return _LAYER_NUMBER.sub("*", module)
 
 

@@ -44,28 +44,43 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
     """False where the model may scale its embeddings, and the engine would not scale their LoRA."""
 
     def served_name(self, module: str) -> str:
-        """The layer that the engine takes a name from an adapter or a checkpoint to mean, whether or not it exists."""
+        """Return the engine's name for a module of an adapter or a checkpoint, whether or not that layer exists."""
         key = f"{module}.lora_A.weight"
         for pattern, replacement, count in self._renames:
             key = pattern.sub(replacement, key, count)
         name = key.removesuffix(".lora_A.weight")
         if self.text_prefix is None and not self.pooling:
             return name
+
         # vllm/lora/model_manager.py, `_get_lora_layer_weights`. It looks for text-only names from 0.33.
-        candidates = [name, *[f"model.{name}"] * self.pooling]
+        candidates = [name]
+        if self.pooling:
+            candidates.append(f"model.{name}")
         if self.text_prefix:
             candidates += [self.text_prefix + name, self.text_prefix + name.removeprefix("model.")]
-        return next((candidate for candidate in candidates if self.support(candidate)), name)
+
+        for candidate in candidates:
+            if self.support(candidate):
+                return candidate
+        return name
 
     def support(self, served_name: str, *, tied: bool = False) -> LayerSupport | None:
-        if layer := keys.expert_layer(served_name):
-            return "experts" if self.experts and keys.any_layer(layer) in self.experts.modules else None
+        expert_layer = keys.expert_layer(served_name)
+        if expert_layer:
+            if self.experts and keys.any_layer(expert_layer) in self.experts.modules:
+                return "experts"
+            return None
+
         name = keys.any_layer(served_name)
-        return self.when_tied[name] if tied and name in self.when_tied else self._supports.get(name)
+        if tied and name in self.when_tied:
+            return self.when_tied[name]
+        return self._supports.get(name)
 
     def as_pooling(self) -> "Layout":
-        """The same model without its output layer, as the engine builds it to classify or embed."""
-        modules = {kind: [n for n in names if not n.endswith("lm_head")] for kind, names in self.modules.items()}
+        """Return the same model without its output layer, as the engine builds it to classify or embed."""
+        modules = {}
+        for support, names in self.modules.items():
+            modules[support] = [name for name in names if not name.endswith("lm_head")]
         tied = {name: support for name, support in self.when_tied.items() if not name.endswith("lm_head")}
         return msgspec.structs.replace(self, modules=modules, when_tied=tied, pooling=True, forward_pass=False)
 

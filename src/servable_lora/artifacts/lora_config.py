@@ -1,4 +1,4 @@
-"""`adapter_config.json`."""
+"""An adapter's config, as read from `adapter_config.json`."""
 
 import math
 import re
@@ -50,24 +50,37 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     """Those that are set, and that no known release of PEFT has."""
 
     def rank(self, module: str) -> int:
-        return self._ranks.get(self._pattern_name(module), self.r) if self.rank_pattern else self.r
+        if not self.rank_pattern:
+            return self.r
+        return self._ranks.get(self._pattern_name(module), self.r)
 
     @property
     def max_rank(self) -> int:
         return max([self.r, *(self.rank_pattern or {}).values()])
 
     def scale(self, module: str | None = None) -> float:
-        """The factor on a module's update. Without a module, the factor that ignores the patterns."""
-        rank = self.r if module is None else self.rank(module)
+        """Return the factor on a module's update. Without a module, the rank and alpha patterns are ignored."""
+        rank = self.r
         alpha = self.lora_alpha
-        if module is not None and self.alpha_pattern:
-            alpha = self._alphas.get(self._pattern_name(module), alpha)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        if module is not None:
+            rank = self.rank(module)
+            if self.alpha_pattern:
+                alpha = self._alphas.get(self._pattern_name(module), alpha)
+
+        if self.use_rslora:
+            return alpha / math.sqrt(rank)
+        return alpha / rank
 
     def full_name(self, module: str, others: Container[str] = ()) -> str:
-        """PEFT names LoRA on the experts' `gate_up_proj` `experts.base_layer`, but `experts` if down_proj has none."""
+        """Return the name that a module would have if both projections of its experts had LoRA.
+
+        PEFT names LoRA on the experts' `gate_up_proj` `experts.base_layer`, but only `experts` if `down_proj` has none.
+        A module keeps its name if the longer one is among `others`.
+        """
         inner = f"{module}.base_layer"
-        return inner if self._targets_only_gate_up and module.endswith(".experts") and inner not in others else module
+        if self._targets_only_gate_up and module.endswith(".experts") and inner not in others:
+            return inner
+        return module
 
     @cached_property
     def _targets_only_gate_up(self) -> bool:
@@ -75,7 +88,11 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
         return "gate_up_proj" in parameters and "down_proj" not in parameters
 
     def _pattern_name(self, module: str) -> str:
-        return ".".join(keys.fused_experts(self.full_name(module)) or [module])
+        fused = keys.fused_experts(self.full_name(module))
+        if fused is None:
+            return module
+        layer, parameter = fused
+        return f"{layer}.{parameter}"
 
     @cached_property
     def _ranks(self) -> Patterns[int]:
@@ -87,7 +104,7 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
 
 
 MERGEABLE_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices")
-"""Those that `fix --merge` implements."""
+"""The variants of LoRA that `fix --merge` implements."""
 
 
 PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
@@ -101,16 +118,43 @@ def changes_base(init: object) -> bool:
 
 # Every field of PEFT's `LoraConfig` is a field of ours, a variant or irrelevant. A test holds these lists to that.
 VARIANT_FIELDS = {
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
-    *("trainable_token_indices", "arrow_config", "kasa_config", "velora_config", "monteclora_config"),
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "trainable_token_indices",
+    "arrow_config",
+    "kasa_config",
+    "velora_config",
+    "monteclora_config",
     "enable_lora",  # PEFT 0.2
 }
 IRRELEVANT_FIELDS = {
-    *("peft_type", "peft_version", "auto_mapping", "inference_mode", "runtime_config", "lora_dropout"),
-    *("megatron_config", "megatron_core", "qalora_group_size", "merge_weights"),
-    *("fan_in_fan_out", "ensure_weight_tying"),  # the tensors are the same, or show the effect
-    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # see `init_lora_weights`
-    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's settings for training
+    "peft_type",
+    "peft_version",
+    "auto_mapping",
+    "inference_mode",
+    "runtime_config",
+    "lora_dropout",
+    "megatron_config",
+    "megatron_core",
+    "qalora_group_size",
+    "merge_weights",
+    # With these, the tensors are the same, or show the effect.
+    "fan_in_fan_out",
+    "ensure_weight_tying",
+    # For these, see `init_lora_weights`.
+    "eva_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+    "loftq_config",
+    # These are ms-swift's settings for training.
+    "lora_dtype",
+    "lorap_lr_ratio",
+    "lorap_emb_lr",
 }
 _LIKE_A_VARIANT = re.compile(r"use_.+|.+_config")  # as PEFT names them, so that a new one is not converted either
 
@@ -118,17 +162,19 @@ _LIKE_A_VARIANT = re.compile(r"use_.+|.+_config")  # as PEFT names them, so that
 def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
     if is_mlx(fields):
         raise MlxError("This is an MLX adapter")
-    if other := _other_kind(fields):
-        raise NotLoraError(other)
-    own = set(LoraConfig.__struct_fields__) - {"variants", "unknown_fields"}
-    given = {name for name, value in fields.items() if value or type(value) in (int, float)} - own - IRRELEVANT_FIELDS
-    switches = {name for name in given if name in VARIANT_FIELDS or _LIKE_A_VARIANT.fullmatch(name)}
-    others = {"variants": sorted(name for name in switches if fields[name]), "unknown_fields": sorted(given - switches)}
-    if isinstance(rank := fields.get("r"), float) and rank.is_integer():  # vLLM only divides by it
-        fields = {**fields, "r": int(rank)}
+    other_kind = _other_kind(fields)
+    if other_kind:
+        raise NotLoraError(other_kind)
+
+    values = {**fields, **_variants_and_unknown_fields(fields)}
+    rank = fields.get("r")
+    if isinstance(rank, float) and rank.is_integer():  # vLLM only divides by it
+        values["r"] = int(rank)
+
     try:
-        config = msgspec.convert({**fields, **others}, LoraConfig)
-        if not all(map(math.isfinite, [config.lora_alpha, *(config.alpha_pattern or {}).values()])):
+        config = msgspec.convert(values, LoraConfig)
+        alphas = [config.lora_alpha, *(config.alpha_pattern or {}).values()]
+        if not all(math.isfinite(alpha) for alpha in alphas):
             raise ValueError("an alpha is not a finite number")
         config.scale("")  # compiles the patterns
     except (msgspec.ValidationError, re.error, ValueError, OverflowError, RecursionError) as error:
@@ -136,8 +182,21 @@ def parse_config(fields: Mapping[str, Any]) -> LoraConfig:
     return config
 
 
+def _variants_and_unknown_fields(fields: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return the two fields of `LoraConfig` that are not in the file, and that name its other fields."""
+    own = set(LoraConfig.__struct_fields__) - {"variants", "unknown_fields"}
+    given = {name for name, value in fields.items() if value or type(value) in (int, float)}
+    others = given - own - IRRELEVANT_FIELDS
+    switches = {name for name in others if name in VARIANT_FIELDS or _LIKE_A_VARIANT.fullmatch(name)}
+    return {
+        "variants": sorted(name for name in switches if fields[name]),
+        "unknown_fields": sorted(others - switches),
+    }
+
+
 def is_mlx(fields: Mapping[str, Any]) -> bool:
-    return bool(fields.keys() & {"lora_parameters", "lora_layers", "fine_tune_type"}) and "lora_alpha" not in fields
+    has_mlx_field = bool(fields.keys() & {"lora_parameters", "lora_layers", "fine_tune_type"})
+    return has_mlx_field and "lora_alpha" not in fields
 
 
 def _other_kind(fields: Mapping[str, Any]) -> str | None:

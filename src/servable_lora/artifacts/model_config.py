@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-ROPE, LENGTH = "rope_parameters", "max_position_embeddings"
+ROPE = "rope_parameters"
+LENGTH = "max_position_embeddings"
 
 # Trainers change these freely. They are about training, generation or bookkeeping, or another rule compares them.
 _IRRELEVANT = re.compile(
@@ -17,44 +18,80 @@ _ROPE_NAMES = (ROPE, "rope_scaling", "rope_theta")
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the language model, in one form for transformers 4 and 5."""
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    found = {
-        name: value
-        for name, value in text.items()
-        if not _IRRELEVANT.fullmatch(name[:200]) and name not in _ROPE_NAMES and not isinstance(value, dict)
-    }
-    if not text.keys().isdisjoint(_ROPE_NAMES):
-        given = text.get("rope_scaling") or text.get(ROPE)
-        rope = {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else {}
-        if not any(isinstance(value, dict) for value in rope.values()):  # or there is one for each kind of layer
-            kind = rope.pop("type", "default")
-            rope = {"rope_type": kind, **({"rope_theta": text["rope_theta"]} if "rope_theta" in text else {}), **rope}
-        found[ROPE] = rope
-    return found
+    """Return the settings of the language model, in the same form for transformers 4 and 5."""
+    text = config
+    if isinstance(config.get("text_config"), dict):
+        text = config["text_config"]
+
+    relevant = {}
+    for name, value in text.items():
+        if _IRRELEVANT.fullmatch(name[:200]) or name in _ROPE_NAMES or isinstance(value, dict):
+            continue
+        relevant[name] = value
+
+    if any(name in text for name in _ROPE_NAMES):
+        relevant[ROPE] = _rope_settings(text)
+    return relevant
+
+
+def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    given = config.get("rope_scaling") or config.get(ROPE)
+    rope = {}
+    if isinstance(given, dict):
+        rope = {name: value for name, value in given.items() if value is not None}
+
+    is_by_kind_of_layer = any(isinstance(value, dict) for value in rope.values())
+    if is_by_kind_of_layer:
+        return rope
+
+    defaults = {"rope_type": rope.pop("type", "default")}
+    if "rope_theta" in config:
+        defaults["rope_theta"] = config["rope_theta"]
+    return defaults | rope
 
 
 def unread(overrides: Mapping[str, Any]) -> list[str]:
-    """The entries of `overrides` that `settings` leaves out, and that can still change what a server runs."""
-    names = {name for name, value in overrides.items() if isinstance(value, dict) or "text_config" in overrides}
+    """Return the names in `overrides` that `settings` leaves out, and that can still change what a server runs."""
+    if "text_config" in overrides:
+        names = set(overrides)
+    else:
+        names = {name for name, value in overrides.items() if isinstance(value, dict)}
     names |= overrides.keys() & {"architectures", "model_type", "tie_word_embeddings", "vocab_size", "eos_token_id"}
     return sorted(names - {"text_config", *_ROPE_NAMES})
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
-    """What `after` has differently. A setting that one of the two lacks may be at its default, and is left out."""
+    """Return the settings of `after` that differ from `before`.
+
+    A setting that one of the two lacks may be at its default, and is left out.
+    """
     changed = {name: after[name] for name in after if name in before and not _agree(before[name], after[name])}
-    return changed if ROPE in changed else {name: value for name, value in changed.items() if name != LENGTH}
+    if ROPE not in changed:
+        changed.pop(LENGTH, None)
+    return changed
 
 
 def set_in_only_one(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """The settings that `changes` leaves out. Those that transformers works out and adds as it saves do not count."""
-    flat = [{**each, **(rope if isinstance(rope := each.get(ROPE), dict) else {})} for each in (first, second)]
-    names = (flat[0].keys() ^ flat[1].keys()) - {"head_dim", "layer_types", ROPE}
-    return sorted(name for name in names if (flat[0] | flat[1])[name])
+    """Return the names of the settings that `changes` leaves out, because only one of the two has them.
+
+    The settings that transformers works out and adds as it saves do not count.
+    """
+    flat_first = _with_flat_rope(first)
+    flat_second = _with_flat_rope(second)
+    names = (flat_first.keys() ^ flat_second.keys()) - {"head_dim", "layer_types", ROPE}
+    values = flat_first | flat_second
+    return sorted(name for name in names if values[name])
 
 
-def _agree(before: Any, after: Any) -> bool:
+def _with_flat_rope(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(values)
+    rope = values.get(ROPE)
+    if isinstance(rope, dict):
+        flat.update(rope)
+    return flat
+
+
+def _agree(before: object, after: object) -> bool:
     if isinstance(before, dict) and isinstance(after, dict):
         return all(_agree(before[name], after[name]) for name in before.keys() & after.keys())
     return bool(before == after)

@@ -14,9 +14,11 @@ FILES = ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
 
 PoolingType = Literal["LAST", "MEAN", "CLS"]
 _TYPES: dict[str, PoolingType] = {
-    **dict.fromkeys(["lasttoken"], "LAST"),
-    **dict.fromkeys(["mean", "mean_tokens"], "MEAN"),
-    **dict.fromkeys(["cls", "cls_token"], "CLS"),
+    "lasttoken": "LAST",
+    "mean": "MEAN",
+    "mean_tokens": "MEAN",
+    "cls": "CLS",
+    "cls_token": "CLS",
 }
 
 
@@ -36,33 +38,58 @@ class _Step(msgspec.Struct):
 
 
 def read_pooling(folder: Path) -> Pooling | None:
-    steps, config, network = (folder / name for name in FILES)
-    if not steps.is_file():
+    steps_file, pooler_file, transformer_file = (folder / name for name in FILES)
+    if not steps_file.is_file():
         return None
+
     try:
-        refuse_large_json(raw := read_small(steps), steps.name)
-        classes = [step.type.rpartition(".")[2] for step in msgspec.convert(json.loads(raw), list[_Step])]
-        pooler, transformer = (read_object(path) if path.exists() else {} for path in (config, network))
+        raw = read_small(steps_file)
+        refuse_large_json(raw, steps_file.name)
+        steps = msgspec.convert(json.loads(raw), list[_Step])
+        pooler = _read_if_present(pooler_file)
+        transformer = _read_if_present(transformer_file)
     except ReadError as error:
         return Pooling(None, unknown=(f"a damaged file: {error}",))
     except (ValueError, RecursionError, msgspec.ValidationError):
-        return Pooling(None, unknown=(f"a {steps.name} that is not a JSON list of steps",))
+        return Pooling(None, unknown=(f"a {steps_file.name} that is not a JSON list of steps",))
+
+    classes = [step.type.rpartition(".")[2] for step in steps]
     return pooling_of(classes, pooler, transformer.get("modality_config"))
 
 
+def _read_if_present(path: Path) -> dict[str, Any]:
+    return read_object(path) if path.exists() else {}
+
+
 def pooling_of(classes: Sequence[str], config: Mapping[str, Any], modalities: object) -> Pooling | None:
-    """`classes` name the model's steps. With nothing after the transformer it is no embedding model."""
+    """Return the pooling of a model whose steps have these class names.
+
+    Return None if no step follows the transformer, because it is then not an embedding model.
+    """
     if set(classes) <= {"Transformer"}:
         return None
-    named = config.get("pooling_mode") or []  # older versions have a switch for each
-    modes = [str(mode) for mode in (named if isinstance(named, list | tuple) else [named])]
-    modes += [
-        key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key] is True
-    ]
-    found = _TYPES.get(modes[0]) if len(modes) == 1 else None
+
+    modes = _pooling_modes(config)
+    pooling_type = _TYPES.get(modes[0]) if len(modes) == 1 else None
+
     unknown = [f"a {name} step" for name in classes if name not in ("Transformer", "Pooling", "Normalize")]
-    unknown += [f"the pooling mode {' and '.join(modes) or 'of a missing config'}"] * (found is None)
-    unknown += ["include_prompt=False"] * (config.get("include_prompt") is False)
-    return Pooling(
-        found, "Normalize" in classes, isinstance(modalities, dict) and "message" in modalities, tuple(unknown)
-    )
+    if pooling_type is None:
+        mode_names = " and ".join(modes) or "of a missing config"
+        unknown.append(f"the pooling mode {mode_names}")
+    if config.get("include_prompt") is False:
+        unknown.append("include_prompt=False")
+
+    as_chat = isinstance(modalities, dict) and "message" in modalities
+    return Pooling(pooling_type, normalized="Normalize" in classes, as_chat=as_chat, unknown=tuple(unknown))
+
+
+def _pooling_modes(config: Mapping[str, Any]) -> list[str]:
+    named = config.get("pooling_mode") or []
+    if not isinstance(named, list | tuple):
+        named = [named]
+    modes = [str(mode) for mode in named]
+
+    for key, value in config.items():  # older versions have a switch for each mode
+        if key.startswith("pooling_mode_") and value is True:
+            modes.append(key.removeprefix("pooling_mode_"))
+    return modes

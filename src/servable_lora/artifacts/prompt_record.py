@@ -12,9 +12,12 @@ from servable_lora.formats.chat_templates import CONVERSATIONS, PLAIN, WITH_TOOL
 from servable_lora.formats.tokenizer_files import TEMPLATE_FILE, Tokenizer
 
 SERVING_FOLDER = "servable"
-"""In an adapter's folder, the files that the serve command's prompt flags point to, and converted adapters."""
+"""The folder, in an adapter's own, for converted adapters and the files that the serve command's prompt flags name."""
 INITIAL_FOLDER = f"{SERVING_FOLDER}/.initial"
-"""In a run's output folder, the adapters as they were before the first step, for initializations such as PiSSA."""
+"""The folder, in a run's output folder, that holds the adapters as they were before the first step.
+
+Initializations such as PiSSA need them.
+"""
 
 PromptFlag = Literal["--tokenizer", "--chat-template", "--generation-config"]
 FLAG_PATHS: dict[PromptFlag, str] = {
@@ -106,19 +109,19 @@ class PromptOptions(NamedTuple):
     unchecked: tuple[str, ...] = ()
     """Further flags that can change a prompt."""
     stop_ids: tuple[int, ...] = ()
-    """Further tokens at which it stops."""
+    """Further tokens at which the server stops."""
 
 
 class PromptComparison(NamedTuple):
-    """Between training and the server."""
+    """How the server's prompts compare with those of training."""
 
     other_vocabulary: bool = False
     """Whether the tokenizer that was saved with the adapter has other tokens than the base model's."""
     differences: tuple[tuple[PromptFlag, str], ...] = ()
-    """Each with the flag that decides it."""
+    """Each difference, with the flag that decides it."""
     unchecked: tuple[str, ...] = ()
     syntax_error: str | None = None
-    """In the chat template that the server would get."""
+    """The syntax error in the chat template that the server would get."""
     scoring_template: str | None = None
     """For a model that scores the token before a final EOS: the server's template without that EOS, if it has one."""
     appends_eos: bool = False
@@ -128,35 +131,47 @@ class PromptComparison(NamedTuple):
 class PromptNeed(NamedTuple):
     flag: PromptFlag
     path: str | None
-    """Its value, relative to the adapter's folder. None if no file there will do."""
+    """The flag's value, relative to the adapter's folder. None if no file there is suitable."""
     reason: str
 
 
 def prompt_needs(
     recorded: Prompt | None, saved: Tokenizer | None, base: BaseModel | None, other_vocabulary: bool
 ) -> tuple[PromptNeed, ...]:
-    """From the record of training. Without one, from the tokenizer files beside the adapter."""
+    """Return the prompt flags that a server needs for this adapter, each with its reason.
+
+    They come from the record of training. Without one, they come from the tokenizer files beside the adapter.
+    """
     if recorded:
-        reasons = {
-            "--tokenizer": "The base model's tokenizer would not give the tokens that training used.",
-            "--chat-template": f"The base model's chat template gives other tokens than {recorded.template_in_words}.",
-            "--generation-config": f"Training ended answers with {recorded.stop_token}, and the base model does not.",
-        }
-        return tuple(PromptNeed(flag, FLAG_PATHS[flag], reasons[flag]) for flag in recorded.flags)
+        return _recorded_needs(recorded)
     if saved is None or base is None or base.chat_templates is None:
         return ()
+
     needs = []
     folder = "." if saved.has_vocabulary else None
     if other_vocabulary:
-        needs.append(
-            PromptNeed("--tokenizer", folder, "The adapter's tokenizer has other tokens than the base model's.")
-        )
+        reason = "The adapter's tokenizer has other tokens than the base model's."
+        needs.append(PromptNeed("--tokenizer", folder, reason))
+
     if saved.templates and saved.templates[0] not in base.chat_templates:
         reason = "The chat template saved with the adapter is not the base model's."
-        in_file = PromptNeed("--chat-template", TEMPLATE_FILE, reason)
-        needs.append(in_file if saved.has_template_file else PromptNeed("--tokenizer", folder, reason))
+        if saved.has_template_file:
+            needs.append(PromptNeed("--chat-template", TEMPLATE_FILE, reason))
+        else:
+            needs.append(PromptNeed("--tokenizer", folder, reason))
+
     eos = saved.eos_token
-    if eos and base.eos_token not in (None, eos) and saved.added_tokens.get(eos) not in base.stop_ids:
+    base_has_other_eos = base.eos_token not in (None, eos)
+    if eos and base_has_other_eos and saved.added_tokens.get(eos) not in base.stop_ids:
         reason = f"The adapter's tokenizer ends an answer with {eos}, where the base model does not stop."
         needs.append(PromptNeed("--tokenizer", folder, reason))
     return tuple(needs)
+
+
+def _recorded_needs(recorded: Prompt) -> tuple[PromptNeed, ...]:
+    reasons = {
+        "--tokenizer": "The base model's tokenizer would not give the tokens that training used.",
+        "--chat-template": f"The base model's chat template gives other tokens than {recorded.template_in_words}.",
+        "--generation-config": f"Training ended answers with {recorded.stop_token}, and the base model does not.",
+    }
+    return tuple(PromptNeed(flag, FLAG_PATHS[flag], reasons[flag]) for flag in recorded.flags)

@@ -36,29 +36,56 @@ class Task(NamedTuple):
     """Whether a softmax over its scores would be wrong: they are rewards, quantities or independent labels."""
 
     def depends_on(self, flag: PromptFlag) -> bool:
-        """Only a model that generates has to stop, and most embedding models are given plain text."""
+        """Whether this prompt flag matters for the task.
+
+        Only a model that generates has to stop, and most embedding models are given plain text.
+        """
+        if flag == "--tokenizer":
+            return True
         if flag == "--chat-template":
-            return self.kind != "embed" or (self.pooling is not None and self.pooling.as_chat)
-        return flag == "--tokenizer" or self.kind == "generate"
+            embeds_chats = self.pooling is not None and self.pooling.as_chat
+            return self.kind != "embed" or embeds_chats
+        return self.kind == "generate"
 
 
 def find_value_head(folder: Path) -> ValueHead | None:
-    """`stage: rm` and `stage: ppo` save the same files, and an earlier run may have left them.
+    """Return what the value head in `folder` is for, or None if there is none that counts.
 
-    A reward model's run logs no rewards, as PPO, DPO and KTO do.
+    `stage: rm` and `stage: ppo` save the same files, and an earlier run may have left them. The training log tells
+    the stages apart: PPO, DPO and KTO log rewards, and a reward model's run does not.
     """
-    if (head := _written(folder, VALUE_HEAD_FILES)) is None:
+    head_written = _written(folder, VALUE_HEAD_FILES)
+    if head_written is None:
         return None
-    run = folder.absolute().parent if folder.name.startswith("checkpoint-") else folder
-    for path in (place / name for place in (folder, run) for name in TRAINING_LOGS):
-        with contextlib.suppress(ReadError):
-            if b'loss":' in (log := read_small(path)):
-                is_older = head < (_written(folder, WEIGHTS_FILES) or 0) - _ONE_SAVE_SECONDS
-                return None if b'"reward' in log else "unknown" if is_older else "reward"
-    return "unknown"
+
+    log = _training_log(folder)
+    if log is None:
+        return "unknown"
+    if b'"reward' in log:
+        return None
+
+    weights_written = _written(folder, WEIGHTS_FILES) or 0
+    is_from_earlier_save = head_written < weights_written - _ONE_SAVE_SECONDS
+    return "unknown" if is_from_earlier_save else "reward"
+
+
+def _training_log(folder: Path) -> bytes | None:
+    """Return the first log that has a loss in it, from this folder or from the run whose checkpoint it is."""
+    run = folder
+    if folder.name.startswith("checkpoint-"):
+        run = folder.absolute().parent
+
+    for place in (folder, run):
+        for name in TRAINING_LOGS:
+            with contextlib.suppress(ReadError):
+                log = read_small(place / name)
+                if b'loss":' in log:
+                    return log
+    return None
 
 
 def _written(folder: Path, names: Iterable[str]) -> float | None:
+    """Return the modification time of the first of these files that exists."""
     for name in names:
         with contextlib.suppress(OSError):
             return (folder / name).stat().st_mtime
@@ -68,28 +95,45 @@ def _written(folder: Path, names: Iterable[str]) -> float | None:
 def task_of(adapter: Adapter, base: BaseModel | None, pooling: Pooling | None, value_head: ValueHead | None) -> Task:
     if adapter.config is None:
         return Task("generate")
+
     declared = adapter.config.task_type
     if declared in ("TOKEN_CLS", "QUESTION_ANS"):
         return Task("other", f"its task_type is {declared}")
     if adapter.heads or declared == "SEQ_CLS" or value_head == "reward":
-        weights = (tensor for key, tensor in adapter.heads.items() if key.endswith(".weight") and tensor.shape)
-        return _classification(next((each.shape[0] for each in weights), int(value_head is not None)), base)
+        return _classification(_head_rows(adapter, value_head), base)
     if value_head:
         return Task("other", "it has a value head, and nothing shows that this run trained it to give rewards")
     if declared == "CAUSAL_LM" and _has_generating_names(adapter):
         return Task("generate")
-    if pooling or declared == "FEATURE_EXTRACTION" or (declared is None and base and base.pooling):
+
+    base_embeds = base is not None and base.pooling is not None
+    if pooling or declared == "FEATURE_EXTRACTION" or (declared is None and base_embeds):
         return _embedding(adapter, base, pooling)
     return Task("generate")
 
 
+def _head_rows(adapter: Adapter, value_head: ValueHead | None) -> int:
+    """Return the number of rows in the adapter's own head, or 0 if it has none. A value head has one row."""
+    for key, tensor in adapter.heads.items():
+        if key.endswith(".weight") and tensor.shape:
+            return tensor.shape[0]
+    return 0 if value_head is None else 1
+
+
 def _classification(labels: int, base: BaseModel | None) -> Task:
-    name = (base and base.architecture) or ""
-    if base and (base.pooling or not _CLASSIFIES.search(name)):
-        return Task("other", f"it classifies with {'an embedding model' if base.pooling else name}")
-    if not (labels or name.endswith("ForSequenceClassification")):
+    architecture = ""
+    score_count = labels
+    if base:
+        architecture = base.architecture or ""
+        score_count = labels or base.labels
+        if base.pooling:
+            return Task("other", "it classifies with an embedding model")
+        if not _CLASSIFIES.search(architecture):
+            return Task("other", f"it classifies with {architecture}")
+
+    if not labels and not architecture.endswith("ForSequenceClassification"):
         return Task("other", "its task_type is SEQ_CLS, and it has no classification head")
-    return Task("classify", labels=labels, raw_scores=(labels or (base and base.labels)) == 1)
+    return Task("classify", labels=labels, raw_scores=score_count == 1)
 
 
 def _has_generating_names(adapter: Adapter) -> bool:
@@ -97,13 +141,19 @@ def _has_generating_names(adapter: Adapter) -> bool:
 
 
 def _embedding(adapter: Adapter, base: BaseModel | None, pooling: Pooling | None) -> Task:
-    found = [each for each in (pooling, base and base.pooling) if each]
-    if unknown := [name for each in found for name in each.unknown]:
-        return Task("other", f"the embedding model has {unknown[0]}")
-    if base and not _EMBEDS.search(base.architecture or ""):
-        return Task("other", f"it embeds with {base.architecture}")
-    if base and base.settings.get("use_bidirectional_attention") and (base.architecture or "").endswith("ForCausalLM"):
-        return Task("other", f"it embeds with {base.architecture} and use_bidirectional_attention")
-    if not found and _has_generating_names(adapter):
+    base_pooling = base.pooling if base else None
+    for candidate in (pooling, base_pooling):
+        if candidate and candidate.unknown:
+            return Task("other", f"the embedding model has {candidate.unknown[0]}")
+
+    if base:
+        architecture = base.architecture or ""
+        if not _EMBEDS.search(architecture):
+            return Task("other", f"it embeds with {base.architecture}")
+        if base.settings.get("use_bidirectional_attention") and architecture.endswith("ForCausalLM"):
+            return Task("other", f"it embeds with {base.architecture} and use_bidirectional_attention")
+
+    pooling = pooling or base_pooling
+    if pooling is None and _has_generating_names(adapter):
         return Task("other", "its task_type is FEATURE_EXTRACTION, and its modules are named as for generating text")
-    return Task("embed", pooling=found[0] if found else None)
+    return Task("embed", pooling=pooling)
