@@ -9,7 +9,7 @@ from servable_lora.engines.command_line import without
 
 
 def base_and_flags(base: BaseModel, flags: Sequence[str], *, portable: bool) -> tuple[str, list[str]]:
-    """Give the model to start on, and `flags` with those that select its commit.
+    """Return the model to start the server on, and `flags` together with the flags that select its commit.
 
     A server that is given a Hub id asks the Hub for it. That fails behind a mirror that is down or knows only branch
     names, even if the cache has the model. So on this machine it is given the snapshot's folder, and is told to answer
@@ -18,7 +18,10 @@ def base_and_flags(base: BaseModel, flags: Sequence[str], *, portable: bool) -> 
     if base.revision is None or _has_other_revision(flags, base.revision):
         return base.id, list(flags)
 
-    others = without(flags, ("--revision",)) if "--revision" in flags else list(flags)
+    others = list(flags)
+    if "--revision" in flags:
+        others = without(flags, ("--revision",))
+
     snapshot = None if portable else whole_snapshot(base)
     if snapshot is None:
         return base.id, ["--revision", base.revision, *others]

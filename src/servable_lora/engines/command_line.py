@@ -27,34 +27,47 @@ class Flag(msgspec.Struct, frozen=True):
     off: list[str] = []
     """For a switch, the spellings that turn it off."""
     takes: str = "1"
-    """How many values, as argparse's `nargs`."""
+    """How many values the flag takes, written like argparse's `nargs`."""
     choices: list[str] = []
 
 
 def options_of(words: Sequence[str]) -> list[Option]:
-    """`--max_lora_rank=8` becomes `--max-lora-rank 8`. The first word must be a flag."""
+    """Group the words into flags with their values. The first word must be a flag.
+
+    The spelling is normalized, so that `--max_lora_rank=8` becomes `--max-lora-rank 8`.
+    """
     options: list[Option] = []
     for word in words:
-        if _is_flag(word):
-            flag, equals, value = word.partition("=")
-            name, dot, field = flag.partition(".")
-            options.append((name.replace("_", "-") + dot + field, *([value] if equals else [])))
-        else:
+        if not _is_flag(word):
             options[-1] += (word,)
+            continue
+
+        flag, equals, value = word.partition("=")
+        name, dot, field = flag.partition(".")
+        normalized = name.replace("_", "-") + dot + field
+        if equals:
+            options.append((normalized, value))
+        else:
+            options.append((normalized,))
     return options
 
 
 def _is_flag(word: str) -> bool:
-    return word.startswith("--") or (word[:1] == "-" and word[1:2].isalpha())
+    is_short_flag = word.startswith("-") and word[1:2].isalpha()
+    return is_short_flag or word.startswith("--")
 
 
 def without(argv: Sequence[str], starts: tuple[str, ...]) -> list[str]:
-    """`argv` without the flags whose names start in one of these ways, and without their values."""
-    return [word for option in options_of(argv) if not option[0].startswith(starts) for word in option]
+    """Return `argv` without the flags whose names begin with one of `starts`, and without their values."""
+    words: list[str] = []
+    for option in options_of(argv):
+        if not option[0].startswith(starts):
+            words.extend(option)
+    return words
 
 
 def with_entries(argv: Sequence[str], flag: str, entries: Sequence[str]) -> list[str]:
-    """With further values for `flag`. Where it is given twice, only the last one counts."""
+    """Return `argv` with further values for `flag`. Where the flag is given twice, only the last one counts."""
     if flag not in argv:
         return [*argv, flag, *entries]
     after = len(argv) - argv[::-1].index(flag)
@@ -66,7 +79,7 @@ class CommandLine(NamedTuple):
     model_flags: tuple[str, ...]
     secret_flags: tuple[str, ...]
     is_plain_argparse: bool = False
-    """Otherwise it also takes `-O3`, and its choices in any case."""
+    """Whether the parser is plain argparse. Otherwise it also takes `-O3`, and choices in upper or lower case."""
 
     def split(self, text: str) -> list[str]:
         if not isinstance(text, str):
@@ -78,132 +91,232 @@ class CommandLine(NamedTuple):
             raise UsageError(message) from None
 
     def public_options(self, words: Sequence[str]) -> tuple[Option, ...]:
-        """Without keys and tokens. The entries of a `--config` file come first, so that the other flags win."""
+        """Return the options without keys and tokens.
+
+        The entries of a `--config` file come first, so that the other flags override them.
+        """
         return tuple(option for option in self._with_config(words) if not self._is_secret(option[0]))
 
     def secrets_in(self, words: Sequence[str]) -> list[str]:
-        return [word for option in self._with_config(words) if self._is_secret(option[0]) for word in option]
+        secrets: list[str] = []
+        for option in self._with_config(words):
+            if self._is_secret(option[0]):
+                secrets.extend(option)
+        return secrets
 
     def _is_secret(self, flag: str) -> bool:
-        return len(flag) > 4 and any(secret.startswith(flag) for secret in self.secret_flags)  # or an abbreviation
+        """Whether this is one of `secret_flags`, or an abbreviation of one."""
+        return len(flag) > 4 and any(secret.startswith(flag) for secret in self.secret_flags)
 
     def _with_config(self, words: Sequence[str]) -> list[Option]:
-        """A file that is not on this machine stays a flag, whose effect is then not known."""
-        name = self.engine
+        """Return the options in `words`, with the entries of their `--config` file first.
+
+        If that file is not on this machine, `--config` stays a flag, and its effect is not known.
+        """
+        engine = self.engine
         if words and not _is_flag(words[0]):
             raise UsageError(
-                f"The {name} flags must start with a flag. Leave out `{name.lower()} serve` and the model."
+                f"The {engine} flags must start with a flag. Leave out `{engine.lower()} serve` and the model."
             )
+
         options = options_of(words)
-        if model := next((option[0] for option in options if option[0] in self.model_flags), None):
-            raise UsageError(f"Leave `{model}` out of the {name} flags: the model is the adapter's base.")
+        for flag, *_ in options:
+            if flag in self.model_flags:
+                raise UsageError(f"Leave `{flag}` out of the {engine} flags: the model is the adapter's base.")
         if any(word.startswith("--config=") for word in words):
             raise UsageError(
-                f"{name} accepts --config=FILE, but does not read the file. Write --config FILE, with a space."
+                f"{engine} accepts --config=FILE, but does not read the file. Write --config FILE, with a space."
             )
-        configs = [option for option in options if option[0] == "--config"]
-        if len(configs) > 1 or any(len(option) != 2 or not option[1].endswith((".yaml", ".yml")) for option in configs):
-            raise UsageError(
-                f"The {name} flags are not valid: --config takes one file, whose name ends in .yaml or .yml."
-            )
-        if not configs or not Path(configs[0][1]).is_file():
+
+        config_file = self._config_file(options)
+        if config_file is None or not config_file.is_file():
             return options
-        return [*_read_config(Path(configs[0][1]), name), *(option for option in options if option not in configs)]
+        others = [option for option in options if option[0] != "--config"]
+        return [*_read_config(config_file, engine), *others]
+
+    def _config_file(self, options: Sequence[Option]) -> Path | None:
+        configs = [option for option in options if option[0] == "--config"]
+        if not configs:
+            return None
+
+        _, *files = configs[0]
+        has_one_file = len(configs) == 1 and len(files) == 1
+        if not has_one_file or not files[0].endswith((".yaml", ".yml")):
+            raise UsageError(
+                f"The {self.engine} flags are not valid: --config takes one file, whose name ends in .yaml or .yml."
+            )
+        return Path(files[0])
 
 
 def _read_config(path: Path, engine: str) -> Iterator[Option]:
     import yaml  # few calls need it
 
     try:
-        if len(raw := read_small(path)) > _MAX_CONFIG_BYTES:
+        raw = read_small(path)
+        if len(raw) > _MAX_CONFIG_BYTES:
             raise ReadError(f"it is larger than {_MAX_CONFIG_BYTES // 1000} kB")
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(raw.decode())) > 8:
+
+        text = raw.decode()
+        alias_count = sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text))
+        if alias_count > 8:
             raise ReadError("it has more than 8 aliases")  # each can double the size
-        if not isinstance(entries := yaml.safe_load(raw.decode()), dict):
+
+        entries = yaml.safe_load(text)
+        if not isinstance(entries, dict):
             raise ReadError("it does not hold entries such as `max-lora-rank: 64`")
+
         for key, value in entries.items():
             if value is False or value == []:
                 continue
-            values = [] if value is True else value if isinstance(value, list) else [value]
-            words = (json.dumps(each) if isinstance(value, dict) else str(each) for each in values)
-            yield (*options_of([f"--{key}"])[0], *words)
+            option = options_of([f"--{key}"])[0]
+            yield (*option, *_as_words(value))
     except (ReadError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a key
         reason = f"line {mark.line + 1} is not valid YAML" if mark else str(error).partition("\n")[0]
         raise UsageError(f"{engine}'s config file {path} cannot be used: {reason}. Correct it, in UTF-8.") from None
 
 
+def _as_words(value: object) -> list[str]:
+    """Return the words that follow a flag on the command line, for its value in a config file."""
+    if value is True:
+        return []
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    if isinstance(value, dict):
+        return [json.dumps(value)]
+    return [str(value)]
+
+
 class ParsedFlags:
     """The flags of a server that already exists, as one version of its engine understands them."""
 
     def __init__(self, line: CommandLine, options: Sequence[Option], known: Mapping[str, Flag]) -> None:
-        self._line, self._known, self._values = line, known, dict[str, list[str]]()
+        self._line = line
+        self._known = known
+        self._values: dict[str, list[str]] = {}
         self._objects: dict[str, dict[str, Any]] = {}
-        self._spellings = {word: name for name, flag in known.items() for word in (name, *flag.aliases, *flag.off)}
+        self._spellings: dict[str, str] = {}
+        for name, flag in known.items():
+            for spelling in (name, *flag.aliases, *flag.off):
+                self._spellings[spelling] = name
+
         self.rejected: list[str] = []
-        """Why the engine's argument parser would exit."""
-        self.argv = tuple(word for option in options for word in self._read(*option))
+        """The reasons why the engine's argument parser would exit."""
+
+        words: list[str] = []
+        for option in options:
+            words.extend(self._read(*option))
+        self.argv = tuple(words)
         """The flags, with their names in full, and without keys and tokens."""
 
     def has(self, flag: str) -> bool:
         return flag in self._values
 
     def value(self, flag: str) -> str | None:
-        return next(iter(self._values.get(flag, ())), None)
+        values = self._values.get(flag)
+        return values[0] if values else None
 
     def number(self, flag: str) -> int | None:
+        if not self.has(flag):
+            return None
         with contextlib.suppress(ValueError):
-            if not self.has(flag) or int(self.value(flag) or "") > 0:
-                return int(self._values[flag][0]) if self.has(flag) else None
+            number = int(self.value(flag) or "")
+            if number > 0:
+                return number
         raise UsageError(f"The {self._line.engine} flags are not valid: {flag} takes a whole number of at least 1.")
 
     def _read(self, typed: str, *values: str) -> Option:
-        """Note one flag, and give it as it is printed."""
+        """Record one flag with its values, and return them as they are printed in a command."""
         if typed.startswith("-O") and not self._line.is_plain_argparse:
             return (typed, *values)
+
         start, dot, field = typed.partition(".")
-        longer = [word for word in self._spellings if start.startswith("--") and word.startswith(start)]
-        spelling = start if start in self._spellings else longer[0] if len(longer) == 1 else None
+        spelling = self._full_spelling(start)
         if spelling is None:
-            hint = "It is the start of several. " if longer else did_you_mean(start, list(self._known))
-            self.rejected.append(f"It has no flag {start}. {hint}".strip())
             return (typed, *values)
-        name, flag = self._spellings[spelling], self._known[self._spellings[spelling]]
-        self.rejected += _wrong_values(name, flag, values, str if self._line.is_plain_argparse else str.upper)
+
+        name = self._spellings[spelling]
+        flag = self._known[name]
+        fold = str if self._line.is_plain_argparse else str.upper
+        self.rejected.extend(_wrong_values(name, flag, values, fold))
         if spelling in flag.off:
             self._values.pop(name, None)
             return (f"--no-{name[2:]}",)
+
         self._values[name] = list(values)
-        if field and values:  # `--hf-overrides.rope_parameters.factor 2`
-            *parents, leaf = field.split(".")
-            inner = self._objects.setdefault(name, {})
-            for parent in parents:
-                inner[parent] = inner[parent] if isinstance(inner.get(parent), dict) else {}
-                inner = inner[parent]
-            inner[leaf] = json_or_text(values[0])
+        if field and values:
+            self._set_field(name, field, values[0])
         if name in self._line.model_flags:  # from a config file. The printed command names the model in its own way
             return ()
-        return ((name if spelling.startswith("--") else spelling) + dot + field, *values)
+
+        printed = name if spelling.startswith("--") else spelling
+        return (printed + dot + field, *values)
+
+    def _full_spelling(self, start: str) -> str | None:
+        """Return the spelling that `start` is or abbreviates. If there is not exactly one, add to `rejected`."""
+        if start in self._spellings:
+            return start
+
+        longer = []
+        if start.startswith("--"):
+            longer = [spelling for spelling in self._spellings if spelling.startswith(start)]
+        if len(longer) == 1:
+            return longer[0]
+
+        hint = "It is the start of several. " if longer else did_you_mean(start, list(self._known))
+        self.rejected.append(f"It has no flag {start}. {hint}".strip())
+        return None
+
+    def _set_field(self, flag: str, field: str, value: str) -> None:
+        """Set one field of the flag's JSON object, as `--hf-overrides.rope_parameters.factor 2` does."""
+        *parents, leaf = field.split(".")
+        inner = self._objects.setdefault(flag, {})
+        for parent in parents:
+            if not isinstance(inner.get(parent), dict):
+                inner[parent] = {}
+            inner = inner[parent]
+        inner[leaf] = json_or_text(value)
 
     def _object(self, flag: str) -> dict[str, Any]:
+        """Return the flag's JSON object, whether it was given field by field or as a whole."""
+        fields = self._objects.get(flag)
+        if fields:
+            return fields
+
+        text = self.value(flag) or "{}"
         try:
-            return self._objects.get(flag) or decode_object((self.value(flag) or "{}").encode(errors="replace"), flag)
+            return decode_object(text.encode(errors="replace"), flag)
         except ReadError as error:
             self.rejected.append(f"The value of {error}.")
             return {}
 
 
 def _wrong_values(name: str, flag: Flag, values: Sequence[str], fold: Callable[[str], str]) -> Iterator[str]:
-    depends_on_platform = name.endswith(("-backend", "-device"))
+    """Yield the reasons why the parser would refuse these values. Values and choices are compared after `fold`."""
     if len(values) not in _VALUE_COUNTS[flag.takes]:
-        yield f"{name} takes {'no value' if flag.takes == '0' else 'a value' if not values else 'only one value'}."
-    elif flag.choices and not depends_on_platform and name != "--collect-detailed-traces":  # which takes `a,b` too
-        wrong = (value for value in values if fold(value) not in map(fold, flag.choices))
-        yield from (f"{name} cannot be {value}. The choices are {', '.join(flag.choices)}." for value in wrong)
+        if flag.takes == "0":
+            yield f"{name} takes no value."
+        elif not values:
+            yield f"{name} takes a value."
+        else:
+            yield f"{name} takes only one value."
+        return
+
+    depends_on_platform = name.endswith(("-backend", "-device"))
+    takes_joined_choices = name == "--collect-detailed-traces"  # such as `a,b`
+    if not flag.choices or depends_on_platform or takes_joined_choices:
+        return
+
+    choices = {fold(choice) for choice in flag.choices}
+    for value in values:
+        if fold(value) not in choices:
+            yield f"{name} cannot be {value}. The choices are {', '.join(flag.choices)}."
 
 
 def dtype_name(name: str | None) -> str:
-    return {"half": "float16", "float": "float32"}.get(name or "", name or "auto")
+    if not name:
+        return "auto"
+    return {"half": "float16", "float": "float32"}.get(name, name)
 
 
 def json_or_text(text: str) -> Any:

@@ -11,13 +11,13 @@ class KnownError(NamedTuple):
     name: str
     fault: Literal["adapter", "environment", "command"]
     texts: tuple[str, ...]
-    """Any of these shows it. `A … B` means that the log holds both, anywhere."""
+    """Any one of these texts in a log shows the error. `A … B` means that the log holds both parts, anywhere."""
     cause: str
     remedy: str
     symptom: bool = False
-    """It follows from other causes, and is named only where none of them shows."""
+    """Whether the error follows from other causes. It is then named only if the log shows none of them."""
     unless: str | None = None
-    """A more specific error whose text contains this one's."""
+    """The name of a more specific error, whose text contains the text of this one."""
 
 
 _NOISE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]|\\(?:[nrt]|xa0|u00a0)|&(?:nbsp|quot|#\d+);")
@@ -26,46 +26,91 @@ _BARE_ERROR = 200  # a text this short is an adapter's error alone, without the 
 
 
 def _squeeze(text: bytes) -> bytes:
-    """The known texts are ASCII, so without spaces and other bytes, all encodings and line breaks read alike."""
-    return _NOISE.sub(b"", text.replace(b"\0", b"")).translate(None, _IGNORED).lower()
+    """Return `text` in lower case, without escapes, spaces, quotes and bytes that are not ASCII.
+
+    The known texts are ASCII, so after this all encodings and line breaks read alike.
+    """
+    without_nulls = text.replace(b"\0", b"")
+    without_noise = _NOISE.sub(b"", without_nulls)
+    return without_noise.translate(None, _IGNORED).lower()
 
 
 def diagnose(known: Sequence[KnownError], log: bytes | Iterable[bytes]) -> list[KnownError]:
-    """The errors that a log shows, the most likely root cause first."""
-    wanted = {part: _squeeze(part.encode()) for each in known for text in each.texts for part in text.split(" … ")}
-    found, window, size = set(), b"", 0
-    for piece in [log] if isinstance(log, bytes) else log:
-        window, size = window[-2000:] + piece, size + len(piece)
-        squeezed = _squeeze(window)
-        found |= {part for part, bare in wanted.items() if bare in squeezed}
-    found |= {"lora"} if size < _BARE_ERROR else set()
-    shown = [each for each in known if any(found.issuperset(text.split(" … ")) for text in each.texts)]
-    shown = [each for each in shown if each.unless not in [other.name for other in shown]]
-    return [each for each in shown if not each.symptom] or shown[:1]
+    """Return the errors that a log shows, with the most likely root cause first."""
+    parts: set[str] = set()
+    for error in known:
+        for text in error.texts:
+            parts.update(text.split(" … "))
+
+    if isinstance(log, bytes):
+        log = [log]
+    parts_in_log = _find_parts(parts, log)
+
+    shown = [error for error in known if _is_shown(error, parts_in_log)]
+    shown_names = {error.name for error in shown}
+    specific = [error for error in shown if error.unless not in shown_names]
+    causes = [error for error in specific if not error.symptom]
+    return causes or specific[:1]
+
+
+def _find_parts(parts: set[str], log: Iterable[bytes]) -> set[str]:
+    """Return the parts that occur in the log, which is read piece by piece. A very short log counts as naming LoRA."""
+    squeezed_parts = {part: _squeeze(part.encode()) for part in parts}
+    found = set()
+    window = b""
+    size = 0
+    for piece in log:
+        window = window[-2000:] + piece
+        size += len(piece)
+        squeezed_window = _squeeze(window)
+        found |= {part for part, squeezed in squeezed_parts.items() if squeezed in squeezed_window}
+
+    if size < _BARE_ERROR:
+        found.add("lora")
+    return found
+
+
+def _is_shown(error: KnownError, parts_in_log: set[str]) -> bool:
+    return any(parts_in_log.issuperset(text.split(" … ")) for text in error.texts)
 
 
 def explain_failure(
     known: Sequence[KnownError], what: str, log: str, otherwise: str = "Run `servable-lora doctor`."
 ) -> NotRunError:
-    """`what` went wrong, for the reason that the log gives. `otherwise` is the remedy for an unknown reason."""
-    if causes := diagnose(known, log.encode(errors="replace")):
+    """Return an error that says `what` went wrong, with the reason that the log gives.
+
+    `otherwise` is the remedy if the reason is not a known one.
+    """
+    causes = diagnose(known, log.encode(errors="replace"))
+    if causes:
         return NotRunError(f"{what}. {causes[0].cause}", causes[0].remedy)
+
     error = last_error(log)
-    return NotRunError(f"{what} ({error})." if error else f"{what}.", otherwise)
+    if error:
+        return NotRunError(f"{what} ({error}).", otherwise)
+    return NotRunError(f"{what}.", otherwise)
 
 
 def last_error(log: str) -> str | None:
-    """The last exception in a log, unless it points to another, a warning quotes it, or a clean-up has raised it."""
-    found, is_ignored = None, False
+    """Return the last exception in a log.
+
+    An exception does not count if it points to another, if a warning quotes it, or if a clean-up has raised it.
+    """
+    last = None
+    ignore_next = False
     for line in log.splitlines():
-        error = re.search(r"\b\w*(?:Error|error|Exception): .*", line)
         if "Exception ignored" in line:
-            is_ignored = True
-        elif error and is_ignored:
-            is_ignored = False
-        elif error and "See root cause" not in line and " WARNING " not in line:
-            found = error[0][:300].rstrip(". ")
-    return found
+            ignore_next = True
+            continue
+
+        error = re.search(r"\b\w*(?:Error|error|Exception): .*", line)
+        if error is None:
+            continue
+        if ignore_next:
+            ignore_next = False
+        elif "See root cause" not in line and " WARNING " not in line:
+            last = error[0][:300].rstrip(". ")
+    return last
 
 
 BASE_MODEL_ERRORS = (
@@ -84,4 +129,4 @@ BASE_MODEL_ERRORS = (
         "Check HF_ENDPOINT and HF_HUB_OFFLINE, or copy the model to this machine and pass its folder with --base.",
     ),
 )
-"""Those that every engine gives in the same words, since they come from the Hub's client."""
+"""The errors that every engine gives in the same words, since they come from the Hub's client."""

@@ -17,57 +17,71 @@ MAX_REPLY_BYTES = 16 << 20
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *_: object) -> None:
-        """urllib would drop the request's body, and read the redirect's without a limit."""
+        """Follow no redirect. urllib would drop the request's body, and read the redirect's body without a limit."""
 
 
 class HttpClient:
     def __init__(self, url: str, key: str | None, key_variable: str = "VLLM_API_KEY") -> None:
-        self._url, self._key, self._key_variable = url, key, key_variable
-        local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None), _NoRedirects)
+        self._url = url
+        self._key = key
+        self._key_variable = key_variable
+
+        is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        proxies: dict[str, str] | None = {} if is_local else None  # with None, urllib takes them from the environment
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies), _NoRedirects)
 
     def request(self, route: str, seconds: float, body: dict[str, Any]) -> bytes:
-        """A POST if there is a body, and otherwise a GET."""
-        headers = {
-            "Content-Type": "application/json",
-            **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-        }
+        """Send a POST if there is a body, and otherwise a GET. Return the content of the reply."""
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+
         try:
-            request = urllib.request.Request(self._url + route, json.dumps(body).encode() if body else None, headers)
+            data = json.dumps(body).encode() if body else None
+            request = urllib.request.Request(self._url + route, data, headers)
             status, content = within(seconds, lambda: self._exchange(request, seconds))
         except (OSError, ValueError, http.client.HTTPException, DeadlineError) as error:
-            reason = (
-                "the key or the URL cannot be sent"
-                if isinstance(error, ValueError)
-                else getattr(error, "reason", error)
-            )
-            message = f"The request to the server failed ({self.without_key(str(reason))[:300]})."
-            raise NotRunError(
-                message, "Check its URL, and that it is running. If it is slow, set a longer timeout."
-            ) from None
+            raise self._request_failed(error) from None
+
         if status in (401, 403):
             raise KeyRefusedError("The server refused the API key.", f"Put its key in {self._key_variable}.")
         if status >= 300:
-            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                reply = json.loads(content)
-                message = reply.get("error_message") or reply.get("error", reply)["message"]
-                raise HttpError(status, self.without_key(str(message))[:2000], from_api=True)
-            raise HttpError(status, self.without_key(content.decode(errors="replace"))[:300], from_api=False)
+            raise self._http_error(status, content)
         return content
 
     def without_key(self, text: str) -> str:
-        """For text from the server, which goes into reports and manifests."""
+        """Hide the API key in text from the server, which goes into reports and manifests."""
         key = (self._key or "").strip()
-        for spelling in {key, quote(key, safe=""), json.dumps(key)[1:-1], key.replace("/", "\\/")} - {""}:
-            text = text.replace(spelling, "[key]")
+        if key:
+            spellings = {key, quote(key, safe=""), json.dumps(key)[1:-1], key.replace("/", "\\/")}
+            for spelling in spellings:
+                text = text.replace(spelling, "[key]")
         return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
+    def _request_failed(self, error: Exception) -> NotRunError:
+        if isinstance(error, ValueError):
+            reason = "the key or the URL cannot be sent"
+        else:
+            reason = str(getattr(error, "reason", error))
+        message = f"The request to the server failed ({self.without_key(reason)[:300]})."
+        return NotRunError(message, "Check its URL, and that it is running. If it is slow, set a longer timeout.")
+
+    def _http_error(self, status: int, content: bytes) -> HttpError:
+        """Return an error with the API's own message, or with the start of the content if it holds no such message."""
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            reply = json.loads(content)
+            message = reply.get("error_message") or reply.get("error", reply)["message"]
+            return HttpError(status, self.without_key(str(message))[:2000], from_api=True)
+        return HttpError(status, self.without_key(content.decode(errors="replace"))[:300], from_api=False)
+
     def _exchange(self, request: urllib.request.Request, seconds: float) -> tuple[int, bytes]:
-        deadline, content = time.monotonic() + seconds, bytearray()
+        deadline = time.monotonic() + seconds
         try:
             reply = self._opener.open(request, timeout=seconds)
         except urllib.error.HTTPError as error:
             reply = error
+
+        content = bytearray()
         with reply:
             while block := reply.read1(1 << 16):
                 content += block

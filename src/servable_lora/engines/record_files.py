@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 def releases_in(folder: Path) -> dict[Version, Path]:
-    found = {}
+    releases = {}
     with contextlib.suppress(OSError):
         for file in folder.glob("*.json"):
             with contextlib.suppress(InvalidVersion):
-                found[Version(file.stem)] = file
-    return found
+                releases[Version(file.stem)] = file
+    return releases
 
 
 def flags_file(file: Path) -> Path:
@@ -30,8 +30,10 @@ def flags_file(file: Path) -> Path:
 
 
 def decode(file: Path, kind: type[T], part: msgspec.Raw | None = None) -> T:
+    """Decode a record's file as `kind`, or only a `part` that was read from that file before."""
     try:
-        return msgspec.json.decode(file.read_bytes() if part is None else part, type=kind)
+        raw = file.read_bytes() if part is None else part
+        return msgspec.json.decode(raw, type=kind)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"The record {file} cannot be read ({error}). Delete it, and record that release again."
@@ -49,25 +51,33 @@ class Record:
         if not file.exists():
             return cls({}, {}, {})
         others = decode(file, dict[str, Any])
-        return cls(others.pop("architectures", {}), decode(flags_file(file), dict[str, Any]), others)
+        architectures = others.pop("architectures", {})
+        flags = decode(flags_file(file), dict[str, Any])
+        return cls(architectures, flags, others)
 
     def write(self, file: Path) -> None:
-        """The flags come first, because a release counts as recorded once `file` is there."""
-        first = "".join(f"{json.dumps(name)}: {json.dumps(value)},\n" for name, value in self.others.items())
+        """Write the flags' file and then `file`, because a release counts as recorded once `file` is there."""
+        others = "".join(f"{json.dumps(name)}: {json.dumps(value)},\n" for name, value in self.others.items())
         atomic.write(flags_file(file), f"{_by_line(self.flags)}\n".encode())
-        atomic.write(file, f'{{{first}"architectures": {_by_line(self.architectures)}}}\n'.encode())
+        atomic.write(file, f'{{{others}"architectures": {_by_line(self.architectures)}}}\n'.encode())
 
     def changes(self, earlier: "Record") -> Iterator[str]:
-        for kind, now, then in [
-            ("flags", self.flags, earlier.flags),
-            ("architectures", self.architectures, earlier.architectures),
-        ]:
-            if new := sorted(now.keys() - then.keys()):
-                yield f"New {kind}: {', '.join(new)}"
-            if gone := sorted(then.keys() - now.keys()):
-                yield f"Removed {kind}: {', '.join(gone)}"
-            for name in sorted(now.keys() & then.keys()):
-                yield from (f"{name}: {change}" for change in _differences(then[name], now[name]))
+        yield from _section_changes("flags", earlier.flags, self.flags)
+        yield from _section_changes("architectures", earlier.architectures, self.architectures)
+
+
+def _section_changes(kind: str, before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    added = sorted(after.keys() - before.keys())
+    if added:
+        yield f"New {kind}: {', '.join(added)}"
+
+    removed = sorted(before.keys() - after.keys())
+    if removed:
+        yield f"Removed {kind}: {', '.join(removed)}"
+
+    for name in sorted(after.keys() & before.keys()):
+        for change in _differences(before[name], after[name]):
+            yield f"{name}: {change}"
 
 
 def _by_line(entries: dict[str, Any]) -> str:
@@ -75,15 +85,29 @@ def _by_line(entries: dict[str, Any]) -> str:
     return f"{{\n{lines}\n}}"
 
 
-def _differences(then: Any, now: Any, *place: str) -> Iterator[str]:
-    if isinstance(then, dict) and isinstance(now, dict):
-        for key in sorted((then.keys() | now.keys()) - {"forward_pass"}):
-            yield from _differences(then.get(key), now.get(key), *place, key)
-    elif isinstance(then or now, list):
-        for verb, one, other in [("gains", now or [], then or []), ("loses", then or [], now or [])]:
-            if only := [str(each) for each in one if each not in other]:
-                yield f"{'.'.join(place)} {verb} {', '.join(only)}"
-    elif isinstance(then or now, dict):
-        yield f"{'.'.join(place)} is {'new' if now else 'gone'}"
-    elif then != now:
-        yield f"{'.'.join(place)} was {json.dumps(then)}, and is {json.dumps(now)}"
+def _differences(before: Any, after: Any, *place: str) -> Iterator[str]:
+    """Yield a line for each difference between two JSON values. `place` holds the keys that lead to them."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in sorted((before.keys() | after.keys()) - {"forward_pass"}):
+            yield from _differences(before.get(key), after.get(key), *place, key)
+        return
+
+    path = ".".join(place)
+    present = before or after
+    if isinstance(present, list):
+        yield from _list_differences(path, before or [], after or [])
+    elif isinstance(present, dict):
+        state = "new" if after else "gone"
+        yield f"{path} is {state}"
+    elif before != after:
+        yield f"{path} was {json.dumps(before)}, and is {json.dumps(after)}"
+
+
+def _list_differences(path: str, before: list[object], after: list[object]) -> Iterator[str]:
+    gained = [str(item) for item in after if item not in before]
+    if gained:
+        yield f"{path} gains {', '.join(gained)}"
+
+    lost = [str(item) for item in before if item not in after]
+    if lost:
+        yield f"{path} loses {', '.join(lost)}"

@@ -18,9 +18,9 @@ class Recorded(NamedTuple):
 class Recorder(NamedTuple):
     script: Path
     request: Callable[[Sequence[str]], object]
-    """For these architectures, or with none for all."""
+    """Builds the script's request for the given architectures, or for all of them if none is given."""
     as_record: Callable[[dict[str, Any], Record], Record]
-    """From the script's reply, and the record of the release before."""
+    """Builds a record from the script's reply and the record of the release before."""
     shipped: Mapping[Version, Path]
     own_folder: Path
 
@@ -28,17 +28,27 @@ class Recorder(NamedTuple):
         return _release(version) in self.shipped
 
     def keep(self, seen: dict[str, Any], folder: Path, *, is_whole: bool) -> Recorded:
-        """A part of the architectures is added to what the folder has for that release."""
+        """Write the record of what the script has `seen` into `folder`.
+
+        If that covers only some architectures, they are added to those that the folder has for this release.
+        """
         version = _release(seen["version"])
         earlier = max((known for known in self.shipped if known < version), default=None)
-        then = Record.read(self.shipped[earlier]) if earlier else Record({}, {}, {})
-        now, file = self.as_record(seen, then), folder / f"{version}.json"
+        previous = Record({}, {}, {})
+        if earlier:
+            previous = Record.read(self.shipped[earlier])
+        record = self.as_record(seen, previous)
+
         if not is_whole:
-            then.architectures = {name: each for name, each in then.architectures.items() if name in now.architectures}
-        changes = list(now.changes(then)) if earlier else []
+            previous.architectures = {
+                name: entry for name, entry in previous.architectures.items() if name in record.architectures
+            }
+        changes = list(record.changes(previous)) if earlier else []
+
+        file = folder / f"{version}.json"
         if not is_whole:
-            now.architectures = Record.read(file).architectures | now.architectures
-        now.write(file)
+            record.architectures = Record.read(file).architectures | record.architectures
+        record.write(file)
         return Recorded(file, earlier, changes)
 
 

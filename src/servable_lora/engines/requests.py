@@ -14,7 +14,10 @@ from servable_lora.formats.chat_templates import Chat
 
 @contextlib.contextmanager
 def loaded_for_a_test(server: Server, path: str, *, fused_experts: bool) -> Iterator[str]:
-    """The name must be new, because a prefix cache may go by name."""
+    """Load the adapter under a temporary name, yield that name, and unload the adapter afterwards.
+
+    The name must be new, because a prefix cache may identify an adapter by its name.
+    """
     name = f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
     try:
         server.load(name, path, fused_experts=fused_experts)
@@ -27,19 +30,29 @@ def loaded_for_a_test(server: Server, path: str, *, fused_experts: bool) -> Iter
 
 
 def chat_request(model: str, chat: Chat) -> dict[str, Any]:
-    request: dict[str, Any] = {"model": model, "messages": list(map(_as_request, chat["messages"]))}
-    return request | ({"tools": chat["tools"]} if chat.get("tools") else {})
+    messages = [_as_request(message) for message in chat["messages"]]
+    request: dict[str, Any] = {"model": model, "messages": messages}
+    if chat.get("tools"):
+        request["tools"] = chat["tools"]
+    return request
 
 
 def _as_request(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates get the arguments of a tool call as an object, and OpenAI's protocol sends them as text."""
-    calls = [
-        {"id": "call00000", **call, "function": {**call["function"], "arguments": json.dumps(arguments)}}
-        if isinstance(arguments := call["function"].get("arguments"), dict)
-        else call
-        for call in message.get("tool_calls") or ()
-    ]
-    return message | ({"tool_calls": calls} if calls else {})
+    """Return a copy of the message in the form of OpenAI's protocol."""
+    calls = [_with_text_arguments(call) for call in message.get("tool_calls") or ()]
+    request = dict(message)
+    if calls:
+        request["tool_calls"] = calls
+    return request
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Return the tool call with its arguments as text, as the protocol sends them. Templates get them as an object."""
+    arguments = call["function"].get("arguments")
+    if not isinstance(arguments, dict):
+        return call
+    function = {**call["function"], "arguments": json.dumps(arguments)}
+    return {"id": "call00000", **call, "function": function}
 
 
 def as_number(value: float | None) -> float:
@@ -48,6 +61,7 @@ def as_number(value: float | None) -> float:
 
 @contextlib.contextmanager
 def answering_as(engine: str) -> Iterator[None]:
+    """Turn an error from reading a reply of the wrong form into a `NotRunError`."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError, OverflowError):
