@@ -22,10 +22,11 @@ def adapter_as_base(check: CheckInput[Target]) -> Problems:
     """An adapter was passed as the base model. vLLM finds no config there, or fails with a `KeyError` on `lora_A`."""
     if isinstance(check.base_error, AdapterAsBaseError):
         recorded = check.config.base_model_name_or_path
+        hint = f" (its config says {recorded})" if recorded else ""
         yield Problem(
             f"{check.base_error}. {check.target.name} cannot start on it.",
             Remedy(
-                f"Pass the model that it was trained on{f' (its config says {recorded})' if recorded else ''}. "
+                f"Pass the model that it was trained on{hint}. "
                 f"The adapter goes in {flag_name(check.target, '--lora-modules')}."
             ),
         )
@@ -48,10 +49,12 @@ def other_base_weights(check: CheckInput[Target]) -> Problems:
     Most often an earlier adapter was merged into the model before this one was trained, as in SFT followed by DPO.
     Or this is another model of the same shapes, such as the instruct version, or its folder has been overwritten.
     """
-    if (found := check.base_weights) and found.differing and check.base:
+    weights = check.base_weights
+    if weights and weights.differing and check.base:
+        examples = ", ".join(keys.short(key) for key in weights.examples)
         yield Problem(
-            f"The adapter was trained on other weights than {check.base.id} has: {found.differing} of {found.compared} "
-            f"tensors differ, by {found.distance:.2%} ({', '.join(map(keys.short, found.examples))}). "
+            f"The adapter was trained on other weights than {check.base.id} has: {weights.differing} of "
+            f"{weights.compared} tensors differ, by {weights.distance:.2%} ({examples}). "
             f"{check.target.name} would apply it to the wrong model.",
             Remedy(
                 "If an earlier adapter was merged before training, join the two: give the callback stack=[EARLIER], or "
@@ -63,7 +66,8 @@ def other_base_weights(check: CheckInput[Target]) -> Problems:
 @rules.rule("unchecked")
 def other_active_adapter(check: CheckInput[Target]) -> Problems:
     """Several adapters were active together in training. The server applies one to each request."""
-    if check.training and (names := check.training.other_active_adapters):
+    if check.training and check.training.other_active_adapters:
+        names = check.training.other_active_adapters
         yield Problem(
             f"Training applied this adapter together with {some(names)}. Its effect without them was not checked.",
             Remedy("To serve the model that was trained, join them with PEFT's add_weighted_adapter(), as 'cat'."),
@@ -88,9 +92,9 @@ def changed_scale(check: CheckInput[Target]) -> Problems:
     after the layers were made, which training then never used.
     """
     if check.training and check.training.other_scales:
-        module, live = next(iter(check.training.other_scales.items()))
+        module, scale = next(iter(check.training.other_scales.items()))
         yield Problem(
-            f"Training scaled LoRA on {module} by {live:.4g}, and the saved config gives another scale.",
+            f"Training scaled LoRA on {module} by {scale:.4g}, and the saved config gives another scale.",
             Remedy("Correct lora_alpha or alpha_pattern in the saved config, and delete the manifest."),
         )
 
@@ -98,28 +102,42 @@ def changed_scale(check: CheckInput[Target]) -> Problems:
 @rules.rule("error", unless=["other-base-weights", "shape-mismatch", "missing-module", "unmatched-module"])
 def other_base_config(check: CheckInput[Target]) -> Problems:
     """The base model's `config.json` has other settings than it had in training, such as another RoPE base."""
-    if check.base and check.recorded_base:
-        then, overridden = check.recorded_base.settings, model_config.settings(check.config_overrides)
-        names = sorted(model_config.changes(then, check.base.settings).keys() - overridden.keys())
-        names += ["tie_word_embeddings"] * (check.base.tied_embeddings != check.recorded_base.tied_embeddings)
-        if names and then:
-            yield Problem(
-                f"The config of {check.base.id} has another {some(names)} than in training, so {check.target.name} "
-                "computes something else.",
-                Remedy("Restore its config.json, or pass the model that was trained on with --base."),
-            )
+    base = check.base
+    recorded = check.recorded_base
+    if not (base and recorded):
+        return
+
+    overridden = model_config.settings(check.config_overrides)
+    changed = model_config.changes(recorded.settings, base.settings)
+    names = sorted(changed.keys() - overridden.keys())
+    if base.tied_embeddings != recorded.tied_embeddings:
+        names.append("tie_word_embeddings")
+
+    if names and recorded.settings:
+        yield Problem(
+            f"The config of {base.id} has another {some(names)} than in training, so {check.target.name} "
+            "computes something else.",
+            Remedy("Restore its config.json, or pass the model that was trained on with --base."),
+        )
 
 
 @rules.rule("unchecked", unless=["other-base-weights", "other-base-config", "shape-mismatch"], settled_by_parity=True)
 def unchecked_base_config(check: CheckInput[Target]) -> Problems:
     """The base model's `config.json` has gained or lost a setting since training, or names another model class."""
-    base, then = check.base, check.recorded_base
-    if not (base and then and then.settings) or (check.training and check.training.merged_adapters):
+    base = check.base
+    recorded = check.recorded_base
+    if not (base and recorded and recorded.settings):
         return
-    if base.architecture == then.architecture:
-        names = model_config.set_in_only_one(then.settings, base.settings)
+    if check.training and check.training.merged_adapters:
+        return
+
+    if base.architecture == recorded.architecture:
+        names = model_config.set_in_only_one(recorded.settings, base.settings)
+    elif base.modules.keys() == recorded.modules.keys():
+        names = ["architectures"]
     else:  # a model's text-only and multimodal classes have different layers
-        names = ["architectures"] * (base.modules.keys() == then.modules.keys())
+        return
+
     if names:
         yield Problem(
             f"The config of {base.id} differs from training's in {some(names)}, and the effect of that is not known.",
@@ -133,17 +151,21 @@ def new_vocabulary(check: CheckInput[Target]) -> Problems:
 
     vLLM once read new tokens from a file named `new_embeddings`, and ignores that file from 0.12 on.
     """
-    rows, trained = check.base.vocab_size if check.base else None, _trained_rows(check)
+    rows = check.base.vocab_size if check.base else None
+    trained = _trained_rows(check)
     record = check.training or check.adapter.tokenizer
     tokens = record.token_count if record else None
-    if extra := next((name for name in check.adapter.file_names if name.startswith("new_embeddings.")), None):
-        change = f"{extra} holds new tokens."
+    token_files = [name for name in check.adapter.file_names if name.startswith("new_embeddings.")]
+
+    if token_files:
+        change = f"{token_files[0]} holds new tokens."
     elif rows is not None and trained not in (None, rows):
         change = f"The model was trained with {trained} embedding rows, and the base model has {rows}."
     elif check.base and rows is not None and tokens and tokens > max(rows, check.base.token_count or 0):
         change = f"The adapter's tokenizer has {tokens} tokens, and the base model has {rows} embedding rows."
     else:
         return
+
     yield Problem(
         f"{change} {check.target.name} cannot change the vocabulary for an adapter.",
         Remedy("Use tokens that the base model has, or save the resized model and train on it as the base.", MERGE),
@@ -153,9 +175,12 @@ def new_vocabulary(check: CheckInput[Target]) -> Problems:
 def _trained_rows(check: CheckInput[Target]) -> int | None:
     if check.training and check.training.vocab_size:
         return check.training.vocab_size
-    whole = ("embed_tokens.weight", "lm_head.weight", "embed_tokens.base_layer.weight", "lm_head.base_layer.weight")
-    shapes = [tensor.shape for key, tensor in check.tensors.items() if key.endswith(whole) and len(tensor.shape) == 2]
-    return shapes[0][0] if shapes else None
+
+    endings = ("embed_tokens.weight", "lm_head.weight", "embed_tokens.base_layer.weight", "lm_head.base_layer.weight")
+    for key, tensor in check.tensors.items():
+        if key.endswith(endings) and len(tensor.shape) == 2:
+            return tensor.shape[0]
+    return None
 
 
 def _copies(check: CheckInput[Target]) -> list[str]:
@@ -165,7 +190,8 @@ def _copies(check: CheckInput[Target]) -> list[str]:
 @rules.rule("error", unless=["new-vocabulary", "empty-tensor", "other-base-weights"])
 def changed_embedding(check: CheckInput[Target]) -> Problems:
     """PEFT saves a copy of an embedding that has LoRA on it. The server ignores it, so it must equal the base's."""
-    if changed := [key for key in _copies(check) if check.equals_base.get(key) is False]:
+    changed = [key for key in _copies(check) if check.equals_base.get(key) is False]
+    if changed:
         yield Problem(
             f"The saved {some([keys.short(key) for key in changed])} differs from the base model's. "
             f"{check.target.name} ignores the saved one.",
@@ -181,7 +207,8 @@ def changed_embedding(check: CheckInput[Target]) -> Problems:
 )
 def uncompared_embedding(check: CheckInput[Target]) -> Problems:
     """The adapter holds a copy of an embedding, and the base model's weights are not on this machine to compare."""
-    if names := [key for key in _copies(check) if key not in check.equals_base]:
+    names = [key for key in _copies(check) if key not in check.equals_base]
+    if names:
         yield Problem(
             f"The saved {some([keys.short(key) for key in names])} was not compared with the base model's, which "
             f"{check.target.name} uses instead.",
@@ -191,11 +218,20 @@ def uncompared_embedding(check: CheckInput[Target]) -> Problems:
 
 
 def _drift(check: CheckInput[Target], *, by_rounding: bool) -> str | None:
+    """Describe how far the base weights changed in training, if `by_rounding` matches the size of that change."""
     training = check.training
     if not (training and training.base_drift):
         return None
-    in_16_bits = _REPEATED_ROUNDING if training.merges_for_generation else _ROUNDING
-    if by_rounding != (training.base_drift < (in_16_bits if training.base_in_16_bits else _FLOAT32_ROUNDING)):
+
+    if not training.base_in_16_bits:
+        limit = _FLOAT32_ROUNDING
+    elif training.merges_for_generation:
+        limit = _REPEATED_ROUNDING
+    else:
+        limit = _ROUNDING
+
+    is_rounding = training.base_drift < limit
+    if is_rounding != by_rounding:
         return None
     return (
         f"The frozen base weights changed by {training.base_drift:.2%} during training, and {check.target.name} serves "
@@ -209,7 +245,8 @@ def base_drift(check: CheckInput[Target]) -> Problems:
 
     That happens in 16 bits each time the adapter is merged and unmerged, as TRL 0.x does to generate with vLLM.
     """
-    if message := _drift(check, by_rounding=True):
+    message = _drift(check, by_rounding=True)
+    if message:
         yield Problem(
             f"{message} Merging and unmerging an adapter leaves such rounding errors.",
             Remedy("Evaluate the served model. To avoid it, upgrade TRL, or load the base model in float32."),
@@ -219,7 +256,8 @@ def base_drift(check: CheckInput[Target]) -> Problems:
 @rules.rule("unchecked", settled_by_parity=True)
 def changed_base(check: CheckInput[Target]) -> Problems:
     """The base weights changed during training by more than rounding, as when ReLoRA merges an adapter into them."""
-    if message := _drift(check, by_rounding=False):
+    message = _drift(check, by_rounding=False)
+    if message:
         yield Problem(
             f"{message} The effect of that was not checked.",
             Remedy("If the change was intended, call PEFT's merge_and_unload() and save the result as a full model."),
@@ -253,7 +291,8 @@ def unquantized_base(check: CheckInput[Target]) -> Problems:
 @rules.rule("unchecked", settled_by_parity=True)
 def base_vocab_size(check: CheckInput[Target]) -> Problems:
     """The base model's `vocab_size` is not the number of its embedding's rows. Few models can be loaded like that."""
-    if (base := check.base) and base.config_vocab_size not in (None, base.vocab_size):
+    base = check.base
+    if base and base.config_vocab_size not in (None, base.vocab_size):
         yield Problem(
             f"The config of the base model has vocab_size {base.config_vocab_size}, but its embedding has "
             f"{base.vocab_size} rows. {check.target.name} may fail to start.",
@@ -267,7 +306,9 @@ def four_bit_base(check: CheckInput[Target]) -> Problems:
 
     The adapter is usually served on the 16-bit model. Unsloth has that under the same name, without the ending.
     """
-    if copy := _FOUR_BIT_COPY.fullmatch((check.base.id if check.base else check.config.base_model_name_or_path) or ""):
+    base_id = check.base.id if check.base else check.config.base_model_name_or_path
+    copy = _FOUR_BIT_COPY.fullmatch(base_id or "")
+    if copy:
         yield Problem(
             f"The adapter was trained in 4 bits, on {copy[0]}. That is a quantized copy of {copy[1]}.",
             Remedy(f"To serve it on the 16-bit model, pass --base {copy[1]}, and evaluate the result."),
@@ -282,17 +323,20 @@ def quantized_training(check: CheckInput[Target]) -> Problems:
     """
     if check.base is None:
         return
+
     trained = check.training.quantization if check.training else check.base.quantization
-    trained = trained or (
-        "bitsandbytes" if _FOUR_BIT_COPY.fullmatch(check.config.base_model_name_or_path or "") else None
-    )
+    if not trained and _FOUR_BIT_COPY.fullmatch(check.config.base_model_name_or_path or ""):
+        trained = "bitsandbytes"
     served = check.base.quantization or check.target.quantization
+    recorded = check.recorded_base.quantization if check.recorded_base else None
+
     if trained and not served:
         difference = f"The base model was quantized with {trained} for training, and the served one is not."
-    elif served and served != trained and not (check.recorded_base and check.recorded_base.quantization == served):
+    elif served and served not in (trained, recorded):
         difference = f"The served base model is quantized with {served}, and the one in training was not."
     else:
         return
+
     yield Problem(
         f"{difference} Its answers can differ a little from the trained model's.", Remedy("Evaluate the served model.")
     )

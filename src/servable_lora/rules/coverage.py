@@ -1,8 +1,9 @@
-"""Which layers of the base model the config targets, although the adapter has no tensors for them."""
+"""Find the layers of the base model that the config targets, but for which the adapter has no tensors."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.lora_config import LoraConfig
@@ -10,84 +11,155 @@ from servable_lora.artifacts.patterns import matching
 from servable_lora.rules.placement import LayerMap
 
 _NUMBER = re.compile(r"(?<=\.)(\d{1,9})(?=\.|$)")
-_ROUTERS = (".gate", ".router", ".router.layer")  # which are no linear layers in transformers 5
+_ROUTERS = (".gate", ".router", ".router.layer")  # in transformers 5, these are not linear layers
 
 
 def missing_modules(layers: LayerMap, new_names: Mapping[str, str] = {}) -> list[str]:
-    """By the names that the trained model had. `new_names` are those under which misnamed modules reach their layer.
+    """Return the targeted modules that have no tensors, by the names that they had in the trained model.
+
+    `new_names` maps each misnamed module to the name under which it reaches its layer.
 
     Raises `UncheckedError` if a regular expression of the config cannot be matched.
     """
     if layers.base is None:
         return []
-    config, settings = layers.adapter.lora, layers.base.settings
-    modules = {keys.expert_layer(pair.module) or pair.module: pair.module for pair in layers.adapter.pairs}
-    reached = {
-        keys.expert_layer(served := layers.served_name(new_names.get(module, module))) or served: module
-        for module in modules.values()
-    }
+
+    config = layers.adapter.lora
+    reached = _reached_layers(layers, new_names)
     if not reached.keys() <= {*layers.base_modules, *layers.base_experts}:  # other rules say why
         return []
-    # A checkpoint can hold more than the model: layers for speculative decoding, and keys and values that are shared.
-    depth, shared = (settings.get(name) for name in ("num_hidden_layers", "num_kv_shared_layers"))
 
-    def is_built(name: str) -> bool:
-        if not isinstance(depth, int) or keys.is_tower(name) or (number := _NUMBER.search(name)) is None:
-            return True
-        return int(number[0]) < depth - (
-            shared if isinstance(shared, int) and name.endswith(("k_proj", "v_proj")) else 0
-        )
-
-    absent = [*filter(is_built, _absent(layers, reached)), *_absent_experts(layers)]
+    absent = [name for name in _absent(layers, reached) if _is_built(name, layers.base.settings)]
+    absent.extend(_absent_experts(layers))
     return sorted(set(_targeted(config, absent)))
 
 
+def _reached_layers(layers: LayerMap, new_names: Mapping[str, str]) -> dict[str, str]:
+    """Map the engine's name of each layer that has LoRA to the adapter's module. One expert stands for its layer."""
+    modules = {keys.expert_layer(pair.module) or pair.module: pair.module for pair in layers.adapter.pairs}
+
+    reached = {}
+    for module in modules.values():
+        served = layers.served_name(new_names.get(module, module))
+        reached[keys.expert_layer(served) or served] = module
+    return reached
+
+
+def _is_built(name: str, settings: Mapping[str, object]) -> bool:
+    """Whether the model has this layer of its checkpoint.
+
+    A checkpoint can hold more than the model: layers for speculative decoding, and keys and values that are shared.
+    """
+    depth = settings.get("num_hidden_layers")
+    if not isinstance(depth, int) or keys.is_tower(name):
+        return True
+
+    number = _NUMBER.search(name)
+    if number is None:
+        return True
+
+    shared = settings.get("num_kv_shared_layers")
+    if isinstance(shared, int) and name.endswith(("k_proj", "v_proj")):
+        depth -= shared
+    return int(number[0]) < depth
+
+
 def _absent_experts(layers: LayerMap) -> Iterator[str]:
-    """In layers that have LoRA weights for each expert, the experts that lack a projection that others have."""
+    """Yield the projections that some experts have and others lack, in layers with LoRA weights for each expert."""
     if layers.adapter.lora.target_modules == "all-linear":
         return
-    found, counts = defaultdict(set), {}
+
+    present = defaultdict(set)
+    counts = {}
+    projections = set()
     for placed in layers.placements:
-        if placed.experts and (expert := keys.split_expert(placed.pair.module)):
-            found[expert[0]].add(expert[1:])
-            counts[expert[0]] = placed.experts.count
-    parts = {part for present in found.values() for _, part in present}
-    for layer, present in found.items():
-        yield from (f"{layer}.{n}.{part}" for n in range(counts[layer]) for part in parts if (n, part) not in present)
+        if not placed.experts:
+            continue
+        expert = keys.split_expert(placed.pair.module)
+        if expert:
+            layer, number, projection = expert
+            present[layer].add((number, projection))
+            counts[layer] = placed.experts.count
+            projections.add(projection)
+
+    for layer, count in counts.items():
+        for number, projection in itertools.product(range(count), projections):
+            if (number, projection) not in present[layer]:
+                yield f"{layer}.{number}.{projection}"
 
 
 def _absent(layers: LayerMap, reached: dict[str, str]) -> Iterator[str]:
-    """The base model's other layers. Their names in the trained model follow from those of the adapter's modules."""
-    alike = {keys.any_layer(served): module for served, module in reached.items()}
-    stacks = {_NUMBER.split(s)[0]: _NUMBER.split(m)[0] for s, m in reached.items() if _NUMBER.search(s)}
-    text = next((stack for stack in stacks.values() if stack.endswith("layers.") and not keys.is_tower(stack)), None)
-    by_name = layers.adapter.lora.target_modules != "all-linear"  # tools differ in what that includes
-    for served in (name for name in (*layers.base_modules, *layers.base_experts) if name not in reached):
+    """Yield the base model's layers that have no LoRA, by their names in the trained model.
+
+    Those names follow from the names of the adapter's modules.
+    """
+    similar_modules = {keys.any_layer(served): module for served, module in reached.items()}
+    stacks = _stack_prefixes(reached)
+    text_stack = _text_stack(stacks.values())
+    targets_by_name = layers.adapter.lora.target_modules != "all-linear"  # tools differ in what that includes
+
+    for served in (*layers.base_modules, *layers.base_experts):
+        if served in reached:
+            continue
+
         start, *rest = _NUMBER.split(served)
-        if len(pieces := _NUMBER.split(alike.get(keys.any_layer(served), ""))) > len(rest) > 0:
+        pieces = _NUMBER.split(similar_modules.get(keys.any_layer(served), ""))
+        if rest and len(pieces) > len(rest):
+            # Take the name of the similar module, and put this layer's numbers into it.
             pieces[1 : len(rest) : 2] = rest[::2]
             yield "".join(pieces)
-        elif by_name and layers.layout and not served.endswith(_ROUTERS):
-            support, leaf = layers.layout.support(served), served.rpartition(".")[2]
+        elif targets_by_name and layers.layout and not served.endswith(_ROUTERS):
+            support = layers.layout.support(served)
+            leaf = served.rpartition(".")[2]
             if support == "applied" and start in stacks:
                 yield "".join([stacks[start], *rest])
-            elif support == "embedding" and text:
-                yield leaf if leaf == "lm_head" else text.removesuffix("layers.") + leaf
+            elif support == "embedding" and text_stack:
+                if leaf == "lm_head":
+                    yield leaf
+                else:
+                    yield text_stack.removesuffix("layers.") + leaf
+
+
+def _stack_prefixes(reached: dict[str, str]) -> dict[str, str]:
+    """Map the engine's prefix of each stack of numbered layers, such as `model.layers.`, to the trained model's."""
+    prefixes = {}
+    for served, module in reached.items():
+        if _NUMBER.search(served):
+            prefixes[_NUMBER.split(served)[0]] = _NUMBER.split(module)[0]
+    return prefixes
+
+
+def _text_stack(prefixes: Iterable[str]) -> str | None:
+    """Return the prefix of the language model's layers."""
+    for prefix in prefixes:
+        if prefix.endswith("layers.") and not keys.is_tower(prefix):
+            return prefix
+    return None
 
 
 def _targeted(config: LoraConfig, names: list[str]) -> Iterator[str]:
-    """As PEFT's `check_target_module_exists` decides."""
-    targets, wanted = config.target_modules, config.layers_to_transform
-    chosen = (set(names) if targets == "all-linear" else _matches(targets, names)) - _matches(
-        config.exclude_modules, names
-    )
-    wanted = [wanted] if isinstance(wanted, int) else wanted
+    """Yield the names that the config targets, as PEFT's `check_target_module_exists` decides."""
+    targets = config.target_modules
+    included = set(names) if targets == "all-linear" else _matches(targets, names)
+    chosen = included - _matches(config.exclude_modules, names)
+
+    wanted_layers = config.layers_to_transform
+    if isinstance(wanted_layers, int):
+        wanted_layers = [wanted_layers]
+
     for name in names:
-        if fused := keys.fused_experts(config.full_name(name)):
-            yield from [name] * bool(_matches(config.target_parameters, [".".join(fused)]))
-        elif name in chosen and not any(f".{saved}." in f".{name}." for saved in config.modules_to_save or ()):
+        fused = keys.fused_experts(config.full_name(name))
+        if fused:
+            if _matches(config.target_parameters, [".".join(fused)]):
+                yield name
+        elif name in chosen and not _is_saved_whole(config, name):
             is_named = isinstance(targets, str) or name in (targets or ())
-            yield from [name] * (is_named or not wanted or _layer_number(config, name) in wanted)
+            if is_named or not wanted_layers or _layer_number(config, name) in wanted_layers:
+                yield name
+
+
+def _is_saved_whole(config: LoraConfig, name: str) -> bool:
+    return any(f".{saved}." in f".{name}." for saved in config.modules_to_save or ())
 
 
 def _matches(targets: list[str] | str | None, names: list[str]) -> set[str]:
@@ -98,6 +170,12 @@ def _matches(targets: list[str] | str | None, names: list[str]) -> set[str]:
 
 
 def _layer_number(config: LoraConfig, name: str) -> int | None:
-    patterns = [config.layers_pattern] if isinstance(config.layers_pattern, str) else config.layers_pattern
-    numbers = (n for n in _NUMBER.finditer(name) if not patterns or _matches(patterns, [name[: n.start() - 1]]))
-    return next((int(number[0]) for number in numbers), None)
+    patterns = config.layers_pattern
+    if isinstance(patterns, str):
+        patterns = [patterns]
+
+    for number in _NUMBER.finditer(name):
+        parent = name[: number.start() - 1]
+        if not patterns or _matches(patterns, [parent]):
+            return int(number[0])
+    return None

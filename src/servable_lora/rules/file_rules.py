@@ -12,13 +12,17 @@ rules = RuleGroup("Files", needs_config=False)
 
 
 def recover_weights(check: CheckInput[Target], otherwise: str = "") -> Remedy:
-    """For weights that were lost when a sharded model was saved."""
+    """Return the remedy for weights that were lost when a sharded model was saved."""
     names = check.adapter.file_names
     shards = [name for name in names if name.startswith(("global_step", "pytorch_model_fsdp_"))]
-    ask = "Pass the checkpoint-N folder of the same training step with --shards."
-    where = f"The shards are in {shards[-1]}/." if shards else ask
-    config = "" if CONFIG_FILE in names else f" Pass the run's {CONFIG_FILE} with --config."
-    return Remedy(f"{where}{config} {otherwise}".strip(), Fix(Conversion.REBUILD))
+    if shards:
+        advice = f"The shards are in {shards[-1]}/."
+    else:
+        advice = "Pass the checkpoint-N folder of the same training step with --shards."
+
+    if CONFIG_FILE not in names:
+        advice += f" Pass the run's {CONFIG_FILE} with --config."
+    return Remedy(f"{advice} {otherwise}".strip(), Fix(Conversion.REBUILD))
 
 
 @rules.rule("error")
@@ -31,20 +35,23 @@ def repair_refused(check: CheckInput[Target]) -> Problems:
 @rules.rule("unchecked")
 def unread_folder(check: CheckInput[Target]) -> Problems:
     """A folder of the run cannot be opened, is a broken link, or is still being written."""
-    if reason := check.adapter.folder_error:
+    reason = check.adapter.folder_error
+    if reason:
         yield Problem(f"{reason}, so it was not checked.", Remedy("Verify it again when it can be read, or remove it."))
 
 
 @rules.rule("error", stops_preflight=True)
 def not_lora(check: CheckInput[Target]) -> Problems:
     """The adapter uses another PEFT method, such as IA3, or comes from another library, such as MLX."""
-    if isinstance(error := check.adapter.errors.get(CONFIG_FILE), NotLoraError):
-        yield Problem(
-            f"{error}, and {check.target.name} serves only PEFT LoRA adapters.",
-            Remedy(fix=Fix(Conversion.FROM_MLX))
-            if isinstance(error, MlxError)
-            else Remedy("Train with PEFT's LoraConfig, or merge it with the library that made it and serve that."),
-        )
+    error = check.adapter.errors.get(CONFIG_FILE)
+    if not isinstance(error, NotLoraError):
+        return
+
+    if isinstance(error, MlxError):
+        remedy = Remedy(fix=Fix(Conversion.FROM_MLX))
+    else:
+        remedy = Remedy("Train with PEFT's LoraConfig, or merge it with the library that made it and serve that.")
+    yield Problem(f"{error}, and {check.target.name} serves only PEFT LoRA adapters.", remedy)
 
 
 @rules.rule("error", unless=["not-lora"])
@@ -53,8 +60,10 @@ def misnamed_weights(check: CheckInput[Target]) -> Problems:
 
     If the folder is passed as the model, vLLM fails with a `KeyError`.
     """
-    if (misnamed := check.adapter.misnamed) is None:
+    misnamed = check.adapter.misnamed
+    if misnamed is None:
         return
+
     if misnamed.with_base:
         yield Problem(
             f"{misnamed.file} holds a full model with unmerged LoRA layers. {check.target.name} cannot load it, "
@@ -75,6 +84,7 @@ def no_adapter(check: CheckInput[Target]) -> Problems:
     names = check.adapter.file_names
     if CONFIG_FILE in names or check.adapter.weights_file or check.is_merged:
         return
+
     if "config.json" in names:
         yield Problem(
             "This is a full or merged model, so it cannot be loaded as an adapter.",
@@ -121,6 +131,7 @@ def missing_file(check: CheckInput[Target]) -> Problems:
     """The server needs both `adapter_config.json` and a weights file, and rejects a folder that lacks either."""
     if check.is_merged:
         return
+
     missing = f"is missing, so {check.target.name} rejects the adapter."
     if CONFIG_FILE not in check.adapter.file_names:
         yield Problem(f"{CONFIG_FILE} {missing}", Remedy("Copy it from another checkpoint of the same run."))
@@ -132,12 +143,14 @@ def missing_file(check: CheckInput[Target]) -> Problems:
 def unreadable_file(check: CheckInput[Target]) -> Problems:
     """A file is truncated, malformed or cannot be opened, or the config lacks a field that the server requires."""
     for error in check.adapter.errors.values():
-        if not isinstance(error, NotLoraError | UncheckedError):
-            fix = Fix(Conversion.REWRITE_FILES if isinstance(error, ByteOrderMarkError) else None)
-            yield Problem(
-                f"{error}. {check.target.name} cannot load it.",
-                Remedy("Correct the file, or copy it again from where it was saved.", fix),
-            )
+        if isinstance(error, NotLoraError | UncheckedError):
+            continue
+
+        conversion = Conversion.REWRITE_FILES if isinstance(error, ByteOrderMarkError) else None
+        yield Problem(
+            f"{error}. {check.target.name} cannot load it.",
+            Remedy("Correct the file, or copy it again from where it was saved.", Fix(conversion)),
+        )
 
 
 @rules.rule("unchecked")
@@ -147,13 +160,14 @@ def unchecked_file(check: CheckInput[Target]) -> Problems:
     It is also reported when the storage or the operating system fails while the file is read.
     """
     for error in check.adapter.errors.values():
-        if isinstance(error, UncheckedError):
-            remedy = (
-                "Check the storage, and verify it again."
-                if isinstance(error, SystemReadError)
-                else "Save the adapter again with PEFT's save_pretrained()."
-            )
-            yield Problem(f"{error}, so it was not checked.", Remedy(remedy))
+        if not isinstance(error, UncheckedError):
+            continue
+
+        if isinstance(error, SystemReadError):
+            advice = "Check the storage, and verify it again."
+        else:
+            advice = "Save the adapter again with PEFT's save_pretrained()."
+        yield Problem(f"{error}, so it was not checked.", Remedy(advice))
 
 
 @rules.rule("error", unless=["not-lora"])
@@ -173,15 +187,18 @@ def no_tensors(check: CheckInput[Target]) -> Problems:
 @rules.rule("error", unless=["no-adapter", "missing-file", "unreadable-file", "unchecked-file", "misnamed-weights"])
 def manifest_mismatch(check: CheckInput[Target]) -> Problems:
     """A file that the server reads differs from its hash in the manifest, so this is not the adapter that was saved."""
-    recorded, found = check.recorded_files, check.adapter.files
+    recorded = check.recorded_files
+    present = check.adapter.files
     if recorded is None or check.adapter.is_unlisted:
         return
+
     groups = {
-        "changed": [name for name in found if name in recorded and found[name] != recorded[name]],
-        "missing": [name for name in recorded if name not in found],
-        "extra": [name for name in found if name not in recorded],
+        "changed": [name for name in present if name in recorded and present[name] != recorded[name]],
+        "missing": [name for name in recorded if name not in present],
+        "extra": [name for name in present if name not in recorded],
     }
-    if differences := [f"{kind}: {', '.join(names)}" for kind, names in groups.items() if names]:
+    differences = [f"{kind}: {', '.join(names)}" for kind, names in groups.items() if names]
+    if differences:
         yield Problem(
             f"The files differ from the manifest ({'; '.join(differences)}), so {check.target.name} would not "
             "serve what was saved.",
@@ -192,7 +209,8 @@ def manifest_mismatch(check: CheckInput[Target]) -> Problems:
 @rules.rule("note")
 def private_file(check: CheckInput[Target]) -> Problems:
     """Only its owner may read a file. Recent versions of safetensors write weights so, whatever the umask is."""
-    if names := check.adapter.private_files:
+    names = check.adapter.private_files
+    if names:
         yield Problem(
             f"Only the owner may read {', '.join(names)}. If {check.target.name} runs as another user, it cannot "
             "load the adapter.",

@@ -1,4 +1,4 @@
-"""What `deploy` and `audit` have seen on a running server."""
+"""The problems that `deploy` and `audit` have seen on a running server."""
 
 from collections.abc import Sequence
 
@@ -178,11 +178,13 @@ def saved_since_start() -> Problem:
 @rules.observed("warning")
 def slow_after_switch(name: str, versioned_name: str | None) -> Problem:
     """After a switch, vLLM before 0.33 reads the adapter from disk for every generated token, until it is restarted."""
+    advice = "vLLM 0.33 corrects this."
+    if versioned_name:
+        advice = f"Requests for {versioned_name} run at full speed. {advice}"
+
     return Problem(
         f"Until it is restarted, this version of vLLM reads the adapter's files again for every token of {name}.",
-        Remedy(
-            f"Requests for {versioned_name} run at full speed. " * bool(versioned_name) + "vLLM 0.33 corrects this."
-        ),
+        Remedy(advice),
     )
 
 

@@ -4,7 +4,6 @@ vLLM checks only the last part of a name, but attaches tensors by their full pat
 """
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -30,6 +29,7 @@ def _select(check: CheckInput[Target], test: Callable[[Placement], object]) -> l
 
 
 def among_modules(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
+    """Return the words for a message that count these modules and name some of them."""
     return f"{len(pairs)} of {len(check.adapter.pairs)} modules ({some([pair.module for pair in pairs])})"
 
 
@@ -57,23 +57,32 @@ def unmatched_module(check: CheckInput[Target]) -> Problems:
         name = keys.expert_layer(placed.served_name) or placed.served_name
         return placed.support is None or keys.any_layer(name) in kinds
 
-    if pairs := _select(check, is_unmatched):
-        cause = _cause_of_unmatched(check, pairs[0])
-        yield Problem(
-            f"{among_modules(check, pairs)} match no layer of the model in {check.target.name}. {cause}".strip(),
-            Remedy(
-                "" if cause else f"That helps only if the start of the names is wrong. {_CHECK_BASE}",
-                Fix(Conversion.RENAME),
-            ),
-            keys_of(pairs),
-            f"vLLM {_effect_of_unmatched(check, pairs)}",
-        )
+    pairs = _select(check, is_unmatched)
+    if not pairs:
+        return
+
+    cause = _cause_of_unmatched(check, pairs[0])
+    advice = ""
+    if not cause:
+        advice = f"That helps only if the start of the names is wrong. {_CHECK_BASE}"
+
+    yield Problem(
+        f"{among_modules(check, pairs)} match no layer of the model in {check.target.name}. {cause}".strip(),
+        Remedy(advice, Fix(Conversion.RENAME)),
+        keys_of(pairs),
+        f"vLLM {_effect_of_unmatched(check, pairs)}",
+    )
 
 
 def _effect_of_unmatched(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
     layout = check.layers.layout
-    known = {name.rpartition(".")[2] for name in layout.modules.get("applied", ())} if layout else set()
-    if all(pair.module.rpartition(".")[2] in known and not keys.is_expert(pair.module) for pair in pairs):
+    applied = layout.modules.get("applied", ()) if layout else ()
+    known_leaves = {name.rpartition(".")[2] for name in applied}
+
+    def is_known(module: str) -> bool:
+        return module.rpartition(".")[2] in known_leaves and not keys.is_expert(module)
+
+    if all(is_known(pair.module) for pair in pairs):
         return "ignores these modules, without an error."
     return "rejects the adapter if it does not know the last part of a name. Otherwise it ignores these modules."
 
@@ -83,19 +92,28 @@ def _cause_of_unmatched(check: CheckInput[Target], pair: LoraPair) -> str:
     if _select(check, _is_wrapped):
         return "The adapter was saved from a wrapper (DDP, FSDP, torch.compile or activation checkpointing). "
     if keys.is_expert(pair.module) and layers.base_experts:
-        return f"The experts of the base model are named {keys.any_layer(next(iter(layers.base_experts)))}. "
-    multimodal = any("language_model" in name or "text_model" in name for name in layers.base_modules)
-    if multimodal != ("language_model" in pair.module or "text_model" in pair.module):
-        trained, served = ("text-only", "multimodal") if multimodal else ("multimodal", "text-only")
-        return f"The adapter was trained on the model's {trained} class, and the base model is {served}. "
+        first_layer = next(iter(layers.base_experts))
+        return f"The experts of the base model are named {keys.any_layer(first_layer)}. "
+
+    base_is_multimodal = any(_is_multimodal_name(name) for name in layers.base_modules)
+    adapter_is_multimodal = _is_multimodal_name(pair.module)
+    if base_is_multimodal and not adapter_is_multimodal:
+        return "The adapter was trained on the model's text-only class, and the base model is multimodal. "
+    if adapter_is_multimodal and not base_is_multimodal:
+        return "The adapter was trained on the model's multimodal class, and the base model is text-only. "
     return ""
+
+
+def _is_multimodal_name(module: str) -> bool:
+    return "language_model" in module or "text_model" in module
 
 
 @rules.rule("error", unless=NO_TEXT_LORA)
 def duplicate_module(check: CheckInput[Target]) -> Problems:
     """Two modules with different names mean the same layer to the server, which keeps only one."""
     uses = Counter(placed.served_name for placed in check.layers.placements)
-    if pairs := _select(check, lambda placed: uses[placed.served_name] > 1):
+    pairs = _select(check, lambda placed: uses[placed.served_name] > 1)
+    if pairs:
         yield Problem(
             f"{among_modules(check, pairs)} are for the same layer as another module. "
             f"{check.target.name} keeps only one of them.",
@@ -110,35 +128,47 @@ def shape_mismatch(check: CheckInput[Target]) -> Problems:
 
     vLLM rejects a tensor that is too wide. One that is too narrow it silently copies into a corner of the layer.
     """
+    misfits = [placed for placed in check.layers.placements if not _fits(placed)]
+    if not misfits:
+        return
 
-    def fits(placed: Placement) -> bool:
-        size, shape = placed.size, placed.pair.weight_shape
-        is_conv1d = placed.support is None and size == shape[::-1]  # as GPT-2 stores weights
-        return size in (None, shape, math.prod(shape)) or is_conv1d or not placed.in_base
+    first = misfits[0]
+    pairs = [placed.pair for placed in misfits]
+    unit = " values" if isinstance(first.size, int) else ""
+    message = (
+        f"{among_modules(check, pairs)} do not fit the base model. The first of them expects a weight of "
+        f"shape {first.pair.weight_shape}. In the base model, that weight has {first.size}{unit}."
+    )
 
-    def is_too_large(placed: Placement) -> bool:
-        size, shape = placed.size, placed.pair.weight_shape
-        return any(map(operator.gt, shape, size)) if isinstance(size, tuple) else math.prod(shape) > (size or 0)
+    if first.fused and first.size == first.pair.weight_shape[::-1]:
+        message += " PEFT swapped the input and output dimensions of these experts."
+        remedy = Remedy(fix=Fix(Conversion.EXPERT_LAYOUT))
+    else:
+        remedy = Remedy(_CHECK_BASE)
 
-    if wrong := [placed for placed in check.layers.placements if not fits(placed)]:
-        first, pairs = wrong[0], [placed.pair for placed in wrong]
-        swapped = first.fused and first.size == first.pair.weight_shape[::-1]
-        if any(map(is_too_large, wrong)):
-            effect = "cannot apply a tensor that is larger than its layer."
-        else:
-            effect = "can load a tensor that is smaller than its layer without an error, and then gives wrong answers."
-        yield Problem(
-            f"{among_modules(check, pairs)} do not fit the base model. The first of them expects a weight of "
-            f"shape {first.pair.weight_shape}. In the base model, that weight has {first.size}"
-            f"{' values' * isinstance(first.size, int)}."
-            f"{' PEFT swapped the input and output dimensions of these experts.' * swapped}",
-            Remedy(fix=Fix(Conversion.EXPERT_LAYOUT)) if swapped else Remedy(_CHECK_BASE),
-            keys_of(pairs),
-            f"vLLM {effect}",
-        )
+    if any(_is_too_large(placed) for placed in misfits):
+        effect = "cannot apply a tensor that is larger than its layer."
+    else:
+        effect = "can load a tensor that is smaller than its layer without an error, and then gives wrong answers."
+    yield Problem(message, remedy, keys_of(pairs), f"vLLM {effect}")
+
+
+def _fits(placed: Placement) -> bool:
+    """Whether the module has the shape of its layer, or there is no shape to compare it with."""
+    shape = placed.pair.weight_shape
+    is_conv1d = placed.support is None and placed.size == shape[::-1]  # as GPT-2 stores weights
+    return placed.size in (None, shape, math.prod(shape)) or is_conv1d or not placed.in_base
+
+
+def _is_too_large(placed: Placement) -> bool:
+    shape = placed.pair.weight_shape
+    if isinstance(placed.size, tuple):
+        return any(length > limit for length, limit in zip(shape, placed.size, strict=False))
+    return math.prod(shape) > (placed.size or 0)
 
 
 def lost_modules(check: CheckInput[Target], new_names: Mapping[str, str] = {}) -> list[str] | UncheckedError:
+    """Return the targeted modules that have no tensors, or the error that prevented the search for them."""
     training = check.training
     if training and len(check.adapter.pairs) >= (training.lora_modules or 0):  # the live model had no more than these
         return []
@@ -155,7 +185,8 @@ def missing_module(check: CheckInput[Target]) -> Problems:
     They were lost when the adapter was saved or filtered, or the adapter is for a model with fewer layers. The server
     loads it without any message.
     """
-    if isinstance(names := lost_modules(check), list) and names:
+    names = lost_modules(check)
+    if isinstance(names, list) and names:
         yield Problem(
             f"The config targets {count(len(names), 'module')} for which the file has no tensors ({some(names)}). "
             f"{check.target.name} serves those layers as in the base model.",
@@ -170,7 +201,11 @@ def missing_module(check: CheckInput[Target]) -> Problems:
 def unchecked_targets(check: CheckInput[Target]) -> Problems:
     """A regular expression in `target_modules` or `exclude_modules` is past the limits in docs/security.md."""
     has_expression = str in (type(check.config.target_modules), type(check.config.exclude_modules))
-    if has_expression and isinstance(error := lost_modules(check), UncheckedError):
+    if not has_expression:
+        return
+
+    error = lost_modules(check)
+    if isinstance(error, UncheckedError):
         yield Problem(
             f"{error}, so it is not known whether every targeted layer has its tensors.",
             Remedy("List the modules by name in the config."),
@@ -180,7 +215,8 @@ def unchecked_targets(check: CheckInput[Target]) -> Problems:
 @rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
 def rejected_module(check: CheckInput[Target]) -> Problems:
     """The layer exists, but this version of the server does not support LoRA on it, and rejects the adapter."""
-    if pairs := _select(check, lambda placed: placed.support == "rejected"):
+    pairs = _select(check, lambda placed: placed.support == "rejected")
+    if pairs:
         yield Problem(
             f"{check.target} does not support LoRA on {among_modules(check, pairs)}.",
             Remedy("To serve an adapter, train again without these modules in target_modules.", MERGE),
@@ -201,7 +237,8 @@ def ignored_module(check: CheckInput[Target]) -> Problems:
         misnamed_experts = bool(check.layers.expert_layout and placed.experts) and placed.support is None
         return not placed.zero and (placed.support == "ignored" or misnamed_experts)
 
-    if pairs := _select(check, is_ignored):
+    pairs = _select(check, is_ignored)
+    if pairs:
         yield Problem(
             f"{check.target} loads the adapter but ignores {among_modules(check, pairs)}.",
             Remedy(
@@ -214,10 +251,21 @@ def ignored_module(check: CheckInput[Target]) -> Problems:
 
 
 def _without(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
-    """PEFT moves a router from `target_modules` to `target_parameters`, which `exclude_modules` does not affect."""
-    modules, parameters = check.config.target_modules, check.config.target_parameters or []
-    kept = sorted(name for name in parameters if not any(f".{p.module}.weight".endswith(f".{name}") for p in pairs))
-    if len(kept) == len(parameters) or not isinstance(modules, list) or not (modules or kept):
+    """Return the words that say how to train without these modules.
+
+    PEFT moves a router from `target_modules` to `target_parameters`, which `exclude_modules` does not affect.
+    """
+
+    def is_among_pairs(parameter: str) -> bool:
+        return any(f".{pair.module}.weight".endswith(f".{parameter}") for pair in pairs)
+
+    modules = check.config.target_modules
+    parameters = check.config.target_parameters or []
+    kept = sorted(name for name in parameters if not is_among_pairs(name))
+
+    keeps_all_parameters = len(kept) == len(parameters)
+    leaves_no_target = not (modules or kept)
+    if keeps_all_parameters or leaves_no_target or not isinstance(modules, list):
         return "without these modules in target_modules"
     return f"with target_modules={sorted(modules)} and target_parameters={kept}"
 
@@ -227,12 +275,18 @@ def unchecked_module(check: CheckInput[Target]) -> Problems:
     """What the server does with a module is not known, or the base model's files do not show the module's shape."""
 
     def is_unchecked(placed: Placement) -> bool:
-        harmless = placed.zero and placed.support == "tower"
-        return placed.support is None or (
-            placed.size is None and placed.support not in ("ignored", "rejected") and not harmless
-        )
+        if placed.support is None:
+            return True
+        if placed.support in ("ignored", "rejected"):
+            return False
+        is_harmless = placed.zero and placed.support == "tower"
+        return placed.size is None and not is_harmless
 
-    if check.layers.layout and (pairs := _select(check, is_unchecked)):
+    if not check.layers.layout:
+        return
+
+    pairs = _select(check, is_unchecked)
+    if pairs:
         yield Problem(
             f"{among_modules(check, pairs)} could not be compared with the layers that {check.target} applies LoRA to.",
             Remedy(f"If the base model is quantized, pass the unquantized one with --base. {RUN_SMOKE_TEST}"),

@@ -4,35 +4,49 @@ from collections import defaultdict
 
 from servable_lora.rules import CheckInput, Target
 from servable_lora.rules.conventions import conventions
-from servable_lora.rules.placement import Placement
+from servable_lora.rules.placement import LayerMap, Placement
 
 Shape = tuple[int, int]
 
 
 def missing_projections(check: CheckInput[Target]) -> dict[str, Shape | None]:
-    """By the names that the adapter would give them, each with its weight's shape if the base model shows that."""
-    engine, layers = conventions(check.target), check.layers
-    blocks: dict[str, dict[str, Placement]] = defaultdict(dict)
-    for placed in (each for each in layers.placements if each.support not in ("ignored", "rejected")):
-        parent, _, leaf = placed.served_name.rpartition(".")
-        blocks[parent][leaf] = placed
+    """Return the projections that the engine needs and the adapter lacks, by the names that it would give them.
+
+    Each has the shape of its weight, if the base model shows that.
+    """
+    engine = conventions(check.target)
+    layers = check.layers
+
     missing = {}
-    for parent, found in blocks.items():
+    for parent, present in _blocks(layers).items():
         for first, *others in engine.joined_projections:
-            if first in found:
-                absent = [part for part in others if part not in found and part not in engine.optional_projections]
-            elif found.keys() & others and _may_have(check, parent, first):
-                absent = [first, *(p for p in others if p not in found and p not in engine.optional_projections)]
-            else:
-                continue
-            beside = next(found[part].pair for part in (first, *others) if part in found)
-            for name in (f"{beside.module.rpartition('.')[0]}.{part}" for part in absent):
-                size = layers.place(beside._replace(module=name)).size
+            absent = [part for part in others if part not in present and part not in engine.optional_projections]
+            if first not in present:
+                has_others = any(part in present for part in others)
+                if not (has_others and _may_have(check, parent, first)):
+                    continue
+                absent.insert(0, first)
+
+            sibling = next(present[part].pair for part in (first, *others) if part in present)
+            prefix = sibling.module.rpartition(".")[0]
+            for part in absent:
+                name = f"{prefix}.{part}"
+                size = layers.place(sibling._replace(module=name)).size
                 missing[name] = size if isinstance(size, tuple) else None
     return missing
 
 
+def _blocks(layers: LayerMap) -> dict[str, dict[str, Placement]]:
+    """Group the modules that the engine may apply by their parent, and then by the last part of their name."""
+    blocks: dict[str, dict[str, Placement]] = defaultdict(dict)
+    for placed in layers.placements:
+        if placed.support not in ("ignored", "rejected"):
+            parent, _, leaf = placed.served_name.rpartition(".")
+            blocks[parent][leaf] = placed
+    return blocks
+
+
 def _may_have(check: CheckInput[Target], parent: str, first: str) -> bool:
-    """An MLP without a gate has an up_proj that stands alone."""
+    """Whether the block may have this projection. An MLP without a gate has an up_proj that stands alone."""
     layers = check.layers
     return first != "gate_proj" or ".experts." in parent or f"{parent}.{first}" in layers.base_modules

@@ -22,10 +22,12 @@ def prompt_flag(check: CheckInput[Target]) -> Problems:
     The server ignores the tokenizer files in an adapter's folder, so the serve command points it to them: to those
     that the callback wrote to `servable/`, or without a manifest to those that were saved with the adapter.
     """
-    if check.target.prompt_options is None:
-        for need in check.prompt_needs:
-            if need.path:
-                yield Problem(need.reason, Remedy(_in_command(check, need.flag)))
+    if check.target.prompt_options is not None:
+        return
+
+    for need in check.prompt_needs:
+        if need.path:
+            yield Problem(need.reason, Remedy(_in_command(check, need.flag)))
 
 
 @rules.rule("error", unless=["new-vocabulary"], server_setting=True)
@@ -34,13 +36,15 @@ def tokenizer_drift(check: CheckInput[Target]) -> Problems:
 
     No manifest records what training used, so the saved files are assumed to show it.
     """
-    if check.target.prompt_options is None:
-        for need in check.prompt_needs:
-            if need.path is None:
-                yield Problem(
-                    f"{need.reason} Its vocabulary was not saved, so {check.target.name} cannot be given it.",
-                    Remedy("Save the whole tokenizer beside the adapter, with tokenizer.save_pretrained()."),
-                )
+    if check.target.prompt_options is not None:
+        return
+
+    for need in check.prompt_needs:
+        if need.path is None:
+            yield Problem(
+                f"{need.reason} Its vocabulary was not saved, so {check.target.name} cannot be given it.",
+                Remedy("Save the whole tokenizer beside the adapter, with tokenizer.save_pretrained()."),
+            )
 
 
 @rules.rule("error")
@@ -63,17 +67,23 @@ def missing_prompt_flag(check: CheckInput[Target]) -> Problems:
     Its tokenizer, chat template and stop tokens are the base model's unless a flag says otherwise. It ignores those
     in an adapter's folder.
     """
-    needs = {need.flag: need.path for need in check.prompt_needs if need.path}
+    paths: dict[str, str] = {need.flag: need.path for need in check.prompt_needs if need.path}
     for flag, difference in check.prompts.differences:
-        own = flag_name(check.target, flag)
-        if chosen := flag if flag in needs else "--tokenizer" if "--tokenizer" in needs else None:
-            words = conventions(check.target).prompt_flag(chosen, str(PurePosixPath("ADAPTER", needs[chosen])))
-            remedy = f"Start the server with {' '.join(words) or f'the {own} that `servable-lora verify` prints'}."
-        else:
-            remedy = (
-                f"Give the server what training used, with {own}. If that was the base model's, leave the flag out."
-            )
-        yield Problem(difference, Remedy(remedy))
+        yield Problem(difference, Remedy(_flag_advice(check.target, flag, paths)))
+
+
+def _flag_advice(target: Target, flag: str, paths: dict[str, str]) -> str:
+    """Say how to correct `flag` on the server. `paths` has the path in the adapter's folder for each needed flag."""
+    own_name = flag_name(target, flag)
+    chosen = flag if flag in paths else "--tokenizer"
+    if chosen not in paths:
+        return f"Give the server what training used, with {own_name}. If that was the base model's, leave the flag out."
+
+    path = PurePosixPath("ADAPTER", paths[chosen])
+    arguments = " ".join(conventions(target).prompt_flag(chosen, str(path)))
+    if not arguments:
+        return f"Start the server with the {own_name} that `servable-lora verify` prints."
+    return f"Start the server with {arguments}."
 
 
 @rules.rule(
@@ -82,7 +92,10 @@ def missing_prompt_flag(check: CheckInput[Target]) -> Problems:
 )
 def unchecked_prompt(check: CheckInput[Target]) -> Problems:
     """The server's prompts could not be compared with training's, most often because a file is on another machine."""
-    for reason in () if check.smoke and check.smoke.same_prompts else check.prompts.unchecked:
+    if check.smoke and check.smoke.same_prompts:
+        return
+
+    for reason in check.prompts.unchecked:
         yield Problem(
             f"The server's prompts were not compared with training's: {reason}.",
             Remedy("Run the check where the server's files are, or compare on the server itself with --smoke URL."),
@@ -93,7 +106,13 @@ def unchecked_prompt(check: CheckInput[Target]) -> Problems:
 def unreadable_tokenizer(check: CheckInput[Target]) -> Problems:
     """A tokenizer file of the adapter or the base model is damaged, too large, or a Git LFS pointer."""
     saved = None if check.prompt else check.adapter.tokenizer  # a manifest's record takes its place
-    for owner, error in [("adapter", saved and saved.error), ("base model", check.base and check.base.tokenizer_error)]:
+    errors = {}
+    if saved:
+        errors["adapter"] = saved.error
+    if check.base:
+        errors["base model"] = check.base.tokenizer_error
+
+    for owner, error in errors.items():
         if error:
             yield Problem(
                 f"The {owner}'s tokenizer could not be read, so the two were not compared: {error}.",
@@ -120,15 +139,20 @@ def untrained_stop_token(check: CheckInput[Target]) -> Problems:
 
 
 def _trains_head(check: CheckInput[Target]) -> bool:
-    """Before the first step, only the config shows whole modules and single tokens."""
+    """Whether the adapter trains `lm_head`, or tokens that are tied to it.
+
+    Before the first step, only the config shows whole modules and single tokens.
+    """
     names = [*check.tensors, *(check.config.modules_to_save or ())]
     if any("lm_head" in name for name in names):
         return True
-    return "trainable_token_indices" in check.config.variants and bool(check.base and check.base.tied_embeddings)
+
+    is_tied = bool(check.base and check.base.tied_embeddings)
+    return is_tied and "trainable_token_indices" in check.config.variants
 
 
 def _judged_record(check: CheckInput[Target]) -> Prompt | None:
-    """Training's record, if the task has a chat template and the server's is one that we know.
+    """Return training's record, if the task has a chat template and the server's is one that we know.
 
     A template of the user's own is left to `unchecked-prompt` and to the smoke test.
     """
@@ -138,7 +162,10 @@ def _judged_record(check: CheckInput[Target]) -> Prompt | None:
 
 
 def _unmatched(check: CheckInput[Target], *, in_data: bool | None) -> list[str]:
-    """The conversations for which the server's prompt is not training's, and that the data has or may have."""
+    """Return the kinds of conversation for which the server's prompt is not training's.
+
+    `in_data` selects those that the training data has (True), or those for which that is not known (None).
+    """
     prompt = _judged_record(check)
     if prompt is None:
         return []
@@ -184,7 +211,8 @@ def other_tool_prompt(check: CheckInput[Target]) -> Problems:
 @rules.rule("error", unless=[*_OTHER_CAUSES, "no-chat-template"], server_setting=True)
 def partial_chat_template(check: CheckInput[Target]) -> Problems:
     """The training data has system prompts or earlier reasoning, and no chat template was found that renders those."""
-    if kinds := [name for name in _unmatched(check, in_data=True) if name not in WITH_TOOLS]:
+    kinds = [name for name in _unmatched(check, in_data=True) if name not in WITH_TOOLS]
+    if kinds:
         yield _other_prompt(check, f" for {some(kinds)}, which the training data has")
 
 
@@ -219,7 +247,8 @@ def uncompared_prompt(check: CheckInput[Target]) -> Problems:
             "The datasets do not share one chat template, so it is not known which prompts training saw.",
             Remedy("Train on datasets that all have one chat template. In Axolotl, their type is chat_template."),
         )
-    if kinds := _unmatched(check, in_data=None):
+    kinds = _unmatched(check, in_data=None)
+    if kinds:
         yield Problem(
             f"For a conversation with {some(kinds)}, the server's prompt is not training's. It is not known whether "
             "the training data has such conversations.",

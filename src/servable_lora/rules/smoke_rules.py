@@ -13,27 +13,37 @@ RUN_SMOKE_TEST = "Run `servable-lora verify --smoke engine` to compare the serve
 
 
 def evidence_of(check: CheckInput[Target]) -> Evidence:
-    return check.smoke.evidence if check.smoke and _is_for_target(check) else "static"
+    if check.smoke and _is_for_target(check):
+        return check.smoke.evidence
+    return "static"
 
 
 def parity_covers_adapter(check: CheckInput[Target]) -> bool:
-    """Parity is measured on text, so it says nothing about LoRA on a vision or audio encoder."""
+    """Whether a smoke test has shown parity for the whole adapter.
+
+    Parity is measured on text, so it says nothing about LoRA on a vision or audio encoder.
+    """
+    if check.smoke is None or check.smoke.outcome != "passed" or evidence_of(check) != "parity":
+        return False
+
     adapter = check.adapter
-    passed = check.smoke is not None and check.smoke.outcome == "passed" and evidence_of(check) == "parity"
-    return passed and not any(keys.is_tower(p.module) and p.keys not in adapter.zero_pairs for p in adapter.pairs)
+    return not any(keys.is_tower(pair.module) and pair.keys not in adapter.zero_pairs for pair in adapter.pairs)
 
 
 def _is_for_target(check: CheckInput[Target]) -> bool:
+    """Whether the smoke test ran on the engine and the version that the adapter is checked for."""
     parts = 3 if check.smoke and check.smoke.sglang else 2  # SGLang's features come with the third number
+    tested_version = getattr(check.smoke, key_of(check.target), None) or ""
     try:
-        ran = Version(getattr(check.smoke, key_of(check.target), None) or "")
-        return ran.release[:parts] == check.target.version.release[:parts]
+        return Version(tested_version).release[:parts] == check.target.version.release[:parts]
     except InvalidVersion:
         return False
 
 
 def _found(check: CheckInput[Target], outcome: Outcome) -> Problems:
-    if (result := check.smoke) and result.outcome == outcome and _is_for_target(check):
+    """Yield the smoke test's problem, if the test had this outcome on the target."""
+    result = check.smoke
+    if result and result.outcome == outcome and _is_for_target(check):
         yield Problem(result.detail, Remedy(result.remedy), result.tensors)
 
 
@@ -76,8 +86,10 @@ def smoke_other_prompt(check: CheckInput[Target]) -> Problems:
 @rules.rule("unchecked")
 def smoke_not_run(check: CheckInput[Target]) -> Problems:
     """The smoke test has no result. The cause is the environment or the server, and not the adapter."""
-    if (result := check.smoke) is None:
+    result = check.smoke
+    if result is None:
         return
+
     if result.outcome == "not-run":
         message = f"The smoke test did not run, and the adapter is not the cause. {result.detail}"
         yield Problem(message, Remedy(result.remedy))
@@ -95,8 +107,10 @@ def smoke_incomplete(check: CheckInput[Target]) -> Problems:
 
     It ran only the loader, ran another version, or could not compare log-probabilities.
     """
-    if (result := check.smoke) is None or result.outcome != "passed":
+    result = check.smoke
+    if result is None or result.outcome != "passed":
         return
+
     if not _is_for_target(check):
         yield Problem(
             f"The smoke test passed, but it ran on version {result.vllm or result.sglang} and not on {check.target}.",

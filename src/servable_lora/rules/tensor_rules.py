@@ -18,15 +18,18 @@ ADDED_ZEROS = "fill-projections"
 
 
 def _among(check: CheckInput[Target], names: Sequence[str], fault: str) -> str:
+    """Return a sentence that counts the tensors with this fault and names some of them."""
     return f"{len(names)} of {len(check.tensors)} tensors {fault} ({some([keys.short(name) for name in names])})."
 
 
 @rules.rule("error", unless=["unsupported-feature"], stops_preflight=True)
 def unsaved_weights(check: CheckInput[Target]) -> Problems:
     """Training changed weights of the base model that an adapter does not hold, so the served model lacks them."""
-    if check.training and (names := check.training.unsaved_parameters):
+    if check.training and check.training.unsaved_parameters:
+        names = check.training.unsaved_parameters
+        short_names = [keys.short(name) for name in names]
         yield Problem(
-            f"Training changes weights that are not part of the adapter ({some([keys.short(n) for n in names])}). "
+            f"Training changes weights that are not part of the adapter ({some(short_names)}). "
             f"{check.target.name} serves the base model's original values for them.",
             Remedy("Freeze them, or call PEFT's merge_and_unload() and save the result before the process ends."),
             names,
@@ -41,7 +44,8 @@ def empty_tensor(check: CheckInput[Target]) -> Problems:
     `model.save_pretrained()` writes an empty placeholder for it. That is why a small LoRA rank can work and a larger
     one fail.
     """
-    if names := [name for name, tensor in check.tensors.items() if tensor.empty]:
+    names = [name for name, tensor in check.tensors.items() if tensor.empty]
+    if names:
         flat = any(len(check.tensors[name].shape) < 2 for name in names)
         effect = "fails when it loads the adapter" if flat else "loads them and applies nothing"
         yield Problem(
@@ -58,7 +62,11 @@ def flat_tensor(check: CheckInput[Target]) -> Problems:
 
     vLLM fails with "tuple index out of range".
     """
-    names = [n for n, t in check.tensors.items() if len(t.shape) < 2 and not t.empty and keys.split_lora_key(n)]
+    names = []
+    for name, tensor in check.tensors.items():
+        if len(tensor.shape) < 2 and not tensor.empty and keys.split_lora_key(name):
+            names.append(name)
+
     if names:
         yield Problem(
             f"{_among(check, names, 'have one dimension instead of two')} They were saved from a sharded model.",
@@ -74,7 +82,8 @@ def erased_tensor(check: CheckInput[Target]) -> Problems:
 
     Zeros that begin and end with a tensor or a row can be sound, and are left to `zero-tensor`.
     """
-    if names := check.adapter.erased:
+    names = check.adapter.erased
+    if names:
         yield Problem(
             f"{_among(check, names, 'have lost values')} A part of the file is zero bytes, as a crash or an unfinished "
             f"copy leaves it. {check.target.name} loads it without an error.",
@@ -87,7 +96,8 @@ def erased_tensor(check: CheckInput[Target]) -> Problems:
 def unpaired_tensor(check: CheckInput[Target]) -> Problems:
     """A module has a `lora_A` without its `lora_B`, or the reverse. The server fails when it loads the adapter."""
     paired = set(keys_of(check.adapter.pairs))
-    if names := [name for name in check.tensors if name not in paired and keys.split_lora_key(name)]:
+    names = [name for name in check.tensors if name not in paired and keys.split_lora_key(name)]
+    if names:
         yield Problem(
             _among(check, names, "have no matching lora_A or lora_B"),
             Remedy("Save it again with save_pretrained(), without filtering the state dict."),
@@ -103,17 +113,29 @@ def extra_tensor(check: CheckInput[Target]) -> Problems:
     Either the adapter's name was left in the keys (`lora_A.default.weight`), or full weights were saved, as PEFT
     does with the embeddings when it finds them resized.
     """
-    others = [n for n in check.tensors if not (keys.split_lora_key(n) or keys.copied_module(n) or keys.is_head(n))]
     engine = conventions(check.target)
-    if names := [name for name in others if not (check.equals_base.get(name) and engine.passes_over(name))]:
-        yield Problem(
-            _among(check, names, "are not named as lora_A or lora_B weights"),
-            Remedy(fix=Fix(Conversion.RENAME))
-            if any(".lora_" in name for name in names)
-            else Remedy("If they were trained, they cannot be part of an adapter.", Fix(Conversion.DROP_COPIES, True)),
-            names,
-            "vLLM rejects the adapter.",
-        )
+
+    def is_extra(name: str) -> bool:
+        if keys.split_lora_key(name) or keys.copied_module(name) or keys.is_head(name):
+            return False
+        is_harmless = check.equals_base.get(name) and engine.passes_over(name)
+        return not is_harmless
+
+    names = [name for name in check.tensors if is_extra(name)]
+    if not names:
+        return
+
+    if any(".lora_" in name for name in names):
+        remedy = Remedy(fix=Fix(Conversion.RENAME))
+    else:
+        fix = Fix(Conversion.DROP_COPIES, merge=True)
+        remedy = Remedy("If they were trained, they cannot be part of an adapter.", fix)
+    yield Problem(
+        _among(check, names, "are not named as lora_A or lora_B weights"),
+        remedy,
+        names,
+        "vLLM rejects the adapter.",
+    )
 
 
 @rules.rule("error", unless=["extra-tensor", "unpaired-tensor", "flat-tensor", "empty-tensor"])
@@ -127,13 +149,19 @@ def no_lora_tensors(check: CheckInput[Target]) -> Problems:
 
 
 def _lora_tensors(check: CheckInput[Target], test: Callable[[Tensor], bool]) -> list[str]:
-    return [n for n, tensor in check.tensors.items() if test(tensor) and (keys.split_lora_key(n) or keys.is_head(n))]
+    """Return the names of the LoRA weights and heads for which `test` is true."""
+    names = []
+    for name, tensor in check.tensors.items():
+        if test(tensor) and (keys.split_lora_key(name) or keys.is_head(name)):
+            names.append(name)
+    return names
 
 
 @rules.rule("error")
 def integer_tensor(check: CheckInput[Target]) -> Problems:
     """A LoRA weight was quantized to integers. The server has no scales for them, and takes them as the weights."""
-    if names := _lora_tensors(check, lambda tensor: tensor.dtype.startswith(("I", "U", "BOOL"))):
+    names = _lora_tensors(check, lambda tensor: tensor.dtype.startswith(("I", "U", "BOOL")))
+    if names:
         yield Problem(
             f"{_among(check, names, 'hold integers')} {check.target.name} uses them as they are, without any scale.",
             Remedy("Use the adapter from before it was quantized."),
@@ -145,7 +173,8 @@ def integer_tensor(check: CheckInput[Target]) -> Problems:
 def extra_dimension(check: CheckInput[Target]) -> Problems:
     """A linear layer's `lora_A` or `lora_B` has more than two dimensions. The server fails when it loads them."""
     pairs = (pair for pair in check.adapter.pairs if max(len(pair.a.shape), len(pair.b.shape)) > 2)
-    if names := keys_of(pair for pair in pairs if check.layers.place(pair).support == "applied"):
+    names = keys_of(pair for pair in pairs if check.layers.place(pair).support == "applied")
+    if names:
         yield Problem(
             _among(check, names, "belong to a linear layer, but are not two matrices"),
             Remedy("Save the adapter again with PEFT's save_pretrained(), or remove the further dimensions."),
@@ -157,7 +186,8 @@ def extra_dimension(check: CheckInput[Target]) -> Problems:
 @rules.rule("warning")
 def float8_tensor(check: CheckInput[Target]) -> Problems:
     """A LoRA weight is stored in 8-bit floats. The server uses it, but rounding has changed it by a few percent."""
-    if names := _lora_tensors(check, lambda tensor: SCANNED_BYTES.get(tensor.dtype) == 1):
+    names = _lora_tensors(check, lambda tensor: SCANNED_BYTES.get(tensor.dtype) == 1)
+    if names:
         yield Problem(
             f"{_among(check, names, 'are stored in 8-bit floats')} If training had more bits, the answers can differ.",
             Remedy("Evaluate the served model, or use a save in 16 or 32 bits."),
@@ -168,7 +198,8 @@ def float8_tensor(check: CheckInput[Target]) -> Problems:
 @rules.rule("unchecked", unless=["integer-tensor", "extra-dimension"])
 def unusual_tensor(check: CheckInput[Target]) -> Problems:
     """A LoRA weight belongs to a convolution, or is stored in a rare type of number, so it is not checked."""
-    if names := _lora_tensors(check, lambda tensor: len(tensor.shape) > 2 or tensor.dtype not in SCANNED_BYTES):
+    names = _lora_tensors(check, lambda tensor: len(tensor.shape) > 2 or tensor.dtype not in SCANNED_BYTES)
+    if names:
         yield Problem(
             _among(check, names, "are not floating-point matrices, and were not checked"),
             Remedy("Apply LoRA only to linear layers, and save the weights as bfloat16, float16 or float32."),
@@ -179,7 +210,8 @@ def unusual_tensor(check: CheckInput[Target]) -> Problems:
 @rules.rule("error")
 def non_finite(check: CheckInput[Target]) -> Problems:
     """A tensor holds NaN or infinity. vLLM loads it, and it can corrupt other requests, even to the base model."""
-    if names := [name for name, each in check.tensors.items() if each.max_abs and not math.isfinite(each.max_abs)]:
+    names = [name for name, tensor in check.tensors.items() if tensor.max_abs and not math.isfinite(tensor.max_abs)]
+    if names:
         yield Problem(
             f"{_among(check, names, 'hold NaN or infinity')} {check.target.name} loads them and gives invalid output.",
             Remedy("Use an earlier checkpoint. If training diverged, lower the learning rate or train in bfloat16."),
@@ -190,19 +222,23 @@ def non_finite(check: CheckInput[Target]) -> Problems:
 @rules.rule("error", unless=["needs-conversion"])
 def rank_mismatch(check: CheckInput[Target]) -> Problems:
     """A tensor's rank is not `r` from the config. The server takes the scale from the config, so it is wrong."""
-    if found := check.layers.wrong_ranks:
-        first, wrong = found[0].pair, [placed.pair for placed in found]
-        yield Problem(
-            f"The LoRA rank of {count(len(wrong), 'module')} differs from the config. {first.module} has "
-            f"{first.a.shape[0]} in lora_A and {first.b.shape[1]} in lora_B, and the config says "
-            f"{check.layers.expected_rank(found[0])}{' for all experts together' * found[0].fused}.",
-            Remedy(
-                "The tensors do not show the correct scale, so pass the config that training used: "
-                "`servable-lora fix --config FILE`."
-            ),
-            keys_of(wrong),
-            "vLLM applies the adapter with a wrong scale.",
-        )
+    wrong = check.layers.wrong_ranks
+    if not wrong:
+        return
+
+    first = wrong[0]
+    scope = " for all experts together" if first.fused else ""
+    yield Problem(
+        f"The LoRA rank of {count(len(wrong), 'module')} differs from the config. {first.pair.module} has "
+        f"{first.pair.a.shape[0]} in lora_A and {first.pair.b.shape[1]} in lora_B, and the config says "
+        f"{check.layers.expected_rank(first)}{scope}.",
+        Remedy(
+            "The tensors do not show the correct scale, so pass the config that training used: "
+            "`servable-lora fix --config FILE`."
+        ),
+        keys_of(placed.pair for placed in wrong),
+        "vLLM applies the adapter with a wrong scale.",
+    )
 
 
 @rules.rule("error", unless=["empty-tensor", "flat-tensor"])
@@ -211,6 +247,7 @@ def zero_update(check: CheckInput[Target]) -> Problems:
     pairs = check.adapter.pairs
     if not check.adapter.has_zero_update:
         return
+
     effect = f"so {check.target.name} answers as the base model does."
     if all(check.config.scale(pair.module) == 0 for pair in pairs):
         yield Problem(f"lora_alpha is 0, {effect}", Remedy("Set it to the value that training used."))
@@ -223,18 +260,21 @@ def zero_update(check: CheckInput[Target]) -> Problems:
 
 
 def _has_other_trained_weights(check: CheckInput[Target]) -> bool:
-    """A classification head, or a whole module that differs from the base model's."""
-    is_as_initialized = any(pair.a.max_abs or pair.b.max_abs for pair in check.adapter.pairs)  # and not erased
-    if not is_as_initialized or (check.training and check.training.step == 0):
+    """Whether the adapter has a trained classification head, or a whole module that differs from the base model's."""
+    is_erased = not any(pair.a.max_abs or pair.b.max_abs for pair in check.adapter.pairs)
+    if is_erased or (check.training and check.training.step == 0):
         return False
-    return any(head.max_abs for head in check.adapter.heads.values()) or False in check.equals_base.values()
+
+    has_trained_head = any(head.max_abs for head in check.adapter.heads.values())
+    return has_trained_head or False in check.equals_base.values()
 
 
 @rules.rule("warning", unless=["zero-update", "erased-tensor", "empty-tensor", "flat-tensor"])
 def zero_tensor(check: CheckInput[Target]) -> Problems:
     """`lora_B @ lora_A` is zero in some modules. That is normal for layers that the training data never reached."""
     is_filled = any(repair.name == ADDED_ZEROS for repair in check.repairs)
-    if zero := [pair for pair in check.adapter.zero_pairs.values() if pair.a.max_abs or not is_filled]:
+    zero = [pair for pair in check.adapter.zero_pairs.values() if pair.a.max_abs or not is_filled]
+    if zero:
         yield Problem(
             f"In {len(zero)} of {len(check.adapter.pairs)} modules the LoRA update is zero "
             f"({some([pair.module for pair in zero])}), so those layers are served as in the base model.",

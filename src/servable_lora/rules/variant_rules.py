@@ -25,12 +25,15 @@ _HAS_PLAIN_FORM = {
 
 
 def _unsupported(check: CheckInput[Target], feature: str, setting: str, *, mergeable: bool) -> Problem:
+    if mergeable:
+        remedy = Remedy(f"Train without {setting}.", MERGE)
+    else:
+        remedy = Remedy(f"Train without {setting}, or merge the adapter with PEFT's merge_and_unload().")
+
     return Problem(
         f"{check.target.name} does not support {feature} ({setting}). It rejects the adapter, or serves it without "
         "that feature.",
-        Remedy(f"Train without {setting}.", MERGE)
-        if mergeable
-        else Remedy(f"Train without {setting}, or merge the adapter with PEFT's merge_and_unload()."),
+        remedy,
     )
 
 
@@ -41,8 +44,9 @@ def unsupported_feature(check: CheckInput[Target]) -> Problems:
     These are DoRA, trained biases, activated LoRA, replicated layers, Arrow and LoftQ. The server rejects the
     adapter or, in some versions, serves it without the feature.
     """
-    for name in (name for name in check.config.variants if name in _NO_PLAIN_FORM):
-        yield _unsupported(check, _NO_PLAIN_FORM[name], name, mergeable=name in MERGEABLE_VARIANTS)
+    for name in check.config.variants:
+        if name in _NO_PLAIN_FORM:
+            yield _unsupported(check, _NO_PLAIN_FORM[name], name, mergeable=name in MERGEABLE_VARIANTS)
     if check.config.bias != "none":
         yield _unsupported(check, "trained biases", f"bias={check.config.bias!r}", mergeable=True)
     if check.init == "loftq":
@@ -52,11 +56,14 @@ def unsupported_feature(check: CheckInput[Target]) -> Problems:
 
 
 def _tokens_can_be_lora(check: CheckInput[Target]) -> bool:
-    layout, base = check.layers.layout, check.base
-    if not (layout and base and layout.knows_embedding_scale) or check.config.variants != ("trainable_token_indices",):
+    """Whether trainable tokens are the adapter's only variant, and the engine can apply them as LoRA instead."""
+    layout = check.layers.layout
+    base = check.base
+    if not (layout and base and layout.knows_embedding_scale):
         return False
-    if changes_base(check.init):
+    if check.config.variants != ("trainable_token_indices",) or changes_base(check.init):
         return False
+
     names = layout.modules.get("embedding", ())
     return len(names) == 2 and all(layout.support(name, tied=base.tied_embeddings) == "embedding" for name in names)
 
@@ -65,7 +72,8 @@ def _tokens_can_be_lora(check: CheckInput[Target]) -> bool:
 def unknown_feature(check: CheckInput[Target]) -> Problems:
     """The config sets a field, or enables a variant of LoRA, that this release of servable-lora does not know."""
     known = _NO_PLAIN_FORM | _HAS_PLAIN_FORM
-    if unknown := [name for name in (*check.config.variants, *check.config.unknown_fields) if name not in known]:
+    unknown = [name for name in (*check.config.variants, *check.config.unknown_fields) if name not in known]
+    if unknown:
         yield Problem(
             f"The config sets {some(unknown)}. {check.target.name} ignores that, and the effect on this adapter is "
             "not known.",
@@ -80,11 +88,10 @@ def unknown_initialization(check: CheckInput[Target]) -> Problems:
     Some methods change the base model's weights, and the adapter then fits only the changed ones. The callback compares
     those weights during training, so this does not arise with its manifest.
     """
-    if (
-        check.init
-        and check.init not in (*PLAIN_INITS, "loftq")
-        and not (changes_base(check.init) or check.base_weights)
-    ):
+    if not check.init or check.init in (*PLAIN_INITS, "loftq"):
+        return
+
+    if not (changes_base(check.init) or check.base_weights):
         yield Problem(
             f"It is not known whether init_lora_weights={check.init!r} has changed the base model's weights.",
             Remedy("If that method does not change them, set init_lora_weights to true in the saved config."),
@@ -92,16 +99,26 @@ def unknown_initialization(check: CheckInput[Target]) -> Problems:
 
 
 def changed_base_weights(check: CheckInput[Target], *, rejects: bool = False) -> Problem:
-    initial = "For that, pass the adapter as it was before the first step with --initial-adapter."
+    """Return the problem of an adapter whose initialization changed the base weights, as PiSSA does."""
+    effect = "rejects it" if rejects else "loads it, and gives wrong answers on the original model"
+    advice = ""
+    if check.init not in ("pissa", "olora"):
+        advice = "For that, pass the adapter as it was before the first step with --initial-adapter."
+
     return Problem(
         f"The initialization ({check.init}) changed the base weights, and the adapter fits only those changed weights. "
-        f"{check.target} {'rejects it' if rejects else 'loads it, and gives wrong answers on the original model'}.",
-        Remedy("" if check.init in ("pissa", "olora") else initial, Fix(Conversion.PLAIN_LORA)),
+        f"{check.target} {effect}.",
+        Remedy(advice, Fix(Conversion.PLAIN_LORA)),
     )
 
 
 def convertible_variants(check: CheckInput[Target]) -> Problems:
-    for name in (name for name in check.config.variants if name in _HAS_PLAIN_FORM):
+    """Yield a problem for each of the adapter's variants that has a form as plain LoRA."""
+    for name in check.config.variants:
+        if name not in _HAS_PLAIN_FORM:
+            continue
+
         problem = _unsupported(check, _HAS_PLAIN_FORM[name], name, mergeable=name in MERGEABLE_VARIANTS)
-        as_lora = Remedy(fix=Fix(Conversion.TOKEN_LORA, merge=True))
-        yield problem._replace(remedy=as_lora) if _tokens_can_be_lora(check) else problem
+        if _tokens_can_be_lora(check):
+            problem = problem._replace(remedy=Remedy(fix=Fix(Conversion.TOKEN_LORA, merge=True)))
+        yield problem
