@@ -1,4 +1,4 @@
-"""Does SGLang read the adapter as PEFT wrote it? srt/lora/lora.py and mem_pool.py have its side."""
+"""Does SGLang read the adapter as PEFT wrote it? SGLang's code for that is in srt/lora/lora.py and mem_pool.py."""
 
 import math
 import re
@@ -28,18 +28,22 @@ _REWRITE = Remedy(fix=Fix(Conversion.REWRITE_FILES))
 
 
 def _files_read(check: CheckInput[SglangTarget]) -> list[str]:
-    """Every file of the first kind that the folder has (model_loader/loader.py, `_prepare_weights`)."""
+    """Return the files that SGLang takes for the adapter's weights.
+
+    It reads every file of the first kind that the folder has (model_loader/loader.py, `_prepare_weights`).
+    """
     present = [name for name in check.adapter.file_names if not name.startswith(".")]
-    is_limited = check.target.flags and check.target.flags.value("--load-format") == "safetensors"
-    kind = next(
-        (
-            end
-            for end in (".safetensors", ".bin", ".pt")[: 1 if is_limited else None]
-            if any(name.endswith(end) for name in present)
-        ),
-        "/",
-    )
-    return [name for name in present if name.endswith(kind) and not name.endswith(_NOT_WEIGHTS)]
+    flags = check.target.flags
+    if flags and flags.value("--load-format") == "safetensors":
+        suffixes = [".safetensors"]
+    else:
+        suffixes = [".safetensors", ".bin", ".pt"]
+
+    for suffix in suffixes:
+        names = [name for name in present if name.endswith(suffix)]
+        if names:
+            return [name for name in names if not name.endswith(_NOT_WEIGHTS)]
+    return []
 
 
 @rules.rule("unchecked", unless=["not-lora", "shadowed-weights"], needs_config=False)
@@ -52,18 +56,26 @@ def misnamed_weights(check: CheckInput[SglangTarget]) -> Problems:
 @rules.rule("error", needs_config=False)
 def shadowed_weights(check: CheckInput[SglangTarget]) -> Problems:
     """SGLang takes every `.safetensors` file of the folder for the adapter, or if there is none, every pickle."""
-    own, misnamed, read = check.adapter.weights_file, check.adapter.misnamed, _files_read(check)
+    misnamed = check.adapter.misnamed
     if misnamed and misnamed.with_base:
         yield Problem(
             f"{misnamed.file} holds a full model with unmerged LoRA layers, which SGLang cannot serve.",
             Remedy("Save the PeftModel itself with save_pretrained(), or call merge_and_unload() before saving."),
         )
-    elif own and own not in read:
+        return
+
+    own = check.adapter.weights_file
+    if not own:
+        return
+
+    read = _files_read(check)
+    models = [name for name in read if name.startswith(("model.", "model-", "pytorch_model"))]
+    if own not in read:
         reason = f"because it finds {some(read)} first" if read else "under this --load-format"
         yield Problem(f"SGLang does not read {own}, {reason}.", _REWRITE)
-    elif own and own.endswith(".safetensors") and _INDEX in check.adapter.file_names:
+    elif own.endswith(".safetensors") and _INDEX in check.adapter.file_names:
         yield Problem(f"SGLang reads only the files that {_INDEX} lists.", _REWRITE)
-    elif own and (models := [name for name in read if name.startswith(("model.", "model-", "pytorch_model"))]):
+    elif models:
         yield Problem(f"SGLang takes the tensors of {some(models)} for a part of the adapter.", _REWRITE)
 
 
@@ -71,7 +83,11 @@ def shadowed_weights(check: CheckInput[SglangTarget]) -> Problems:
 def other_weights_file(check: CheckInput[SglangTarget]) -> Problems:
     """The folder has a further file of tensors, which SGLang takes for a part of the adapter."""
     own = check.adapter.weights_file
-    if own and (others := [name for name in _files_read(check) if name not in (own, *VALUE_HEAD_FILES)]):
+    if not own:
+        return
+
+    others = [name for name in _files_read(check) if name not in (own, *VALUE_HEAD_FILES)]
+    if others:
         yield Problem(f"SGLang also reads {some(others)}, which was not checked.", _REWRITE)
 
 
@@ -81,7 +97,10 @@ def added_tokens_file(check: CheckInput[SglangTarget]) -> Problems:
 
     The tokenizer of Gemma 3 1B is like that.
     """
-    size = check.base and (check.base.config_vocab_size or check.base.vocab_size)
+    if not check.base:
+        return
+
+    size = check.base.config_vocab_size or check.base.vocab_size
     if size and any(number >= size for number in check.adapter.added_token_ids):
         yield Problem(f"added_tokens.json has tokens past the model's {size}, so SGLang rejects the adapter.", _REWRITE)
 
@@ -103,10 +122,14 @@ def uneven_names(check: CheckInput[SglangTarget]) -> Problems:
     for placed in check.layers.placements:
         parent, _, leaf = placed.served_name.rpartition(".")
         if any(leaf in parts for parts in layers.PACKED.values()):
-            prefixes[parent].add(placed.pair.keys[0].rpartition(".lora_A")[0].rpartition(".")[0])
-    if uneven := next((sorted(found) for found in prefixes.values() if len(found) > 1), None):
+            module_key = placed.pair.keys[0].rpartition(".lora_A")[0]
+            prefixes[parent].add(module_key.rpartition(".")[0])
+
+    uneven = [starts for starts in prefixes.values() if len(starts) > 1]
+    if uneven:
+        examples = some(sorted(uneven[0]))
         yield Problem(
-            f"One layer's keys start in several ways ({some(uneven)}), so SGLang rejects or ignores a part of them.",
+            f"One layer's keys start in several ways ({examples}), so SGLang rejects or ignores a part of them.",
             Remedy(fix=Fix(Conversion.RENAME)),
         )
 
@@ -114,8 +137,10 @@ def uneven_names(check: CheckInput[SglangTarget]) -> Problems:
 @rules.rule("error")
 def loose_config(check: CheckInput[SglangTarget]) -> Problems:
     """The config lacks `peft_type`, or gives the rank as a number such as `8.0`. SGLang fails on both."""
-    if not (fields := check.adapter.fields):
+    fields = check.adapter.fields
+    if not fields:
         return
+
     if str(fields.get("peft_type")).lower() != "lora":
         yield Problem('SGLang rejects a config without "peft_type": "LORA".', _REWRITE)
     if type(fields.get("r")) is not int:
@@ -129,20 +154,27 @@ def needs_conversion(check: CheckInput[SglangTarget]) -> Problems:
     Some initializations (PiSSA, OLoRA, CorDA) change the base weights. SGLang also gives every module the rank `r` and
     the scale `lora_alpha / r`: it ignores `use_rslora`, `rank_pattern` and `alpha_pattern`.
     """
-    config, pairs, fold = check.config, check.adapter.pairs, Remedy(fix=Fix(Conversion.FOLD_SCALES))
+    config = check.config
+    pairs = check.adapter.pairs
     if changes_base(check.init):
         yield changed_base_weights(check)
     yield from convertible_variants(check)
-    if ranked := [pair for pair in pairs if config.rank(pair.module) != config.r]:
+
+    remedy = Remedy(fix=Fix(Conversion.FOLD_SCALES))
+    other_rank = [pair for pair in pairs if config.rank(pair.module) != config.r]
+    if other_rank:
+        message = f"SGLang ignores rank_pattern, so it fails on {among_modules(check, other_rank)}."
+        yield Problem(message, remedy, keys_of(other_rank))
+        return
+
+    other_scale = [pair for pair in pairs if not math.isclose(config.scale(pair.module), config.lora_alpha / config.r)]
+    if other_scale:
+        setting = "use_rslora" if config.use_rslora else "alpha_pattern"
         yield Problem(
-            f"SGLang ignores rank_pattern, so it fails on {among_modules(check, ranked)}.", fold, keys_of(ranked)
-        )
-    elif scaled := [p for p in pairs if not math.isclose(config.scale(p.module), config.lora_alpha / config.r)]:
-        yield Problem(
-            f"SGLang ignores {'use_rslora' if config.use_rslora else 'alpha_pattern'}, and without an error applies a "
-            f"wrong scale to {among_modules(check, scaled)}.",
-            fold,
-            keys_of(scaled),
+            f"SGLang ignores {setting}, and without an error applies a wrong scale to "
+            f"{among_modules(check, other_scale)}.",
+            remedy,
+            keys_of(other_scale),
         )
 
 
@@ -157,9 +189,17 @@ def saved_module(check: CheckInput[SglangTarget]) -> Problems:
         saved = [key for key in check.tensors if f"{module}." in key]
         return bool(saved) and all(check.equals_base.get(key) for key in saved)
 
-    compared = [module for key in check.tensors if (module := keys.copied_module(key))]  # by `changed-embedding`
-    listed = (name for name in check.config.modules_to_save or () if not (name in keys.HEADS or is_unchanged(name)))
-    if modules := sorted(name for name in listed if not any(module.endswith(name) for module in compared)):
+    copied = [keys.copied_module(key) for key in check.tensors]  # `changed-embedding` compares these
+
+    modules = []
+    for name in sorted(check.config.modules_to_save or ()):
+        if name in keys.HEADS or is_unchanged(name):
+            continue
+        is_compared = any(module.endswith(name) for module in copied if module)
+        if not is_compared:
+            modules.append(name)
+
+    if modules:
         yield Problem(
             f"The adapter holds the full weights of {some(modules)} (modules_to_save), which SGLang does not apply.",
             Remedy(
@@ -174,8 +214,9 @@ def saved_module(check: CheckInput[SglangTarget]) -> Problems:
 def classification_head(check: CheckInput[SglangTarget]) -> Problems:
     """The adapter is for a reward model or a classifier with a head of its own. SGLang does not apply that head."""
     has_new_head = check.training and check.training.task == "classify" and check.task.kind == "generate"
-    is_listed = check.config.task_type != "CAUSAL_LM" and set(check.config.modules_to_save or ()) & set(keys.HEADS)
-    if check.adapter.heads or check.value_head == "reward" or has_new_head or is_listed:
+    lists_head = any(name in keys.HEADS for name in check.config.modules_to_save or ())
+    saves_head = lists_head and check.config.task_type != "CAUSAL_LM"
+    if check.adapter.heads or check.value_head == "reward" or has_new_head or saves_head:
         yield Problem(
             "The adapter has a classification head, and SGLang applies only its LoRA weights.",
             Remedy("Serve it with vLLM, or merge it with PEFT's merge_and_unload()."),
@@ -198,10 +239,12 @@ def unknown_architecture(check: CheckInput[SglangTarget]) -> Problems:
     """This architecture has not been compared with its trained model on this version of SGLang."""
     if check.base is None or check.layers.layout:
         return
+
     if check.target.known:
+        advice = "Start SGLang on the merged model to find out." if check.is_merged else RUN_SMOKE_TEST
         yield Problem(
             f"servable-lora does not know how {check.target} serves {check.base.architecture or 'this model'}.",
-            Remedy("Start SGLang on the merged model to find out." if check.is_merged else RUN_SMOKE_TEST),
+            Remedy(advice),
         )
     else:
         yield Problem(
@@ -224,10 +267,12 @@ def unknown_quantization(check: CheckInput[SglangTarget]) -> Problems:
 @rules.rule("error", unless=NO_TEXT_LORA)
 def expert_layout(check: CheckInput[SglangTarget]) -> Problems:
     """The LoRA weights of the experts are fused, as PEFT's `target_parameters` writes them. SGLang ignores those."""
-    if pairs := [placed.pair for placed in check.layers.placements if placed.fused and not placed.zero]:
+    pairs = [placed.pair for placed in check.layers.placements if placed.fused and not placed.zero]
+    if pairs:
+        conversion = Conversion.EXPERT_LAYOUT if check.layers.expert_layout else None
         yield Problem(
             "The LoRA weights of the experts are fused. SGLang ignores them unless they are stored per expert.",
-            Remedy(fix=Fix(Conversion.EXPERT_LAYOUT if check.layers.expert_layout else None, merge=True)),
+            Remedy(fix=Fix(conversion, merge=True)),
             keys_of(pairs),
         )
 
@@ -239,13 +284,21 @@ def missing_projection(check: CheckInput[SglangTarget]) -> Problems:
     It rejects `q_proj` without `v_proj`. Without an error, it ignores `k_proj` and `v_proj` if there is no `q_proj`,
     and `up_proj` if there is no `gate_proj`. Before 1.0, those end the server at their first request.
     """
-    if missing := missing_projections(check):
-        rejects = any(name.endswith("v_proj") for name in missing)
-        yield Problem(
-            f"There are no LoRA weights for {some(list(missing))}. SGLang joins such projections into one layer, and "
-            f"{'rejects the adapter' if rejects else 'without them it does not apply the others'}.",
-            Remedy(fix=Fix(Conversion.FILL_PROJECTIONS, merge=None in missing.values())),
-        )
+    missing = missing_projections(check)
+    if not missing:
+        return
+
+    if any(name.endswith("v_proj") for name in missing):
+        effect = "rejects the adapter"
+    else:
+        effect = "without them it does not apply the others"
+
+    has_unknown_shape = None in missing.values()
+    yield Problem(
+        f"There are no LoRA weights for {some(list(missing))}. SGLang joins such projections into one layer, and "
+        f"{effect}.",
+        Remedy(fix=Fix(Conversion.FILL_PROJECTIONS, merge=has_unknown_shape)),
+    )
 
 
 @rules.rule("error", unless=[*NO_TEXT_LORA, "rejected-module", "ignored-module", "unmatched-module"])
@@ -254,16 +307,24 @@ def target_list(check: CheckInput[SglangTarget]) -> Problems:
 
     It also ignores LoRA on the embedding or on `lm_head` if the list does not name it.
     """
-    listed, layout, remedy = check.config.target_modules, layout_of(check), Remedy(fix=Fix(Conversion.LIST_TARGETS))
+    listed = check.config.target_modules
+    layout = layout_of(check)
+    remedy = Remedy(fix=Fix(Conversion.LIST_TARGETS))
+
     if not isinstance(listed, list):
         if listed not in ("all", "all-linear"):
             what = "is a regular expression" if listed else "is empty"
             yield Problem(f"target_modules {what}, and SGLang rejects the adapter unless it is a list.", remedy)
         return
-    if layout and (unknown := sorted(listed_targets(check) - set(layout.targets))):
-        yield Problem(f"target_modules has {some(unknown)}, so SGLang rejects the adapter on this model.", remedy)
+
+    if layout:
+        unknown = sorted(listed_targets(check) - set(layout.targets))
+        if unknown:
+            yield Problem(f"target_modules has {some(unknown)}, so SGLang rejects the adapter on this model.", remedy)
+
     on_embeddings = layers.targets(placed.served_name for placed in check.layers.nonzero("embedding"))
-    if unlisted := sorted(on_embeddings - listed_targets(check)):
+    unlisted = sorted(on_embeddings - listed_targets(check))
+    if unlisted:
         yield Problem(f"target_modules lacks {some(unlisted)}, so SGLang ignores the LoRA weights there.", remedy)
 
 
@@ -292,7 +353,8 @@ def own_record(check: CheckInput[SglangTarget]) -> Problems:
 
     How SGLang reads an adapter's config, and which settings of a base model it ignores, is taken to be unchanged.
     """
-    if (known := check.target.known) and known not in SHIPPED:
+    known = check.target.known
+    if known and known not in SHIPPED:
         yield Problem(
             f"SGLang {known} is known only from your own record, which has its flags and its models' layers.",
             Remedy(RUN_SMOKE_TEST),

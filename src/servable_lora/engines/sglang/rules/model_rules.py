@@ -24,7 +24,8 @@ def ignored_window(check: CheckInput[SglangTarget]) -> Problems:
     Mistral 7B v0.1, Phi-3 and Starcoder2 are like that. The printed command limits the context to the window, so this
     is reported only for a given server that accepts longer texts.
     """
-    flags, window = check.target.flags, ignored_window_size(check)
+    flags = check.target.flags
+    window = ignored_window_size(check)
     if flags and window and (flags.context_length or math.inf) > window:
         yield Problem(
             f"SGLang ignores the base model's sliding window, so after {window} tokens it differs from training.",
@@ -37,8 +38,14 @@ def ignored_bias(check: CheckInput[SglangTarget]) -> Problems:
     """The base model's config adds biases that SGLang's code for this architecture does not ask for."""
     if not (check.base and check.layers.layout):
         return
-    settings, architecture = check.base.settings, check.base.architecture or ""
-    if names := [name for name, where in _IGNORES_BIAS.items() if settings.get(name) and where.match(architecture)]:
+
+    architecture = check.base.architecture or ""
+    names = []
+    for name, architectures in _IGNORES_BIAS.items():
+        if check.base.settings.get(name) and architectures.match(architecture):
+            names.append(name)
+
+    if names:
         yield Problem(
             f"The base model has {some(names)}, and {check.target} may leave those biases out without an error.",
             Remedy(f"Serve it with vLLM. {RUN_SMOKE_TEST}"),
