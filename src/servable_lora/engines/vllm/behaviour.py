@@ -22,6 +22,7 @@ _POOLING_CLASS = re.compile(r"(ForSequenceClassification|Model)$")
 
 
 def _since(*release: int) -> "cached_property[bool]":
+    """Return a property that is true for this release of vLLM and all later ones."""
     return cached_property(lambda target: (target.known or target.version).release >= release)
 
 
@@ -30,9 +31,9 @@ class VllmTarget:
     version: Version
     source: VersionSource
     options: tuple[Option, ...] | None = None
-    """None if the server is yet to be started, with whichever flags the adapter needs."""
+    """The given server's flags, or None if a server will be started with the flags that the adapter needs."""
     is_cpu_build: bool = False
-    """Whether it is known to be one."""
+    """Whether this vLLM is known to be a CPU build."""
     rule_groups: tuple[RuleGroup, ...] = ()
     name = "vLLM"
 
@@ -60,7 +61,7 @@ class VllmTarget:
 
     @cached_property
     def known(self) -> Version | None:
-        """The recorded version that stands for this one. None for a version that is older than all records."""
+        """The recorded version that stands for this one, or None if this one is older than all records."""
         return records.nearest_known(self.version)
 
     @cached_property
@@ -75,34 +76,49 @@ class VllmTarget:
 
     @property
     def prompt_options(self) -> PromptOptions | None:
-        if (flags := self.flags) is None:
+        flags = self.flags
+        if flags is None:
             return None
-        generation = flags.value("--generation-config")  # under `vllm` too, the stop tokens are the base model's
+
+        generation_config = flags.value("--generation-config")
+        if generation_config in ("auto", "vllm"):  # under `vllm` too, the stop tokens are the base model's
+            generation_config = None
         return PromptOptions(
             tokenizer=flags.value("--tokenizer"),
             chat_template=flags.value("--chat-template"),
-            generation_config=None if generation in ("auto", "vllm") else generation,
+            generation_config=generation_config,
             variables=flags.template_variables,
             unchecked=tuple(flags.of_class(FlagClass.UNCHECKED_FOR_PROMPTS)),
         )
 
     def architecture(self, base: BaseModel | None) -> records.Architecture | None:
-        if not (self.known and base and (name := base.architecture)):
+        if self.known is None or base is None or not base.architecture:
             return None
-        generating = _POOLING_CLASS.sub("ForCausalLM", name)  # models/registry.py, `_normalize_arch`
-        return records.architecture(self.known, name) or records.architecture(self.known, generating)
+        name = base.architecture
+        causal_lm_name = _POOLING_CLASS.sub("ForCausalLM", name)  # models/registry.py, `_normalize_arch`
+        return records.architecture(self.known, name) or records.architecture(self.known, causal_lm_name)
 
     def layout(self, base: BaseModel, *, pooling: bool = False) -> Layout | None:
-        if not ((found := self.architecture(base)) and (layout := found.layout)):
+        architecture = self.architecture(base)
+        if architecture is None or architecture.layout is None:
             return None
-        if found.transformers_backend and not self.scales_embedding_updates:
-            layout = msgspec.structs.replace(layout, knows_embedding_scale=False)
         assert self.known is not None
-        if layout.pooling or (records.architecture(self.known, base.architecture) and not pooling):
+
+        layout = architecture.layout
+        if architecture.transformers_backend and not self.scales_embedding_updates:
+            layout = msgspec.structs.replace(layout, knows_embedding_scale=False)
+        if layout.pooling:
             return layout
-        return None if any(map(keys.is_tower, base.modules)) else layout.as_pooling()
+
+        has_own_record = records.architecture(self.known, base.architecture) is not None
+        if has_own_record and not pooling:
+            return layout
+        if any(keys.is_tower(module) for module in base.modules):
+            return None
+        return layout.as_pooling()
 
     @property
     def scales_experts_for_rslora(self) -> bool:
-        """lora/lora_weights.py, `pack_moe`"""
-        return not (0, 12) <= (self.known or self.version).release < (0, 30)
+        """Whether LoRA on experts gets the scale of rsLoRA (lora/lora_weights.py, `pack_moe`)."""
+        release = (self.known or self.version).release
+        return release < (0, 12) or release >= (0, 30)

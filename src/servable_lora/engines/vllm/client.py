@@ -1,4 +1,4 @@
-"""A vLLM server's HTTP routes."""
+"""A client for the HTTP routes of a vLLM server."""
 
 import contextlib
 import json
@@ -17,8 +17,9 @@ from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVis
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.storage.deadlines import in_parallel, uninterrupted
 
-_UNLOAD, _UNLOAD_SECONDS = "/v1/unload_lora_adapter", 10
-_AT_ONCE = 8
+_UNLOAD = "/v1/unload_lora_adapter"
+_UNLOAD_SECONDS = 10
+_PARALLEL_REQUESTS = 8
 _as_vllm = partial(answering_as, "vLLM")
 _POOLING_ROUTES: dict[Output, tuple[str, str]] = {
     "classify": ("/classify", "probs"),
@@ -30,9 +31,11 @@ class VllmServer:
     adapter = loaded_for_a_test
 
     def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:
-        self._url, self._seconds_left = url.rstrip("/").removesuffix("/v1"), seconds_left
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._seconds_left = seconds_left
         self._http = HttpClient(self._url, key)
-        self.is_shared, self._reads_prompts = is_shared, not is_shared
+        self.is_shared = is_shared
+        self._reads_prompts = not is_shared
         self.left_loaded = False
 
     def request(self, route: str, timeout: float = math.inf, **body: Any) -> bytes:
@@ -46,16 +49,21 @@ class VllmServer:
 
     def version(self) -> str:
         with _as_vllm():
-            return self._http.without_key(str(json.loads(self.request("/version", 30))["version"]))[:100]
+            reply = json.loads(self.request("/version", 30))
+            return self._http.without_key(str(reply["version"]))[:100]
 
     def base_model(self) -> tuple[str, str]:
         with _as_vllm():
-            model = next(each for each in json.loads(self.request("/v1/models"))["data"] if not each.get("parent"))
-            return str(model["id"]), self._http.without_key(str(model.get("root") or model["id"]))
+            models = json.loads(self.request("/v1/models"))["data"]
+            base = next(model for model in models if not model.get("parent"))
+            name = str(base["id"])
+            source = str(base.get("root") or name)
+            return name, self._http.without_key(source)
 
     def tokenize(self, model: str, text: str) -> list[int]:
         with _as_vllm():
-            return [int(token) for token in json.loads(self.request("/tokenize", model=model, prompt=text))["tokens"]]
+            reply = self.request("/tokenize", model=model, prompt=text)
+            return [int(token) for token in json.loads(reply)["tokens"]]
 
     def chat_prompt(self, model: str, chat: Chat) -> list[int]:
         request = chat_request(model, chat)
@@ -63,18 +71,21 @@ class VllmServer:
             with contextlib.suppress(HttpError):  # the prompt may be too long, or the server may have no tool parser
                 reply = self.request("/v1/chat/completions", **request, max_tokens=1, return_token_ids=True)
                 return [int(token) for token in json.loads(reply)["prompt_token_ids"]]
-            return [int(token) for token in json.loads(self.request("/tokenize", **request))["tokens"]]
+
+            reply = self.request("/tokenize", **request)
+            return [int(token) for token in json.loads(reply)["tokens"]]
 
     def stops_at(self, model: str, token: str) -> bool:
         with _as_vllm():
-            ids = json.loads(self.request("/tokenize", model=model, prompt=token, add_special_tokens=False))["tokens"]
+            reply = self.request("/tokenize", model=model, prompt=token, add_special_tokens=False)
+            ids = json.loads(reply)["tokens"]
             answer = self._complete(model=model, prompt="Hi", allowed_token_ids=ids[-1:], max_tokens=2, temperature=0)
             return len(ids) == 1 and answer["finish_reason"] == "stop"
 
     def adapters(self) -> dict[str, str]:
         with _as_vllm():
             models = json.loads(self.request("/v1/models"))["data"]
-            return {str(each["id"]): str(each.get("root") or "") for each in models if each.get("parent")}
+            return {str(model["id"]): str(model.get("root") or "") for model in models if model.get("parent")}
 
     def activity(self) -> Activity | None:
         with contextlib.suppress(HttpError, KeyRefusedError), _as_vllm():
@@ -82,17 +93,21 @@ class VllmServer:
         return None
 
     def may_have_run_adapters(self, seconds: float) -> bool:
-        if not self.is_shared or (activity := self.activity()) is None:
-            return self.is_shared
+        if not self.is_shared:
+            return False
+        activity = self.activity()
+        if activity is None:
+            return True
+
         since = max(activity.batches.values(), default=0.0) - seconds
-        return any(names and last > since for names, last in activity.batches.items())
+        return any(names and last_seen > since for names, last_seen in activity.batches.items())
 
     def unload_request(self, name: str) -> tuple[str, dict[str, str]]:
         return self._url + _UNLOAD, {"lora_name": name}
 
     def unload(self, name: str) -> bool:
         try:
-            self._http.request(_UNLOAD, _UNLOAD_SECONDS, {"lora_name": name})  # even out of time
+            self._http.request(_UNLOAD, _UNLOAD_SECONDS, {"lora_name": name})  # even after the deadline
         except HttpError as error:
             if error.status != 404:
                 raise
@@ -100,9 +115,13 @@ class VllmServer:
         return True
 
     def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
-        """An interrupt waits for the answer, so that no request that undoes the load can overtake it."""
-        options = {key: True for key, on in [("is_3d_lora_weight", fused_experts), ("load_inplace", replace)] if on}
-        body = {"lora_name": name, "lora_path": path, **options}
+        """Load an adapter. An interrupt waits for the answer, so that a request to undo the load cannot overtake it."""
+        body: dict[str, object] = {"lora_name": name, "lora_path": path}
+        if fused_experts:
+            body["is_3d_lora_weight"] = True
+        if replace:
+            body["load_inplace"] = True
+
         try:
             uninterrupted(lambda: self._http.request("/v1/load_lora_adapter", self._seconds_left(), body))
         except HttpError as error:
@@ -122,13 +141,16 @@ class VllmServer:
             raise
 
     def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
-        """`prompt_logprobs` is quicker, but it ends a CPU server if another request is in the same batch.
+        """Return the log-probability of each token after the first.
 
-        On a GPU, it applies LoRA on lm_head to only one position. From 0.35 it is refused then.
+        One request with `prompt_logprobs` is quicker than a request for each token, but it cannot always be used. It
+        crashes a CPU server if another request is in the same batch. On a GPU, it applies LoRA on lm_head to only one
+        position, and from 0.35 vLLM refuses it for such an adapter.
         """
+        at_once = self._reads_prompts and not with_head_lora
         try:
             with _as_vllm():
-                return self._log_probabilities(model, token_ids, at_once=self._reads_prompts and not with_head_lora)
+                return self._log_probabilities(model, token_ids, at_once=at_once)
         except HttpError as error:
             if "Out of range float" in str(error):  # vLLM's JSON encoder has met NaN
                 return [math.nan] * (len(token_ids) - 1)
@@ -138,28 +160,39 @@ class VllmServer:
         common = {"model": model, "max_tokens": 1, "temperature": 0, "cache_salt": uuid.uuid4().hex}
         if at_once:
             try:
-                positions = self._complete(prompt=token_ids, prompt_logprobs=0, **common)["prompt_logprobs"][1:]
-                return [as_number(at[str(id_)]["logprob"]) for at, id_ in zip(positions, token_ids[1:], strict=True)]
+                answer = self._complete(prompt=token_ids, prompt_logprobs=0, **common)
+                positions = zip(answer["prompt_logprobs"][1:], token_ids[1:], strict=True)
+                return [as_number(logprobs[str(token_id)]["logprob"]) for logprobs, token_id in positions]
             except HttpError as error:
                 if "prompt_logprob" not in str(error):
                     raise
                 self._reads_prompts = False
-        steps = [  # it is made to generate each token
-            partial(self._complete, prompt=token_ids[:n], allowed_token_ids=[token_ids[n]], logprobs=0, **common)
-            for n in range(1, len(token_ids))
+
+        # Make the server generate each token from the tokens before it.
+        steps = [
+            partial(self._complete, prompt=token_ids[:i], allowed_token_ids=[token_ids[i]], logprobs=0, **common)
+            for i in range(1, len(token_ids))
         ]
-        answers = in_parallel(steps, 1 if len(token_ids) <= REPEATABLE_TOKENS else _AT_ONCE, grace=_UNLOAD_SECONDS)
+        workers = 1 if len(token_ids) <= REPEATABLE_TOKENS else _PARALLEL_REQUESTS
+        answers = in_parallel(steps, workers, grace=_UNLOAD_SECONDS)
         return [as_number(answer["logprobs"]["token_logprobs"][0]) for answer in answers]
 
     def pooled(
         self, model: str, task: Output, texts: Sequence[Sequence[int]], *, activation: bool | None = False
     ) -> list[list[float]]:
         route, field = _POOLING_ROUTES[task]
-        options: dict[str, Any] = {} if activation is None else {"use_activation": activation}
+        options = {}
+        if activation is not None:
+            options["use_activation"] = activation
+
         try:
             with _as_vllm():
-                replies = (self.request(route, model=model, input=text, **options) for text in texts)
-                return [list(map(as_number, json.loads(reply)["data"][0][field])) for reply in replies]
+                outputs = []
+                for text in texts:
+                    reply = self.request(route, model=model, input=text, **options)
+                    values = json.loads(reply)["data"][0][field]
+                    outputs.append([as_number(value) for value in values])
+                return outputs
         except HttpError as error:
             if "Out of range float" in str(error):
                 return [[math.nan]] * len(texts)

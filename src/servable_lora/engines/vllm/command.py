@@ -18,49 +18,84 @@ def needs_embedding_flag(vllm: VllmTarget, check: CheckInput[Target]) -> bool:
 
 
 def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+    flags = ["--enable-lora"]
+
     rank = max(check.config.max_rank for check in checks)
-    needed = {
-        ("--enable-lora",): True,
-        ("--max-lora-rank", str(rank_limit(rank) or RANK_LIMITS[-1])): rank > DEFAULT_RANK_LIMIT,
-        ("--enable-lora-embedding-modules",): any(needs_embedding_flag(vllm, check) for check in checks),
-        ("--enable-tower-connector-lora",): any(check.layers.nonzero("tower") for check in checks),
-        ("--enable-mixed-moe-lora-format",): any(check.layers.has_other_expert_layout for check in checks),
-        ("--dtype", "bfloat16"): any(map(needs_bfloat16, checks)),
-        ("--hf-overrides", json.dumps(checks[0].config_overrides)): bool(checks[0].config_overrides),
-    }
-    flags = [word for words, is_needed in needed.items() if is_needed for word in words]
+    if rank > DEFAULT_RANK_LIMIT:
+        flags += ["--max-lora-rank", str(rank_limit(rank) or RANK_LIMITS[-1])]
+    if any(needs_embedding_flag(vllm, check) for check in checks):
+        flags.append("--enable-lora-embedding-modules")
+    if any(check.layers.nonzero("tower") for check in checks):
+        flags.append("--enable-tower-connector-lora")
+    if any(check.layers.has_other_expert_layout for check in checks):
+        flags.append("--enable-mixed-moe-lora-format")
+    if any(needs_bfloat16(check) for check in checks):
+        flags += ["--dtype", "bfloat16"]
+    if checks[0].config_overrides:
+        flags += ["--hf-overrides", json.dumps(checks[0].config_overrides)]
+
     return flags + pooling_flags.required(vllm, checks)
 
 
 def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
-    """With the given server's flags, or else with those that the first adapter needs."""
+    """Return the command with the given server's flags, or else with those that the first adapter needs."""
     check, _, path = adapters[0]
-    argv = list(vllm.flags.argv if vllm.flags else ())
     if check.is_merged:
-        lora_flags = (word for word in argv if word.startswith("--") and "lora" in word)
-        wide = precision_flags(check) if vllm.flags is None else []
-        return ["vllm", "serve", path, *without(argv, ("--revision", *lora_flags)), *wide]
+        return ["vllm", "serve", path, *_flags_for_merged_model(vllm, check)]
     assert check.base is not None
+
     if vllm.flags is None:
-        argv = required_flags(vllm, [check])
-        for flag, inner in {need.flag: need.path for need in check.prompt_needs if need.path}.items():
-            argv += [flag, path if inner == "." else f"{path}/{inner}"]
+        argv = required_flags(vllm, [check]) + _prompt_flags(check, path)
+        listed = []
+    else:
+        argv = list(vllm.flags.argv)
+        listed = vllm.flags.served_names
     model, argv = base_and_flags(check.base, argv, portable=portable)
-    listed = vllm.flags.served_names if vllm.flags else []
-    entries = [_entry(a, "--enable-mixed-moe-lora-format" in argv) for a in adapters if (a.name, a.path) not in listed]
+
+    mixed = "--enable-mixed-moe-lora-format" in argv
+    entries = [_entry(adapter, mixed) for adapter in adapters if (adapter.name, adapter.path) not in listed]
     return ["vllm", "serve", model, *with_entries(argv, "--lora-modules", entries)]
 
 
+def _flags_for_merged_model(vllm: VllmTarget, check: CheckInput[Target]) -> list[str]:
+    if vllm.flags is None:
+        return precision_flags(check)
+    lora_flags = [word for word in vllm.flags.argv if word.startswith("--") and "lora" in word]
+    return without(vllm.flags.argv, ("--revision", *lora_flags))
+
+
+def _prompt_flags(check: CheckInput[Target], adapter_path: str) -> list[str]:
+    """Return the flags that point the server to files in the adapter's folder, such as its chat template."""
+    relative_paths = {need.flag: need.path for need in check.prompt_needs if need.path}
+    argv = []
+    for flag, relative_path in relative_paths.items():
+        path = adapter_path if relative_path == "." else f"{adapter_path}/{relative_path}"
+        argv += [flag, path]
+    return argv
+
+
 def _entry(adapter: ServedAdapter, mixed: bool) -> str:
-    """vLLM takes a value with a comma for JSON, and splits any other at each `=` (`LoRAParserAction`)."""
-    layout = {"is_3d_lora_weight": True} if mixed and adapter.check.layers.has_fused_experts else {}
-    if layout or {",", "="} & set(adapter.name + adapter.path):
-        return json.dumps({"name": adapter.name, "path": adapter.path, **layout})
+    """Return the adapter's entry for `--lora-modules`.
+
+    vLLM reads a value with a comma as JSON, and splits any other value at each `=` (`LoRAParserAction`).
+    """
+    entry = {"name": adapter.name, "path": adapter.path}
+    if mixed and adapter.check.layers.has_fused_experts:
+        return json.dumps({**entry, "is_3d_lora_weight": True})
+
+    text = adapter.name + adapter.path
+    if "," in text or "=" in text:
+        return json.dumps(entry)
     return f"{adapter.name}={adapter.path}"
 
 
 def command_in(installation: Installation, serve_command: Sequence[str]) -> list[str]:
-    """`vllm serve` reads the metadata of a package named `vllm`, which other builds lack."""
-    own = installation.distribution == "vllm"
-    module = ["vllm.entrypoints.cli.main", "serve"] if own else ["vllm.entrypoints.openai.api_server", "--model"]
-    return [installation.python, "-m", *module, *serve_command[2:]]
+    """Return the same command, run by that installation's interpreter.
+
+    `vllm serve` reads the metadata of a package named `vllm`. Other builds lack it, and start the API server directly.
+    """
+    if installation.distribution == "vllm":
+        entry_point = ["vllm.entrypoints.cli.main", "serve"]
+    else:
+        entry_point = ["vllm.entrypoints.openai.api_server", "--model"]
+    return [installation.python, "-m", *entry_point, *serve_command[2:]]

@@ -1,4 +1,4 @@
-"""What each flag of `vllm serve` means for an adapter. A test holds this to the recorded versions' flags."""
+"""What each flag of `vllm serve` means for an adapter. A test compares this with the recorded versions' flags."""
 
 from enum import Enum, auto
 

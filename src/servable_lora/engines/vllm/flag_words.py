@@ -9,8 +9,14 @@ COMMAND_LINE = CommandLine("vLLM", ("--model",), ("--api-key", "--hf-token"))
 
 
 def server_flags(argv: Sequence[str]) -> list[str] | None:
-    """From the command line of vLLM's own process, without the model. None for any other program."""
-    if list(argv[1:2]) != ["serve"] and "/vllm/entrypoints/" not in argv[0]:
+    """Return the flags in the command line of vLLM's own process, without the model, or None for another program."""
+    is_vllm = list(argv[1:2]) == ["serve"] or "/vllm/entrypoints/" in argv[0]
+    if not is_vllm:
         return None
-    flags = itertools.dropwhile(lambda word: not word.startswith("-"), argv[1:])
-    return [word for option in options_of(list(flags)) if option[0] != "--model" for word in option]
+
+    from_first_flag = list(itertools.dropwhile(lambda word: not word.startswith("-"), argv[1:]))
+    words: list[str] = []
+    for option in options_of(from_first_flag):
+        if option[0] != "--model":
+            words += option
+    return words

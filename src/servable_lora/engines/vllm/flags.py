@@ -26,38 +26,57 @@ class ServerFlags(ParsedFlags):
         self.tensor_parallel = self.number("--tensor-parallel-size") or 1
         self.pipeline_parallel = self.number("--pipeline-parallel-size") or 1
         self.data_parallel = self.number("--data-parallel-size") or 1
-        self.max_loras, self.max_cpu_loras = self.number("--max-loras") or 1, self.number("--max-cpu-loras")
+        self.max_loras = self.number("--max-loras") or 1
+        self.max_cpu_loras = self.number("--max-cpu-loras")
         self.target_modules = self._values.get("--lora-target-modules")
         self.model_impl = self.value("--model-impl") or "auto"
-        self.dtype, self.lora_dtype = (dtype_name(self.value(flag)) for flag in ("--dtype", "--lora-dtype"))
+        self.dtype = dtype_name(self.value("--dtype"))
+        self.lora_dtype = dtype_name(self.value("--lora-dtype"))
         self.revision = self.value("--revision")
         self.hf_overrides = self._object("--hf-overrides")
         self.pooler = self._object("--pooler-config")
         self.template_variables = self._object("--default-chat-template-kwargs")
-        self.served_names = [*((name, "") for name in self._values.get("--served-model-name", ())), *self._adapters()]
-        """Each name that requests can give as their model, with the adapter's path if it is an adapter's."""
+
+        base_names = [(name, "") for name in self._values.get("--served-model-name", ())]
+        self.served_names = [*base_names, *self._adapters()]
+        """Each name that requests can give as their model, with the adapter's path, or "" for the base model."""
+
         if self.max_lora_rank not in RANK_LIMITS:
             raise UsageError(f"The vLLM flags are not valid: --max-lora-rank must be one of {RANK_LIMITS}.")
 
     def of_class(self, *classes: FlagClass) -> list[str]:
-        """The given flags of these classes, unless their value is harmless. One without a class counts as unchecked."""
-        return [
-            flag
-            for flag in self._values
-            if CLASSES.get(flag, FlagClass.UNCHECKED) in classes
-            and self.value(flag) not in ("auto", *HARMLESS_VALUES.get(flag, ()))
-        ]
+        """Return the given flags of these classes, except those with a harmless value.
+
+        A flag that has no class counts as unchecked.
+        """
+        selected = []
+        for flag in self._values:
+            flag_class = CLASSES.get(flag, FlagClass.UNCHECKED)
+            harmless_values = ("auto", *HARMLESS_VALUES.get(flag, ()))
+            if flag_class in classes and self.value(flag) not in harmless_values:
+                selected.append(flag)
+        return selected
 
     @property
     def quantization(self) -> str | None:
-        in_4_bits = "bitsandbytes" if self.value("--load-format") == "bitsandbytes" else None
-        return in_4_bits if self.value("--quantization") in (None, "None") else self.value("--quantization")
+        method = self.value("--quantization")
+        if method not in (None, "None"):
+            return method
+        if self.value("--load-format") == "bitsandbytes":
+            return "bitsandbytes"
+        return None
 
     def _adapters(self) -> Iterator[tuple[str, str]]:
-        """As `LoRAParserAction` reads them."""
-        for word in (word for word in self._values.get("--lora-modules", ()) if word):
-            is_plain = word.count("=") == 1 and "," not in word
-            entry = dict(zip(("name", "path"), word.split("="), strict=True)) if is_plain else json_or_text(word)
+        """Yield the name and the path of each entry of `--lora-modules`, as vLLM's `LoRAParserAction` reads them."""
+        for word in self._values.get("--lora-modules", ()):
+            if not word:
+                continue
+            if word.count("=") == 1 and "," not in word:
+                name, path = word.split("=")
+                yield name, path
+                continue
+
+            entry = json_or_text(word)
             if isinstance(entry, dict) and entry.keys() >= {"name", "path"}:
                 yield str(entry["name"]), str(entry["path"])
             else:
@@ -65,5 +84,5 @@ class ServerFlags(ParsedFlags):
 
 
 def rank_limit(rank: int) -> int | None:
-    """The lowest value of `--max-lora-rank` that allows this rank, if any does."""
+    """Return the lowest value of `--max-lora-rank` that allows this rank, or None if no value does."""
     return next((limit for limit in RANK_LIMITS if limit >= rank), None)

@@ -22,7 +22,7 @@ from servable_lora.text import printable
 FLAGS_VARIABLE = "SERVABLE_LORA_VLLM_ARGS"
 
 Admit = Callable[[str, str, Engine], "Future[ServedAdapter | None]"]
-"""Takes the requested name, the base model and the engine."""
+"""A function that decides on an adapter. It takes the requested name, the base model and the engine."""
 
 logger = init_logger("vllm.servable_lora")
 
@@ -32,28 +32,43 @@ class Resolver(LoRAResolver):  # type: ignore[misc]
         self._admit = admit
 
     async def resolve_lora(self, base_model_name: str, lora_name: str) -> LoRARequest | None:
-        """None gives the client a 404. The reason is for the log alone, since it can hold paths."""
+        """Return the request that loads the adapter, or None, for which vLLM answers the client with a 404.
+
+        The reason for a refusal goes only to the log, because it can contain paths.
+        """
         try:
-            found = await asyncio.wrap_future(self._admit(lora_name, base_model_name, _this_engine()))
+            adapter = await asyncio.wrap_future(self._admit(lora_name, base_model_name, _this_engine()))
         except Exception as error:
-            reason = f"{error} {error.remedy}" if isinstance(error, RefusalError) else error
+            reason = f"{error}"
+            if isinstance(error, RefusalError):
+                reason += f" {error.remedy}"
             logger.warning("servable-lora refuses %s", printable(f"{lora_name[:200]}: {reason}"))
             return None
-        if found is None:
+        if adapter is None:
             return None
-        is_fused = found.check.target.accepts_both_expert_layouts and found.check.layers.has_fused_experts
-        return LoRARequest(
-            found.name, 1, found.path, **{"is_3d_lora_weight": True} if is_fused else {}
-        )  # vLLM numbers it
+
+        options = {}
+        if adapter.check.target.accepts_both_expert_layouts and adapter.check.layers.has_fused_experts:
+            options["is_3d_lora_weight"] = True
+        return LoRARequest(adapter.name, 1, adapter.path, **options)  # vLLM replaces the 1 by a number of its own
 
 
 def _this_engine() -> Engine:
     from vllm.platforms import current_platform
 
-    flags = COMMAND_LINE.split(os.environ[FLAGS_VARIABLE]) if FLAGS_VARIABLE in os.environ else server_flags(sys.argv)
+    flags = _flags_of_this_server()
+    engine = Vllm(parse_version(vllm.__version__), "installed", is_cpu_build=current_platform.is_cpu())
+    return engine.with_args(flags)
+
+
+def _flags_of_this_server() -> list[str]:
+    if FLAGS_VARIABLE in os.environ:
+        return COMMAND_LINE.split(os.environ[FLAGS_VARIABLE])
+
+    flags = server_flags(sys.argv)
     if flags is None:
         raise UsageError(f"This server was not started by vLLM's own command. Put its flags in {FLAGS_VARIABLE}.")
-    return Vllm(parse_version(vllm.__version__), "installed", is_cpu_build=current_platform.is_cpu()).with_args(flags)
+    return flags
 
 
 def register(admit: Admit) -> None:

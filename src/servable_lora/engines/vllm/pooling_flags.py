@@ -10,56 +10,100 @@ from servable_lora.rules import CheckInput, Target
 
 
 def required(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
-    """The adapters have the same task."""
-    task, base = checks[0].task, checks[0].base
+    """Return the flags that set a server up for the task of these adapters, which must all have the same task."""
+    task = checks[0].task
+    base = checks[0].base
     if base is None or task.kind == "other":
         return []
     if task.kind == "generate":
         return ["--runner", "generate"] if base.pooling else []
-    flags = ["--runner", "pooling", *["--convert", task.kind] * _generates(base)]
-    labels = [check.task.labels for check in checks]
-    if max(labels) > base.labels and vllm.serves_pooling_adapters:
-        flags += ["--max-lora-cls-labels", str(max(labels))]
-    if template := next((check.prompts.scoring_template for check in checks if check.prompts.scoring_template), None):
-        flags += ["--chat-template", template]
-    pooler: dict[str, object] = {"use_activation": False} if any(check.task.raw_scores for check in checks) else {}
+
+    flags = ["--runner", "pooling"]
+    if _generates(base):
+        flags += ["--convert", task.kind]
+
+    most_labels = max(check.task.labels for check in checks)
+    if most_labels > base.labels and vllm.serves_pooling_adapters:
+        flags += ["--max-lora-cls-labels", str(most_labels)]
+
+    for check in checks:
+        if check.prompts.scoring_template:
+            flags += ["--chat-template", check.prompts.scoring_template]
+            break
+
+    pooler: dict[str, object] = {}
+    if any(check.task.raw_scores for check in checks):
+        pooler["use_activation"] = False
     if task.pooling and task.pooling != base.pooling:
         pooler["pooling_type"] = task.pooling.type
-        pooler |= {"use_activation": task.pooling.normalized} if vllm.serves_pooling_adapters else {}
-    return flags + ["--pooler-config", json.dumps(pooler)] * bool(pooler)
+        if vllm.serves_pooling_adapters:
+            pooler["use_activation"] = task.pooling.normalized
+    if pooler:
+        flags += ["--pooler-config", json.dumps(pooler)]
+    return flags
 
 
 def served_task(flags: ServerFlags, base: BaseModel) -> str | None:
-    """None where further flags may change it."""
+    """Return the task of a server with these flags, or None if settings that are not checked may change it."""
     if flags.has("--config") or flags.has("--task") or "architectures" in flags.hf_overrides:
         return None
     if base.pooling and base.pooling.unknown:
         return None
-    runner, convert = flags.value("--runner") or "auto", flags.value("--convert") or "auto"
-    if runner != "pooling" and (runner != "auto" or (convert in ("auto", "none") and _generates_by_default(base))):
+
+    runner = flags.value("--runner") or "auto"
+    if runner not in ("auto", "pooling"):
         return "generate"
-    own = "classify" if (base.architecture or "").endswith("ForSequenceClassification") else "embed"
-    return own if convert in ("auto", "none") else convert
+
+    convert = flags.value("--convert") or "auto"
+    if convert not in ("auto", "none"):
+        return convert
+
+    if runner == "auto" and _generates_by_default(base):
+        return "generate"
+    if (base.architecture or "").endswith("ForSequenceClassification"):
+        return "classify"
+    return "embed"
 
 
 def served_pooling_type(flags: ServerFlags, base: BaseModel) -> object:
-    """None where it is the default of a model class of vLLM's."""
+    """Return how the server pools the tokens, or None if that is left to the default of vLLM's model class."""
     given = flags.pooler.get("seq_pooling_type") or flags.pooler.get("pooling_type")
-    return given or (base.pooling.type if base.pooling else "LAST" if _generates(base) else None)
+    if given:
+        return given
+    if base.pooling:
+        return base.pooling.type
+    return "LAST" if _generates(base) else None
 
 
 def label_limit(flags: ServerFlags, base: BaseModel) -> int:
-    names, count = flags.hf_overrides.get("id2label"), flags.hf_overrides.get("num_labels")
-    own = len(names) if isinstance(names, dict) else count if isinstance(count, int) else base.labels
-    return flags.number("--max-lora-cls-labels") or own
+    """Return the most labels that the server allows in an adapter's classification head."""
+    limit = flags.number("--max-lora-cls-labels")
+    if limit:
+        return limit
+
+    label_names = flags.hf_overrides.get("id2label")
+    if isinstance(label_names, dict):
+        return len(label_names)
+
+    label_count = flags.hf_overrides.get("num_labels")
+    if isinstance(label_count, int):
+        return label_count
+    return base.labels
 
 
 def modelled(flags: ServerFlags, check: CheckInput[Target]) -> set[str]:
-    """The flags that the rules on pooling models account for."""
+    """Return the flags that the rules on pooling models account for."""
     if check.task.kind not in ("classify", "embed"):
         return set()
-    known = {"use_activation", *(("pooling_type", "seq_pooling_type") if check.task.kind == "embed" else ())}
-    return {"--runner", "--convert", *["--pooler-config"] * (flags.pooler.keys() <= known)}
+
+    known_settings = {"use_activation"}
+    if check.task.kind == "embed":
+        known_settings |= {"pooling_type", "seq_pooling_type"}
+
+    modelled_flags = {"--runner", "--convert"}
+    if flags.pooler.keys() <= known_settings:
+        modelled_flags.add("--pooler-config")
+    return modelled_flags
 
 
 def _generates(base: BaseModel) -> bool:

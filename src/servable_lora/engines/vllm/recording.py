@@ -9,21 +9,31 @@ from servable_lora.engines.vllm import records
 
 
 def _as_record(seen: dict[str, Any], earlier: Record) -> Record:
-    found = seen["architectures"]
-    for name in found.keys() & earlier.architectures.keys():
-        _use_forward_pass(earlier.architectures[name].get("layout", {}), found[name].get("layout"))
-    return Record(found, seen["flags"], {"quantizations": seen["quantizations"]})
+    architectures = seen["architectures"]
+    for name in architectures.keys() & earlier.architectures.keys():
+        earlier_layout = earlier.architectures[name].get("layout", {})
+        _use_forward_pass(earlier_layout, architectures[name].get("layout"))
+    return Record(architectures, seen["flags"], {"quantizations": seen["quantizations"]})
 
 
 def _use_forward_pass(earlier: dict[str, Any], layout: dict[str, Any] | None) -> None:
-    """A model can bypass a layer that has LoRA. What a forward pass did not confirm in the last release is unknown."""
-    if not (layout and earlier.get("forward_pass")):
+    """Correct `layout` in place with what a forward pass showed in the earlier release.
+
+    A model can bypass a layer that has LoRA, so a layer that the forward pass did not confirm counts as unknown.
+    """
+    if not layout or not earlier.get("forward_pass"):
         return
-    modules, confirmed = layout["modules"], set(earlier["modules"]["applied"])
-    wrapped, doubtful = set(modules["applied"]), set(layout.pop("unconfirmed", ()))
-    applied = (wrapped - set(earlier["modules"].get("ignored", ()))) | (doubtful & confirmed)
-    modules["applied"] = sorted(applied)
-    if unconfirmed := (wrapped | doubtful) - applied:
+
+    confirmed = set(earlier["modules"]["applied"])
+    bypassed = set(earlier["modules"].get("ignored", ()))
+    wrapped = set(layout["modules"]["applied"])
+    doubtful = set(layout.pop("unconfirmed", ()))
+
+    applied = (wrapped - bypassed) | (doubtful & confirmed)
+    layout["modules"]["applied"] = sorted(applied)
+
+    unconfirmed = (wrapped | doubtful) - applied
+    if unconfirmed:
         layout["unconfirmed"] = sorted(unconfirmed)
 
 

@@ -13,7 +13,7 @@ from servable_lora.storage.paths import cache_folder
 
 SHIPPED = releases_in(Path(__file__).parent / "facts")
 OWN_FOLDER = cache_folder() / "records" / "vllm"
-"""For `servable-lora record`."""
+"""The folder to which `servable-lora record` writes the user's own records."""
 _FILES = releases_in(OWN_FOLDER) | SHIPPED
 
 KNOWN_VERSIONS = sorted(_FILES)
@@ -21,12 +21,12 @@ KNOWN_VERSIONS = sorted(_FILES)
 
 class Architecture(msgspec.Struct, frozen=True):
     lora: bool | None
-    """None where its class could not be imported."""
+    """Whether it supports LoRA, or None if its class could not be imported."""
     transformers_backend: bool = False
     draft: bool = False
     """Whether it only proposes tokens for speculative decoding, which takes no adapter."""
     layout: Layout | None = None
-    """None where the model could not be built."""
+    """Which of its layers get LoRA, or None if the model could not be built."""
 
 
 class Release(msgspec.Struct, frozen=True):
@@ -35,19 +35,30 @@ class Release(msgspec.Struct, frozen=True):
 
 
 def nearest_known(version: Version) -> Version | None:
-    """The record of its minor release, or else the one before. None for a version that is older than all records."""
+    """Return the recorded version of the same minor release, or else the one before it.
+
+    Return None for a version that is older than all records.
+    """
     if version.release < KNOWN_VERSIONS[0].release:
         return None
     return next(known for known in reversed(KNOWN_VERSIONS) if known.release[:2] <= version.release[:2])
 
 
 def other_side(version: Version) -> Version | None:
-    """For a version between two records, the one that `nearest_known` does not give."""
+    """For a version between two recorded ones, return the one that `nearest_known` does not return."""
     known = nearest_known(version)
-    if known is None or (known.release[:2] == version.release[:2] and known.release <= version.release):
+    if known is None:
         return None
-    place = KNOWN_VERSIONS.index(known) + (1 if known.release < version.release else -1)
-    return KNOWN_VERSIONS[place] if place < len(KNOWN_VERSIONS) else None
+
+    is_same_minor = known.release[:2] == version.release[:2]
+    if is_same_minor and known.release <= version.release:
+        return None
+
+    step = 1 if known.release < version.release else -1
+    index = KNOWN_VERSIONS.index(known) + step
+    if index >= len(KNOWN_VERSIONS):
+        return None
+    return KNOWN_VERSIONS[index]
 
 
 @cache
@@ -63,4 +74,6 @@ def release(known: Version) -> Release:
 @cache
 def architecture(known: Version, name: str) -> Architecture | None:
     raw = release(known).architectures.get(name)
-    return None if raw is None else decode(_FILES[known], Architecture, raw)
+    if raw is None:
+        return None
+    return decode(_FILES[known], Architecture, raw)

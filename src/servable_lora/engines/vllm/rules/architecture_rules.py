@@ -17,7 +17,10 @@ _LATENT_SIZES = (320, 512, 576)  # model_executor/layers/attention/mla_attention
 @rules.rule("error", stops_preflight=True)
 def unsupported_architecture(check: CheckInput[VllmTarget]) -> Problems:
     """vLLM runs this architecture, but without LoRA: `--enable-lora` fails at start-up."""
-    if check.base and (found := check.target.architecture(check.base)) and found.lora is False:
+    if check.base is None:
+        return
+    architecture = check.target.architecture(check.base)
+    if architecture and architecture.lora is False:
         yield Problem(
             f"{check.target} has no LoRA support for {check.base.architecture}, and does not start with --enable-lora.",
             Remedy("Choose another base model.", MERGE),
@@ -52,7 +55,10 @@ def unknown_model(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("unchecked", settled_by_parity=True)
 def unknown_quantization(check: CheckInput[VllmTarget]) -> Problems:
     """The base model is quantized by a method that this vLLM does not include, such as bitsandbytes from 0.30 on."""
-    method, known = check.base and check.base.quantization, check.target.known
+    if check.base is None:
+        return
+    method = check.base.quantization
+    known = check.target.known
     if method and known and method not in release(known).quantizations:
         yield Problem(
             f"The base model is quantized with {method}, which {check.target} cannot load without a plugin.",
@@ -63,21 +69,34 @@ def unknown_quantization(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("error", unless=["unsupported-architecture"], stops_preflight=True)
 def large_vocabulary(check: CheckInput[VllmTarget]) -> Problems:
     """vLLM prepares `lm_head` for LoRA, and fails at start-up because the vocabulary is too large for that."""
-    target, base, layout = check.target, check.base, check.layers.layout
-    limit = 258_048 if target.allows_larger_vocabulary else 257_024
-    if not (base and layout and (base.vocab_size or 0) > limit):
+    target = check.target
+    base = check.base
+    layout = check.layers.layout
+    if base is None or layout is None:
         return
-    if target.flags and target.flags.target_modules is not None:
-        wraps = "lm_head" in target.flags.target_modules
-    else:
-        switched_on = target.flags.embedding_modules if target.flags else needs_embedding_flag(target, check)
-        wraps = switched_on or not target.embeddings_need_flag
-    if wraps and any(name.endswith("lm_head") for name in layout.modules.get("embedding", ())):
+
+    limit = 258_048 if target.allows_larger_vocabulary else 257_024
+    if (base.vocab_size or 0) <= limit:
+        return
+
+    if _wraps_lm_head(check) and any(name.endswith("lm_head") for name in layout.modules.get("embedding", ())):
         yield Problem(
             f"The base model has {base.vocab_size} tokens. With LoRA on lm_head, {target} does not start on more "
             f"than {limit}.",
             Remedy("Start the server with --lora-target-modules, and leave lm_head out of the list.", MERGE),
         )
+
+
+def _wraps_lm_head(check: CheckInput[VllmTarget]) -> bool:
+    """Whether the server's flags make vLLM prepare `lm_head` for LoRA, on a model that supports it there."""
+    target = check.target
+    if target.flags and target.flags.target_modules is not None:
+        return "lm_head" in target.flags.target_modules
+    if not target.embeddings_need_flag:
+        return True
+    if target.flags:
+        return target.flags.embedding_modules
+    return needs_embedding_flag(target, check)
 
 
 @rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
@@ -86,11 +105,18 @@ def shared_key_value(check: CheckInput[VllmTarget]) -> Problems:
 
     Before 0.34, vLLM copies the base weights of `k_proj` to the values, but applies its LoRA to the keys alone.
     """
-    if check.target.shares_key_lora_with_values or not (check.base and check.base.settings.get("attention_k_eq_v")):
+    if check.target.shares_key_lora_with_values:
         return
-    on_keys = (each for each in check.layers.nonzero("applied") if each.in_base and each.served_name.endswith("k_proj"))
-    layers = check.layers.base_modules
-    if pairs := [each.pair for each in on_keys if each.served_name.replace("k_proj", "v_proj") not in layers]:
+    if check.base is None or not check.base.settings.get("attention_k_eq_v"):
+        return
+
+    pairs = []
+    for placed in check.layers.nonzero("applied"):
+        is_on_keys = placed.in_base and placed.served_name.endswith("k_proj")
+        if is_on_keys and placed.served_name.replace("k_proj", "v_proj") not in check.layers.base_modules:
+            pairs.append(placed.pair)
+
+    if pairs:
         yield Problem(
             f"{among_modules(check, pairs)} give both the keys and the values of their layer (attention_k_eq_v). "
             f"{check.target} applies their LoRA only to the keys.",
@@ -102,11 +128,20 @@ def shared_key_value(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
 def reordered_rows(check: CheckInput[VllmTarget]) -> Problems:
     """As it loads Llama 4, vLLM reorders the rows of `q_proj` and `k_proj`. It does not reorder their LoRA weights."""
-    if not (check.layers.layout and check.base and (check.base.architecture or "").startswith("Llama4")):
+    if check.layers.layout is None or check.base is None:
         return
-    unknown = (each for each in check.layers.placements if each.in_base and each.support is None and not each.zero)
-    on_text = (each.pair for each in unknown if not keys.is_tower(each.served_name))
-    if pairs := [pair for pair in on_text if pair.module.endswith((".q_proj", ".k_proj"))]:
+    if not (check.base.architecture or "").startswith("Llama4"):
+        return
+
+    pairs = []
+    for placed in check.layers.placements:
+        has_unknown_effect = placed.in_base and placed.support is None and not placed.zero
+        if not has_unknown_effect or keys.is_tower(placed.served_name):
+            continue
+        if placed.pair.module.endswith((".q_proj", ".k_proj")):
+            pairs.append(placed.pair)
+
+    if pairs:
         yield Problem(
             f"{check.target} applies the LoRA of {among_modules(check, pairs)} to the wrong rows of their layers.",
             Remedy("To serve an adapter, train again without q_proj and k_proj in target_modules.", MERGE),
@@ -120,11 +155,17 @@ def unusual_latent_size(check: CheckInput[VllmTarget]) -> Problems:
 
     vLLM then falls back on full attention, in which its LoRA kernel for `kv_b_proj` writes outside its buffer.
     """
-    found, settings = check.target.architecture(check.base), check.base.settings if check.base else {}
-    latent, rotary = settings.get("kv_lora_rank"), settings.get("qk_rope_head_dim")
-    if not (found and found.transformers_backend and isinstance(latent, int) and isinstance(rotary, int)):
+    architecture = check.target.architecture(check.base)
+    if check.base is None or architecture is None or not architecture.transformers_backend:
         return
-    if (size := latent + rotary) not in _LATENT_SIZES:
+
+    latent = check.base.settings.get("kv_lora_rank")
+    rotary = check.base.settings.get("qk_rope_head_dim")
+    if not isinstance(latent, int) or not isinstance(rotary, int):
+        return
+
+    size = latent + rotary
+    if size not in _LATENT_SIZES:
         yield Problem(
             f"The base model's latent attention has the size {size}, on which {check.target} can crash with LoRA.",
             Remedy(RUN_SMOKE_TEST),
@@ -137,7 +178,8 @@ def tower_lora(check: CheckInput[VllmTarget]) -> Problems:
 
     Without `--enable-tower-connector-lora`, vLLM ignores that part. If it is all zero, no flag is needed.
     """
-    if pairs := [placed.pair for placed in check.layers.nonzero("tower")]:
+    pairs = [placed.pair for placed in check.layers.nonzero("tower")]
+    if pairs:
         yield Problem(
             f"{among_modules(check, pairs)} are in a vision or audio encoder, or in its connector. vLLM applies them "
             "only with --enable-tower-connector-lora, which is experimental.",

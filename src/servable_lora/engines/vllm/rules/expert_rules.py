@@ -8,8 +8,10 @@ from collections import defaultdict
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
+from servable_lora.artifacts.layout import ExpertLayout
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.rules.placement import Placement
 from servable_lora.text import some
 
 rules = RuleGroup("Experts in vLLM")
@@ -17,7 +19,7 @@ rules = RuleGroup("Experts in vLLM")
 _OTHER_CAUSES = ("unmatched-module", "unpaired-tensor", "empty-tensor", "flat-tensor", "shape-mismatch")
 
 
-def _keys(check: CheckInput[VllmTarget]) -> list[str]:
+def _expert_keys(check: CheckInput[VllmTarget]) -> list[str]:
     return keys_of(placed.pair for placed in check.layers.on_experts)
 
 
@@ -29,21 +31,30 @@ def expert_layout(check: CheckInput[VllmTarget]) -> Problems:
     `--enable-mixed-moe-lora-format` lets most models take either, and the serve command includes it. Up to 0.13, vLLM
     splits a fused `lora_B` among the experts in another order than PEFT does.
     """
-    layers, target = check.layers, check.target
-    if (layout := layers.expert_layout) is None:
+    layers = check.layers
+    target = check.target
+    layout = layers.expert_layout
+    if layout is None:
         return
+
+    takes_either_layout = target.mixes_expert_layouts and bool(layout.parts)
     if layers.has_fused_experts and not target.splits_fused_experts:
         yield Problem(
             f"The LoRA weights of the experts are fused. {target} rejects them, or gives each expert a wrong part.",
             Remedy("vLLM 0.22 and later support this layout.", Fix(Conversion.EXPERT_LAYOUT, merge=True)),
-            _keys(check),
+            _expert_keys(check),
         )
-    elif layers.has_other_expert_layout and not (target.mixes_expert_layouts and layout.parts):
-        ours, theirs = ("fused", "stored per expert") if layers.has_fused_experts else ("stored per expert", "fused")
+    elif layers.has_other_expert_layout and not takes_either_layout:
+        if layers.has_fused_experts:
+            saved = "fused"
+            accepted = "stored per expert"
+        else:
+            saved = "stored per expert"
+            accepted = "fused"
         yield Problem(
-            f"The LoRA weights of the experts are {ours}, and {target} rejects them unless they are {theirs}.",
+            f"The LoRA weights of the experts are {saved}, and {target} rejects them unless they are {accepted}.",
             Remedy(fix=Fix(Conversion.EXPERT_LAYOUT)),
-            _keys(check),
+            _expert_keys(check),
         )
 
 
@@ -51,18 +62,17 @@ def expert_layout(check: CheckInput[VllmTarget]) -> Problems:
 def partial_experts(check: CheckInput[VllmTarget]) -> Problems:
     """A layer has LoRA on only some of its experts or projections. vLLM fails with an `AssertionError`."""
     layout = check.layers.expert_layout
-    groups, missing = defaultdict(list), []
+    by_layer = defaultdict(list)
     for placed in check.layers.on_experts:
-        groups[keys.expert_layer(placed.served_name) or ""].append(placed)
-    for layer, group in groups.items():
-        if group[0].fused:
-            wanted = [f"{layer}.base_layer", layer]
-        elif layout and (experts := group[0].experts):
-            wanted = [f"{layer}.{number}.{part}" for number in range(experts.count) for part in layout.parts]
-        else:
-            continue
-        found = {placed.served_name for placed in group}
-        missing += [".".join(keys.fused_experts(name) or [name]) for name in wanted if name not in found]
+        by_layer[keys.expert_layer(placed.served_name) or ""].append(placed)
+
+    missing = []
+    for layer, placements in by_layer.items():
+        present = {placed.served_name for placed in placements}
+        for name in _needed_modules(layer, placements[0], layout):
+            if name not in present:
+                missing.append(".".join(keys.fused_experts(name) or [name]))
+
     if missing:
         yield Problem(
             f"There are no LoRA weights for {some(missing)}. vLLM needs them for every projection of a layer's "
@@ -71,24 +81,49 @@ def partial_experts(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
+def _needed_modules(layer: str, example: Placement, layout: ExpertLayout | None) -> list[str]:
+    """Return all the modules of this layer's experts that need LoRA, if they are stored in the way of `example`."""
+    if example.fused:
+        return [f"{layer}.base_layer", layer]
+    if not layout or not example.experts:
+        return []
+
+    names = []
+    for number in range(example.experts.count):
+        names += [f"{layer}.{number}.{part}" for part in layout.parts]
+    return names
+
+
 @rules.rule("error", unless=["needs-conversion", "expert-layout", "rank-mismatch"])
 def expert_scale(check: CheckInput[VllmTarget]) -> Problems:
     """vLLM gives per-expert LoRA another scale than training did.
 
     It uses the rank and scale of a layer's first expert for all of them. From 0.12 to 0.29 it also ignores rsLoRA.
     """
-    config, remedy = check.config, Remedy(fix=Fix(Conversion.FOLD_SCALES))
+    config = check.config
     settings = defaultdict(set)
-    for placed in (placed for placed in check.layers.on_experts if not placed.fused):
-        layer, part = keys.expert_layer(placed.served_name), placed.served_name.rpartition(".")[2]
-        settings[f"{layer}.*.{part}"].add((config.rank(placed.pair.module), config.scale(placed.pair.module)))
-    if settings and config.use_rslora and config.r > 1 and not check.target.scales_experts_for_rslora:
-        yield Problem(f"{check.target} ignores use_rslora on experts, and applies a wrong scale.", remedy, _keys(check))
-    elif uneven := [name for name, values in settings.items() if len(values) > 1]:
+    for placed in check.layers.on_experts:
+        if placed.fused:
+            continue
+        layer = keys.expert_layer(placed.served_name)
+        part = placed.served_name.rpartition(".")[2]
+        module = placed.pair.module
+        settings[f"{layer}.*.{part}"].add((config.rank(module), config.scale(module)))
+    if not settings:
+        return
+
+    remedy = Remedy(fix=Fix(Conversion.FOLD_SCALES))
+    if config.use_rslora and config.r > 1 and not check.target.scales_experts_for_rslora:
+        message = f"{check.target} ignores use_rslora on experts, and applies a wrong scale."
+        yield Problem(message, remedy, _expert_keys(check))
+        return
+
+    uneven = [name for name, values in settings.items() if len(values) > 1]
+    if uneven:
         yield Problem(
             f"The rank or alpha differs between the experts in {some(uneven)}. vLLM uses the first expert's for all.",
             remedy,
-            _keys(check),
+            _expert_keys(check),
         )
 
 

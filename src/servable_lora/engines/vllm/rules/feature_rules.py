@@ -20,7 +20,8 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
     Some initializations (PiSSA, OLoRA, CorDA) change the base weights, so the adapter is wrong on the original base
     model. Before 0.32, vLLM also ignores `rank_pattern` and `alpha_pattern`.
     """
-    config, init = check.config, check.init
+    config = check.config
+    init = check.init
     if changes_base(init):
         # vLLM reads only the saved config, and takes LoRA-GA for plain LoRA.
         rejects = check.target.checks_init and isinstance(config.init_lora_weights, str) and init != "lora_ga"
@@ -33,10 +34,13 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
                 Fix(Conversion.PLAIN_LORA if init in PLAIN_INITS else None),
             ),
         )
+
     yield from convertible_variants(check)
-    if not check.target.reads_patterns and (
-        rescaled := [pair for pair in check.adapter.pairs if config.scale(pair.module) != config.scale()]
-    ):
+
+    if check.target.reads_patterns:
+        return
+    rescaled = [pair for pair in check.adapter.pairs if config.scale(pair.module) != config.scale()]
+    if rescaled:
         yield Problem(
             f"{check.target} ignores rank_pattern and alpha_pattern, so it applies a wrong scale to "
             f"{some([pair.module for pair in rescaled])}.",
@@ -49,12 +53,14 @@ def needs_conversion(check: CheckInput[VllmTarget]) -> Problems:
 def saved_module(check: CheckInput[VllmTarget]) -> Problems:
     """`modules_to_save` stores full modules in the adapter. vLLM rejects all but a classification head."""
     allowed = keys.HEADS if check.target.serves_pooling_adapters else ()
-    if modules := sorted(name for name in check.config.modules_to_save or () if name not in allowed):
+    modules = sorted(name for name in check.config.modules_to_save or () if name not in allowed)
+    if modules:
+        saved_keys = [key for key in check.tensors if any(f".{module}." in key for module in modules)]
         yield Problem(
             f"The adapter holds the full weights of {some(modules)} (modules_to_save), so {check.target} rejects it.",
             Remedy(
                 "If training changed them and you need an adapter, train again without modules_to_save.",
                 Fix(Conversion.DROP_COPIES, merge=True),
             ),
-            [key for key in check.tensors if any(f".{module}." in key for module in modules)],
+            saved_keys,
         )

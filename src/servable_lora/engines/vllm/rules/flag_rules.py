@@ -1,13 +1,16 @@
 """Can the server be set up for the adapter, or is the given one set up for it?"""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import LoraPair, keys_of
+from servable_lora.artifacts.layout import Layout
 from servable_lora.engines.overrides import needs_bfloat16
 from servable_lora.engines.vllm.behaviour import VllmTarget
 from servable_lora.engines.vllm.command import needs_embedding_flag
-from servable_lora.engines.vllm.flags import RANK_LIMITS, rank_limit
+from servable_lora.engines.vllm.flags import RANK_LIMITS, ServerFlags, rank_limit
 from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
 from servable_lora.rules.placement import LayerMap
 from servable_lora.text import some
@@ -33,61 +36,98 @@ def missing_flag(check: CheckInput[VllmTarget]) -> Problems:
 
     Without `--vllm-args` this is never reported, because the printed command includes the flag.
     """
-    flags, layers, rank = check.target.flags, check.layers, check.config.max_rank
+    flags = check.target.flags
     if flags is None or flags.has("--config"):  # a file that could not be read may hold any flag
         return
+
     if not flags.enable_lora:
         yield Problem("LoRA is disabled on the server, so it loads no adapter.", Remedy("Start it with --enable-lora."))
-    if rank > flags.max_lora_rank:
-        yield Problem(
-            f"The LoRA rank is {rank}, and the server rejects any above {flags.max_lora_rank}.",
-            Remedy(f"Start the server with --max-lora-rank {rank_limit(rank)}."),
-        )
-    if flags.max_expert_rank and (rank := max(_expert_ranks(check), default=0)) > flags.max_expert_rank:
-        yield Problem(
-            f"The LoRA rank of the experts is {rank}, and the server rejects any above {flags.max_expert_rank}.",
-            Remedy("Start the server without --max-expert-lora-rank."),
-        )
+
+    yield from _rank_problems(check, flags)
+
     if needs_embedding_flag(check.target, check) and not flags.embedding_modules and flags.target_modules is None:
         yield Problem(
             "The adapter has LoRA on the embeddings or on lm_head, which the server ignores.",
             Remedy("Start the server with --enable-lora-embedding-modules."),
         )
-    towers = layers.nonzero("tower")
-    if flags.language_model_only and not towers and (unknown := _only_in_towers(layers)):
+
+    yield from _tower_problems(check.layers, flags)
+
+    if check.layers.has_other_expert_layout and not flags.mixed_experts:
+        saved = "fused" if check.layers.has_fused_experts else "stored per expert"
         yield Problem(
-            "The server does not load the vision or audio encoder. It rejects the adapter for its LoRA weights there, "
-            "although they are all zero.",
-            Remedy("A server without --language-model-only accepts them.", Fix(Conversion.DROP_ZERO)),
-            keys_of(unknown),
-        )
-    if towers and (not flags.towers or flags.language_model_only):
-        yield Problem(
-            "The adapter has LoRA on a vision or audio encoder, which the server ignores.",
-            Remedy("Start the server with --enable-tower-connector-lora, and without --language-model-only."),
-            keys_of(placed.pair for placed in towers),
-        )
-    if layers.has_other_expert_layout and not flags.mixed_experts:
-        yield Problem(
-            f"The LoRA weights of the experts are {'fused' if layers.has_fused_experts else 'stored per expert'}, "
-            "which the server rejects.",
+            f"The LoRA weights of the experts are {saved}, which the server rejects.",
             Remedy("A server with --enable-mixed-moe-lora-format accepts them.", Fix(Conversion.EXPERT_LAYOUT)),
         )
+
+    yield from _overflow_problems(check, flags)
+
+
+def _rank_problems(check: CheckInput[VllmTarget], flags: ServerFlags) -> Problems:
+    rank = check.config.max_rank
+    if rank > flags.max_lora_rank:
+        yield Problem(
+            f"The LoRA rank is {rank}, and the server rejects any above {flags.max_lora_rank}.",
+            Remedy(f"Start the server with --max-lora-rank {rank_limit(rank)}."),
+        )
+
+    if not flags.max_expert_rank:
+        return
+    expert_rank = max(_expert_ranks(check), default=0)
+    if expert_rank > flags.max_expert_rank:
+        yield Problem(
+            f"The LoRA rank of the experts is {expert_rank}, and the server rejects any above {flags.max_expert_rank}.",
+            Remedy("Start the server without --max-expert-lora-rank."),
+        )
+
+
+def _tower_problems(layers: LayerMap, flags: ServerFlags) -> Problems:
+    on_towers = layers.nonzero("tower")
+    if on_towers:
+        if not flags.towers or flags.language_model_only:
+            yield Problem(
+                "The adapter has LoRA on a vision or audio encoder, which the server ignores.",
+                Remedy("Start the server with --enable-tower-connector-lora, and without --language-model-only."),
+                keys_of(placed.pair for placed in on_towers),
+            )
+    elif flags.language_model_only:
+        rejected = _only_in_towers(layers)
+        if rejected:
+            yield Problem(
+                "The server does not load the vision or audio encoder. It rejects the adapter for its LoRA weights "
+                "there, although they are all zero.",
+                Remedy("A server without --language-model-only accepts them.", Fix(Conversion.DROP_ZERO)),
+                keys_of(rejected),
+            )
+
+
+def _overflow_problems(check: CheckInput[VllmTarget], flags: ServerFlags) -> Problems:
     dtype = flags.dtype if flags.lora_dtype == "auto" else flags.lora_dtype
     in_float16 = dtype == "float16" or (dtype == "auto" and needs_bfloat16(check))
-    if in_float16 and (large := check.adapter.beyond_float16):
+    if not in_float16:
+        return
+
+    too_large = check.adapter.beyond_float16
+    if too_large:
         yield Problem(
-            f"Values in {some([keys.short(key) for key in large])} overflow float16, so the server gives NaN.",
+            f"Values in {some([keys.short(key) for key in too_large])} overflow float16, so the server gives NaN.",
             Remedy("A server with --dtype bfloat16 accepts them.", Fix(Conversion.REBALANCE)),
-            large,
+            too_large,
         )
 
 
 def _only_in_towers(layers: LayerMap) -> list[LoraPair]:
-    """The modules whose last name part no layer of the language model has."""
-    known = {name.rpartition(".")[2] for name in (layers.layout.modules.get("applied", ()) if layers.layout else ())}
-    towers = (p for p in layers.placements if p.support in ("tower", "ignored") and keys.is_tower(p.served_name))
-    return [each.pair for each in towers if each.served_name.rpartition(".")[2] not in known]
+    """Return the pairs on towers whose name ends in a part that no layer of the language model has."""
+    text_leaves = set()
+    if layers.layout:
+        text_leaves = {name.rpartition(".")[2] for name in layers.layout.modules.get("applied", ())}
+
+    pairs = []
+    for placed in layers.placements:
+        is_on_tower = placed.support in ("tower", "ignored") and keys.is_tower(placed.served_name)
+        if is_on_tower and placed.served_name.rpartition(".")[2] not in text_leaves:
+            pairs.append(placed.pair)
+    return pairs
 
 
 def _expert_ranks(check: CheckInput[VllmTarget]) -> set[int]:
@@ -97,22 +137,38 @@ def _expert_ranks(check: CheckInput[VllmTarget]) -> set[int]:
 @rules.rule("error")
 def excluded_module(check: CheckInput[VllmTarget]) -> Problems:
     """The server's `--lora-target-modules` leaves out a layer that the adapter changes. vLLM applies only the rest."""
-    flags, layout = check.target.flags, check.layers.layout
+    flags = check.target.flags
+    layout = check.layers.layout
     if flags is None or flags.target_modules is None or layout is None:
         return
+
+    targeted = set(flags.target_modules)
     left_out = defaultdict(list)
-    for placed in (p for kind in ("applied", "embedding", "tower", "experts") for p in check.layers.nonzero(kind)):
-        parent, _, leaf = (keys.expert_layer(placed.served_name) or placed.served_name).rpartition(".")
-        layer, parts = next(((name, parts) for name, parts in layout.packed.items() if leaf in parts), (leaf, []))
-        names = [layer, f"{parent}.{layer}".lstrip("."), *parts] if check.target.targets_packed_parts else [layer]
-        if set(flags.target_modules).isdisjoint(names):
-            left_out[layer].append(placed.pair)
+    for support in ("applied", "embedding", "tower", "experts"):
+        for placed in check.layers.nonzero(support):
+            module = keys.expert_layer(placed.served_name) or placed.served_name
+            parent, _, leaf = module.rpartition(".")
+            layer, parts = _packed_layer(layout, leaf)
+            selecting_names = [layer]
+            if check.target.targets_packed_parts:
+                selecting_names += [f"{parent}.{layer}".lstrip("."), *parts]
+            if targeted.isdisjoint(selecting_names):
+                left_out[layer].append(placed.pair)
+
     if left_out:
         yield Problem(
             f"--lora-target-modules leaves out {some(list(left_out))}, so the server ignores the adapter's LoRA there.",
             Remedy(f"Add {' '.join(left_out)} to --lora-target-modules, or start the server without that flag."),
-            keys_of(pair for pairs in left_out.values() for pair in pairs),
+            keys_of(chain.from_iterable(left_out.values())),
         )
+
+
+def _packed_layer(layout: Layout, leaf: str) -> tuple[str, Sequence[str]]:
+    """Return the layer into which vLLM packs this projection, and all its parts. A layer of its own has no parts."""
+    for layer, parts in layout.packed.items():
+        if leaf in parts:
+            return layer, parts
+    return leaf, []
 
 
 @rules.rule("error", unless=["invalid-flag"])
@@ -122,16 +178,28 @@ def uneven_sharding(check: CheckInput[VllmTarget]) -> Problems:
     Plain tensor parallelism puts no limit on an adapter.
     """
     flags = check.target.flags
-    if flags is None or not flags.fully_sharded or (gpus := flags.tensor_parallel) == 1:
+    if flags is None or not flags.fully_sharded or flags.tensor_parallel == 1:
         return
+
     remedy = Remedy("Start the server without --fully-sharded-loras.")
-    modules = check.base.modules if check.base else {}
-    sizes = [
-        ("--max-lora-rank", flags.max_lora_rank),
-        *(("The LoRA rank of the experts", rank) for rank in sorted(_expert_ranks(check))),
-        *(("The hidden size", s[0]) for n, s in modules.items() if n.endswith("o_proj") and isinstance(s, tuple)),
-    ]
     if flags.expert_parallel and check.layers.base_experts:
         yield Problem("vLLM fails with both --fully-sharded-loras and --enable-expert-parallel.", remedy)
-    elif uneven := next(((name, size) for name, size in sizes if size % gpus), None):
-        yield Problem(f"{uneven[0]} is {uneven[1]}, which is not divisible by {gpus} GPUs, so vLLM fails.", remedy)
+        return
+
+    gpus = flags.tensor_parallel
+    for name, size in _sharded_sizes(check, flags):
+        if size % gpus != 0:
+            yield Problem(f"{name} is {size}, which is not divisible by {gpus} GPUs, so vLLM fails.", remedy)
+            return
+
+
+def _sharded_sizes(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[tuple[str, int]]:
+    """Return each size that `--fully-sharded-loras` splits between the GPUs, with its name for a message."""
+    sizes = [("--max-lora-rank", flags.max_lora_rank)]
+    for rank in sorted(_expert_ranks(check)):
+        sizes.append(("The LoRA rank of the experts", rank))
+    if check.base:
+        for name, size in check.base.modules.items():
+            if name.endswith("o_proj") and isinstance(size, tuple):
+                sizes.append(("The hidden size", size[0]))
+    return sizes

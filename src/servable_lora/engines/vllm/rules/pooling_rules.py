@@ -1,7 +1,5 @@
 """Does vLLM give the trained scores or vectors? It serves reward, classification and embedding models by pooling."""
 
-from collections.abc import Iterator
-
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_model import BaseModel, input_embedding
 from servable_lora.engines.vllm import pooling_flags
@@ -24,23 +22,31 @@ def _start_with_flags(check: CheckInput[VllmTarget]) -> Remedy:
 
 def _served_task(check: CheckInput[VllmTarget]) -> str | None:
     flags = check.target.flags
-    return pooling_flags.served_task(flags, check.base) if flags and check.base else None
+    if flags is None or check.base is None:
+        return None
+    return pooling_flags.served_task(flags, check.base)
 
 
 @rules.rule("error")
 def value_head(check: CheckInput[VllmTarget]) -> Problems:
     """LLaMA-Factory saves a reward model's head in a file of its own, `value_head.safetensors`, which vLLM ignores."""
-    if check.value_head and check.task.kind == "classify" and not check.adapter.heads:
-        yield Problem(
-            f"This is a reward model whose head is in a separate file. {check.target} ignores it, and gives no scores.",
-            Remedy(fix=Fix(Conversion.VALUE_HEAD)) if check.target.serves_pooling_adapters else Remedy(_LATER_VERSION),
-        )
+    if not check.value_head or check.task.kind != "classify" or check.adapter.heads:
+        return
+
+    remedy = Remedy(_LATER_VERSION)
+    if check.target.serves_pooling_adapters:
+        remedy = Remedy(fix=Fix(Conversion.VALUE_HEAD))
+    yield Problem(
+        f"This is a reward model whose head is in a separate file. {check.target} ignores it, and gives no scores.",
+        remedy,
+    )
 
 
 @rules.rule("error", unless=["unsaved-weights"], stops_preflight=True)
 def unsaved_head(check: CheckInput[VllmTarget]) -> Problems:
     """The model in training had a new classification head, which PEFT saves only if `task_type` is `SEQ_CLS`."""
-    if check.training and check.training.task == "classify" and check.task.kind == "generate" and not check.is_merged:
+    trained_to_classify = check.training is not None and check.training.task == "classify"
+    if trained_to_classify and check.task.kind == "generate" and not check.is_merged:
         yield Problem(
             "The model in training classifies text, and its head is not part of the adapter or of the base model.",
             Remedy('Set task_type="SEQ_CLS" in the LoraConfig.'),
@@ -50,52 +56,80 @@ def unsaved_head(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("error", unless=["saved-module", "value-head", "empty-tensor"])
 def classification_head(check: CheckInput[VllmTarget]) -> Problems:
     """The adapter's classification head is missing, does not fit the model, or has no place on the given server."""
-    heads, listed = check.adapter.heads, set(check.config.modules_to_save or ()) & set(keys.HEADS)
+    heads = check.adapter.heads
     if heads:
-        if fault := next(_head_faults(check), None):
-            yield Problem(f"{fault[0]} {check.target} rejects the adapter.", fault[1], list(heads))
-    elif check.config.task_type == "CAUSAL_LM":  # such a model has no head that could have been lost
+        fault = _head_fault(check)
+        if fault:
+            reason, remedy = fault
+            yield Problem(f"{reason} {check.target} rejects the adapter.", remedy, list(heads))
         return
-    elif listed and not any(f".{name}." in key for name in listed for key in check.tensors):
+
+    if check.config.task_type == "CAUSAL_LM":  # such a model has no head that could have been lost
+        return
+    listed = set(check.config.modules_to_save or ()) & set(keys.HEADS)
+    if listed and not any(_holds_module(check, name) for name in listed):
         yield Problem(
             "The config lists a classification head in modules_to_save, and the weights file does not hold it.",
             recover_weights(check),
         )
 
 
-def _head_faults(check: CheckInput[VllmTarget]) -> Iterator[tuple[str, Remedy]]:
-    target, base, config, heads = check.target, check.base, check.config, check.adapter.heads
+def _holds_module(check: CheckInput[VllmTarget], name: str) -> bool:
+    return any(f".{name}." in key for key in check.tensors)
+
+
+def _head_fault(check: CheckInput[VllmTarget]) -> tuple[str, Remedy] | None:
+    """Return the first reason for which vLLM rejects the adapter's head, with its remedy, or None if there is none."""
+    target = check.target
+    config = check.config
+    heads = check.adapter.heads
+
     shapes = {key.rpartition(".")[2]: tensor.shape for key, tensor in heads.items()}
-    name, *others = {key.split(".")[-2] for key in heads}
-    is_implied = target.implies_classification_heads and config.task_type in ("SEQ_CLS", "TOKEN_CLS")
-    if others or len(shapes) < len(heads):
+    name, *other_names = {key.split(".")[-2] for key in heads}
+    if other_names or len(shapes) < len(heads):
         remedy = Remedy("Train one head, or merge the adapter with PEFT's merge_and_unload().")
-        yield "The adapter holds several classification heads.", remedy
+        return "The adapter holds several classification heads.", remedy
     if not target.serves_pooling_adapters:
-        yield "The adapter holds a classification head.", Remedy(_LATER_VERSION)
+        return "The adapter holds a classification head.", Remedy(_LATER_VERSION)
+
+    is_implied = target.implies_classification_heads and config.task_type in ("SEQ_CLS", "TOKEN_CLS")
     if name not in (config.modules_to_save or ()) and not is_implied:
-        yield f"The config does not list the head {name}.", Remedy(f'Set modules_to_save to ["{name}"] in it.')
-    if len(weight := shapes.get("weight", ())) != 2 or shapes.get("bias", weight[:1]) != weight[:1]:
-        yield "The classification head's weights are not whole.", recover_weights(check)
+        return f"The config does not list the head {name}.", Remedy(f'Set modules_to_save to ["{name}"] in it.')
+
+    weight_shape = shapes.get("weight", ())
+    bias_fits = "bias" not in shapes or shapes["bias"] == weight_shape[:1]
+    if len(weight_shape) != 2 or not bias_fits:
+        return "The classification head's weights are not whole.", recover_weights(check)
     if _served_task(check) not in (None, "classify"):
-        yield "The adapter holds a classification head, and the server does not classify.", _start_with_flags(check)
+        return "The adapter holds a classification head, and the server does not classify.", _start_with_flags(check)
+
+    base = check.base
     if base is None or check.task.kind != "classify":
-        return
-    own, width = _own_head(base)
-    if name != own or width not in (None, weight[1]):
-        yield (
-            f"The head is {name} with {weight[1]} inputs, and the model's is {own} with {width}.",
+        return None
+
+    labels, inputs = weight_shape
+    own_name, own_inputs = _own_head(base)
+    if name != own_name or own_inputs not in (None, inputs):
+        return (
+            f"The head is {name} with {inputs} inputs, and the model's is {own_name} with {own_inputs}.",
             Remedy("Pass the model that was trained on with --base."),
         )
-    if target.flags and weight[0] > (limit := pooling_flags.label_limit(target.flags, base)):
-        yield f"The head has {weight[0]} labels, and the server allows {limit}.", _start_with_flags(check)
+    if target.flags:
+        limit = pooling_flags.label_limit(target.flags, base)
+        if labels > limit:
+            return f"The head has {labels} labels, and the server allows {limit}.", _start_with_flags(check)
+    return None
 
 
 def _own_head(base: BaseModel) -> tuple[str, int | None]:
-    """Its name and its inputs. To a model that generates text, vLLM adds one named `score`."""
-    name = next((name for name in keys.HEADS if name in base.modules), keys.HEADS[0])
+    """Return the name of the model's own head and its number of inputs.
+
+    To a model that generates text, vLLM adds a head named `score`.
+    """
+    name = next((head for head in keys.HEADS if head in base.modules), keys.HEADS[0])
     size = base.modules.get(name) or base.modules.get(input_embedding(base.modules) or "")
-    return name, size[1] if isinstance(size, tuple) else None
+    inputs = size[1] if isinstance(size, tuple) else None
+    return name, inputs
 
 
 @rules.rule("error", unless=["classification-head", "invalid-flag"], server_setting=True)
@@ -104,41 +138,49 @@ def missing_pooling_flag(check: CheckInput[VllmTarget]) -> Problems:
 
     vLLM ignores the sentence-transformers files in an adapter's folder, and goes by those of the base model.
     """
-    flags, base, task, served = check.target.flags, check.base, check.task, _served_task(check)
-    if not (flags and base and served in _VERBS) or task.kind == "other":
+    flags = check.target.flags
+    base = check.base
+    task = check.task
+    served = _served_task(check)
+    if flags is None or base is None or served not in _VERBS or task.kind == "other":
         return
     if task.kind == "generate" and not (base.pooling and pooling_flags.required(check.target, [check])):
         return
+
     if served != task.kind:
         message = f"The adapter is for a model that {_VERBS[task.kind]} text, and the server {_VERBS[served]} it."
         yield Problem(message, _start_with_flags(check))
-    elif task.pooling and (used := pooling_flags.served_pooling_type(flags, base)) not in (None, task.pooling.type):
-        yield Problem(
-            f"Training pooled the tokens by {task.pooling.type}, and the server does so by {used}.",
-            Remedy(f'Start the server with --pooler-config \'{{"pooling_type": "{task.pooling.type}"}}\'.'),
-        )
+    elif task.pooling:
+        served_type = pooling_flags.served_pooling_type(flags, base)
+        if served_type not in (None, task.pooling.type):
+            yield Problem(
+                f"Training pooled the tokens by {task.pooling.type}, and the server does so by {served_type}.",
+                Remedy(f'Start the server with --pooler-config \'{{"pooling_type": "{task.pooling.type}"}}\'.'),
+            )
 
 
 @rules.rule("unchecked", unless=["saved-module", "classification-head"])
 def pooling_task(check: CheckInput[VllmTarget]) -> Problems:
     """The adapter is for a kind of pooling model that is not checked, such as one that classifies each token."""
-    if check.task.kind == "other":
-        is_unsure = check.value_head == "unknown" and check.config.task_type != "SEQ_CLS"
-        yield Problem(
-            f"What vLLM does with this adapter is not known: {check.task.reason}.",
-            Remedy(
-                "For a reward model, set task_type to SEQ_CLS in the config and run `servable-lora fix`. For a model "
-                "from PPO, move the value head's file out of the folder."
-                if is_unsure
-                else "Start vLLM with --runner pooling, and compare its output with the trained model's."
-            ),
+    if check.task.kind != "other":
+        return
+
+    if check.value_head == "unknown" and check.config.task_type != "SEQ_CLS":
+        advice = (
+            "For a reward model, set task_type to SEQ_CLS in the config and run `servable-lora fix`. For a model "
+            "from PPO, move the value head's file out of the folder."
         )
+    else:
+        advice = "Start vLLM with --runner pooling, and compare its output with the trained model's."
+    yield Problem(f"What vLLM does with this adapter is not known: {check.task.reason}.", Remedy(advice))
 
 
 @rules.rule("unchecked", unless=["saved-module", "classification-head", "value-head"], settled_by_parity=True)
 def unchecked_pooling(check: CheckInput[VllmTarget]) -> Problems:
     """How this version or this server pools the tokens of a text is not known. Versions before 0.31 were not run."""
-    flags, base, task = check.target.flags, check.base, check.task
+    flags = check.target.flags
+    base = check.base
+    task = check.task
     if task.kind in ("classify", "embed") and not check.target.serves_pooling_adapters:
         message = f"It is not known whether {check.target} applies LoRA to a model that {_VERBS[task.kind]} text."
         yield Problem(message, Remedy(RUN_SMOKE_TEST))
@@ -149,8 +191,8 @@ def unchecked_pooling(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("unchecked")
 def unknown_pooling(check: CheckInput[VllmTarget]) -> Problems:
     """No file shows how training made one vector of a text's tokens, and no flag of the server says it."""
-    pooler = check.target.flags.pooler if check.target.flags else {}
-    is_chosen = "pooling_type" in pooler or "seq_pooling_type" in pooler
+    flags = check.target.flags
+    is_chosen = flags is not None and ("pooling_type" in flags.pooler or "seq_pooling_type" in flags.pooler)
     if check.task.kind == "embed" and check.task.pooling is None and not is_chosen:
         yield Problem(
             "No modules.json shows whether training used the last token, the first one or the mean.",
@@ -170,9 +212,10 @@ def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
     server's template ends with one, or if the tokenizer adds one to every text.
     """
     cause = "The EOS token is also the padding, so training scored the token before a final EOS. vLLM scores the EOS"
-    flags, shorter = check.target.flags, check.prompts.scoring_template
+    flags = check.target.flags
+    template_without_eos = check.prompts.scoring_template
     is_plain_text = check.prompt is not None and check.prompt.is_plain_text
-    if flags and shorter and flags.value("--chat-template") != shorter and not is_plain_text:
+    if flags and template_without_eos and flags.value("--chat-template") != template_without_eos and not is_plain_text:
         yield Problem(
             f"{cause} with which the server's chat template ends.",
             Remedy("Start the server with the --chat-template that `servable-lora verify` prints."),
@@ -200,13 +243,26 @@ def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("error", unless=["classification-head", "missing-pooling-flag", "value-head"], server_setting=True)
 def pooling_activation(check: CheckInput[VllmTarget]) -> Problems:
     """By default the given server turns raw scores into probabilities, or normalizes vectors unlike training."""
-    flags, base, task = check.target.flags, check.base, check.task
-    if not (flags and base and (task.raw_scores or task.pooling)):
+    flags = check.target.flags
+    base = check.base
+    task = check.task
+    if flags is None or base is None:
         return
+    if not task.raw_scores and not task.pooling:
+        return
+
     wanted = task.pooling is not None and task.pooling.normalized
-    if flags.pooler.get("use_activation", base.pooling.normalized if base.pooling else True) != wanted:
-        effect = f"{'does not normalize' if wanted else 'normalizes'} the vectors" if task.pooling else ""
-        yield Problem(
-            f"Unlike the trained model, the server {effect or 'applies a softmax or a sigmoid to the scores'}.",
-            Remedy(f'Start the server with "use_activation": {str(wanted).lower()} in --pooler-config.'),
-        )
+    default = base.pooling.normalized if base.pooling else True
+    if flags.pooler.get("use_activation", default) == wanted:
+        return
+
+    if not task.pooling:
+        effect = "applies a softmax or a sigmoid to the scores"
+    elif wanted:
+        effect = "does not normalize the vectors"
+    else:
+        effect = "normalizes the vectors"
+    yield Problem(
+        f"Unlike the trained model, the server {effect}.",
+        Remedy(f'Start the server with "use_activation": {str(wanted).lower()} in --pooler-config.'),
+    )

@@ -23,7 +23,10 @@ _WITHOUT_CALIBRATION = ("fp8", "bitsandbytes", "experts_int8", "mxfp8")
 
 
 def _flags(check: CheckInput[VllmTarget]) -> ServerFlags | None:
-    return check.target.flags if check.adapter.config or check.is_merged else None
+    """Return the given server's flags, or None if there are none, or no adapter or merged model to check them for."""
+    if check.adapter.config or check.is_merged:
+        return check.target.flags
+    return None
 
 
 def _is_recorded(target: VllmTarget) -> bool:
@@ -33,14 +36,19 @@ def _is_recorded(target: VllmTarget) -> bool:
 @rules.rule("error", server_setting=True)
 def invalid_flag(check: CheckInput[VllmTarget]) -> Problems:
     """This version of vLLM does not start with the given flags: it lacks one, or does not accept its value."""
-    if (flags := _flags(check)) is None:
+    flags = _flags(check)
+    if flags is None:
         return
-    reasons = list(flags.rejected) if _is_recorded(check.target) else []
+
+    reasons = []
+    if _is_recorded(check.target):
+        reasons += flags.rejected
     if flags.enable_lora and (flags.max_cpu_loras or flags.max_loras) < flags.max_loras:
         reasons.append("--max-cpu-loras is below --max-loras.")
     if flags.enable_lora and (flags.max_expert_rank or 0) > flags.max_lora_rank:
         reasons.append("--max-expert-lora-rank is above --max-lora-rank.")
     reasons += start_rules.uneven_splits(check, flags.tensor_parallel, vocabulary_padding=64)
+
     for reason in reasons:
         yield Problem(
             f"{check.target} does not start with these flags. {reason}",
@@ -52,7 +60,11 @@ def invalid_flag(check: CheckInput[VllmTarget]) -> Problems:
 def duplicate_name(check: CheckInput[VllmTarget]) -> Problems:
     """The server has two models of one name, in `--lora-modules` or `--served-model-name`. Requests reach only one."""
     flags = _flags(check)
-    for name, uses in sorted(Counter(name for name, _ in set(flags.served_names if flags else ())).items()):
+    if flags is None:
+        return
+
+    uses_by_name = Counter(name for name, _ in set(flags.served_names))
+    for name, uses in sorted(uses_by_name.items()):
         if uses > 1:
             yield Problem(
                 f"The server has {uses} models named {name}, and only one of them answers.",
@@ -63,7 +75,8 @@ def duplicate_name(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("error", server_setting=True)
 def dummy_weights(check: CheckInput[VllmTarget]) -> Problems:
     """`--load-format dummy` fills the model with random values, for benchmarks."""
-    if (flags := _flags(check)) and flags.value("--load-format") == "dummy":
+    flags = _flags(check)
+    if flags and flags.value("--load-format") == "dummy":
         yield Problem(
             "With --load-format dummy, the server uses random values instead of the base model's weights.",
             Remedy("Start the server without that flag."),
@@ -79,9 +92,13 @@ def unsupported_dtype(check: CheckInput[VllmTarget]) -> Problems:
     flags = _flags(check)
     if flags is None or not flags.enable_lora or check.is_merged or check.target.is_cpu_build:
         return
+
+    dtype = flags.dtype
+    if dtype == "auto":
+        base_is_float16 = check.base is not None and check.base.dtype == "float16"
+        dtype = "float16" if base_is_float16 else "bfloat16"
+
     on_a_cpu = "If the server is a CPU build of vLLM, pass its Python with --vllm-python."
-    own = "float16" if check.base and check.base.dtype == "float16" else "bfloat16"
-    dtype = own if flags.dtype == "auto" else flags.dtype
     if dtype == "float32":
         yield Problem(
             "With --dtype float32, vLLM's LoRA kernels for GPUs fail: they accept only 16-bit types.",
@@ -95,9 +112,12 @@ def unsupported_dtype(check: CheckInput[VllmTarget]) -> Problems:
 
 
 def _wraps_experts(check: CheckInput[VllmTarget], flags: ServerFlags) -> bool:
-    """vLLM prepares the experts for LoRA whether or not an adapter has any there."""
-    wanted = flags.target_modules is None or any("experts" in name for name in flags.target_modules)
-    return flags.enable_lora and wanted and not check.is_merged and bool(check.base and check.base.experts)
+    """Whether vLLM prepares the experts for LoRA. It does so even if no adapter has LoRA there."""
+    if not flags.enable_lora or check.is_merged:
+        return False
+    if check.base is None or not check.base.experts:
+        return False
+    return flags.target_modules is None or any("experts" in name for name in flags.target_modules)
 
 
 def _splits_experts(flags: ServerFlags) -> bool:
@@ -111,44 +131,62 @@ def _splits_tokens(flags: ServerFlags) -> bool:
 @rules.rule("error", unless=["unsupported-architecture", "invalid-flag"], server_setting=True)
 def unsupported_expert_flags(check: CheckInput[VllmTarget]) -> Problems:
     """On a mixture-of-experts model, vLLM does not start with both LoRA and these flags, whatever the adapter holds."""
-    flags, target = _flags(check), check.target
+    flags = _flags(check)
     if flags is None or not _wraps_experts(check, flags):
         return
-    architecture = (check.base and check.base.architecture) or ""
-    exchange = flags.value("--all2all-backend")
-    if "mega" in (backend := flags.value("--moe-backend") or "") or "moe_ep" in backend:  # config/lora.py
-        culprit = f"--moe-backend {backend}"
-    elif not _splits_experts(flags):  # the rest is in lora/layers/fused_moe.py
-        return
-    elif not target.splits_expert_lora:
-        culprit = "--enable-expert-parallel"
-    elif exchange not in (None, "auto", "allgather_reducescatter"):
-        culprit = f"--all2all-backend {exchange}"
-    elif _splits_tokens(flags) and architecture.startswith(_SEQUENCE_PARALLEL):
-        culprit = "--enable-expert-parallel together with both tensor and data parallelism"
-    else:
-        return
-    yield Problem(
-        f"With --enable-lora, {target} does not start on this model with {culprit}.",
-        Remedy("Start the server without that."),
-    )
+
+    culprit = _unsupported_expert_flag(check, flags)
+    if culprit:
+        yield Problem(
+            f"With --enable-lora, {check.target} does not start on this model with {culprit}.",
+            Remedy("Start the server without that."),
+        )
+
+
+def _unsupported_expert_flag(check: CheckInput[VllmTarget], flags: ServerFlags) -> str | None:
+    """Return the flag that does not work with LoRA on the experts, as a message names it, or None if all work."""
+    moe_backend = flags.value("--moe-backend") or ""
+    if "mega" in moe_backend or "moe_ep" in moe_backend:  # config/lora.py
+        return f"--moe-backend {moe_backend}"
+
+    # The other limits are in lora/layers/fused_moe.py.
+    if not _splits_experts(flags):
+        return None
+    if not check.target.splits_expert_lora:
+        return "--enable-expert-parallel"
+
+    all2all_backend = flags.value("--all2all-backend")
+    if all2all_backend not in (None, "auto", "allgather_reducescatter"):
+        return f"--all2all-backend {all2all_backend}"
+
+    is_sequence_parallel = check.base is not None and (check.base.architecture or "").startswith(_SEQUENCE_PARALLEL)
+    if _splits_tokens(flags) and is_sequence_parallel:
+        return "--enable-expert-parallel together with both tensor and data parallelism"
+    return None
 
 
 @rules.rule("error", server_setting=True)
 def missing_override(check: CheckInput[VllmTarget]) -> Problems:
     """Training changed the model's config as it loaded it, for example its RoPE scaling, and the server does not."""
-    if (flags := _flags(check)) and (names := compare_overrides(check, flags.hf_overrides)[0]):
+    flags = _flags(check)
+    if flags is None:
+        return
+
+    missing, _ = compare_overrides(check, flags.hf_overrides)
+    if missing:
+        flag = shell_command(["--hf-overrides", json.dumps(check.config_overrides)])
         yield Problem(
-            f"Training used another {some(names)} than the server will, so the model computes something else.",
-            Remedy(f"Start the server with {shell_command(['--hf-overrides', json.dumps(check.config_overrides)])}."),
+            f"Training used another {some(missing)} than the server will, so the model computes something else.",
+            Remedy(f"Start the server with {flag}."),
         )
 
 
 @rules.rule("note")
 def config_override(check: CheckInput[VllmTarget]) -> Problems:
     """Training changed the model's config as it loaded it, for example its RoPE scaling. vLLM reads the saved one."""
-    if check.target.flags is None and (overrides := check.config_overrides):
-        flag, names = shell_command(["--hf-overrides", json.dumps(overrides)]), list(model_config.settings(overrides))
+    if check.target.flags is None and check.config_overrides:
+        flag = shell_command(["--hf-overrides", json.dumps(check.config_overrides)])
+        names = list(model_config.settings(check.config_overrides))
         yield Problem(
             f"Training used another {some(names)} than the base model's config.json has.",
             Remedy(f"The serve command includes {flag}, which applies to every model on that server."),
@@ -159,10 +197,13 @@ def config_override(check: CheckInput[VllmTarget]) -> Problems:
 def unchecked_override(check: CheckInput[VllmTarget]) -> Problems:
     """Training changed the model's config in a way that `--hf-overrides` is not known to reproduce."""
     settings = model_config.settings(check.config_overrides)
-    kind = settings.get(model_config.ROPE, {}).get("rope_type")
-    is_known = check.target.reads_rope_parameters and kind in ("default", "linear", "yarn", "llama3")
-    if names := sorted(settings.keys() - ({model_config.ROPE, model_config.LENGTH} if is_known else set())):
-        message = f"It is not known whether {check.target} follows {some(names)} as training did."
+    unchecked = set(settings)
+    rope_type = settings.get(model_config.ROPE, {}).get("rope_type")
+    if check.target.reads_rope_parameters and rope_type in ("default", "linear", "yarn", "llama3"):
+        unchecked -= {model_config.ROPE, model_config.LENGTH}
+
+    if unchecked:
+        message = f"It is not known whether {check.target} follows {some(sorted(unchecked))} as training did."
         yield Problem(message, Remedy(RUN_SMOKE_TEST))
 
 
@@ -176,10 +217,18 @@ def rounded_update(check: CheckInput[VllmTarget]) -> Problems:
 @rules.rule("unchecked", unless=["dummy-weights", "invalid-flag", "unsupported-expert-flags"], settled_by_parity=True)
 def unchecked_flag(check: CheckInput[VllmTarget]) -> Problems:
     """The server has a flag that can change what is served, and whose effect is not checked."""
-    if (flags := _flags(check)) and (names := _unchecked(check, flags)):
-        remedy = "Pass a --config file that is on this machine. " * ("--config" in names) + RUN_SMOKE_TEST
-        yield Problem(f"The effect of {some(names)} on the adapter was not checked.", Remedy(remedy))
-    if flags and flags.rejected and not _is_recorded(check.target):
+    flags = _flags(check)
+    if flags is None:
+        return
+
+    names = _unchecked_by_class(check, flags) + _unchecked_by_value(check, flags)
+    if names:
+        advice = RUN_SMOKE_TEST
+        if "--config" in names:
+            advice = f"Pass a --config file that is on this machine. {RUN_SMOKE_TEST}"
+        yield Problem(f"The effect of {some(names)} on the adapter was not checked.", Remedy(advice))
+
+    if flags.rejected and not _is_recorded(check.target):
         yield Problem(
             f"The flags of {check.target} are not known, and the nearest known version does not accept these. "
             f"{flags.rejected[0]}",
@@ -187,20 +236,48 @@ def unchecked_flag(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
-def _unchecked(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
-    base, architecture, experts = check.base, check.target.architecture(check.base), _wraps_experts(check, flags)
-    classes = [FlagClass.UNCHECKED, *[FlagClass.UNCHECKED_FOR_EXPERTS] * experts]
-    classes += [FlagClass.UNCHECKED_FOR_TOWERS] * any(keys.is_tower(pair.module) for pair in check.adapter.pairs)
-    method, own, model = flags.quantization, base and base.quantization, flags.value("--model")
-    backend, revision = "transformers" if architecture and architecture.transformers_backend else "vllm", flags.revision
-    is_other = {
-        "--model-impl": flags.model_impl not in ("auto", backend),
-        "--hf-overrides": compare_overrides(check, flags.hf_overrides)[1],
-        **{flag: check.is_merged and flags.has(flag) for flag in ("--tokenizer", "--chat-template")},
-        "--enable-expert-parallel": experts and _splits_tokens(flags),
-        f"--revision {revision}": start_rules.other_revision(check, revision),
-        f"--quantization {method}": method and not (method.startswith(own) if own else method in _WITHOUT_CALIBRATION),
-        f"`model: {model}`": model and base and base.id not in (model, os.path.abspath(model)),  # noqa: PTH100
-    }
-    names = [name for name in flags.of_class(*classes) if name not in pooling_flags.modelled(flags, check)]
-    return names + [name for name, differs in is_other.items() if differs]
+def _unchecked_by_class(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
+    """Return the given flags that can affect this adapter, and that no rule reads."""
+    classes = [FlagClass.UNCHECKED]
+    if _wraps_experts(check, flags):
+        classes.append(FlagClass.UNCHECKED_FOR_EXPERTS)
+    if any(keys.is_tower(pair.module) for pair in check.adapter.pairs):
+        classes.append(FlagClass.UNCHECKED_FOR_TOWERS)
+    return [name for name in flags.of_class(*classes) if name not in pooling_flags.modelled(flags, check)]
+
+
+def _unchecked_by_value(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[str]:
+    """Return the given flags that the rules read, but whose effect with this value they do not know."""
+    base = check.base
+    names = []
+
+    architecture = check.target.architecture(base)
+    default_backend = "vllm"
+    if architecture and architecture.transformers_backend:
+        default_backend = "transformers"
+    if flags.model_impl not in ("auto", default_backend):
+        names.append("--model-impl")
+
+    _, further_overrides = compare_overrides(check, flags.hf_overrides)
+    if further_overrides:
+        names.append("--hf-overrides")
+    if check.is_merged:
+        names += [flag for flag in ("--tokenizer", "--chat-template") if flags.has(flag)]
+    if _wraps_experts(check, flags) and _splits_tokens(flags):
+        names.append("--enable-expert-parallel")
+    if start_rules.other_revision(check, flags.revision):
+        names.append(f"--revision {flags.revision}")
+    if flags.quantization and not _is_checked_quantization(check, flags.quantization):
+        names.append(f"--quantization {flags.quantization}")
+
+    model = flags.value("--model")
+    if model and base and base.id not in (model, os.path.abspath(model)):  # noqa: PTH100
+        names.append(f"`model: {model}`")
+    return names
+
+
+def _is_checked_quantization(check: CheckInput[VllmTarget], method: str) -> bool:
+    """Whether this is the base model's own method or, if it is not quantized, a method that needs no calibration."""
+    if check.base and check.base.quantization:
+        return method.startswith(check.base.quantization)
+    return method in _WITHOUT_CALIBRATION

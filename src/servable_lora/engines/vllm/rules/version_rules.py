@@ -28,7 +28,8 @@ def own_record(check: CheckInput[VllmTarget]) -> Problems:
 
     How vLLM reads an adapter's config and tensors cannot be recorded, and is taken to be unchanged.
     """
-    if (known := check.target.known) and known not in SHIPPED:
+    known = check.target.known
+    if known and known not in SHIPPED:
         yield Problem(
             f"vLLM {known} is known only from your own record, which has its flags and its models' layers.",
             Remedy(RUN_SMOKE_TEST),
@@ -39,9 +40,11 @@ def own_record(check: CheckInput[VllmTarget]) -> Problems:
 def unrecorded_version(check: CheckInput[VllmTarget]) -> Problems:
     """This version lies between two that servable-lora knows, and only one of them serves the adapter."""
     target = check.target
-    if target.known is None or (other := other_side(target.version)) is None:
+    if target.known is None:
         return
-    yield from between_records(check, replace(target, version=target.known), replace(target, version=other))
+    other = other_side(target.version)
+    if other is not None:
+        yield from between_records(check, replace(target, version=target.known), replace(target, version=other))
 
 
 @rules.rule("error")
@@ -51,22 +54,31 @@ def old_version(check: CheckInput[VllmTarget]) -> Problems:
     These are rsLoRA, keys without PEFT's prefix or with it twice, `target_modules` as a string, a high rank, LoRA on
     experts, and the embedding copies that PEFT saves beside embedding LoRA.
     """
-    config, names, prefix = check.config, check.tensors, keys.PREFIX
-    if check.target.version.release > (0, 11, 2):
+    config = check.config
+    names = check.tensors
+    release = check.target.version.release
+    if release > (0, 11, 2):
         return
-    fold, rename, drop = Conversion.FOLD_SCALES, Conversion.RENAME, Conversion.DROP_COPIES
+
+    has_string_targets = isinstance(config.target_modules, str)
+    rslora_changes_scale = config.use_rslora and config.r > 1
+    lacks_prefix = not all(name.startswith(keys.PREFIX) for name in names)
+    has_doubled_prefix = any(name.startswith(keys.PREFIX + keys.PREFIX) for name in names)
+    has_expert_lora = any(keys.is_expert(name) for name in names)
+    has_embedding_copy = any(keys.copied_module(name) for name in names)
+
     failures = [  # the last version in which it was seen, whether it applies, what happens, and what helps
-        ((0, 4, 2), isinstance(config.target_modules, str), "rejects target_modules as a string", fold),
+        ((0, 4, 2), has_string_targets, "rejects target_modules as a string", Conversion.FOLD_SCALES),
         ((0, 4, 2), config.max_rank > 64, "serves no rank above 64", None),
         ((0, 6, 3), config.max_rank > 256, "serves no rank above 256", None),
-        ((0, 6, 3), config.use_rslora and config.r > 1, "ignores use_rslora, and applies too small a scale", fold),
-        ((0, 6, 3), not all(n.startswith(prefix) for n in names), f"rejects keys without {prefix[:-1]}", rename),
-        ((0, 6, 3), any(n.startswith(2 * prefix) for n in names), "ignores keys with a doubled prefix", rename),
-        ((0, 10, 2), any(map(keys.is_expert, names)), "does not support LoRA on experts", None),
-        ((0, 11, 2), any(map(keys.copied_module, names)), "rejects the saved copy of an embedding", drop),
+        ((0, 6, 3), rslora_changes_scale, "ignores use_rslora, and applies too small a scale", Conversion.FOLD_SCALES),
+        ((0, 6, 3), lacks_prefix, f"rejects keys without {keys.PREFIX[:-1]}", Conversion.RENAME),
+        ((0, 6, 3), has_doubled_prefix, "ignores keys with a doubled prefix", Conversion.RENAME),
+        ((0, 10, 2), has_expert_lora, "does not support LoRA on experts", None),
+        ((0, 11, 2), has_embedding_copy, "rejects the saved copy of an embedding", Conversion.DROP_COPIES),
     ]
-    for last, fails, behaviour, conversion in failures:
-        if fails and check.target.version.release <= last:
-            later = next(known for known in KNOWN_VERSIONS if known.release > last)
+    for last_seen, applies, behaviour, conversion in failures:
+        if applies and release <= last_seen:
+            later = next(known for known in KNOWN_VERSIONS if known.release > last_seen)
             remedy = Remedy(f"vLLM {later} and later serve the adapter as it is.", Fix(conversion))
             yield Problem(f"{check.target} {behaviour}.", remedy)
