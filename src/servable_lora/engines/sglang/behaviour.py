@@ -31,7 +31,7 @@ class SglangTarget(Conventions):
     version: Version
     source: VersionSource
     options: tuple[Option, ...] | None = None
-    """None if the server is yet to be started, with whichever flags the adapter needs."""
+    """The given server's flags, or None if a server will be started with the flags that the adapter needs."""
     is_cpu_build: bool = False
     rule_groups: tuple[RuleGroup, ...] = ()
     is_running: bool = False
@@ -53,7 +53,7 @@ class SglangTarget(Conventions):
 
     @cached_property
     def known(self) -> Version | None:
-        """The recorded version that stands for this one. None for a version that is older than all records."""
+        """The recorded version that stands for this one, or None if this one is older than all records."""
         return records.nearest_known(self.version)
 
     @property
@@ -72,78 +72,138 @@ class SglangTarget(Conventions):
 
     @property
     def prompt_options(self) -> PromptOptions | None:
-        if (flags := self.flags) is None:
+        flags = self.flags
+        if flags is None:
             return None
-        template, stops = flags.value("--chat-template"), flags.overrides.get("eos_token_id")
-        is_jinja = template is None or template.endswith(".jinja")  # and not one of SGLang's own, or its JSON form
+
+        unchecked = list(flags.unchecked_for_prompts)
+        template = flags.value("--chat-template")
+        if template is not None and not template.endswith(".jinja"):  # it is one of SGLang's own, or its JSON form
+            unchecked.append(f"--chat-template {template}")
+            template = None
+
+        stop_ids = flags.overrides.get("eos_token_id")
+        if not isinstance(stop_ids, list):
+            stop_ids = [stop_ids]
+
         return PromptOptions(
             tokenizer=flags.value("--tokenizer-path"),
-            chat_template=template if is_jinja else None,
+            chat_template=template,
             variables=flags.template_variables,
-            unchecked=(*flags.unchecked_for_prompts, *[f"--chat-template {template}"] * (not is_jinja)),
-            stop_ids=tuple(each for each in (stops if isinstance(stops, list) else [stops]) if type(each) is int),
+            unchecked=tuple(unchecked),
+            stop_ids=tuple(token_id for token_id in stop_ids if type(token_id) is int),
         )
 
     def layout(self, base: BaseModel, *, pooling: bool = False) -> layers.SglangLayout | None:
-        return records.layouts(self.known).get(base.architecture or "") if self.known and not pooling else None
+        if self.known is None or pooling:
+            return None
+        return records.layouts(self.known).get(base.architecture or "")
 
     def as_read(self, adapter: Adapter) -> Adapter:
-        """It looks for `lora_A` anywhere in a key, and passes over a whole embedding as it does over PEFT's copy."""
+        """Return the adapter with its keys as SGLang understands them.
+
+        SGLang looks for `lora_A` anywhere in a key, so an adapter's name in the key does no harm. It skips a whole
+        embedding, as it skips PEFT's copy of one.
+        """
         tensors = adapter.tensors or {}
-        read = {
-            _WHOLE_EMBEDDING.sub(r"\1.base_layer.weight", _ADAPTER_NAME.sub(r"\1", k)): t for k, t in tensors.items()
-        }
-        names = {
-            found[0].rpartition(".")[2] if (found := _ADAPTER_NAME.search(k)) else "" for k in tensors if ".lora_A" in k
-        }
-        is_other = len(read) == len(tensors) and read.keys() != tensors.keys() and len(names) < 2
-        return dataclasses.replace(adapter, tensors=read) if is_other else adapter
+        renamed = {_key_as_read(key): tensor for key, tensor in tensors.items()}
+        adapter_names = {_adapter_name_in(key) for key in tensors if ".lora_A" in key}
+
+        is_ambiguous = len(renamed) != len(tensors) or len(adapter_names) > 1
+        if is_ambiguous or renamed.keys() == tensors.keys():
+            return adapter
+        return dataclasses.replace(adapter, tensors=renamed)
 
     def passes_over(self, key: str) -> bool:
-        """It would take a projection's whole weight for a lora_B, but skips a norm's (srt/lora/mem_pool.py)."""
-        return _NORM.search(key) is not None and not (self.flags and self.flags.has(_STRICT))
+        """Whether SGLang skips this whole weight.
+
+        It skips that of a norm, but would mistake that of a projection for a lora_B (srt/lora/mem_pool.py).
+        """
+        return _NORM.search(key) is not None and not _loads_strictly(self)
 
     def request_model(self, base_name: str, name: str) -> str:
         return f"{base_name}:{name}"
 
     def prompt_flag(self, flag: str, path: str) -> list[str]:
-        """The stop tokens are not read from a folder, so they are among the required flags."""
-        return [] if flag == "--generation-config" else super().prompt_flag(flag, path)
+        """Return the words that point the server to this path.
+
+        SGLang does not read the stop tokens from a folder, so they are among the required flags instead.
+        """
+        if flag == "--generation-config":
+            return []
+        return super().prompt_flag(flag, path)
 
     def may_end_server(self, check: CheckInput[Target]) -> bool:
-        """It compares a tensor with its layer only at the first request, by an assertion."""
+        """Whether the adapter may crash the server.
+
+        SGLang compares a tensor with its layer only at the first request, and does so in an assertion.
+        """
         return any(placed.support is None or placed.size is None for placed in check.layers.placements)
 
 
+def _key_as_read(key: str) -> str:
+    without_adapter_name = _ADAPTER_NAME.sub(r"\1", key)
+    return _WHOLE_EMBEDDING.sub(r"\1.base_layer.weight", without_adapter_name)
+
+
+def _adapter_name_in(key: str) -> str:
+    """Return the adapter's name in a key, such as `default` in `lora_A.default.weight`, or "" if it has none."""
+    match = _ADAPTER_NAME.search(key)
+    if match is None:
+        return ""
+    return match[0].rpartition(".")[2]
+
+
+def _loads_strictly(target: object) -> bool:
+    return isinstance(target, SglangTarget) and target.flags is not None and target.flags.has(_STRICT)
+
+
 def layout_of(check: CheckInput[Target]) -> layers.SglangLayout | None:
-    return layout if isinstance(layout := check.layers.layout, layers.SglangLayout) else None
+    layout = check.layers.layout
+    return layout if isinstance(layout, layers.SglangLayout) else None
 
 
 def ignored_window_size(check: CheckInput[Target]) -> int | None:
-    """The base model's sliding window, if SGLang's code for the model has none and a text can be longer."""
-    if not (check.base and check.layers.layout) or _HAS_WINDOWS.match(check.base.architecture or ""):
+    """Return the base model's sliding window, if SGLang's code for the model has none and a text can be longer."""
+    if check.base is None or check.layers.layout is None:
         return None
+    if _HAS_WINDOWS.match(check.base.architecture or ""):
+        return None
+
     settings = check.base.settings | model_config.settings(check.config_overrides)
-    window, length = settings.get("sliding_window"), settings.get(model_config.LENGTH)
+    window = settings.get("sliding_window")
     if type(window) is not int or window <= 0 or not settings.get("use_sliding_window", True):
         return None
-    return None if type(length) is int and length <= window else window
+
+    max_length = settings.get(model_config.LENGTH)
+    if type(max_length) is int and max_length <= window:
+        return None
+    return window
 
 
 def listed_targets(check: CheckInput[Target]) -> set[str]:
-    """What the config asks the server to have prepared."""
+    """Return the targets that the adapter's config asks the server to have prepared."""
     listed = check.config.target_modules
-    return layers.targets(listed) if isinstance(listed, list) else set()
+    if not isinstance(listed, list):
+        return set()
+    return layers.targets(listed)
 
 
 def used_targets(check: CheckInput[Target]) -> set[str]:
-    """What the server must have prepared for the tensors to be applied."""
-    layout, placements = layout_of(check), check.layers.placements
-    used = (each for each in placements if each.support in ("applied", "embedding", None) and not each.experts)
-    found = (
-        {layout.target_of(each.served_name) for each in used} if layout else layers.targets(p.pair.module for p in used)
-    )
-    is_strict = isinstance(target := check.target, SglangTarget) and target.flags and target.flags.has(_STRICT)
-    if layout and (is_strict or not layout.skips_others) and isinstance(check.config.target_modules, str):
-        found |= layers.targets(filter(None, map(keys.copied_module, check.tensors)))
-    return found | (layers.ON_EXPERTS if any(each.experts for each in placements) else set())
+    """Return the targets that the server must have prepared to apply the adapter's tensors."""
+    layout = layout_of(check)
+    placements = check.layers.placements
+
+    used = [placed for placed in placements if placed.support in ("applied", "embedding", None) and not placed.experts]
+    if layout is None:
+        targets = layers.targets(placed.pair.module for placed in used)
+    else:
+        targets = {layout.target_of(placed.served_name) for placed in used}
+        rejects_other_tensors = _loads_strictly(check.target) or not layout.skips_others
+        if rejects_other_tensors and isinstance(check.config.target_modules, str):
+            copied_modules = [keys.copied_module(key) for key in check.tensors]
+            targets |= layers.targets(module for module in copied_modules if module)
+
+    if any(placed.experts for placed in placements):
+        targets |= layers.ON_EXPERTS
+    return targets

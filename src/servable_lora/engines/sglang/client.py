@@ -1,4 +1,4 @@
-"""An SGLang server's HTTP routes."""
+"""A client for the HTTP routes of an SGLang server."""
 
 import contextlib
 import json
@@ -16,8 +16,10 @@ from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVis
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.storage.deadlines import in_background, uninterrupted
 
-_UNLOAD, _UNLOAD_SECONDS = "/unload_lora_adapter", 10
-_WAITING_LOADS, _ATTEMPTS = 3, 10
+_UNLOAD = "/unload_lora_adapter"
+_UNLOAD_SECONDS = 10
+_WAITING_LOADS = 3
+_ATTEMPTS = 10
 _SHOWN = """
     enable_lora max_lora_rank lora_target_modules lora_backend dtype quantization load_format model_impl revision
     tokenizer_path chat_template default_chat_template_kwargs json_model_override_args disable_shared_experts_fusion
@@ -30,11 +32,16 @@ class SglangServer:
     adapter = loaded_for_a_test
 
     def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:
-        self._url, self._seconds_left = url.rstrip("/").removesuffix("/v1"), seconds_left
-        admin_key = (is_shared and os.environ.get("SGLANG_ADMIN_API_KEY")) or key
+        admin_key = key
+        if is_shared:
+            admin_key = os.environ.get("SGLANG_ADMIN_API_KEY") or key
+
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._seconds_left = seconds_left
         self._http = HttpClient(self._url, key, "SGLANG_API_KEY")
         self._admin = HttpClient(self._url, admin_key, "SGLANG_ADMIN_API_KEY")
-        self.is_shared, self.left_loaded = is_shared, False
+        self.is_shared = is_shared
+        self.left_loaded = False
 
     def _request(self, route: str, timeout: float = math.inf, **body: Any) -> Any:
         with _as_sglang():
@@ -48,35 +55,47 @@ class SglangServer:
 
     def version(self) -> str:
         with _as_sglang():
-            return self._http.without_key(str(self._request("/server_info", 30)["version"]))[:100]
+            info = self._request("/server_info", 30)
+            return self._http.without_key(str(info["version"]))[:100]
 
     def shown_flags(self) -> list[str]:
-        """Those that the rules read. No value can be taken for a flag."""
+        """Return those of the running server's flags that the rules read."""
         words = []
         with _as_sglang():
             info = self._request("/server_info")
-            for name in (name for name in _SHOWN.split() if info.get(name) not in (None, False, info["model_path"])):
-                flag, value = f"--{name.replace('_', '-')}", info[name]
-                if isinstance(value, list):
-                    words += [flag, *(str(each).lstrip("-") for each in value)]
-                else:
-                    text = json.dumps(value) if isinstance(value, dict) else str(value)
-                    words.append(flag if value is True else f"{flag}={self._http.without_key(text)}")
+            for name in _SHOWN.split():
+                value = info.get(name)
+                if value not in (None, False, info["model_path"]):
+                    words += self._as_words(name, value)
         return words
+
+    def _as_words(self, name: str, value: object) -> list[str]:
+        """Return a setting as the words of a command line, written so that no value can be mistaken for a flag."""
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            return [flag]
+        if isinstance(value, list):
+            return [flag, *(str(item).lstrip("-") for item in value)]
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        return [f"{flag}={self._http.without_key(text)}"]
 
     def base_model(self) -> tuple[str, str]:
         with _as_sglang():
-            return self._base_name, self._http.without_key(str(self._request("/model_info")["model_path"]))
+            name = self._base_name
+            source = str(self._request("/model_info")["model_path"])
+            return name, self._http.without_key(source)
 
     @cached_property
     def _base_name(self) -> str:
         with _as_sglang():
-            return str(next(each for each in self._request("/v1/models")["data"] if not each.get("parent"))["id"])
+            models = self._request("/v1/models")["data"]
+            base = next(model for model in models if not model.get("parent"))
+            return str(base["id"])
 
     def adapters(self) -> dict[str, str]:
         with _as_sglang():
             models = self._request("/v1/models")["data"]
-            return {str(each["id"]): str(each.get("root") or "") for each in models if each.get("parent")}
+            return {str(model["id"]): str(model.get("root") or "") for model in models if model.get("parent")}
 
     def tokenize(self, model: str, text: str) -> list[int]:
         return self._tokens(model=model, prompt=text)
@@ -90,7 +109,8 @@ class SglangServer:
 
     def stops_at(self, model: str, token: str) -> bool:
         ids = self._tokens(model=model, prompt=token, add_special_tokens=False)
-        options = {"max_new_tokens": 2, "temperature": 0, "logit_bias": {str(each): 100 for each in ids[-1:]}}
+        logit_bias = {str(token_id): 100 for token_id in ids[-1:]}
+        options = {"max_new_tokens": 2, "temperature": 0, "logit_bias": logit_bias}
         with _as_sglang():
             ending = self._generate(model, text="Hi", sampling_params=options)["finish_reason"]
             return len(ids) == 1 and ending["type"] == "stop"
@@ -99,11 +119,15 @@ class SglangServer:
         options = {"return_logprob": True, "logprob_start_len": 0, "sampling_params": {"max_new_tokens": 1}}
         with _as_sglang():
             positions = self._generate(model, input_ids=token_ids, **options)["input_token_logprobs"]
-            return [as_number(at[0]) for at, _ in zip(positions[1:], token_ids[1:], strict=True)]
+            return [as_number(position[0]) for position, _ in zip(positions[1:], token_ids[1:], strict=True)]
 
     def _generate(self, model: str, **body: Any) -> Any:
-        """With only its name as the model, a request for an adapter would be answered by the base model."""
-        return self._request("/generate", **body, lora_path=None if model == self._base_name else model)["meta_info"]
+        """Send a request to `/generate`, and return the `meta_info` of its answer.
+
+        An adapter is named in `lora_path`. If its name were only given as the model, the base model would answer.
+        """
+        lora_path = None if model == self._base_name else model
+        return self._request("/generate", **body, lora_path=lora_path)["meta_info"]
 
     def pooled(
         self, model: str, task: Output, texts: Sequence[Sequence[int]], *, activation: bool | None = False
@@ -111,7 +135,7 @@ class SglangServer:
         raise NotRunError("On SGLang, only models that generate text are tested.", "Test it on vLLM.")
 
     def activity(self) -> None:
-        """A deployment needs none: each request keeps the weights that it began with."""
+        """Return None. A deployment needs no metrics, because each request keeps the weights that it began with."""
 
     def may_have_run_adapters(self, seconds: float) -> bool:
         return self.is_shared
@@ -120,7 +144,7 @@ class SglangServer:
         return self._url + _UNLOAD, {"lora_name": name}
 
     def unload(self, name: str, seconds: float = _UNLOAD_SECONDS) -> bool:
-        """It returns when the adapter's requests have ended."""
+        """Unload an adapter once its requests have ended. Return False if the server has no such adapter."""
         try:
             self._manage(_UNLOAD, seconds, lora_name=name)
         except HttpError as error:
@@ -130,14 +154,15 @@ class SglangServer:
         return True
 
     def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
-        """An interrupt waits for the answer, so that no request that undoes the load can overtake it."""
-        uninterrupted(partial(self._replace if replace else self._load, name, path))
+        """Load an adapter. An interrupt waits for the answer, so that a request to undo the load cannot overtake it."""
+        action = self._replace if replace else self._load
+        uninterrupted(partial(action, name, path))
 
     def _load(self, name: str, path: str) -> None:
         try:
             self._manage("/load_lora_adapter", self._seconds_left(), lora_name=name, lora_path=path)
         except HttpError as error:
-            if not (error.status == 400 and error.from_api):
+            if error.status != 400 or not error.from_api:
                 raise
             if "Repo id must" in str(error):  # it takes a folder that is not there for a Hub id
                 raise NotVisibleError(
@@ -152,14 +177,17 @@ class SglangServer:
             raise HttpError(500, str(error), from_api=True) from None  # which stands for a rejected adapter
 
     def _replace(self, name: str, path: str) -> None:
-        """A name in use has to be unloaded first, and any request in between loads the old adapter again.
+        """Give a name that is in use to another adapter.
 
-        All loads and unloads wait in one line. So loads of ours, which are refused while the name is in use, are kept
-        waiting in it, and one of them comes right after the unload. The requests behind it get the new adapter.
+        The name has to be unloaded first, and any request that arrives before the new load makes SGLang load the old
+        adapter again. But all loads and unloads wait in one queue. So this keeps several loads waiting in that queue.
+        They are refused while the name is in use, and one of them comes right after the unload. The requests behind
+        it get the new adapter.
         """
         for _ in range(_ATTEMPTS):
             if self.adapters().get(name) == path:
                 return
+
             unloaded: futures.Future[bool] = futures.Future()
             loads = [in_background(partial(self._load_when_free, name, path, unloaded)) for _ in range(_WAITING_LOADS)]
             try:
@@ -169,19 +197,21 @@ class SglangServer:
                 futures.wait(loads)
             for load in loads:
                 load.result()
+
         if self.adapters().get(name) != path:
             raise NotRunError(f"Requests for {name} keep loading the earlier adapter again.", "Try again.")
 
     def _load_when_free(self, name: str, path: str, unloaded: "futures.Future[bool]") -> None:
-        is_last = False
-        while not is_last:
-            is_last = unloaded.done()
+        """Repeat the load while the name is in use. The last attempt is the first one that starts after the unload."""
+        is_last_attempt = False
+        while not is_last_attempt:
+            is_last_attempt = unloaded.done()
             try:
-                return self._load(name, path)
+                self._load(name, path)
+                return
             except HttpError as error:
                 if "already loaded" not in str(error):
                     raise
-        return None
 
     def _manage(self, route: str, seconds: float, **body: str) -> None:
         try:

@@ -30,81 +30,127 @@ _READ_FILES = ("--tokenizer-path", "--chat-template", "--ssl-keyfile", "--ssl-ce
 
 
 def on_shared_experts(check: CheckInput[Target]) -> bool:
-    """On a GPU, SGLang may join a shared expert with the others, and its LoRA then finds no layer."""
-    return any(".shared_expert" in each.served_name and not each.zero for each in check.layers.placements)
+    """Whether the adapter changes a shared expert.
+
+    On a GPU, SGLang may join a shared expert with the other experts, and its LoRA then finds no layer.
+    """
+    return any(".shared_expert" in placed.served_name and not placed.zero for placed in check.layers.placements)
 
 
 def stop_token_id(check: CheckInput[Target]) -> int | None:
-    prompt, saved = check.prompt, check.adapter.tokenizer
-    if prompt and prompt.stop_token_id is None and saved:
-        return saved.added_tokens.get(prompt.stop_token or "")
-    return prompt.stop_token_id if prompt else None
+    prompt = check.prompt
+    if not prompt:
+        return None
+
+    saved_tokenizer = check.adapter.tokenizer
+    if prompt.stop_token_id is None and saved_tokenizer:
+        return saved_tokenizer.added_tokens.get(prompt.stop_token or "")
+    return prompt.stop_token_id
 
 
 def needed_overrides(check: CheckInput[Target]) -> dict[str, Any]:
-    is_needed = any(need.flag == "--generation-config" for need in check.prompt_needs)
-    stop = stop_token_id(check) if is_needed else None
-    stops = {"eos_token_id": [*check.base.stop_ids, stop]} if check.base and stop is not None else {}
-    return check.config_overrides | stops
+    overrides = dict(check.config_overrides)
+    needs_stop_token = any(need.flag == "--generation-config" for need in check.prompt_needs)
+    if needs_stop_token:
+        stop_id = stop_token_id(check)
+        if check.base and stop_id is not None:
+            overrides["eos_token_id"] = [*check.base.stop_ids, stop_id]
+    return overrides
 
 
 def target_words(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
-    """For `--lora-target-modules`, which has no word for some layers."""
-    needed = {target for check in checks for target in listed_targets(check) | used_targets(check)}
-    words = {"fused_qkv_a_proj_with_mqa": layers.PACKED["fused_qkv_a_proj_with_mqa"][0]}
-    chosen = sorted(words.get(target, target) for target in needed)
-    choices = records.flags(sglang.known or records.KNOWN_VERSIONS[0])["--lora-target-modules"].choices
-    layout = layout_of(checks[0])
-    has_own_up = layout is not None and "up_proj" in needed  # the flag would take it for gate_up_proj
-    return chosen if chosen and set(chosen) <= set(choices) and not has_own_up else ["all"]
+    """Return the values for `--lora-target-modules`. They are just `all` if it has no word for a needed layer."""
+    needed: set[str] = set()
+    for check in checks:
+        needed |= listed_targets(check) | used_targets(check)
+
+    spellings = {"fused_qkv_a_proj_with_mqa": layers.PACKED["fused_qkv_a_proj_with_mqa"][0]}
+    words = sorted(spellings.get(target, target) for target in needed)
+
+    known_flags = records.flags(sglang.known or records.KNOWN_VERSIONS[0])
+    are_accepted = set(words) <= set(known_flags["--lora-target-modules"].choices)
+    has_own_up_proj = layout_of(checks[0]) is not None and "up_proj" in needed  # the flag would read gate_up_proj
+    if words and are_accepted and not has_own_up_proj:
+        return words
+    return ["all"]
 
 
 def _other_ranks(sglang: SglangTarget) -> Iterator[int]:
-    """The server starts with an adapter whose rank is too high, and ends at the first request for it."""
-    for _, path in sglang.flags.adapters if sglang.flags else ():
+    """Yield the rank of each adapter that is already in `--lora-paths`.
+
+    The server starts even if the rank of one is too high, and then crashes at the first request for it.
+    """
+    if sglang.flags is None:
+        return
+    for _, path in sglang.flags.adapters:
         with contextlib.suppress(ReadError):
             yield parse_config(read_object(Path(path, CONFIG_FILE))).r
 
 
 def required_flags(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
-    overrides, name = needed_overrides(checks[0]), checks[0].base.id if checks[0].base else ""
-    needed = {
-        ("--enable-lora", "--max-lora-rank", str(max(*_other_ranks(sglang), *(c.config.r for c in checks), 1))): True,
-        ("--lora-target-modules", *target_words(sglang, checks)): True,
-        (UNFUSED,): any(map(on_shared_experts, checks)),
-        ("--dtype", "bfloat16"): any(map(needs_bfloat16, checks)),
-        ("--served-model-name", name.replace(":", "-")): ":" in name,
-        (OVERRIDES, json.dumps(overrides)): bool(overrides),
-    }
-    return [word for words, is_needed in needed.items() if is_needed for word in words] + _within_window(checks[0])
+    first = checks[0]
+    overrides = needed_overrides(first)
+    ranks = [*_other_ranks(sglang), *(check.config.r for check in checks)]
+
+    flags = ["--enable-lora", "--max-lora-rank", str(max(*ranks, 1))]
+    flags += ["--lora-target-modules", *target_words(sglang, checks)]
+    if any(on_shared_experts(check) for check in checks):
+        flags.append(UNFUSED)
+    if any(needs_bfloat16(check) for check in checks):
+        flags += ["--dtype", "bfloat16"]
+    if first.base and ":" in first.base.id:
+        flags += ["--served-model-name", first.base.id.replace(":", "-")]
+    if overrides:
+        flags += [OVERRIDES, json.dumps(overrides)]
+    return flags + _within_window(first)
 
 
 def _within_window(check: CheckInput[Target]) -> list[str]:
+    """Return the flag that keeps texts within a sliding window that SGLang ignores, if the model has one."""
     window = ignored_window_size(check)
-    return ["--context-length", str(window)] if window else []
+    if not window:
+        return []
+    return ["--context-length", str(window)]
 
 
 def serve_command(sglang: SglangTarget, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
-    """With the given server's flags, or else with those that the first adapter needs."""
-    (check, _, path), flags = adapters[0], sglang.flags
-    argv = list(flags.argv if flags else ())
+    """Return the command with the given server's flags, or else with those that the first adapter needs."""
+    check, _, path = adapters[0]
     if check.is_merged:
-        lora_flags = [word for word in argv if word.startswith("--") and "lora" in word]
-        if flags is None:
-            argv = [*precision_flags(check), *_within_window(check)]
-        return ["sglang", "serve", "--model-path", path, *without(argv, ("--revision", *lora_flags))]
+        return ["sglang", "serve", "--model-path", path, *_flags_for_merged_model(sglang, check)]
     assert check.base is not None
-    if flags is None:
-        argv = required_flags(sglang, [check])
-        for flag, inner in {need.flag: need.path for need in check.prompt_needs if need.path}.items():
-            argv += sglang.prompt_flag(flag, path if inner == "." else f"{path}/{inner}")
+
+    if sglang.flags is None:
+        argv = required_flags(sglang, [check]) + _prompt_flags(sglang, check, path)
+        listed = []
+    else:
+        argv = list(sglang.flags.argv)
+        listed = sglang.flags.adapters
     model, argv = base_and_flags(check.base, argv, portable=portable)
-    entries = [_entry(each) for each in adapters if (each.name, each.path) not in (flags.adapters if flags else ())]
+
+    entries = [_entry(adapter) for adapter in adapters if (adapter.name, adapter.path) not in listed]
     return ["sglang", "serve", "--model-path", model, *with_entries(argv, "--lora-paths", entries)]
 
 
+def _flags_for_merged_model(sglang: SglangTarget, check: CheckInput[Target]) -> list[str]:
+    if sglang.flags is None:
+        return [*precision_flags(check), *_within_window(check)]
+    lora_flags = [word for word in sglang.flags.argv if word.startswith("--") and "lora" in word]
+    return without(sglang.flags.argv, ("--revision", *lora_flags))
+
+
+def _prompt_flags(sglang: SglangTarget, check: CheckInput[Target], adapter_path: str) -> list[str]:
+    """Return the flags that point the server to files in the adapter's folder, such as its chat template."""
+    relative_paths = {need.flag: need.path for need in check.prompt_needs if need.path}
+    argv = []
+    for flag, relative_path in relative_paths.items():
+        path = adapter_path if relative_path == "." else f"{adapter_path}/{relative_path}"
+        argv += sglang.prompt_flag(flag, path)
+    return argv
+
+
 def _entry(adapter: ServedAdapter) -> str:
-    """SGLang splits a value at its first `=`, unless it is JSON."""
+    """Return the adapter's entry for `--lora-paths`. SGLang splits a value at its first `=`, unless it is JSON."""
     if "=" in adapter.name or adapter.name.strip().startswith(("{", "-")):
         return json.dumps({"lora_name": adapter.name, "lora_path": adapter.path})
     return f"{adapter.name}={adapter.path}"
@@ -124,10 +170,14 @@ def container(sglang: SglangTarget, adapters: Sequence[ServedAdapter], secret_fl
             f"SGLang takes {secret_flags[0]} on its command line, and the file would show it. Leave it out, and add it "
             "where you keep your secrets."
         )
+
     _, _, _, model, *argv = serve_command(sglang, adapters, portable=True)
-    paths = [model, *(each.path for each in adapters), *(path for _, path in flags.adapters)]
-    argv, volumes = with_mounts(argv, _READ_FILES, paths)
-    port, scheme = flags.number("--port") or sglang.default_port, "https" if flags.has("--ssl-certfile") else "http"
+    adapter_paths = [adapter.path for adapter in adapters]
+    listed_paths = [path for _, path in flags.adapters]
+    argv, volumes = with_mounts(argv, _READ_FILES, [model, *adapter_paths, *listed_paths])
+
+    port = flags.number("--port") or sglang.default_port
+    scheme = "https" if flags.has("--ssl-certfile") else "http"
     return Container(
         image=f"lmsysorg/sglang:v{sglang.version.public}",
         command=["sglang", "serve", "--model-path", model, *without(argv, ("--host",)), "--host", "0.0.0.0"],

@@ -44,7 +44,8 @@ _HARMLESS_VALUES = {
     "--moe-runner-backend": ("auto", "triton"),
     "--tokenizer-mode": ("auto",),
     "--tokenizer-backend": ("huggingface",),
-    **dict.fromkeys(["--pp-size", "--ep-size"], ("1",)),
+    "--pp-size": ("1",),
+    "--ep-size": ("1",),
 }
 
 
@@ -63,32 +64,43 @@ class ServerFlags(ParsedFlags):
         self.dtype = dtype_name(self.value("--dtype"))
         self.overrides = self._object(OVERRIDES)
         self.template_variables = self._object("--default-chat-template-kwargs")
-        self.context_length = int(length) if (length := self.value("--context-length") or "").isdecimal() else None
-        self.number("--port")
+        length = self.value("--context-length") or ""
+        self.context_length = int(length) if length.isdecimal() else None
+
+        self.number("--port")  # raises a UsageError if the value is not valid
         self.rejected += self._conflicts()
 
     def _conflicts(self) -> Iterator[str]:
-        """srt/arg_groups/lora_hook.py. Before 1.0, the two limits had their other names."""
+        """Yield each reason for which SGLang rejects this combination of flags (srt/arg_groups/lora_hook.py)."""
+        # Before 1.0, each of the two limits had the second of these names.
         on_device = self.number("--max-device-loras") or self.number("--max-loras-per-batch") or 8
         on_host = self.number("--max-host-loras") or self.number("--max-loaded-loras")
-        if "all" in (self.target_modules or ()) and set(self.target_modules or ()) != {"all"}:
+
+        targets = set(self.target_modules or ())
+        if "all" in targets and len(targets) > 1:
             yield "In --lora-target-modules, `all` must stand alone."
-        if on_host and on_host < max(on_device, len(self.adapters)):
-            yield f"The limit on loaded adapters must be at least {max(on_device, len(self.adapters))}."
-        if self.has("--enable-lora-overlap-loading") and not (on_host and on_host <= 2 * on_device):
+
+        needed_on_host = max(on_device, len(self.adapters))
+        if on_host and on_host < needed_on_host:
+            yield f"The limit on loaded adapters must be at least {needed_on_host}."
+
+        allows_overlap = on_host is not None and on_host <= 2 * on_device
+        if self.has("--enable-lora-overlap-loading") and not allows_overlap:
             yield f"--enable-lora-overlap-loading needs a limit on loaded adapters, of at most {2 * on_device}."
+
         if ":" in (self.value("--served-model-name") or ""):
             yield "--served-model-name cannot have a colon."
 
     @property
     def relevant(self) -> list[str]:
-        """Those that can change what is served. One that this release does not know is among them."""
-        is_harmless = re.compile(f"--({'|'.join(_IRRELEVANT.split())})").fullmatch
-        return [
-            flag
-            for flag in self._values
-            if not is_harmless(flag) and self.value(flag) not in _HARMLESS_VALUES.get(flag, ())
-        ]
+        """The given flags that can change what is served. They include any that servable-lora does not know."""
+        irrelevant = re.compile(f"--({'|'.join(_IRRELEVANT.split())})")
+        flags = []
+        for flag in self._values:
+            has_harmless_value = self.value(flag) in _HARMLESS_VALUES.get(flag, ())
+            if not irrelevant.fullmatch(flag) and not has_harmless_value:
+                flags.append(flag)
+        return flags
 
     @property
     def unchecked(self) -> list[str]:
@@ -99,12 +111,15 @@ class ServerFlags(ParsedFlags):
         return [flag for flag in self.relevant if flag in _FOR_PROMPTS]
 
     def _adapters(self) -> Iterator[tuple[str, str]]:
-        """As `LoRAPathAction` and `check_lora_server_args` read them."""
+        """Yield each name and path in `--lora-paths`, as `LoRAPathAction` and `check_lora_server_args` read them."""
         for word in self._values.get("--lora-paths", ()):
             if not word.strip().startswith("{"):
                 name, _, path = word.partition("=")
                 yield name, path or name
-            elif isinstance(entry := json_or_text(word), dict) and entry.keys() >= {"lora_name", "lora_path"}:
+                continue
+
+            entry = json_or_text(word)
+            if isinstance(entry, dict) and entry.keys() >= {"lora_name", "lora_path"}:
                 yield str(entry["lora_name"]), str(entry["lora_path"])
             else:
                 self.rejected.append(f"{word} in --lora-paths is not NAME=PATH.")

@@ -11,33 +11,49 @@ from servable_lora.engines.sglang import layers, records
 
 
 def _request(architectures: Sequence[str]) -> object:
-    names = {"packed": [*layers.PACKED.values()], "expert_parts": layers.EXPERT_PARTS, "tower": keys.TOWER.pattern}
-    return {"architectures": architectures, "known": [*records.layouts(max(records.SHIPPED))], "names": names}
+    names = {"packed": list(layers.PACKED.values()), "expert_parts": layers.EXPERT_PARTS, "tower": keys.TOWER.pattern}
+    known = list(records.layouts(max(records.SHIPPED)))
+    return {"architectures": architectures, "known": known, "names": names}
 
 
 def _as_record(seen: dict[str, Any], _earlier: Record) -> Record:
-    return Record({name: _layout(each) for name, each in seen["architectures"].items()}, seen["flags"], {})
+    layouts = {name: _layout(architecture) for name, architecture in seen["architectures"].items()}
+    return Record(layouts, seen["flags"], {})
 
 
 def _layout(seen: dict[str, Any]) -> dict[str, Any]:
-    supports, more = _supports(seen["layers"]), dict[str, Any]()
+    """Return the fields of an `SglangLayout`, from what the script has seen of one architecture."""
+    supports = _supports(seen["layers"])
+    optional_fields: dict[str, object] = {}
+
     if seen.get("fails_with_all"):
-        more["fails_with_all"] = True
-        supports |= dict.fromkeys(layers.EMBEDDINGS.values(), "rejected")
-    if supports.pop(layers.EXPERTS, None) == "applied":
-        more["experts"] = {"modules": [layers.EXPERTS], "parts": layers.EXPERT_PARTS}
-    tied = _supports(seen.get("when_tied", seen["layers"]))
-    changed = {name: tied.get(name) for name in layers.EMBEDDINGS.values() if tied.get(name) != supports.get(name)}
-    if changed and "when_tied" in seen:
-        more["when_tied"] = changed
-    kinds = sorted(filter(None, {*supports.values()}))
-    modules = {kind: sorted(name for name in supports if supports[name] == kind) for kind in kinds}
-    return {"modules": modules, "targets": seen["targets"], **more}
+        optional_fields["fails_with_all"] = True
+        for name in layers.EMBEDDINGS.values():
+            supports[name] = "rejected"
+
+    expert_support = supports.pop(layers.EXPERTS, None)
+    if expert_support == "applied":
+        optional_fields["experts"] = {"modules": [layers.EXPERTS], "parts": layers.EXPERT_PARTS}
+
+    if "when_tied" in seen:
+        tied = _supports(seen["when_tied"])
+        changed = {name: tied.get(name) for name in layers.EMBEDDINGS.values() if tied.get(name) != supports.get(name)}
+        if changed:
+            optional_fields["when_tied"] = changed
+
+    modules = {}
+    for kind in sorted({support for support in supports.values() if support}):
+        modules[kind] = sorted(name for name, support in supports.items() if support == kind)
+    return {"modules": modules, "targets": seen["targets"], **optional_fields}
 
 
 def _supports(effects: dict[str, str | None]) -> dict[str, str | None]:
-    named = {keys.any_layer(layers.usual_name(module)): effect for module, effect in effects.items()}
-    return named | {name: "embedding" for name in layers.EMBEDDINGS.values() if named.get(name) == "applied"}
+    """Return what SGLang does with LoRA on each layer, under the names that a layout uses."""
+    supports = {keys.any_layer(layers.usual_name(module)): effect for module, effect in effects.items()}
+    for name in layers.EMBEDDINGS.values():
+        if supports.get(name) == "applied":
+            supports[name] = "embedding"
+    return supports
 
 
 RECORDER = Recorder(

@@ -13,7 +13,7 @@ from servable_lora.storage.paths import cache_folder
 
 SHIPPED = releases_in(Path(__file__).parent / "facts")
 OWN_FOLDER = cache_folder() / "records" / "sglang"
-"""For `servable-lora record`."""
+"""The folder to which `servable-lora record` writes the user's own records."""
 _FILES = releases_in(OWN_FOLDER) | SHIPPED
 
 KNOWN_VERSIONS = sorted(_FILES)
@@ -24,8 +24,11 @@ class _Release(msgspec.Struct, frozen=True):
 
 
 def nearest_known(version: Version) -> Version | None:
-    """Its own record, or else the one before. None for a version that is older than all records."""
-    return next((known for known in reversed(KNOWN_VERSIONS) if known.release <= version.release), None)
+    """Return this version if it is recorded, or else the recorded one before it, or None if there is none."""
+    for known in reversed(KNOWN_VERSIONS):
+        if known.release <= version.release:
+            return known
+    return None
 
 
 @cache
@@ -35,5 +38,6 @@ def flags(known: Version) -> dict[str, Flag]:
 
 @cache
 def layouts(known: Version) -> dict[str, SglangLayout]:
-    found = decode(_FILES[known], _Release).architectures
-    return {name: msgspec.structs.replace(each, skips_others=known.major >= 1) for name, each in found.items()}
+    recorded = decode(_FILES[known], _Release).architectures
+    skips_others = known.major >= 1
+    return {name: msgspec.structs.replace(layout, skips_others=skips_others) for name, layout in recorded.items()}
