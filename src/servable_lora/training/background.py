@@ -1,4 +1,4 @@
-"""Work that must not hold up training."""
+"""Run work in the background, so that it does not hold up training."""
 
 from collections.abc import Callable
 from concurrent import futures
@@ -24,5 +24,5 @@ class Background:
         self._last = [in_background(run)]
 
     def wait(self, seconds: float) -> bool:
-        """Whether all tasks have ended in that time."""
+        """Wait for at most `seconds`, and return whether all tasks have ended."""
         return not futures.wait(self._last, seconds).not_done

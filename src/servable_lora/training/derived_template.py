@@ -1,4 +1,4 @@
-"""Writing a Jinja template for a framework that builds its prompts in Python code.
+"""Write a Jinja template for a framework that builds its prompts in Python code.
 
 The framework renders sample conversations in which each value is a word that occurs nowhere else. What stands between
 those words is the template's text, and each word becomes the expression that gives its value. The result is only a
@@ -18,9 +18,14 @@ from servable_lora.formats.chat_templates import Chat, as_literal
 from servable_lora.text import common_start
 
 TextOf = Callable[[Chat], str]
-"""Gives a conversation's prompt, or with an answer at its end the whole text. It may raise anything."""
+"""Returns a conversation's prompt, or its whole text if it ends with an answer. It may raise any exception."""
 
-_SYSTEM, _QUESTION, _ANSWER, _RESULT, _REMARK, _THOUGHT = "Qzsys", "Qzask", "Qzsay", "Qzres", "Qzrem", "Qzthk"
+_SYSTEM = "Qzsys"
+_QUESTION = "Qzask"
+_ANSWER = "Qzsay"
+_RESULT = "Qzres"
+_REMARK = "Qzrem"
+_THOUGHT = "Qzthk"
 _CONTENTS = re.compile(f"{_QUESTION}|{_ANSWER}|{_RESULT}")
 _VALUES = {_SYSTEM: "{{ system }}", _REMARK: "{{ message.content }}"}
 
@@ -39,7 +44,8 @@ def _sample_call(letter: str) -> dict[str, Any]:
     return {"name": f"qztool{letter}", "arguments": arguments}
 
 
-_TOOLS, _CALLS = [_sample_tool("a"), _sample_tool("b")], [_sample_call("a"), _sample_call("b")]
+_TOOLS = [_sample_tool("a"), _sample_tool("b")]
+_CALLS = [_sample_call("a"), _sample_call("b")]
 
 # The ways in which frameworks write an `item`, which is a tool or a call, or a part of one.
 _JSON_OPTIONS = ("", "(indent=2)", "(indent=4)", "(ensure_ascii=true)", "(separators=(',', ':'))")
@@ -59,13 +65,17 @@ _KEYWORD_ARGUMENTS = (
 
 
 def _whole_forms(*values: str) -> list[str]:
-    filters = [*(f"tojson{options}" for options in _JSON_OPTIONS), "string"]
-    return [f"{{{{ {value} | {name} }}}}" for value in values for name in filters]
+    """Return the Jinja expressions that write each value as a whole: as JSON in each style, or as a Python string."""
+    filters = [f"tojson{options}" for options in _JSON_OPTIONS]
+    filters.append("string")
+    return [f"{{{{ {value} | {name} }}}}" for value, name in itertools.product(values, filters)]
 
 
 _TOOL_FORMS = [
     *_whole_forms("{'type': 'function', 'function': item}", "item", "item.parameters"),
-    *("{{ item.name }}", "{{ item.description }}", _PARAMETER_LIST),
+    "{{ item.name }}",
+    "{{ item.description }}",
+    _PARAMETER_LIST,
 ]
 _CALL_FORMS = [*_whole_forms("item.arguments"), "{{ item.name }}", _KEYWORD_ARGUMENTS]
 
@@ -83,7 +93,7 @@ _PREAMBLE = """\
 
 
 def derive_template(text_of: TextOf) -> str | None:
-    """None if not even a plain conversation shows where its messages go."""
+    """Return the derived template, or None if not even a plain conversation shows where its messages go."""
     start = _choice(_starts(text_of))
     turns = _choice(_turns(text_of))
     end = _choice(_ends(text_of))
@@ -102,28 +112,49 @@ class _Case(NamedTuple):
     body: str
 
 
+class _Occurrence(NamedTuple):
+    """A place where a text writes a sample item, or a part of one."""
+
+    item_index: int
+    form: str
+    text_after: str
+
+
 def _choice(cases: Iterator[_Case]) -> str:
-    """A conversation of a kind that the framework has no form for is refused."""
-    lines = [f"{{%- {'elif' if n else 'if'} {case.condition} %}}{case.body}\n" for n, case in enumerate(cases)]
+    """Join the cases into one Jinja `if` statement, or return an empty string if there are none.
+
+    The statement refuses a conversation of a kind that the framework has no form for.
+    """
+    lines: list[str] = []
+    for case in cases:
+        keyword = "elif" if lines else "if"
+        lines.append(f"{{%- {keyword} {case.condition} %}}{case.body}\n")
+    if not lines:
+        return ""
+
     refusal = "{%- else %}{{ raise_exception('Training had no form for such a conversation.') }}\n{%- endif %}\n"
-    return "".join([*lines, refusal]) if lines else ""
+    return "".join(lines) + refusal
 
 
 def _starts(text_of: TextOf) -> Iterator[_Case]:
-    """What stands before the first question."""
+    """Yield the cases for the text before the first question."""
     for has_tools, has_system in itertools.product([False, True], repeat=2):
         with contextlib.suppress(Exception):
-            messages = [_message("system", _SYSTEM), _message("user")] if has_system else [_message("user")]
+            messages = [_message("user")]
+            if has_system:
+                messages.insert(0, _message("system", _SYSTEM))
             start = _frames(text_of, messages, has_tools=has_tools)[0]
             body = _with_loops(start, _TOOLS, _TOOL_FORMS, "offered.functions")
             yield _Case(f"{_is('system', has_system)} and {_is('tools', has_tools)}", body)
 
 
 def _turns(text_of: TextOf) -> Iterator[_Case]:
-    """Each message, with what stands between it and the one before."""
+    """Yield the cases for one message, including the text between it and the previous message."""
     content = "{{ message.content }}"
-    question, answer, result = _message("user"), _message("assistant"), _message("tool")
-    before = {"user": [question], "tool": [question, _calling(1), result]}
+    question = _message("user")
+    answer = _message("assistant")
+    result = _message("tool")
+    histories = {"user": [question], "tool": [question, _calling(1), result]}
     yield _Case("loop.first or (previous == 'calls' and message.role == 'tool')", content)
 
     with contextlib.suppress(Exception):
@@ -133,15 +164,19 @@ def _turns(text_of: TextOf) -> Iterator[_Case]:
         to_result = _frames(text_of, [question, _calling(2), result, result], has_tools=True)[-2]
         yield _Case("previous == 'tool' and message.role == 'tool'", _text(to_result) + content)
 
-    for previous, earlier in before.items():
-        for number, has_remark in itertools.product([1, 2], [False, True]):
+    for previous, earlier in histories.items():
+        for call_count, has_remark in itertools.product([1, 2], [False, True]):
             with contextlib.suppress(Exception):
-                messages = [*earlier, _calling(number, has_remark=has_remark), *[result] * number]
-                calls = _frames(text_of, messages, has_tools=True)[-1 - number]
+                results = [result] * call_count
+                messages = [*earlier, _calling(call_count, has_remark=has_remark), *results]
+                calls = _frames(text_of, messages, has_tools=True)[-1 - call_count]
                 forms = [*_CALL_FORMS, *_tagged_arguments(calls)]
-                body = _with_loops(calls, _CALLS[:number], forms, "message.tool_calls | map(attribute='function')")
-                how_many = f"message.tool_calls and message.tool_calls | length {'> 1' if number > 1 else '== 1'}"
+                body = _with_loops(calls, _CALLS[:call_count], forms, "message.tool_calls | map(attribute='function')")
+
+                comparison = "> 1" if call_count > 1 else "== 1"
+                how_many = f"message.tool_calls and message.tool_calls | length {comparison}"
                 yield _Case(f"previous == '{previous}' and {how_many} and {_is('message.content', has_remark)}", body)
+
         with contextlib.suppress(Exception):
             to_answer = _frames(text_of, [*earlier, answer, question], has_tools=previous == "tool")[-3]
             condition = f"previous == '{previous}' and message.role == 'assistant' and not message.tool_calls"
@@ -149,17 +184,18 @@ def _turns(text_of: TextOf) -> Iterator[_Case]:
 
 
 def _ends(text_of: TextOf) -> Iterator[_Case]:
-    """What follows the last message."""
+    """Yield the cases for the text after the last message."""
     question = _message("user")
     samples = [[question], [question, _calling(1), _message("tool")], [question, _message("assistant")]]
     for messages in samples:
         with contextlib.suppress(Exception):
             role = messages[-1]["role"]
-            yield _Case(f"turns[-1].role == '{role}'", _text(_frames(text_of, messages, has_tools=role == "tool")[-1]))
+            end = _frames(text_of, messages, has_tools=role == "tool")[-1]
+            yield _Case(f"turns[-1].role == '{role}'", _text(end))
 
 
 def _answer(text_of: TextOf) -> str:
-    """Some frameworks leave the reasoning out of earlier answers."""
+    """Return the Jinja for an answer's content. Some frameworks leave the reasoning out of earlier answers."""
     reasoned = _message("assistant", f"<think>\n{_THOUGHT}\n</think>\n\n{_ANSWER}")
     if _THOUGHT in text_of({"messages": [_message("user"), reasoned, _message("user")]}):
         return "{{ message.content }}"
@@ -167,12 +203,16 @@ def _answer(text_of: TextOf) -> str:
 
 
 def _message(role: str, content: str | None = None) -> dict[str, Any]:
-    return {"role": role, "content": content or {"user": _QUESTION, "assistant": _ANSWER, "tool": _RESULT}[role]}
+    if not content:
+        content = {"user": _QUESTION, "assistant": _ANSWER, "tool": _RESULT}[role]
+    return {"role": role, "content": content}
 
 
-def _calling(number: int, *, has_remark: bool = False) -> dict[str, Any]:
-    calls = [{"type": "function", "function": call} for call in _CALLS[:number]]
-    return {"role": "assistant", "content": _REMARK if has_remark else "", "tool_calls": calls}
+def _calling(call_count: int, *, has_remark: bool = False) -> dict[str, Any]:
+    """Return an assistant's message that makes `call_count` tool calls."""
+    calls = [{"type": "function", "function": call} for call in _CALLS[:call_count]]
+    content = _REMARK if has_remark else ""
+    return {"role": "assistant", "content": content, "tool_calls": calls}
 
 
 def _is(name: str, wanted: bool) -> str:
@@ -180,49 +220,73 @@ def _is(name: str, wanted: bool) -> str:
 
 
 def _frames(text_of: TextOf, messages: list[dict[str, Any]], *, has_tools: bool = False) -> list[str]:
-    """The text around the questions, answers and results."""
-    tools = [{"type": "function", "function": tool} for tool in _TOOLS] if has_tools else None
+    """Render the messages, and return the texts before, between and after the questions, answers and results."""
+    tools = None
+    if has_tools:
+        tools = [{"type": "function", "function": tool} for tool in _TOOLS]
+
     frames = _CONTENTS.split(text_of({"messages": messages, "tools": tools}))
-    if len(frames) != 1 + sum(bool(_CONTENTS.fullmatch(message["content"])) for message in messages):
+    contents = [message for message in messages if _CONTENTS.fullmatch(message["content"])]
+    if len(frames) != len(contents) + 1:
         raise ValueError("a message is missing or repeated")
     return frames
 
 
 def _text(text: str) -> str:
-    """Jinja for a text in which only the system prompt and the remark before a call may vary."""
-    parts = [part for part in re.split(f"({'|'.join(_VALUES)})", text) if part]
+    """Return the Jinja for a text in which only the system prompt and the remark before a call may vary."""
+    any_value = "|".join(_VALUES)
+    parts = [part for part in re.split(f"({any_value})", text) if part]
     if any("qz" in part.lower() for part in parts if part not in _VALUES):
         raise ValueError("a value is written in an unknown way")
     return "".join(_VALUES.get(part) or f"{{{{ {as_literal(part)} }}}}" for part in parts)
 
 
 def _with_loops(text: str, items: Sequence[dict[str, Any]], forms: Sequence[str], source: str) -> str:
-    """Jinja for a text that lists the one or two sample `items`, perhaps twice. `source` gives the real ones."""
-    known = {_written(form, item): (number, form) for form in reversed(forms) for number, item in enumerate(items)}
-    longest_first = sorted(known, key=len, reverse=True)
-    pieces = re.split(f"({'|'.join(map(re.escape, longest_first))})", text)
-    found = [(*known[value], after) for value, after in zip(pieces[1::2], pieces[2::2], strict=True)]
-    runs = [list(run) for _, run in itertools.groupby(found, key=lambda each: each[0])]
+    """Return the Jinja for a text that lists the one or two sample `items`, perhaps twice.
+
+    `source` is the Jinja expression that gives the real items.
+    """
+    # If several forms write the same text, the first of them is used.
+    origins = {}
+    for form in reversed(forms):
+        for index, item in enumerate(items):
+            origins[_written(form, item)] = (index, form)
+
+    longest_first = sorted(origins, key=len, reverse=True)
+    any_value = "|".join(map(re.escape, longest_first))
+    pieces = re.split(f"({any_value})", text)
+
+    occurrences = []
+    for value, text_after in zip(pieces[1::2], pieces[2::2], strict=True):
+        index, form = origins[value]
+        occurrences.append(_Occurrence(index, form, text_after))
+    runs = [list(run) for _, run in itertools.groupby(occurrences, key=lambda occurrence: occurrence.item_index)]
 
     jinja = _text(pieces[0])
     for start in range(0, len(runs), len(items)):
-        first, last = runs[start], runs[start + len(items) - 1]
-        *inner, (_, last_form, separator) = first
-        body = "".join(form + _text(after) for _, form, after in inner) + last_form
+        first_run = runs[start]
+        last_run = runs[start + len(items) - 1]
+        *inner, final = first_run
+
+        body = "".join(occurrence.form + _text(occurrence.text_after) for occurrence in inner)
+        body += final.form
         if len(items) > 1:
-            body += f"{{% if not loop.last %}}{_text(separator)}{{% endif %}}"
-        jinja += f"{{% for item in {source} %}}{body}{{% endfor %}}{_text(last[-1][2])}"
+            separator = _text(final.text_after)
+            body += f"{{% if not loop.last %}}{separator}{{% endif %}}"
+        after_loop = _text(last_run[-1].text_after)
+        jinja += f"{{% for item in {source} %}}{body}{{% endfor %}}{after_loop}"
     return jinja
 
 
 def _tagged_arguments(text: str) -> list[str]:
-    """The forms of a call's arguments, if each stands between tags, as in `<parameter=KEY>VALUE</parameter>`."""
-    found = re.search(r"qzka0(.*?)Qzva0(.*?)qzka1", text, re.DOTALL)
-    if found is None:
+    """Return the forms of a call's arguments, if each stands between tags, as in `<parameter=KEY>VALUE</parameter>`."""
+    match = re.search(r"qzka0(.*?)Qzva0(.*?)qzka1", text, re.DOTALL)
+    if match is None:
         return []
-    middle, between = found.groups()
+
+    middle, between = match.groups()
     # Where the closing tag ends makes no difference, as long as the opening one is the rest.
-    opening = common_start(text[: found.start()][::-1], between[::-1])[::-1]
+    opening = _common_end(text[: match.start()], between)
     closing = between.removesuffix(opening)
     return [
         f"{{% for key, value in item.arguments.items() %}}"
@@ -231,7 +295,12 @@ def _tagged_arguments(text: str) -> list[str]:
     ]
 
 
+def _common_end(first: str, second: str) -> str:
+    return common_start(first[::-1], second[::-1])[::-1]
+
+
 def _written(form: str, item: dict[str, Any]) -> str:
+    """Return the text that a Jinja form writes for a sample item."""
     environment = jinja2.Environment()
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     return environment.from_string(form).render(item=item)

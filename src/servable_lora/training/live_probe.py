@@ -1,4 +1,4 @@
-"""Recording the live model's output for a later smoke test, without disturbing training."""
+"""Record the live model's output for a later smoke test, without disturbing training."""
 
 import contextlib
 import hashlib
@@ -22,53 +22,87 @@ from servable_lora.training.upstream import StateDict
 
 
 class ProbeRecorder:
-    """For the one active adapter. A sharded model's forward pass needs every rank, so all must call `record`."""
+    """Records the model's output with its one active adapter.
+
+    The forward pass of a sharded model needs every rank, so all ranks must call `record`.
+    """
 
     def __init__(self, info: RunInfo, outermost: torch.nn.Module, shards: Gather | None, task: Output) -> None:
-        self._info, self._shards, self._task = info, shards, task
-        self._takes_part = (shards is not None or info.writes) and not info.is_model_parallel
+        self._info = info
+        self._shards = shards
+        self._task = task
+        self._original: Probe | None = None
         self._final: tuple[set[bytes], Probe | None] = (set(), None)
-        holder = info.outer_model if info.has_value_head else info.model
-        self._model: Any = outermost if info.sharding.startswith("fsdp") else holder
+
+        self._model: Any
+        if info.sharding.startswith("fsdp"):
+            self._model = outermost
+        elif info.has_value_head:
+            self._model = info.outer_model
+        else:
+            self._model = info.model
+
         active = live_model.active_adapters(info.model)
         self.adapter = active[0] if len(active) == 1 else None
         config = info.model.peft_config.get(self.adapter or "")
         self._changes_base = config is not None and bool(
             changes_base(config.init_lora_weights) or getattr(config, "trainable_token_indices", None)
         )
-        self._takes_part &= task == "generate" or not self._changes_base  # the untrained model has another head
-        self._original: Probe | None = None
+
+        is_needed = shards is not None or info.writes
+        can_show_base = task == "generate" or not self._changes_base  # the untrained model has another head
+        self._takes_part = is_needed and can_show_base and not info.is_model_parallel
 
     def begin(self) -> None:
-        """With trained tokens, or base weights moved into the adapter, only the untrained model shows the base."""
+        """Record the base model's output before the first step, if that cannot be done later.
+
+        With trained tokens, or base weights moved into the adapter, only the untrained model gives that output.
+        """
         if self._changes_base and self._info.state.global_step == 0:
             self._original = self._run()
 
     def record(self) -> Probe | None:
+        current = self._run()
         if not self._changes_base:
-            return self._run()
-        found, original = self._run(), self._original
-        return found and original and msgspec.structs.replace(found, base=original.trained, gain=1.0, amplified=None)
+            return current
+        if current is None or self._original is None:
+            return None
+        return msgspec.structs.replace(current, base=self._original.trained, gain=1.0, amplified=None)
 
     def keep_final(self, found: Probe | None, weights: StateDict | None) -> None:
-        self._final = (_digests(weights) if found else set(), found)
+        digests = _digests(weights) if found else set()
+        self._final = (digests, found)
 
     def final(self, weights: Callable[[], StateDict | None]) -> Probe | None:
-        """The probe from the end of training, if the model had these weights then."""
-        digests, found = self._final
-        return found if found and (now := _digests(weights())) and now <= digests else None
+        """Return the probe from the end of training, if the model had these weights then."""
+        final_digests, final_probe = self._final
+        if final_probe is None:
+            return None
+
+        digests = _digests(weights())
+        if digests and digests <= final_digests:
+            return final_probe
+        return None
 
     def _run(self) -> Probe | None:
         if self.adapter is None or not self._takes_part:
             return None
+
         args = self._info.args
         with log_failure("record the trained model's log-probabilities"):
             with self._on_every_rank(), self._undisturbed():
                 ids = self._token_ids()
                 fields = probe.record(self._model, self.adapter, ids, args.device, self._task, lengths=beginnings(ids))
-            mixed = "bfloat16" if args.bf16 else "float16" if args.fp16 else fields["dtype"]
-            found = msgspec.convert({**fields, "dtype": mixed}, Probe)
-            return found if found.is_finite else None
+
+            if args.bf16:
+                dtype = "bfloat16"
+            elif args.fp16:
+                dtype = "float16"
+            else:
+                dtype = fields["dtype"]
+            recorded = msgspec.convert({**fields, "dtype": dtype}, Probe)
+            if recorded.is_finite:
+                return recorded
         return None
 
     def _on_every_rank(self) -> contextlib.AbstractContextManager[None]:
@@ -77,14 +111,17 @@ class ProbeRecorder:
         return forward_together(self._shards.forward_units, self._info.args.device)
 
     def _token_ids(self) -> list[int]:
-        rows = live_model.vocab_size(self._info.model) or 256
-        if renderer := self._info.renderer:
-            return [token for token in renderer.tokenizer.encode(PROBE_TEXT) if token < rows][:PROBE_TOKENS]
-        return [(7919 * position) % min(rows, 20_000) for position in range(1, PROBE_TOKENS + 1)]
+        vocab_size = live_model.vocab_size(self._info.model) or 256
+        renderer = self._info.renderer
+        if renderer:
+            ids = [token for token in renderer.tokenizer.encode(PROBE_TEXT) if token < vocab_size]
+            return ids[:PROBE_TOKENS]
+        return [(7919 * position) % min(vocab_size, 20_000) for position in range(1, PROBE_TOKENS + 1)]
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
-        modes, device = {module: module.training for module in self._model.modules()}, self._info.args.device
+        modes = {module: module.training for module in self._model.modules()}
+        device = self._info.args.device
         try:
             with own_random_state(device), _without_compiling():
                 for module in modes:  # `eval()` would also make transformers exchange the layers' kernels
@@ -99,12 +136,21 @@ class ProbeRecorder:
 
 
 def _without_compiling() -> contextlib.AbstractContextManager[None]:
-    """A compiled model would be compiled again for each of the probe's scales. torch 2.6 added the switch."""
+    """Return a context in which compiled models run eagerly. torch 2.6 added this switch.
+
+    Without it, a compiled model would be compiled again for each of the probe's scales.
+    """
     set_stance: Any = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
     stance: contextlib.AbstractContextManager[None] = set_stance("force_eager")
     return stance
 
 
 def _digests(weights: StateDict | None) -> set[bytes]:
-    flat = (tensor.detach().cpu().reshape(-1) for tensor in (weights or {}).values())
-    return {hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest() for tensor in flat}
+    if not weights:
+        return set()
+
+    digests = set()
+    for tensor in weights.values():
+        flat = tensor.detach().cpu().reshape(-1)
+        digests.add(hashlib.sha256(flat.view(torch.uint8).numpy().data).digest())
+    return digests

@@ -26,8 +26,13 @@ class _Fallback(logging.Handler):
 
 
 def _escape(record: logging.LogRecord) -> bool:
-    """Messages hold names from files and replies from servers. Only our own indented lines stay lines."""
-    record.msg, record.args = "\n  ".join(map(printable, record.getMessage().split("\n  "))), ()
+    """Escape the unprintable characters in a message, which may hold names from files and replies from servers.
+
+    Only the line breaks before our own indented lines are kept.
+    """
+    lines = record.getMessage().split("\n  ")
+    record.msg = "\n  ".join(printable(line) for line in lines)
+    record.args = ()
     return True
 
 
@@ -43,9 +48,10 @@ def format_findings(findings: Iterable[Finding]) -> str:
 
 @contextmanager
 def log_failure(task: str, unless: Container[Exception] = ()) -> Iterator[None]:
-    """Log a failure of our own work and go on.
+    """Log a failure of our own work and go on, because it must not end the user's job.
 
-    It must not end the user's job. A collective call inside must be guarded as `sharding/ranks.py` describes.
+    An exception that is in `unless` is raised again. A collective call inside the block must be guarded as
+    `sharding/ranks.py` describes.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""Frameworks that turn a conversation into tokens by their own code, and not by the tokenizer's chat template."""
+"""Encode a conversation for frameworks that do so with their own code, and not with the tokenizer's chat template."""
 
 import copy
 import json
@@ -13,12 +13,12 @@ _BETWEEN_RESULTS = "\n</tool_response>\n<tool_response>\n"
 class OwnTemplate(Protocol):
     source: Literal["llamafactory", "ms-swift"]
     name: str | None
-    """As the framework's config gives it."""
+    """The template's name, as the framework's config gives it."""
 
     def encode(self, chat: Chat) -> list[int]:
-        """What stands before the next answer in training, or for a chat that ends with an answer, the whole row.
+        """Return the ids before the next answer in training, or the whole row's ids if the chat ends with an answer.
 
-        It may raise anything if it has no form for the chat.
+        It may raise any exception if the framework has no form for the chat.
         """
 
 
@@ -30,27 +30,41 @@ def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _tools_as_json(chat: Chat) -> str | None:
+    if not chat.get("tools"):
+        return None
+    return _as_json(chat["tools"])
+
+
 class LlamaFactoryTemplate:
     source: Literal["llamafactory", "ms-swift"] = "llamafactory"
 
     def __init__(self, template: Any, tokenizer: Any) -> None:
-        self._template, self._tokenizer = template, tokenizer
+        self._template = template
+        self._tokenizer = tokenizer
         registered = getattr(sys.modules[type(template).__module__], "TEMPLATES", {})
-        self.name = next((name for name, each in registered.items() if each is template), None)
+        self.name = next((name for name, candidate in registered.items() if candidate is template), None)
 
     def encode(self, chat: Chat) -> list[int]:
-        turns = chat["messages"] if _has_answer(chat) else [*chat["messages"], ANSWER]
+        turns = chat["messages"]
+        if not _has_answer(chat):
+            turns = [*turns, ANSWER]
         messages, system = _for_llamafactory(turns)
-        tools = _as_json(chat["tools"]) if chat.get("tools") else None
-        prompt, answer = self._template.encode_oneturn(self._tokenizer, messages, system, tools)
+        prompt, answer = self._template.encode_oneturn(self._tokenizer, messages, system, _tools_as_json(chat))
         if not _has_answer(chat):
             return list(prompt)
-        ending = [self._tokenizer.eos_token_id] if self._template.efficient_eos else []  # as its processors add
-        return [*prompt, *answer, *ending]
+
+        ids = [*prompt, *answer]
+        if self._template.efficient_eos:
+            ids.append(self._tokenizer.eos_token_id)  # as LLaMA-Factory's processors do
+        return ids
 
 
 def _for_llamafactory(turns: list[dict[str, Any]]) -> tuple[list[dict[str, str]], str | None]:
-    """The messages and the system text, as its converter for OpenAI's format gives them (data/converter.py)."""
+    """Return the messages and the system text, as LLaMA-Factory converts them from OpenAI's format.
+
+    This follows its data/converter.py.
+    """
     messages: list[dict[str, str]] = []
     system = None
     for turn in turns:
@@ -77,12 +91,15 @@ class LlamaFactoryV1Template:
     def encode(self, chat: Chat) -> list[int]:
         turns = []
         for message in chat["messages"]:
-            parts = [{"type": "tool_call", "value": _as_json(c["function"])} for c in message.get("tool_calls", ())]
+            tool_calls = message.get("tool_calls", ())
+            parts = [{"type": "tool_call", "value": _as_json(call["function"])} for call in tool_calls]
             if message["content"] or not parts:
                 parts.insert(0, {"type": "text", "value": message["content"]})
             turns.append({"role": message["role"], "content": parts})
-        tools = _as_json(chat["tools"]) if chat.get("tools") else None
-        return list(self._renderer.render_messages(turns, tools, not _has_answer(chat))["input_ids"])
+
+        tools = _tools_as_json(chat)
+        wants_answer = not _has_answer(chat)
+        return list(self._renderer.render_messages(turns, tools, wants_answer)["input_ids"])
 
 
 class SwiftTemplate:
@@ -94,19 +111,28 @@ class SwiftTemplate:
         self.name: str | None = getattr(template.template_meta, "template_type", None)
 
     def encode(self, chat: Chat) -> list[int]:
-        """Its labels do not show where the answer starts, since a loss scale can mask a part of that."""
+        """Encode the chat. If it has no answer, the prompt ends where the rows for two different answers differ.
+
+        ms-swift's labels do not show where the answer starts, since a loss scale can mask a part of the answer.
+        """
         if _has_answer(chat):
             return self._row(chat)
-        ids, other = (
-            self._row({**chat, "messages": [*chat["messages"], {"role": "assistant", "content": answer}]})
-            for answer in (ANSWER["content"], "0")
-        )
-        return ids[: next(place for place, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b)]
+
+        ids = self._row_with_answer(chat, ANSWER["content"])
+        other_ids = self._row_with_answer(chat, "0")
+        pairs = zip(ids, other_ids, strict=False)
+        answer_start = next(index for index, (token, other_token) in enumerate(pairs) if token != other_token)
+        return ids[:answer_start]
+
+    def _row_with_answer(self, chat: Chat, answer: str) -> list[int]:
+        messages = [*chat["messages"], {"role": "assistant", "content": answer}]
+        return self._row({**chat, "messages": messages})
 
     def _row(self, chat: Chat) -> list[int]:
         messages = []
         for message in chat["messages"]:
-            calls = [{"role": "tool_call", "content": _as_json(c["function"])} for c in message.get("tool_calls", ())]
+            tool_calls = message.get("tool_calls", ())
+            calls = [{"role": "tool_call", "content": _as_json(call["function"])} for call in tool_calls]
             if message["content"] or not calls:
                 messages.append({"role": message["role"], "content": message["content"]})
             messages += calls

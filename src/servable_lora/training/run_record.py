@@ -34,8 +34,16 @@ from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_plan import read_earlier
 
 _LIBRARIES = (
-    *("torch", "transformers", "peft", "accelerate", "trl", "deepspeed", "bitsandbytes"),
-    *("llamafactory", "axolotl", "unsloth"),
+    "torch",
+    "transformers",
+    "peft",
+    "accelerate",
+    "trl",
+    "deepspeed",
+    "bitsandbytes",
+    "llamafactory",
+    "axolotl",
+    "unsloth",
 )
 
 
@@ -43,23 +51,29 @@ class RunRecord:
     def __init__(
         self, info: RunInfo, options: Options, base_sample: BaseSample | None, starts: Mapping[str, live_base.Start]
     ) -> None:
-        self._info, self._chats = info, options.chats
-        self.engine, *others = options.target.engines()
-        self._second = Second(others[0]) if others else None
+        self._info = info
+        self._chats = options.chats
+        self.engine, *other_engines = options.target.engines()
+        self._second = Second(other_engines[0]) if other_engines else None
+
         self.base: BaseModel | None = None
         self._base_error: ReadError | None = None
         try:
             self.base = live_model.read_base(info.model, info.loading)
         except ReadError as error:
             self._base_error = ReadError(str(error))  # without its traceback, which would keep the trainer alive
+
         # Read now: loading the best checkpoint freezes every parameter, and users edit the config in order to save.
         self.frozen_adapters = live_model.frozen_adapters(info.model)
-        unsaved = live_model.unsaved_parameters(info.outer_model)
-        self._unsaved = tuple(name for name in unsaved if not (info.has_value_head and name.startswith("v_head.")))
+        self._unsaved = live_model.unsaved_parameters(info.outer_model)
+        if info.has_value_head:
+            self._unsaved = tuple(name for name in self._unsaved if not name.startswith("v_head."))
         self._task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
         self._pooling = live_model.pooling(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
-        self._alpha_keys = {n: list(getattr(c, "alpha_pattern", None) or ()) for n, c in info.model.peft_config.items()}
+        self._alpha_keys = {
+            name: list(getattr(config, "alpha_pattern", None) or ()) for name, config in info.model.peft_config.items()
+        }
         self._keeps_all_checkpoints = info.has_trainer and not info.args.save_total_limit
         self.base_sample = base_sample or BaseSample(info.model)
         self.libraries = _library_versions()
@@ -68,10 +82,14 @@ class RunRecord:
         self.best_step: int | None = None
         """Set once training has ended with the best checkpoint loaded."""
 
-        self._token_count = len(info.renderer.tokenizer) if info.renderer else None
-        padding = getattr(info.model.config, "pad_token_id", None)
-        eos = info.renderer.tokenizer.eos_token_id if info.renderer else None
-        self._pads_with_eos = eos is not None and padding == eos
+        self._token_count: int | None = None
+        self._pads_with_eos = False
+        if info.renderer:
+            self._token_count = len(info.renderer.tokenizer)
+            pad_id = getattr(info.model.config, "pad_token_id", None)
+            eos_id = info.renderer.tokenizer.eos_token_id
+            self._pads_with_eos = eos_id is not None and pad_id == eos_id
+
         self._prompt: Prompt | None = None
         self.prompt_files: dict[str, bytes] = {}
         base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
@@ -103,14 +121,17 @@ class RunRecord:
         self.earlier_paths: tuple[str, ...] = ()
         self._refusal: RefusalError | None = None
         if self.base and (self._base_weights is None or self._base_weights.differing):
-            self.earlier_paths = options.stack or (info.merged_adapters if self._base_weights else ())
+            if options.stack:
+                self.earlier_paths = options.stack
+            elif self._base_weights:
+                self.earlier_paths = info.merged_adapters
             self._read_earlier(Reader(None, options.target).on_base(self.base))
 
     def _read_earlier(self, reader: Reader) -> None:
         try:
             earlier = read_earlier(reader, self.earlier_paths)
-            for each in earlier:
-                each.tensors = {key: LazyArray.of(array.load()) for key, array in each.tensors.items()}
+            for adapter in earlier:
+                adapter.tensors = {key: LazyArray.of(array.load()) for key, array in adapter.tensors.items()}
             self.earlier = earlier
         except RefusalError as error:
             self._refusal = RefusalError(error.detail, error.remedy)
@@ -118,14 +139,21 @@ class RunRecord:
             self._refusal = RefusalError(f"An earlier adapter could not be read: {error}", "Check its path.")
 
     def with_probe(self, check: Check, probe: Probe | None) -> Check:
-        is_stacked = check.training and check.training.merged_adapters
-        return check.updated(
-            probe=stack.on_original_base(probe, self._fingerprint, self.earlier) if is_stacked else probe
-        )
+        if check.training and check.training.merged_adapters:
+            probe = stack.on_original_base(probe, self._fingerprint, self.earlier)
+        return check.updated(probe=probe)
 
     def check_input(self, folder: Path, adapter: Adapter, name: str, *, converted: bool = False) -> Check:
-        """`converted` says that PEFT converted the adapter to plain LoRA as it saved."""
-        info, init = self._info, None if converted else self.inits.get(name)
+        """Return what the rules need to check one adapter of this run.
+
+        `converted` says that PEFT converted the adapter to plain LoRA as it saved.
+        """
+        info = self._info
+        init = None if converted else self.inits.get(name)
+        other_active_adapters: tuple[str, ...] = ()
+        if name in self._active:
+            other_active_adapters = tuple(other for other in self._active if other != name)
+
         training = Training(
             step=self.best_step or int(info.state.global_step),
             sharding=info.sharding,
@@ -144,7 +172,7 @@ class RunRecord:
             merges_for_generation=bool(getattr(info.args, "use_vllm", False)),
             lora_modules=len(self._layers[name]) if name in self._layers else None,
             config_overrides=self._overrides or {},
-            other_active_adapters=tuple(other for other in self._active if other != name and name in self._active),
+            other_active_adapters=other_active_adapters,
             has_reordered_alphas=_has_reordered_alphas(adapter, self._alpha_keys.get(name, [])),
             other_scales=dict(itertools.islice(_other_scales(adapter, name, self._layers.get(name, {})), 3)),
             keeps_all_checkpoints=self._keeps_all_checkpoints,
@@ -169,27 +197,35 @@ class RunRecord:
         )
 
     def planned(self, name: str) -> Check:
-        """The adapter that a save will write, with names and shapes but no values."""
-        return self.check_input(
-            Path(self._info.args.output_dir), live_model.planned_adapter(self._info.model, name), name
-        )
+        """Return the check for the adapter that a save will write, which has names and shapes but no values."""
+        folder = Path(self._info.args.output_dir)
+        adapter = live_model.planned_adapter(self._info.model, name)
+        return self.check_input(folder, adapter, name)
 
 
 def _has_reordered_alphas(adapter: Adapter, live_keys: list[str]) -> bool:
+    """Whether the saved `alpha_pattern` has the live keys in another order, and that changes a module's scale."""
     saved = adapter.config
-    if (
-        not (saved and saved.alpha_pattern)
-        or list(saved.alpha_pattern) == live_keys
-        or set(saved.alpha_pattern) != set(live_keys)
-    ):
+    if not saved or not saved.alpha_pattern:
         return False
+
+    saved_keys = list(saved.alpha_pattern)
+    if saved_keys == live_keys or set(saved_keys) != set(live_keys):
+        return False
+
     live = msgspec.structs.replace(saved, alpha_pattern={key: saved.alpha_pattern[key] for key in live_keys})
     return any(live.scale(pair.module) != saved.scale(pair.module) for pair in adapter.pairs)
 
 
 def _other_scales(adapter: Adapter, name: str, layers: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    """PEFT keeps each layer's scale in memory only, where `set_scale` and schedules change it."""
-    for pair in adapter.pairs if adapter.config else ():
+    """Yield each module whose live scale differs from the one in the saved config, with its live scale.
+
+    PEFT keeps each layer's scale in memory only, where `set_scale` and schedules change it.
+    """
+    if not adapter.config:
+        return
+
+    for pair in adapter.pairs:
         live = getattr(layers.get(pair.module), "scaling", {}).get(name)
         if isinstance(live, int | float) and not math.isclose(live, adapter.lora.scale(pair.module), rel_tol=1e-3):
             yield pair.module, float(live)
@@ -197,7 +233,8 @@ def _other_scales(adapter: Adapter, name: str, layers: Mapping[str, Any]) -> Ite
 
 def _library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in ("servable-lora", *(name for name in _LIBRARIES if name in sys.modules)):
+    imported = [name for name in _LIBRARIES if name in sys.modules]
+    for name in ("servable-lora", *imported):
         with contextlib.suppress(metadata.PackageNotFoundError):  # it is run from a source folder
             versions[name] = metadata.version(name)
     return versions

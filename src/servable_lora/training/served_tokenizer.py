@@ -1,4 +1,4 @@
-"""Changing the server's tokenizer, where no chat template alone gives the ids that training used.
+"""Change the server's tokenizer, where no chat template alone gives the ids that training used.
 
 LLaMA-Factory and ms-swift tokenize each message on its own, and a server tokenizes the whole prompt. Where a token
 would span two pieces, the same text then gives other ids. So the template puts a mark after each piece, and the
@@ -20,22 +20,23 @@ MARK = "\ufdd0"
 
 
 def marked_text(tokenizer: Any, encode: Callable[[], Sequence[int]]) -> str:
-    """The text of the ids that `encode` gives, with `MARK` after each piece that it has tokenized."""
+    """Return the text of the ids that `encode` gives, with `MARK` after each piece that it has tokenized."""
     pieces: dict[tuple[int, ...], str] = {}
-    stock = tokenizer._encode_plus  # both `encode` and a call of the tokenizer come here
+    encode_plus = tokenizer._encode_plus  # both `encode` and a call of the tokenizer come here
 
-    def noting(text: Any, *args: Any, **options: Any) -> Any:
-        encoded = stock(text, *args, **options)
+    def encode_and_record(text: object, *args: Any, **options: Any) -> Any:
+        encoded = encode_plus(text, *args, **options)
         if isinstance(text, str) and isinstance(encoded["input_ids"], list) and encoded["input_ids"]:
             pieces[tuple(encoded["input_ids"])] = text
         return encoded
 
-    with replaced(tokenizer, "_encode_plus", noting):
+    with replaced(tokenizer, "_encode_plus", encode_and_record):
         ids = tuple(encode())
 
-    text, longest_first = "", sorted(pieces, key=len, reverse=True)
+    text = ""
+    longest_first = sorted(pieces, key=len, reverse=True)
     while ids:
-        piece = next((each for each in longest_first if ids[: len(each)] == each), None)
+        piece = _piece_at(ids, 0, longest_first)
         if piece is None:  # a token that the framework has added by its id, or a piece that it has cut
             piece = _until_next_piece(ids, longest_first)
             text += tokenizer.decode(piece)
@@ -45,34 +46,56 @@ def marked_text(tokenizer: Any, encode: Callable[[], Sequence[int]]) -> str:
     return text
 
 
+def _piece_at(ids: tuple[int, ...], start: int, pieces: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """Return the first of `pieces` that occurs in `ids` at `start`, or None if none does."""
+    for piece in pieces:
+        if ids[start : start + len(piece)] == piece:
+            return piece
+    return None
+
+
 def _until_next_piece(ids: tuple[int, ...], pieces: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    starts = (at for at in range(1, len(ids)) if any(ids[at : at + len(piece)] == piece for piece in pieces))
-    return ids[: next(starts, len(ids))]
+    for start in range(1, len(ids)):
+        if _piece_at(ids, start, pieces) is not None:
+            return ids[:start]
+    return ids
 
 
 def splitting_at_marks(files: Files) -> Files | None:
-    """A tokenizer's saved files, changed so that it splits at each mark. None if it has no tokenizer.json."""
+    """Return a tokenizer's saved files, changed so that it splits at each mark, or None without a tokenizer.json."""
     if "tokenizer.json" not in files:
         return None
+
     steps = [{"type": "Split", "pattern": {"String": MARK}, "behavior": "Removed", "invert": False}]
-    own = json.loads(files["tokenizer.json"])["pre_tokenizer"]
-    if own:
-        if own.get("prepend_scheme") == "first":  # SentencePiece put a space before each piece
-            own["prepend_scheme"] = "always"
-        steps.append(own)
+    pre_tokenizer = json.loads(files["tokenizer.json"])["pre_tokenizer"]
+    if pre_tokenizer:
+        if pre_tokenizer.get("prepend_scheme") == "first":  # SentencePiece put a space before each piece
+            pre_tokenizer["prepend_scheme"] = "always"
+        steps.append(pre_tokenizer)
     return _with_steps(files, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
 
 
 def wrapping_each_text(files: Files, before: Sequence[int], after: Sequence[int]) -> Files | None:
-    """A tokenizer's saved files, changed so that its special tokens around a text are these ids."""
+    """Return a tokenizer's saved files, changed so that it adds these ids as the special tokens around a text.
+
+    Return None without a tokenizer.json.
+    """
     if "tokenizer.json" not in files:
         return None
+
     parts = {"before": before, "after": after}
-    special = {name: {"id": name, "ids": list(ids), "tokens": [name] * len(ids)} for name, ids in parts.items()}
-    first, last = ({"SpecialToken": {"id": name, "type_id": 0}} for name in parts)
-    one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    step = {"single": [first, one, last], "pair": [first, one, other, last], "special_tokens": special}
-    return _with_steps(files, post_processor={"type": "TemplateProcessing", **step})
+    special_tokens = {name: {"id": name, "ids": list(ids), "tokens": [name] * len(ids)} for name, ids in parts.items()}
+    opening = {"SpecialToken": {"id": "before", "type_id": 0}}
+    closing = {"SpecialToken": {"id": "after", "type_id": 0}}
+    first_text = {"Sequence": {"id": "A", "type_id": 0}}
+    second_text = {"Sequence": {"id": "B", "type_id": 0}}
+    post_processor = {
+        "type": "TemplateProcessing",
+        "single": [opening, first_text, closing],
+        "pair": [opening, first_text, second_text, closing],
+        "special_tokens": special_tokens,
+    }
+    return _with_steps(files, post_processor=post_processor)
 
 
 def _with_steps(files: Files, **steps: object) -> Files:

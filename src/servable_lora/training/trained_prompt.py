@@ -1,4 +1,4 @@
-"""Recording the prompt that was trained, and making the files with which vLLM renders the same one.
+"""Record the prompt that was trained, and make the files with which vLLM renders the same one.
 
 vLLM takes the tokenizer, the chat template and the stop tokens from the base, and ignores those in an adapter's folder.
 """
@@ -57,35 +57,42 @@ class Renderer:
     """TRL may train with a variant of the template that it saves."""
     variables: dict[str, Any]
     own: OwnTemplate | None = None
-    """The framework's, which takes the place of the tokenizer's."""
+    """The framework's own template, which takes the place of the tokenizer's."""
     data_has_tools: bool = False
     dataset: object = None
     prompts: PromptKind = "chat"
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Renderer | None":
-        holder = trainer.processing_class if trainer.processing_class is not None else trainer.data_collator
-        if (found := cls.of_tokenizer(holder)) is None:
+        holder = trainer.processing_class
+        if holder is None:
+            holder = trainer.data_collator
+        renderer = cls.of_tokenizer(holder)
+        if renderer is None:
             return None
-        own: OwnTemplate | None = None
-        if hasattr(template := getattr(trainer.data_collator, "template", None), "encode_oneturn"):
-            own = LlamaFactoryTemplate(template, found.tokenizer)
-        elif hasattr(template := getattr(trainer, "template", None), "template_meta"):
-            own = SwiftTemplate(template)
+
+        own = _own_template(trainer, renderer.tokenizer)
         variables = getattr(trainer.args, "chat_template_kwargs", None) or {}
-        data = getattr(trainer, "train_dataset", None)
-        columns = getattr(getattr(data, "dataset", data), "column_names", None) or ()  # ms-swift wraps its rows
-        template = _template_of(trainer) or found.template
+        dataset = getattr(trainer, "train_dataset", None)
+        rows = getattr(dataset, "dataset", dataset)  # ms-swift wraps its rows
+        columns = getattr(rows, "column_names", None) or ()
         return replace(
-            found, template=template, variables=variables, own=own, data_has_tools="tools" in columns, dataset=data
+            renderer,
+            template=_template_of(trainer) or renderer.template,
+            variables=variables,
+            own=own,
+            data_has_tools="tools" in columns,
+            dataset=dataset,
         )
 
     @classmethod
     def of_tokenizer(cls, holder: object) -> "Renderer | None":
-        """Or of a processor that has one."""
+        """Return the renderer of a tokenizer, or of a processor that has one. Return None for anything else."""
         tokenizer = getattr(holder, "tokenizer", holder)
-        saved = _template_of(holder) or _template_of(tokenizer)
-        return cls(tokenizer, saved, saved, {}) if hasattr(tokenizer, "get_vocab") else None
+        template = _template_of(holder) or _template_of(tokenizer)
+        if not hasattr(tokenizer, "get_vocab"):
+            return None
+        return cls(tokenizer, saved_template=template, template=template, variables={})
 
     def prompt(self, chat: Chat) -> TokenIds:
         if self.own is None:
@@ -95,17 +102,24 @@ class Renderer:
         return None
 
     def stop_token_id(self) -> int | None:
-        """The first special token after an answer, or else the EOS that trainers append."""
+        """Return the first special token after an answer, or else the EOS that trainers append."""
         ids = self.prompt(_ANSWERED)
         ending = self.tokenizer.decode(ids or []).partition(ANSWER["content"])[2]
-        special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        after = self.tokenizer.encode(ending, add_special_tokens=False)
-        return next((int(id_) for id_ in after if id_ in special), self.tokenizer.eos_token_id)
+        special_ids = {token_id for token_id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        ending_ids = self.tokenizer.encode(ending, add_special_tokens=False)
+        eos_id: int | None = self.tokenizer.eos_token_id
+
+        for token_id in ending_ids:
+            if token_id in special_ids:
+                return int(token_id)
+        return eos_id
 
     def kinds_in_data(self, wanted: Collection[str]) -> data_turns.InData:
         def text_of(chat: Chat) -> str | None:
             ids = self.prompt(chat)
-            return None if ids is None else str(self.tokenizer.decode(ids))
+            if ids is None:
+                return None
+            return str(self.tokenizer.decode(ids))
 
         kinds: data_turns.InData = dict.fromkeys(CONVERSATIONS)
         with log_failure("search the training data"):
@@ -115,13 +129,25 @@ class Renderer:
         return kinds
 
 
+def _own_template(trainer: Trainer, tokenizer: Tokenizer) -> OwnTemplate | None:
+    """Return LLaMA-Factory's or ms-swift's template, or None if the trainer has neither."""
+    template = getattr(trainer.data_collator, "template", None)
+    if hasattr(template, "encode_oneturn"):
+        return LlamaFactoryTemplate(template, tokenizer)
+
+    template = getattr(trainer, "template", None)
+    if hasattr(template, "template_meta"):
+        return SwiftTemplate(template)
+    return None
+
+
 class _Setup(NamedTuple):
     """A tokenizer and a chat template with which a server could be started."""
 
     tokenizer: Tokenizer
     template: str | None
     tokenizer_files: Mapping[str, bytes] = {}
-    """Empty for the base model's tokenizer."""
+    """The tokenizer's saved files. This is empty for the base model's tokenizer."""
     has_new_template: bool = False
     needs_own_tokenizer: bool = False
 
@@ -140,20 +166,24 @@ def record(
     skips_eos: bool = False,
     embeds_as_chat: bool = False,
 ) -> tuple[Prompt, dict[str, bytes]]:
-    """The record, and the files that its flags need, by their path in an adapter's folder.
+    """Return the prompt's record, and the files that its flags need, by their path in an adapter's folder.
 
     `skips_eos` is for a model that scores the token before a final EOS.
     `embeds_as_chat` is for an embedding model that puts each text into the chat template.
     """
     _endless.clear()
-    tokenizer, chats, stop = renderer.tokenizer, with_own(own), renderer.stop_token_id()
+    tokenizer = renderer.tokenizer
+    chats = with_own(own)
+    stop = renderer.stop_token_id()
     trained = {name: renderer.prompt(chat) for name, chat in chats.items()}
     in_data = renderer.kinds_in_data(PLAIN)
 
     def misses(setup: _Setup) -> set[str]:
+        """Return the names of the chats that the setup renders differently from training."""
         return {name for name, ids in trained.items() if ids and ids != setup.render(chats[name])}
 
     missed_by_saved = misses(_Setup(tokenizer, renderer.saved_template))
+    ids_of_own_chats = list(trained.values())[len(CONVERSATIONS) :]
     prompt = Prompt(
         source=renderer.own.source if renderer.own else "tokenizer",
         template_name=renderer.own.name if renderer.own else None,
@@ -163,12 +193,12 @@ def record(
         stop_token=None if stop is None else tokenizer.convert_ids_to_tokens(stop),
         stop_token_id=stop,
         token_ids=tuple(trained[name] for name in CONVERSATIONS),
-        chats_sha256=tuple(ids_digest(ids) if ids else None for ids in list(trained.values())[len(CONVERSATIONS) :]),
+        chats_sha256=tuple(ids_digest(ids) if ids else None for ids in ids_of_own_chats),
         saved_template_agrees=not missed_by_saved,
         data_has_tools=renderer.data_has_tools,
         in_data=in_data,
         has_unknown_prompts=renderer.prompts == "unknown",
-        date=str(datetime.date.today()) if "strftime_now" in (renderer.template or "") else None,
+        date=_date_in(renderer.template),
     )
     if base_folder is None or renderer.template in _endless:
         return prompt, {}
@@ -176,29 +206,43 @@ def record(
     setup = _usual_setup(tokenizer, base_folder)
     missed = misses(setup)
     base_template_agrees = missed.isdisjoint(PLAIN)
-    if in_data[PLAIN[0]] and (unknown := [name for name in CONVERSATIONS if name in missed and in_data[name] is None]):
-        in_data = renderer.kinds_in_data(unknown)
+    if in_data[PLAIN[0]]:
+        unknown = [name for name in CONVERSATIONS if name in missed and in_data[name] is None]
+        if unknown:
+            in_data = renderer.kinds_in_data(unknown)
+
     # A framework's template can only be imitated, so the base model's is kept if it renders all that the data has.
-    needed = {name for name in chats if name in PLAIN or in_data.get(name) is not False or renderer.own is None}
+    needed = set(chats)
+    if renderer.own is not None:
+        needed = {name for name in chats if name in PLAIN or in_data.get(name) is not False}
 
     def shortfall(missed: set[str]) -> tuple[int, int]:
         return len(missed.intersection(PLAIN)), len(missed & needed)
 
-    for candidate in _other_setups(renderer, setup, base_folder) if missed & needed else ():
-        found = misses(candidate)
-        if found.isdisjoint(PLAIN) and shortfall(found) < shortfall(missed):
-            setup, missed, base_template_agrees = candidate, found, False
-        if not missed & needed:
-            break
-    if skips_eos and setup.template and (setup.render(_ANSWERED) or ())[-1:] == (tokenizer.eos_token_id,):
-        setup = setup.with_template(without_final(setup.template, tokenizer.eos_token))
+    if missed & needed:
+        for candidate in _other_setups(renderer, setup, base_folder):
+            missed_by_candidate = misses(candidate)
+            if missed_by_candidate.isdisjoint(PLAIN) and shortfall(missed_by_candidate) < shortfall(missed):
+                setup = candidate
+                missed = missed_by_candidate
+                base_template_agrees = False
+            if not missed & needed:
+                break
+
+    if skips_eos and setup.template:
+        answered = setup.render(_ANSWERED)
+        if answered and answered[-1] == tokenizer.eos_token_id:
+            setup = setup.with_template(without_final(setup.template, tokenizer.eos_token))
 
     text_ids = None
-    if embeds_as_chat and (wrapping := _wrapping_each_text(setup, base_folder)):
-        setup, text_ids = wrapping, tuple(wrapping.tokenizer.encode(QUESTION["content"]))
+    if embeds_as_chat:
+        wrapping = _wrapping_each_text(setup, base_folder)
+        if wrapping:
+            setup = wrapping
+            text_ids = tuple(wrapping.tokenizer.encode(QUESTION["content"]))
 
     flags, files = _serving_files(setup, base_folder, stop)
-    return msgspec.structs.replace(
+    prompt = msgspec.structs.replace(
         prompt,
         saved_template_agrees=missed_by_saved <= missed.difference(PLAIN),
         base_template_agrees=base_template_agrees,
@@ -207,11 +251,22 @@ def record(
         in_data=in_data,
         text_ids=text_ids,
         needs_own_tokenizer=setup.needs_own_tokenizer,
-    ), files
+    )
+    return prompt, files
+
+
+def _date_in(template: str | None) -> str | None:
+    """Return today's date if the template may write it into a prompt."""
+    if template and "strftime_now" in template:
+        return str(datetime.date.today())
+    return None
 
 
 def _usual_setup(tokenizer: Tokenizer, base_folder: Path) -> _Setup:
-    """The base model's, unless its tokenizer has other tokens than training's, or cannot be shown to have the same."""
+    """Return the base model's tokenizer and chat template.
+
+    Return training's instead if the base model's tokenizer has other tokens, or cannot be shown to have the same.
+    """
     served = _load_tokenizer(base_folder)
     if served is None or served.get_vocab() != tokenizer.get_vocab():
         return _Setup(tokenizer, _template_of(tokenizer), _tokenizer_files(tokenizer))
@@ -220,13 +275,17 @@ def _usual_setup(tokenizer: Tokenizer, base_folder: Path) -> _Setup:
 
 
 def _other_setups(renderer: Renderer, usual: _Setup, base_folder: Path) -> Iterator[_Setup]:
-    """Those that may render as training did, the simplest first. Each is tried before it is offered."""
-    tokenizer, own = renderer.tokenizer, renderer.own
+    """Yield the setups that may render as training did, the simplest first. The caller tries each before using it."""
+    tokenizer = renderer.tokenizer
+    own = renderer.own
     templates = []
     if renderer.template:
         # The server's tokenizer has the base model's special tokens, and a request passes no variables.
         values = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token, **renderer.variables}
-        settings = "".join(f"{{% set {k} = {json.dumps(v)} %}}" for k, v in values.items() if v is not None)
+        settings = ""
+        for name, value in values.items():
+            if value is not None:
+                settings += f"{{% set {name} = {json.dumps(value)} %}}"
         templates = [renderer.template, settings + renderer.template]
     yield from map(usual.with_template, templates)
 
@@ -240,35 +299,55 @@ def _other_setups(renderer: Renderer, usual: _Setup, base_folder: Path) -> Itera
         with own_random_state():
             return served_tokenizer.marked_text(tokenizer, lambda: own.encode(chat))
 
-    if whole := derive_template(lambda chat: marked(chat).replace(served_tokenizer.MARK, "")):
+    whole = derive_template(lambda chat: marked(chat).replace(served_tokenizer.MARK, ""))
+    if whole:
         yield usual.with_template(whole)
-    splitting = _as_served(served_tokenizer.splitting_at_marks(_tokenizer_files(tokenizer)), base_folder)
-    if splitting and (in_pieces := derive_template(marked)):
-        yield splitting.with_template(in_pieces)
+
+    splitting_files = served_tokenizer.splitting_at_marks(_tokenizer_files(tokenizer))
+    splitting = _as_served(splitting_files, base_folder)
+    if splitting:
+        in_pieces = derive_template(marked)
+        if in_pieces:
+            yield splitting.with_template(in_pieces)
 
 
 def _wrapping_each_text(setup: _Setup, base_folder: Path) -> _Setup | None:
-    """With a tokenizer that gives a plain text the ids that it has as a user's message. None if none does."""
+    """Return a setup whose tokenizer gives a plain text the ids that it has as a user's message.
+
+    Return None if no such tokenizer can be made.
+    """
 
     def as_message(text: str) -> TokenIds:
         return setup.render({"messages": [{"role": "user", "content": text}], "add_generation_prompt": False})
 
-    text, other = QUESTION["content"], "0 degrees, in a café."
-    whole, inner = as_message(text) or (), tuple(setup.tokenizer.encode(text, add_special_tokens=False))
-    start = next((at for at in range(len(whole)) if whole[at : at + len(inner)] == inner), None)
+    text = QUESTION["content"]
+    message_ids = as_message(text) or ()
+    text_ids = tuple(setup.tokenizer.encode(text, add_special_tokens=False))
+    start = _find_ids(text_ids, message_ids)
     if start is None:
         return None
-    before, after = whole[:start], whole[start + len(inner) :]
-    found = _as_served(
-        served_tokenizer.wrapping_each_text(_tokenizer_files(setup.tokenizer), before, after), base_folder
-    )
-    if found is None or tuple(found.tokenizer.encode(other)) != as_message(other):
+
+    before = message_ids[:start]
+    after = message_ids[start + len(text_ids) :]
+    files = served_tokenizer.wrapping_each_text(_tokenizer_files(setup.tokenizer), before, after)
+    wrapping = _as_served(files, base_folder)
+
+    other_text = "0 degrees, in a café."
+    if wrapping is None or tuple(wrapping.tokenizer.encode(other_text)) != as_message(other_text):
         return None
-    return found._replace(template=setup.template, has_new_template=True)
+    return wrapping._replace(template=setup.template, has_new_template=True)
+
+
+def _find_ids(part: tuple[int, ...], whole: tuple[int, ...]) -> int | None:
+    """Return the index at which `part` first occurs in `whole`, or None if it does not occur."""
+    for start in range(len(whole)):
+        if whole[start : start + len(part)] == part:
+            return start
+    return None
 
 
 def _as_served(files: Mapping[str, bytes] | None, base_folder: Path) -> _Setup | None:
-    """Load a tokenizer's files as a server would. The model's config, which it also has, can choose the class."""
+    """Load a tokenizer's files as a server would: with the model's config, which can choose the tokenizer's class."""
     if files is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
@@ -276,7 +355,10 @@ def _as_served(files: Mapping[str, bytes] | None, base_folder: Path) -> _Setup |
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         tokenizer = _load_tokenizer(Path(folder))
-    return None if tokenizer is None else _Setup(tokenizer, None, files, needs_own_tokenizer=True)
+
+    if tokenizer is None:
+        return None
+    return _Setup(tokenizer, None, files, needs_own_tokenizer=True)
 
 
 def _serving_files(
@@ -289,7 +371,9 @@ def _serving_files(
     if setup.template and setup.has_new_template:
         flags.append("--chat-template")
         files[FLAG_PATHS["--chat-template"]] = setup.template.encode()
-    if generation := _generation_config(base_folder, setup.tokenizer.eos_token_id, stop):
+
+    generation = _generation_config(base_folder, setup.tokenizer.eos_token_id, stop)
+    if generation:
         flags.append("--generation-config")
         files[f"{SERVING_FOLDER}/generation_config.json"] = json.dumps(generation, indent=2).encode()
     return tuple(flags), files
@@ -297,12 +381,13 @@ def _serving_files(
 
 def _template_of(holder: object) -> str | None:
     template = getattr(holder, "chat_template", None)
-    template = template.get("default") if isinstance(template, dict) else template
+    if isinstance(template, dict):
+        template = template.get("default")
     return template if isinstance(template, str) else None
 
 
 def _render(tokenizer: Tokenizer, template: str | None, chat: Chat, variables: Mapping[str, Any]) -> TokenIds:
-    """As vLLM's chat route and TRL both do it: the template's text, with no special tokens added."""
+    """Return the ids of the template's text with no special tokens added, as vLLM's chat route and TRL both do."""
     if template is None or template in _endless:
         return None
     wants_answer = chat.get("add_generation_prompt", chat["messages"][-1]["role"] != "assistant")
@@ -322,17 +407,15 @@ def _render(tokenizer: Tokenizer, template: str | None, chat: Chat, variables: M
 
 
 def _generation_config(base_folder: Path, eos: int | None, stop: int | None) -> dict[str, Any] | None:
-    """The base model's, with `stop` among its stop tokens. None if vLLM stops there anyway.
+    """Return the base model's generation config with `stop` among its stop tokens, or None if vLLM stops there anyway.
 
     vLLM stops at the tokenizer's EOS and at this file's `eos_token_id`. `--override-generation-config` does not
     reach that field (vllm/config/model.py, 0.32 and 0.35), so the flag has to name a folder.
     """
     ids = stop_ids(base_folder)
-    return (
-        None
-        if stop in (None, eos, *ids)
-        else {**read_optional(base_folder / "generation_config.json"), "eos_token_id": [*ids, stop]}
-    )
+    if stop in (None, eos, *ids):
+        return None
+    return {**read_optional(base_folder / "generation_config.json"), "eos_token_id": [*ids, stop]}
 
 
 def _load_tokenizer(folder: Path) -> Tokenizer | None:

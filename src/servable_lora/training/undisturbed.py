@@ -1,4 +1,4 @@
-"""Running the user's code, such as a chat template or a forward pass, without a trace in training."""
+"""Run the user's code, such as a chat template or a forward pass, without any effect on training."""
 
 import contextlib
 import random
@@ -15,26 +15,41 @@ TEMPLATE_SECONDS = 2.0
 
 
 class TemplateTimeout(BaseException):
-    """Not an `Exception`, so that no handler on the way takes it for the template's own error."""
+    """Raised when a chat template runs for too long.
+
+    It is not an `Exception`, so that no handler on the way mistakes it for the template's own error.
+    """
 
 
 @contextlib.contextmanager
 def own_random_state(device: torch.device | None = None) -> Iterator[None]:
-    """What runs inside draws the same numbers each time, and leaves training's generators as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """Seed Python's `random` for the block, and restore training's generators (Python, NumPy and torch) afterwards.
+
+    Code inside the block draws the same numbers from `random` each time.
+    """
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    cuda_devices = []
+    if device and device.type == "cuda":
+        cuda_devices.append(device)
+
     try:
-        with torch.random.fork_rng([device] if device and device.type == "cuda" else []):
+        with torch.random.fork_rng(cuda_devices):
             random.seed(0)
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager
 def template_time_limit() -> Iterator[None]:
-    """Interrupt a Jinja template that loops. A thread could not be stopped, and would slow training for ever."""
-    deadline, earlier = time.thread_time() + TEMPLATE_SECONDS, sys.gettrace()
+    """Interrupt a Jinja template that runs for too long.
+
+    This uses a trace function. A thread could not be stopped, and would slow training for ever.
+    """
+    deadline = time.thread_time() + TEMPLATE_SECONDS
+    previous_trace = sys.gettrace()
 
     def trace(frame: FrameType, _event: str, _argument: object) -> Any:
         if frame.f_code.co_filename != "<template>":
@@ -47,4 +62,4 @@ def template_time_limit() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.settrace(earlier)
+        sys.settrace(previous_trace)

@@ -1,4 +1,7 @@
-"""The parts of transformers' and PEFT's objects that the callback uses. Tests on the real libraries hold us to them."""
+"""The parts of transformers' and PEFT's objects that the callback uses.
+
+Tests on the real libraries check that these protocols match them.
+"""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -9,7 +12,7 @@ StateDict = dict[str, torch.Tensor]
 
 
 class Arguments(Protocol):
-    """`transformers.TrainingArguments`"""
+    """The parts of `transformers.TrainingArguments` that the callback uses."""
 
     output_dir: str
     device: torch.device
@@ -33,7 +36,7 @@ class Arguments(Protocol):
 
 
 class State(Protocol):
-    """`transformers.TrainerState`"""
+    """The parts of `transformers.TrainerState` that the callback uses."""
 
     global_step: int
     max_steps: int
@@ -59,7 +62,7 @@ class LoraModel(Protocol):
 
 
 class Trainer(Protocol):
-    """`transformers.Trainer`"""
+    """The parts of `transformers.Trainer` that the callback uses."""
 
     args: Arguments
     state: State
