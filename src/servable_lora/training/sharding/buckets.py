@@ -1,7 +1,7 @@
 """All-gathering many small shards in a few large messages."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,26 +18,32 @@ class _Piece(NamedTuple):
 
 
 def all_gather(
-    shards: Sequence[torch.Tensor], failures: Failures, *, group: Any, device: torch.device, keep: bool
+    shards: Sequence[torch.Tensor], failures: Failures, *, group: dist.ProcessGroup, device: torch.device, keep: bool
 ) -> list[torch.Tensor] | None:
-    """Join each flat shard with its peers, in rank order, in host memory. A shard has one size on all ranks.
+    """Join each flat shard with its peers, in rank order, in host memory. A shard has the same size on all ranks.
 
-    The shards travel as bytes, so they may differ in dtype, and in buckets, so the device needs at most
-    `BUCKET_BYTES` more. Every rank must call this within `together`. Those that do not `keep` the result get None.
+    The shards are sent as bytes, so they may differ in dtype. They are sent in buckets, so the device needs at most
+    `BUCKET_BYTES` of extra memory. Every rank must call this within `together`. A rank that does not `keep` the result
+    gets None.
     """
-    world = dist.get_world_size(group)
+    world_size = dist.get_world_size(group)
     sources = [shard.detach().view(torch.uint8) for shard in shards]
+    sizes = [len(source) for source in sources]
+
     # A bucket holds what is sent, what is received, the backend's own copy of that, and a little to spare.
-    capacity = min(max(BUCKET_BYTES // (2 * world + 2), 1), sum(map(len, sources)))
+    max_capacity = max(BUCKET_BYTES // (2 * world_size + 2), 1)
+    capacity = min(max_capacity, sum(sizes))
     sent = torch.empty(capacity, dtype=torch.uint8, device=device)
-    received = torch.empty(world * capacity, dtype=torch.uint8, device=device)
-    results = [torch.empty(world, len(s), dtype=torch.uint8, device="cpu") for s in sources] if keep else None
-    buckets = list(_buckets([len(source) for source in sources], capacity))
+    received = torch.empty(world_size * capacity, dtype=torch.uint8, device=device)
+    results = None
+    if keep:
+        results = [torch.empty(world_size, size, dtype=torch.uint8, device="cpu") for size in sizes]
+    buckets = list(_buckets(sizes, capacity))
     failures.agree()
 
     for pieces in buckets:
         size = pieces[-1].in_bucket.stop
-        rows = received[: world * size].view(world, size)
+        rows = received[: world_size * size].view(world_size, size)
         with failures:
             for piece in pieces:
                 sent[piece.in_bucket] = sources[piece.shard][piece.in_shard]
@@ -47,12 +53,14 @@ def all_gather(
                 rows = rows.cpu()
                 for piece in pieces:
                     results[piece.shard][:, piece.in_shard] = rows[:, piece.in_bucket]
+
     if results is None:
         return None
     return [result.view(-1).view(shard.dtype) for result, shard in zip(results, shards, strict=True)]
 
 
 def _buckets(sizes: Sequence[int], capacity: int) -> Iterator[list[_Piece]]:
+    """Yield the pieces of each bucket in turn. A shard that does not fit continues in the next bucket."""
     pieces: list[_Piece] = []
     used = 0
     for index, size in enumerate(sizes):
@@ -60,9 +68,11 @@ def _buckets(sizes: Sequence[int], capacity: int) -> Iterator[list[_Piece]]:
         while done < size:
             length = min(size - done, capacity - used)
             pieces.append(_Piece(index, slice(done, done + length), slice(used, used + length)))
-            done, used = done + length, used + length
+            done += length
+            used += length
             if used == capacity:
                 yield pieces
-                pieces, used = [], 0
+                pieces = []
+                used = 0
     if pieces:
         yield pieces

@@ -15,73 +15,88 @@ from servable_lora.training.upstream import LoraModel, StateDict, Trainer
 
 
 def gather_for(wrapped: torch.nn.Module, model: LoraModel, device: torch.device) -> Gather | None:
-    """None until the trainer has sharded the model, which it does as training begins."""
-    root = next((module for module in wrapped.modules() if isinstance(module, FullyShardedDataParallel)), None)
-    if root is not None:
-        return Fsdp1(root, device)
-    is_sharded = any(isinstance(parameter, DTensor) for _, parameter in model.named_parameters())
-    return Fsdp2(wrapped, model, device) if is_sharded else None
+    """Return the model's `Gather`, or None if it is not sharded yet. The trainer shards it as training begins."""
+    for module in wrapped.modules():
+        if isinstance(module, FullyShardedDataParallel):
+            return Fsdp1(module, device)
+    if any(isinstance(parameter, DTensor) for _, parameter in model.named_parameters()):
+        return Fsdp2(wrapped, model, device)
+    return None
 
 
 class _Fsdp(ABC):
-    """The `Gather` of a model under FSDP. A copy is current while this rank's shards are as they were."""
+    """The `Gather` of a model under FSDP. A gathered copy is current until this rank's shards change."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self._copy: StateDict | None = None
-        self._shards_then: StateDict = {}
+        self._shards_at_copy: StateDict = {}
 
     def stock_gathers(self, trainer: Trainer) -> list[tuple[object, str]]:
         state_dict_type = str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
-        return [(trainer.accelerator, "get_state_dict")] if "FULL_STATE_DICT" in state_dict_type else []
+        if "FULL_STATE_DICT" in state_dict_type:
+            return [(trainer.accelerator, "get_state_dict")]
+        return []
 
     def gather(self, names: Container[str], failures: Failures, *, keep: bool) -> StateDict:
         self.release()
         copy: StateDict = {}
         for name, tensor in self._wholes(names, failures):
             with failures:
-                copy |= {name: tensor.detach().to("cpu", copy=True)} if keep else {}
+                if keep:
+                    copy[name] = tensor.detach().to("cpu", copy=True)
+
         if keep:
             self._copy = copy
-            self._shards_then = {name: shard.detach().to("cpu", copy=True) for name, shard in self._shards(names)}
+            self._shards_at_copy = {name: shard.detach().to("cpu", copy=True) for name, shard in self._shards(names)}
         return copy
 
     def whole(self, names: Container[str]) -> StateDict | None:
-        then, now = self._shards_then, dict(self._shards(names))
-        current = now.keys() == then.keys() and all(same_bits(now[name], then[name]) for name in now)
-        return self._copy if current else None
+        shards = dict(self._shards(names))
+        if shards.keys() != self._shards_at_copy.keys():
+            return None
+        is_current = all(same_bits(shard, self._shards_at_copy[name]) for name, shard in shards.items())
+        return self._copy if is_current else None
 
     def release(self) -> None:
-        self._copy, self._shards_then = None, {}
+        self._copy = None
+        self._shards_at_copy = {}
 
     @abstractmethod
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]: ...
 
     @abstractmethod
     def _wholes(self, names: Container[str], failures: Failures) -> Iterator[tuple[str, torch.Tensor]]:
-        """Assemble each tensor in turn, with the other ranks."""
+        """Yield each whole tensor in turn, assembling it together with the other ranks."""
 
     @abstractmethod
     def _shards(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """What this rank holds of the tensors."""
+        """Yield this rank's shards of the tensors."""
 
 
 class Fsdp1(_Fsdp):
-    """The parameters of each wrapped unit are flattened into one. `model` is the outermost wrapper."""
+    """FSDP1 flattens the parameters of each wrapped unit into one. `model` is the outermost wrapper."""
 
     def holds(self, model: object) -> bool:
         return any(module is model for module in self._model.modules())
 
     def whole(self, names: Container[str]) -> StateDict | None:
-        """Within `summon_full_params`, the model's own parameters are whole."""
-        if self.is_summoned(names):
-            tensors = (entry for modules in self._units(names).values() for entry in _own_tensors(modules))
-            return {name: tensor.detach() for name, tensor in tensors if name in names}
-        return super().whole(names)
+        """Return the model's own tensors within `summon_full_params`, where they are whole, and otherwise the copy."""
+        if not self.is_summoned(names):
+            return super().whole(names)
+
+        state = {}
+        for modules in self._units(names).values():
+            for name, tensor in _own_tensors(modules):
+                if name in names:
+                    state[name] = tensor.detach()
+        return state
 
     def is_summoned(self, names: Container[str]) -> bool:
-        states = {getattr(getattr(unit, "training_state", None), "name", None) for unit in self._units(names)}
-        return states == {"SUMMON_FULL_PARAMS"}
+        """Whether every unit that holds one of these tensors is within `summon_full_params`."""
+        states = [getattr(unit, "training_state", None) for unit in self._units(names)]
+        return {getattr(state, "name", None) for state in states} == {"SUMMON_FULL_PARAMS"}
 
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
         return {unit: unit.module for unit in FullyShardedDataParallel.fsdp_modules(self._model)}
@@ -91,15 +106,19 @@ class Fsdp1(_Fsdp):
         for unit, modules in self._units(names).items():
             failures.agree()
             with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False), failures:
-                yield from ((name, tensor) for name, tensor in _own_tensors(modules) if name in names)
+                for name, tensor in _own_tensors(modules):
+                    if name in names:
+                        yield name, tensor
 
     def _shards(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
         for modules in self._units(names).values():
-            yield from ((name, t) for name, t in _own_tensors(modules) if name in names or name.endswith("_flat_param"))
+            for name, tensor in _own_tensors(modules):
+                if name in names or name.endswith("_flat_param"):
+                    yield name, tensor
 
-    def _units(self, names: Container[str]) -> dict[Any, dict[str, Any]]:
-        """The units that hold a wanted tensor, each with the modules whose parameters it flattens."""
-        units: dict[Any, dict[str, Any]] = {}
+    def _units(self, names: Container[str]) -> dict[Any, dict[str, torch.nn.Module]]:
+        """Return the units that hold a wanted tensor, each with the modules whose parameters it flattens."""
+        units: dict[Any, dict[str, torch.nn.Module]] = {}
 
         def visit(module: torch.nn.Module, path: str, unit: object) -> None:
             if isinstance(module, FullyShardedDataParallel):
@@ -110,40 +129,56 @@ class Fsdp1(_Fsdp):
                 visit(child, f"{path}{name}.", unit)
 
         visit(self._model, "", None)
-        wanted = ("weight", "bias")  # a flattened module no longer lists its parameters, so go by its path
-        return {unit: own for unit, own in units.items() if any(p + leaf in names for p in own for leaf in wanted)}
+
+        wanted_units = {}
+        for unit, modules in units.items():
+            # A flattened module no longer lists its parameters, so go by its path.
+            if any(f"{path}weight" in names or f"{path}bias" in names for path in modules):
+                wanted_units[unit] = modules
+        return wanted_units
 
 
-def _own_tensors(modules: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def _own_tensors(modules: dict[str, torch.nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
     for path, module in modules.items():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             yield path + name, tensor
 
 
 class Fsdp2(_Fsdp):
-    """Each parameter is a `DTensor`, except in a unit that a forward pass has left gathered."""
+    """Under FSDP2, each parameter is a `DTensor`, except in a unit that a forward pass has left gathered."""
 
     def __init__(self, wrapped: torch.nn.Module, model: LoraModel, device: torch.device) -> None:
         super().__init__(model, device)
         self._wrapped = wrapped  # if the model is compiled, torch.compile's wrapper is the outermost unit
-        self._sharded: Mapping[str, Any] = {}
+        self._sharded: StateDict = {}
 
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
         return {module: module for module in self._wrapped.modules() if hasattr(type(module), "reshard")}
 
     def _wholes(self, names: Container[str], failures: Failures) -> Iterator[tuple[str, torch.Tensor]]:
         self._sharded = _among(self._model.state_dict(keep_vars=True).items(), names)
-        for name, tensor in ((name, tensor.detach()) for name, tensor in self._sharded.items()):
+        for name, sharded in self._sharded.items():
+            tensor = sharded.detach()
             on_device = tensor.to(self._device)  # it may be offloaded
             failures.agree()
-            yield name, on_device.full_tensor() if isinstance(on_device, DTensor) else tensor
+            if isinstance(on_device, DTensor):
+                yield name, on_device.full_tensor()
+            else:
+                yield name, tensor
 
     def _shards(self, names: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Not from `state_dict`, which frees the gathered units: this rank alone would then gather them again."""
-        for name, tensor in {**self._sharded, **_among(self._model.named_parameters(), names)}.items():
-            sharded = tensor if isinstance(tensor, DTensor) else self._sharded.get(name, tensor)
-            yield name, sharded.to_local() if isinstance(sharded, DTensor) else sharded
+        """Yield this rank's shards without calling `state_dict`.
+
+        That call frees the gathered units, and this rank alone would then gather them again.
+        """
+        tensors = self._sharded | _among(self._model.named_parameters(), names)
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, DTensor):
+                tensor = self._sharded.get(name, tensor)
+            if isinstance(tensor, DTensor):
+                tensor = tensor.to_local()
+            yield name, tensor
 
 
-def _among(entries: Iterable[tuple[str, Any]], names: Container[str]) -> dict[str, Any]:
+def _among(entries: Iterable[tuple[str, torch.Tensor]], names: Container[str]) -> StateDict:
     return {keys.without_wrappers(name): tensor for name, tensor in entries if name in names}

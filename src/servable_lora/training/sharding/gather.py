@@ -10,15 +10,15 @@ from servable_lora.training.upstream import LoraModel, StateDict, Trainer
 
 
 class Gather(Protocol):
-    """From a model whose parameters are split between ranks to whole tensors on the writing rank.
+    """Gives the writing rank whole tensors from a model whose parameters are split between ranks.
 
     Only `gather` communicates, and `whole` never returns a tensor that is empty or out of date.
     """
 
     def stock_gathers(self, trainer: Trainer) -> list[tuple[object, str]]:
-        """The methods, by owner and name, through which the trainer's `save_model` gathers the whole model.
+        """Return the methods, by owner and name, through which the trainer's `save_model` gathers the whole model.
 
-        There are none where it saves no model at all.
+        The list is empty if the trainer saves no model at all.
         """
 
     def gather(self, names: Container[str], failures: Failures, *, keep: bool) -> StateDict:
@@ -29,21 +29,27 @@ class Gather(Protocol):
         """
 
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
-        """For `forward_together`."""
+        """Return the `units` for `forward_together`: the modules at which the library may gather parameters."""
 
     def whole(self, names: Container[str]) -> StateDict | None:
-        """These entries as they are now, or None if this rank cannot know them all."""
+        """Return the current values of these entries, or None if this rank cannot know them all."""
 
     def release(self) -> None:
-        """Drop the copy."""
+        """Drop the copy that `gather` made."""
 
 
 def gather_for(trainer: Trainer, model: LoraModel, sharding: str) -> Gather | None:
-    """None if every rank has the whole model. Each library is imported only where it is in use."""
+    """Return the `Gather` for this kind of sharding, or None if every rank has the whole model.
+
+    Each library is imported only if it is in use.
+    """
     if sharding == "zero3":
         from servable_lora.training.sharding import zero3
 
-        return zero3.Zero3(model, trainer.args.device, trainer.deepspeed) if zero3.can_gather(trainer) else None
+        if not zero3.can_gather(trainer):
+            return None
+        return zero3.Zero3(model, trainer.args.device, trainer.deepspeed)
+
     if sharding.startswith("fsdp"):
         from servable_lora.training.sharding import fsdp
 
@@ -52,6 +58,10 @@ def gather_for(trainer: Trainer, model: LoraModel, sharding: str) -> Gather | No
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Unlike `torch.equal`, this is true of NaN: weights that have diverged are saved as they are, and then checked."""
-    a, b = (tensor.detach().cpu().reshape(-1) for tensor in (a, b))
+    """Whether two tensors have the same dtype and the same bytes.
+
+    Unlike in `torch.equal`, NaN equals NaN: weights that have diverged are saved as they are, and then checked.
+    """
+    a = a.detach().cpu().reshape(-1)
+    b = b.detach().cpu().reshape(-1)
     return a.dtype == b.dtype and torch.equal(a.view(torch.uint8), b.view(torch.uint8))

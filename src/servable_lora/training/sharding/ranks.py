@@ -1,4 +1,4 @@
-"""Agreement between ranks. Call these only where every rank of the stock trainer passes.
+"""Agreement between ranks. Call these functions only at points that every rank of the stock trainer reaches.
 
 A rank that fails alone must not skip a collective call that the others make. So the ranks agree that all is well before
 each collective call that we add, and again after it. If one has failed, they all raise `RankError`.
@@ -25,7 +25,7 @@ class RankError(Exception):
 
 
 def from_every_rank(value: T) -> list[T]:
-    """Every rank's `value`, in rank order, on every rank."""
+    """Return every rank's `value`, in rank order, on every rank."""
     if not (dist.is_available() and dist.is_initialized()):
         return [value]
     values = [value] * dist.get_world_size()
@@ -43,23 +43,26 @@ class Failures(contextlib.AbstractContextManager[None]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         if isinstance(error, RankError) or not isinstance(error, Exception):
             return False
-        self._error = self._error or f"{type(error).__name__}: {error}"  # the exception itself would hold memory
+        if self._error is None:
+            self._error = f"{type(error).__name__}: {error}"  # the exception itself would hold memory
         return True
 
     def agree(self) -> None:
+        """Raise `RankError` on every rank if any rank has failed. This is a collective call."""
         failed = torch.tensor([float(self._error is not None)], device=self._device)
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(failed)
         if failed.item():
-            raise RankError(
-                next(f"on rank {n}, {error}" for n, error in enumerate(from_every_rank(self._error)) if error)
-            )
+            errors = from_every_rank(self._error)
+            first_rank = next(rank for rank, error in enumerate(errors) if error)
+            raise RankError(f"on rank {first_rank}, {errors[first_rank]}")
 
 
 @contextlib.contextmanager
 def together(device: torch.device) -> Iterator[Failures]:
-    """For work that either succeeds on every rank, or raises `RankError` on every rank."""
-    with (failures := Failures(device)):
+    """Run a block so that it either succeeds on every rank, or raises `RankError` on every rank."""
+    failures = Failures(device)
+    with failures:
         yield failures
     failures.agree()
 
@@ -68,10 +71,11 @@ def together(device: torch.device) -> Iterator[Failures]:
 def forward_together(
     units: Callable[[], Mapping[torch.nn.Module, torch.nn.Module]], device: torch.device
 ) -> Iterator[None]:
-    """`together`, for forward passes in which the library gathers parameters as it enters each of the `units`.
+    """Act as `together` for forward passes in which the library gathers parameters as it enters each of the `units`.
 
-    A unit's value is the module that computes for it: itself, or under FSDP1 the one that it wraps. An exception is
-    carried around the library's own code, so that each unit is sharded again and left ready for the next step.
+    Each unit maps to the module that computes for it: the unit itself, or under FSDP1 the module that it wraps. An
+    exception is held back while the library's own code runs, so that each unit is sharded again and is ready for the
+    next step.
     """
     carried: list[Exception] = []
 
@@ -100,12 +104,14 @@ def forward_together(
 
 
 def patience(device: torch.device, *, in_every_group: bool) -> float:
-    """The seconds for which the other ranks wait in a collective call before they end the job.
+    """Return how many seconds the other ranks wait in a collective call before they end the job.
 
-    `ddp_timeout` is only for the default group. Those that FSDP's meshes and DeepSpeed create have their own.
+    `ddp_timeout` applies only to the default group. The groups that FSDP's meshes and DeepSpeed create have their own
+    timeouts.
     """
     try:
         groups = list(dist.distributed_c10d._world.pg_map) if in_every_group else [dist.group.WORLD]
-        return float(min(group._get_backend(device).options._timeout.total_seconds() for group in groups))  # type: ignore[union-attr]
+        timeouts = [group._get_backend(device).options._timeout for group in groups]  # type: ignore[union-attr]
+        return float(min(timeouts).total_seconds())
     except (AttributeError, RuntimeError, ValueError):
         return _DEFAULT_TIMEOUT

@@ -11,22 +11,28 @@ from collections import Counter
 import torch.distributed as dist
 
 SECONDS_FOR_THE_OTHERS = 60.0
-"""For how long rank 0 waits. The others wait longer for it, since it often has work of its own."""
-_EVERYONE, _NOT_EVERYONE = "everyone", "not everyone"
+"""How long rank 0 waits for the other ranks. They wait longer for rank 0, since it often has work of its own."""
+_EVERYONE = "everyone"
+_NOT_EVERYONE = "not everyone"
 _runs = itertools.count()
 
 
 class RollCall:
-    """Every rank must create its own at the same point."""
+    """Every rank must create its own `RollCall` at the same point of the program."""
 
     def __init__(self) -> None:
         self._run = next(_runs)
         self._calls: Counter[int] = Counter()
 
     def everyone_is_here(self, step: int, seconds: float) -> bool:
-        """The same answer on every rank that asks. The nth call of a rank in this step meets the others' nth."""
-        store, key = dist.distributed_c10d._get_default_store(), self._next_key(step)
-        if store.add(f"{key}/ranks", 1) == dist.get_world_size():
+        """Whether every rank makes this call in time. All ranks that ask get the same answer.
+
+        A rank's nth call in this step is matched with the nth call of each other rank.
+        """
+        store = dist.distributed_c10d._get_default_store()
+        key = self._next_key(step)
+        ranks_here = store.add(f"{key}/ranks", 1)
+        if ranks_here == dist.get_world_size():
             store.compare_set(key, "", _EVERYONE)
 
         if dist.get_rank() == 0:
@@ -34,11 +40,14 @@ class RollCall:
         deadline = time.monotonic() + seconds
         while not store.check([key]) and time.monotonic() < deadline:
             time.sleep(0.02)
-        return bool(store.compare_set(key, "", _NOT_EVERYONE).decode() == _EVERYONE)
+
+        decision: str = store.compare_set(key, "", _NOT_EVERYONE).decode()
+        return decision == _EVERYONE
 
     def call_off(self, step: int) -> None:
-        """In place of `everyone_is_here`, for a rank that does not need the others. They then do not wait for it."""
-        dist.distributed_c10d._get_default_store().compare_set(self._next_key(step), "", _NOT_EVERYONE)
+        """Tell the other ranks not to wait. A rank that does not need them calls this instead of `everyone_is_here`."""
+        store = dist.distributed_c10d._get_default_store()
+        store.compare_set(self._next_key(step), "", _NOT_EVERYONE)
 
     def _next_key(self, step: int) -> str:
         self._calls[step] += 1

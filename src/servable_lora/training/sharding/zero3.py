@@ -39,16 +39,17 @@ if TYPE_CHECKING:
 class _Copy:
     whole: torch.Tensor
     shard: torch.Tensor | None
-    """This rank's part when the copy was made, to notice the optimizer's writes."""
+    """This rank's shard at the time of the copy. It reveals the optimizer's writes."""
     version: int | None
-    """Its count of in-place writes, to notice a write to the parameter that changed only another rank's part."""
+    """The shard's count of in-place writes. It reveals a write that changed only another rank's shard."""
 
 
 class Zero3:
     """The `Gather` of a model under ZeRO-3."""
 
     def __init__(self, model: LoraModel, device: torch.device, engine: object = None) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self._engine = weakref.ref(engine) if engine else lambda: None  # the model must not keep the optimizer alive
         self._copies: dict[torch.Tensor, _Copy] = {}
         self._watch = contextlib.ExitStack()
@@ -57,26 +58,36 @@ class Zero3:
     def stock_gathers(self, trainer: Trainer) -> list[tuple[object, str]]:
         # transformers 4 asks accelerate. transformers 5 calls the engine itself.
         routes = [(trainer.accelerator, "get_state_dict"), (trainer.deepspeed, "_zero3_consolidated_16bit_state_dict")]
-        return [route for route in routes if hasattr(*route)]
+        return [(owner, method) for owner, method in routes if hasattr(owner, method)]
 
     def forward_units(self) -> Mapping[torch.nn.Module, torch.nn.Module]:
-        """DeepSpeed may prefetch parameters as it enters any module."""
+        """Return every module, since DeepSpeed may prefetch parameters as it enters any of them."""
         return {module: module for module in self._model.modules()}
 
     def gather(self, names: Container[str], failures: Failures, *, keep: bool) -> StateDict:
         self.release()
         entries = self._entries(names)
-        if parameters := [tensor for tensor in dict.fromkeys(entries.values()) if _is_partitioned(tensor)]:
+        parameters = [tensor for tensor in dict.fromkeys(entries.values()) if _is_partitioned(tensor)]
+        if parameters:
             self._copy(parameters, failures, keep)
-        return {n: self._copies[t].whole if t in self._copies else t.detach() for n, t in entries.items() if keep}
+        if not keep:
+            return {}
+
+        state = {}
+        for name, tensor in entries.items():
+            if tensor in self._copies:
+                state[name] = self._copies[tensor].whole
+            else:
+                state[name] = tensor.detach()
+        return state
 
     def whole(self, names: Container[str]) -> StateDict | None:
         state = {}
         for name, tensor in self._entries(names).items():
             if not _is_partitioned(tensor) or _is_assembled(tensor):
                 state[name] = tensor.detach()
-            elif (copy := self._copies.get(tensor)) and _is_current(copy, tensor):
-                state[name] = copy.whole
+            elif tensor in self._copies and _is_current(self._copies[tensor], tensor):
+                state[name] = self._copies[tensor].whole
             else:
                 return None
         return state
@@ -89,18 +100,23 @@ class Zero3:
         return {name: tensor for name, tensor in self._model.state_dict(keep_vars=True).items() if name in names}
 
     def _copy(self, parameters: list["_Parameter"], failures: Failures, keep: bool) -> None:
-        if all(map(_has_plain_shard, parameters)) and len({p.ds_process_group for p in parameters}) == 1:
+        all_are_plain = all(map(_has_plain_shard, parameters))
+        if all_are_plain and len({parameter.ds_process_group for parameter in parameters}) == 1:
             wholes = self._gather_flat(parameters, failures, keep)
         else:
             wholes = self._gather_singly(parameters, failures, keep)
-        if wholes is not None:
-            for parameter, whole in zip(parameters, wholes, strict=True):
-                shard = parameter.ds_tensor.to("cpu", copy=True) if _has_plain_shard(parameter) else None
-                self._copies[parameter] = _Copy(whole, shard, _version(parameter))
-            self._watch_write_backs()
+        if wholes is None:
+            return
+
+        for parameter, whole in zip(parameters, wholes, strict=True):
+            shard = None
+            if _has_plain_shard(parameter):
+                shard = parameter.ds_tensor.to("cpu", copy=True)
+            self._copies[parameter] = _Copy(whole, shard, _version(parameter))
+        self._watch_write_backs()
 
     def _gather_flat(self, parameters: list["_Parameter"], failures: Failures, keep: bool) -> list[torch.Tensor] | None:
-        """One all-gather per bucket, which changes nothing of DeepSpeed's state."""
+        """Gather the shards with one all-gather per bucket. This changes none of DeepSpeed's state."""
         padded = buckets.all_gather(
             [parameter.ds_tensor for parameter in parameters],
             failures,
@@ -108,23 +124,37 @@ class Zero3:
             device=self._device,
             keep=keep,
         )
-        return padded and [flat[: p.ds_numel].view(p.ds_shape) for flat, p in zip(padded, parameters, strict=True)]
+        if padded is None:
+            return None
+        return [
+            flat[: parameter.ds_numel].view(parameter.ds_shape)
+            for flat, parameter in zip(padded, parameters, strict=True)
+        ]
 
     def _gather_singly(
         self, parameters: list["_Parameter"], failures: Failures, keep: bool
     ) -> list[torch.Tensor] | None:
-        """DeepSpeed's public route, for shards on NVMe, quantized, or kept in a way that is new to us."""
+        """Gather one parameter at a time through DeepSpeed's public API.
+
+        This is for shards that are on NVMe, quantized, or stored in a way that we do not know.
+        """
         if keep and not self._warned:
             logger.warning("ZeRO-3's shards cannot be read directly, so the adapter is gathered a tensor at a time.")
             self._warned = True
-        wholes, optimizer = [], getattr(self._engine(), "optimizer", None)
+
+        wholes = []
+        optimizer: Any = getattr(self._engine(), "optimizer", None)
         failures.agree()
+
         # As DeepSpeed's own save does: a forward pass leaves prefetches running, which a gather would corrupt.
-        getattr(optimizer, "checkpoint_event_prologue", lambda: None)()
+        if hasattr(optimizer, "checkpoint_event_prologue"):
+            optimizer.checkpoint_event_prologue()
         for parameter in parameters:
             with deepspeed.zero.GatheredParameters([parameter]), failures:
-                wholes += [parameter.detach().to("cpu", copy=True)] if keep else []
-        getattr(optimizer, "checkpoint_event_epilogue", lambda: None)()
+                if keep:
+                    wholes.append(parameter.detach().to("cpu", copy=True))
+        if hasattr(optimizer, "checkpoint_event_epilogue"):
+            optimizer.checkpoint_event_epilogue()
         return wholes if keep else None
 
     def _watch_write_backs(self) -> None:
@@ -139,13 +169,21 @@ class Zero3:
                 self._watch.enter_context(replaced(parameter, "partition", watched))
 
     def _partition(self, original: Callable[..., Any], parameter: "_Parameter", *args: Any, **kwargs: Any) -> Any:
-        written = (kwargs.get("param_list") or [parameter]) if kwargs.get("has_been_updated") else []
-        unchanged = [p for p in written if p in self._copies and same_bits(p, self._copies[p].whole)]
-        for changed in set(written) - set(unchanged):
-            self._copies.pop(changed, None)
+        """Call DeepSpeed's `partition`. Drop the copies of parameters that it changes, and keep the others valid."""
+        written: list[_Parameter] = []
+        if kwargs.get("has_been_updated"):
+            written = kwargs.get("param_list") or [parameter]
+
+        unchanged = []
+        for tensor in written:
+            if tensor in self._copies and same_bits(tensor, self._copies[tensor].whole):
+                unchanged.append(tensor)
+        for tensor in set(written) - set(unchanged):
+            self._copies.pop(tensor, None)
+
         result = original(*args, **kwargs)
-        for same in unchanged:
-            self._copies[same].version = _version(same)
+        for tensor in unchanged:
+            self._copies[tensor].version = _version(tensor)
         return result
 
 
@@ -154,29 +192,32 @@ def _is_partitioned(tensor: torch.Tensor) -> TypeGuard["_Parameter"]:
 
 
 def can_gather(trainer: Trainer) -> bool:
-    """Tensor parallelism splits parameters further, in a way that only DeepSpeed's own gather undoes."""
+    """Whether tensor parallelism is off. It splits parameters in a way that only DeepSpeed's own gather undoes."""
     config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
-    return bool(config.get("tensor_parallel", {}).get("autotp_size", 0) <= 1)
+    tensor_parallel_size: int = config.get("tensor_parallel", {}).get("autotp_size", 0)
+    return tensor_parallel_size <= 1
 
 
 def _has_plain_shard(parameter: "_Parameter") -> bool:
+    """Whether the parameter's shard can be read directly: it is in memory, and has the parameter's dtype."""
     shard = getattr(parameter, "ds_tensor", None)
-    return (
-        shard is not None
-        and hasattr(parameter, "ds_process_group")
-        and getattr(shard, "final_location", None) != "nvme"
-        and shard.dtype == parameter.dtype
-    )
+    if shard is None or not hasattr(parameter, "ds_process_group"):
+        return False
+    is_on_nvme = getattr(shard, "final_location", None) == "nvme"
+    return not is_on_nvme and shard.dtype == parameter.dtype
 
 
 def _is_assembled(parameter: "_Parameter") -> bool:
-    """True of persistent parameters, and inside `GatheredParameters`."""
+    """Whether the parameter is whole now. A persistent parameter is, and so is one inside `GatheredParameters`."""
     return bool(parameter.ds_status.name == "AVAILABLE" and parameter.shape == parameter.ds_shape)
 
 
 def _version(parameter: "_Parameter") -> int | None:
-    return getattr(getattr(parameter, "ds_tensor", None), "_version", None)
+    shard = getattr(parameter, "ds_tensor", None)
+    return getattr(shard, "_version", None)
 
 
 def _is_current(copy: _Copy, parameter: "_Parameter") -> bool:
-    return copy.version == _version(parameter) and (copy.shard is None or same_bits(copy.shard, parameter.ds_tensor))
+    if copy.version != _version(parameter):
+        return False
+    return copy.shard is None or same_bits(copy.shard, parameter.ds_tensor)
