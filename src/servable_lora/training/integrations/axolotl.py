@@ -16,6 +16,7 @@ from servable_lora.training.integrations.entry import ENTRY, arguments_from, wit
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.run_info import Framework
 from servable_lora.training.saving.session import SaveSession
+from servable_lora.training.trained_prompt import PromptKind
 from servable_lora.training.upstream import Arguments, State
 
 
@@ -30,7 +31,7 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
         return f"{__name__}.Entry"
 
     def register(self, cfg: Any) -> None:
-        """A wrong entry is reported before the model and the data are loaded."""
+        """Report a wrong entry before the model and the data are loaded."""
         with without_traceback():
             if _callback_for(cfg) and cfg.get("relora"):
                 raise UsageError(
@@ -39,24 +40,35 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
                 )
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[ServableLoRA]:
-        self._callback = callback = _callback_for(cfg)
+        callback = _callback_for(cfg)
+        self._callback = callback
         if callback is None:
             return []
-        logger.filters.insert(0, _as_axolotl_s_own)
-        template, is_plain_text = _template_of_data(cfg, trainer), _is_plain_text(cfg)
+
+        logger.filters.insert(0, _log_as_axolotl)
+        template = _template_of_data(cfg, trainer)
+        is_plain_text = _is_plain_text(cfg)
+        prompts: PromptKind
+        if template:
+            prompts = "chat"
+        elif is_plain_text:
+            prompts = "plain"
+        else:
+            prompts = "unknown"
+
         callback._framework = Framework(
             loading={"revision": cfg.revision_of_model},
             add_lora="Set adapter: lora, or remove the plugin.",
             train_anyway=f"To train anyway, set preflight: warn under {ENTRY}.",
             setting_names={"modules_to_save": "lora_modules_to_save"},
             template=template,
-            prompts="chat" if template else "plain" if is_plain_text else "unknown",
+            prompts=prompts,
             template_variables={} if cfg.rl else dict(cfg.chat_template_kwargs or {}),
         )
         return [callback]
 
     def post_train(self, cfg: Any, model: Any) -> None:
-        """Axolotl calls this before its final save, and again after it."""
+        """Verify the final adapter if that was missed. Axolotl calls this before its final save, and again after it."""
         if self._callback:
             self._callback.verify_if_missed(Path(cfg.output_dir), is_checkpoint=False)
 
@@ -65,7 +77,7 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
 
 
 class _Callback(ServableLoRA):
-    """Under FSDP2, Axolotl writes the adapter's files by itself, past `save_model` and `save_pretrained`."""
+    """Also verifies the files that Axolotl writes under FSDP2, where it bypasses `save_model` and `save_pretrained`."""
 
     def on_train_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         with without_traceback():
@@ -76,37 +88,59 @@ class _Callback(ServableLoRA):
         super().on_save(args, state, control, **kwargs)
 
     def verify_if_missed(self, folder: Path, *, is_checkpoint: bool) -> None:
+        """Verify the adapter in the folder, unless a manifest already records its files."""
         with log_failure(f"verify {folder}"):
-            if (training := self._training) and training.info.writes and (files := digests_in(folder)):
-                manifest = look(folder, (), None).manifest
-                if not (manifest and files.items() <= (manifest.beside or manifest.files).items()):
-                    SaveSession(training, folder, is_checkpoint, started=training.changed_at).verify()
+            training = self._training
+            if not training or not training.info.writes:
+                return
+            files = digests_in(folder)
+            if not files:
+                return
+
+            manifest = look(folder, (), None).manifest
+            if manifest:
+                recorded = manifest.beside or manifest.files
+                if files.items() <= recorded.items():
+                    return
+            SaveSession(training, folder, is_checkpoint, started=training.changed_at).verify()
 
 
-def _as_axolotl_s_own(record: logging.LogRecord) -> bool:
-    """Axolotl hides what others log below a warning, and so the serve command."""
+def _log_as_axolotl(record: logging.LogRecord) -> bool:
+    """Make our log records look like Axolotl's own.
+
+    Axolotl hides what other libraries log below a warning, which would hide the serve command.
+    """
     record.name = f"axolotl.{logger.name}"
     return True
 
 
 def _callback_for(cfg: Any) -> _Callback | None:
     entry = cfg.get(ENTRY)
-    return None if (arguments := arguments_from(True if entry is None else entry)) is None else _Callback(**arguments)
+    if entry is None:
+        entry = True
+    arguments = arguments_from(entry)
+    if arguments is None:
+        return None
+    return _Callback(**arguments)
 
 
 def _template_of_data(cfg: Any, trainer: Any) -> str | None:
-    """A dataset can have its own. One of another type than `chat_template` builds its prompts without any."""
+    """Return the chat template that all datasets use, or None if there is no such template.
+
+    A dataset can have its own template. A dataset whose type is not `chat_template` builds its prompts without one.
+    """
     datasets = cfg.datasets or ()
-    chats = [each for each in datasets if "chat_template" in str(each.get("type"))]
+    chat_datasets = [dataset for dataset in datasets if "chat_template" in str(dataset.get("type"))]
     with log_failure("read the chat templates of the datasets"):
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        templates = {
-            get_chat_template_from_config(cfg, each if each.get("chat_template") else None, tokenizer) for each in chats
-        }
-        if len(templates) == 1 and len(chats) == len(datasets):
+        templates = set()
+        for dataset in chat_datasets:
+            dataset_config = dataset if dataset.get("chat_template") else None
+            templates.add(get_chat_template_from_config(cfg, dataset_config, tokenizer))
+        if len(templates) == 1 and len(chat_datasets) == len(datasets):
             return str(templates.pop())
     return None
 
 
 def _is_plain_text(cfg: Any) -> bool:
-    return all(each.get("type") in ("completion", "pretrain") for each in cfg.datasets or ())
+    return all(dataset.get("type") in ("completion", "pretrain") for dataset in cfg.datasets or ())

@@ -17,6 +17,7 @@ ENTRY = "servable_lora"
 
 @contextlib.contextmanager
 def without_traceback(*, from_command_line: bool = True) -> Iterator[None]:
+    """On a command line, turn an error that is meant for the user into a message and an exit code."""
     try:
         yield
     except (UsageError, PreflightError, NotServableError) as error:
@@ -27,17 +28,29 @@ def without_traceback(*, from_command_line: bool = True) -> Iterator[None]:
 
 
 def arguments_from(entry: object) -> dict[str, Any] | None:
-    """None if it is switched off."""
-    if entry is None or isinstance(entry, bool):
-        return {} if entry else None
+    """Return the callback's arguments from the entry, or None if the entry is absent or false."""
+    if entry is None or entry is False:
+        return None
+    if entry is True:
+        return {}
     if not isinstance(entry, Mapping):
         raise UsageError(f"The entry is {entry!r}. It must be true, false, or a mapping of the callback's arguments.")
     options = _checked(entry, ServableLoRA)
-    if isinstance(smoke := options.get("smoke"), Mapping):
-        options["smoke"] = Smoke(**{"level": "engine", **_checked(smoke, Smoke)})
-    if isinstance(deployment := options.get("deploy_to"), Mapping):
-        options["deploy_to"] = Deployment(**{"to": (), **_checked(deployment, Deployment)})
-    if isinstance(version := options.get("vllm"), float):
+
+    smoke = options.get("smoke")
+    if isinstance(smoke, Mapping):
+        smoke_options = _checked(smoke, Smoke)
+        smoke_options.setdefault("level", "engine")
+        options["smoke"] = Smoke(**smoke_options)
+
+    deployment = options.get("deploy_to")
+    if isinstance(deployment, Mapping):
+        deployment_options = _checked(deployment, Deployment)
+        deployment_options.setdefault("to", ())
+        options["deploy_to"] = Deployment(**deployment_options)
+
+    version = options.get("vllm")
+    if isinstance(version, float):
         if round(version, 1) == version:
             raise UsageError(f'YAML read vllm as the number {version}. Put it in quotes, as in "{version}0".')
         options["vllm"] = str(version)
@@ -47,6 +60,7 @@ def arguments_from(entry: object) -> dict[str, Any] | None:
 
 
 def _checked(options: Mapping[str, Any], owner: type) -> dict[str, Any]:
+    """Return a copy of the options, after checking that the constructor of `owner` takes each of them."""
     known = list(inspect.signature(owner).parameters)
     for name in options:
         if name not in known:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ def run_with_entry(
     callbacks = list(callbacks or ())
     with without_traceback(from_command_line=from_command_line):
         entry, config = take_entry(config)
-        if (callback := callback_from(entry)) and not any(isinstance(other, ServableLoRA) for other in callbacks):
+        callback = callback_from(entry)
+        if callback and not any(isinstance(other, ServableLoRA) for other in callbacks):
             settings = config if isinstance(config, dict) else _as_settings(config)
             callback._framework = Framework(
                 loading={"cache_dir": settings.get("cache_dir"), "revision": settings.get("model_revision")},
@@ -33,6 +34,7 @@ def run_with_entry(
                 saves_at_end=True,
             )
             callbacks.append(callback)
+
         try:
             return run_exp(config, callbacks)
         finally:
@@ -41,66 +43,102 @@ def run_with_entry(
 
 
 def callback_from(entry: object) -> ServableLoRA | None:
-    return None if (arguments := arguments_from(entry)) is None else ServableLoRA(**arguments)
+    arguments = arguments_from(entry)
+    if arguments is None:
+        return None
+    return ServableLoRA(**arguments)
 
 
 def take_entry(config: Config) -> tuple[object, Config]:
-    """The entry, and the rest. Among flags it is `--servable_lora True`, or such as `--servable_lora.vllm 0.35`."""
+    """Return the entry and the rest of the config.
+
+    As flags, the entry is `--servable_lora True`, or options such as `--servable_lora.vllm 0.35`.
+    """
+    rest: Config
     if isinstance(config, dict):
         own = {key: value for key, value in config.items() if str(key).lower().startswith("servable")}
-        rest: Config = {key: value for key, value in config.items() if key not in own}
+        rest = {key: value for key, value in config.items() if key not in own}
     else:
-        flags = [words for words in _flags(config) if words[0].lower().startswith("--servable")]
-        own, rest = (
-            _nested(_as_settings(list(chain(*flags)))),
-            list(chain(*(w for w in _flags(config) if w not in flags))),
-        )
-    if typo := next((key for key in own if key != ENTRY), None):
-        raise UsageError(f"There is no entry {typo!r}. Did you mean {ENTRY!r}?")
+        own_words = []
+        rest = []
+        for words in _flags(config):
+            if words[0].lower().startswith("--servable"):
+                own_words.extend(words)
+            else:
+                rest.extend(words)
+        own = _nested(_as_settings(own_words))
+
+    for key in own:
+        if key != ENTRY:
+            raise UsageError(f"There is no entry {key!r}. Did you mean {ENTRY!r}?")
     return own.get(ENTRY), rest
 
 
 def _flags(words: list[str]) -> list[list[str]]:
-    starts = [place for place, word in enumerate(words) if word.startswith("--") or not place]
+    """Split a command line into one list for each flag, which holds the flag and its values."""
+    starts = [index for index, word in enumerate(words) if word.startswith("--") or index == 0]
     return [words[start:end] for start, end in pairwise([*starts, len(words)])]
 
 
 def _as_settings(words: list[str]) -> dict[str, Any]:
-    """A value stays text, unless it is a truth value."""
+    """Return the flags' values by name. A value stays a string, unless it is `true` or `false`."""
+    booleans = {"true": True, "false": False}
     settings = {}
     for flag, *values in _flags(words):
         name, _, value = flag.removeprefix("--").partition("=")
         text = " ".join([value, *values]).strip() or "true"
-        settings[name.replace("-", "_")] = {"true": True, "false": False}.get(text.lower(), text)
+        settings[name.replace("-", "_")] = booleans.get(text.lower(), text)
     return settings
 
 
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    """Turn settings with dotted names into nested dictionaries."""
+    nested: dict[str, Any] = {}
     for name, value in sorted(settings.items()):  # so that `--servable_lora True` comes before its options
         *parents, leaf = name.split(".")
-        inner = found
+        inner = nested
         for parent in parents:
-            inner[parent] = inner[parent] if isinstance(inner.get(parent), dict) else {}
+            if not isinstance(inner.get(parent), dict):
+                inner[parent] = {}
             inner = inner[parent]
-        with contextlib.suppress(ValueError):
-            value = float(value) if leaf in ("timeout", "gpu_memory") else value
+
+        if leaf in ("timeout", "gpu_memory"):
+            with contextlib.suppress(ValueError):
+                value = float(value)
         inner[leaf] = value
-    return found | ({ENTRY: False} if settings.get(ENTRY) is False else {})
+
+    if settings.get(ENTRY) is False:
+        nested[ENTRY] = False
+    return nested
 
 
 def _merged_adapters(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """It merges all of them, or else trains the last one further (model/adapter.py, `_setup_lora_tuning`)."""
-    names, inner = str(config.get("adapter_name_or_path") or ""), config.get("adapter_folder")
-    paths = tuple(f"{name.strip()}/{inner}" if inner else name.strip() for name in names.split(",") if name.strip())
-    return paths if config.get("create_new_adapter") else paths[:-1]
+    """Return the adapters that LLaMA-Factory merges into the base model before training.
+
+    With `create_new_adapter` it merges all of them. Otherwise it trains the last one further (model/adapter.py,
+    `_setup_lora_tuning`).
+    """
+    names = str(config.get("adapter_name_or_path") or "").split(",")
+    paths = [name.strip() for name in names if name.strip()]
+    subfolder = config.get("adapter_folder")
+    if subfolder:
+        paths = [f"{path}/{subfolder}" for path in paths]
+
+    if config.get("create_new_adapter"):
+        return tuple(paths)
+    return tuple(paths[:-1])
 
 
 def _data_has_tools(config: Mapping[str, Any]) -> bool:
-    """It reads tools only from a column that `dataset_info.json` names (data/parser.py, `get_dataset_list`)."""
-    names, place = config.get("dataset") or [], config.get("dataset_dir") or "data"
+    """Whether a dataset has tools.
+
+    LLaMA-Factory reads them only from a column that `dataset_info.json` names (data/parser.py, `get_dataset_list`).
+    """
+    names = config.get("dataset") or []
+    dataset_dir = config.get("dataset_dir") or "data"
     with contextlib.suppress(AttributeError, KeyError, TypeError):  # LLaMA-Factory explains a wrong entry itself
-        info = place if isinstance(place, dict) else read_optional(Path(place, "dataset_info.json"))
-        chosen = names.split(",") if isinstance(names, str) else names
-        return any(info[name.strip()].get("columns", {}).get("tools") for name in chosen)
+        info = dataset_dir if isinstance(dataset_dir, dict) else read_optional(Path(dataset_dir, "dataset_info.json"))
+        if isinstance(names, str):
+            names = names.split(",")
+        return any(info[name.strip()].get("columns", {}).get("tools") for name in names)
     return False
