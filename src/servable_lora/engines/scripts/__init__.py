@@ -1,1 +1,1 @@
-"""What the scripts of both engines use. It runs in their interpreters."""
+"""Code that the scripts of both engines share. It runs in the engines' interpreters."""
