@@ -1,1 +1,1 @@
-"""Run by the interpreter that has SGLang."""
+"""Programs that run in SGLang's interpreter."""

@@ -1,4 +1,4 @@
-"""Real SGLang servers on a CPU, and what they make of a fixed list of tokens."""
+"""Running real SGLang servers on a CPU, and reading their log-probabilities for a fixed list of tokens."""
 
 import contextlib
 import json
@@ -41,7 +41,7 @@ _START_SECONDS = 300
 
 
 class NotStartedError(Exception):
-    """With the end of the server's log."""
+    """The server did not start. The message is the end of its log."""
 
 
 class Launcher(NamedTuple):
@@ -53,7 +53,8 @@ class Launcher(NamedTuple):
 
     def fork(self, **request: object) -> psutil.Process:
         print(json.dumps(request), file=self.requests, flush=True)
-        return psutil.Process(int(self.replies.readline()))
+        pid = int(self.replies.readline())
+        return psutil.Process(pid)
 
 
 @contextlib.contextmanager
@@ -67,7 +68,8 @@ def launcher(python: str, log: IO[str] | None = None) -> Iterator[Launcher]:
     ):
         os.close(writing)
         try:
-            if not (installation := replies.readline()):
+            installation = replies.readline()
+            if not installation:
                 sys.exit("SGLang could not be imported.")
             yield Launcher(process.stdin, replies, json.loads(installation))
         finally:
@@ -75,15 +77,20 @@ def launcher(python: str, log: IO[str] | None = None) -> Iterator[Launcher]:
 
 
 class Server:
-    """It can be started again, since a bad adapter ends it."""
+    """An SGLang server that can be started again, since a bad adapter crashes it."""
 
     key = secrets.token_hex()
 
     def __init__(self, launcher: Launcher, base: str, flags: Sequence[str], cwd: Path) -> None:
-        self.base, self.log, self.last_words = base, cwd / f"sglang-{uuid.uuid4().hex[:8]}.log", ""
-        self._launcher, self._cwd, self._process = launcher, cwd, None
+        self.base = base
+        self.log = cwd / f"sglang-{uuid.uuid4().hex[:8]}.log"
+        self.last_words = ""  # the log at the time of the last crash
+        self._launcher = launcher
+        self._cwd = cwd
+        self._process: psutil.Process | None = None
         self._flags = ["--model-path", base, *_FLAGS, "--admin-api-key", self.key, *flags]
-        self._flags += ["--disable-multimodal"] * ("vision_config" in Path(cwd, base, "config.json").read_text())
+        if "vision_config" in Path(cwd, base, "config.json").read_text():
+            self._flags.append("--disable-multimodal")
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Server"]:
@@ -97,36 +104,43 @@ class Server:
         self.stop()
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = str(free.getsockname()[1])
-        self.url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
-        store = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._cwd}/store-{uuid.uuid4().hex}"}
+        self.url = f"http://127.0.0.1:{port}"
+
+        deadline = time.monotonic() + _START_SECONDS
+        variables = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._cwd}/store-{uuid.uuid4().hex}"}
         flags = [*self._flags, "--port", port]
-        self._process = process = self._launcher.fork(
-            flags=flags, log=str(self.log), cwd=str(self._cwd), variables=store
-        )
+        process = self._launcher.fork(flags=flags, log=str(self.log), cwd=str(self._cwd), variables=variables)
+        self._process = process
+
         while not self.is_healthy():
             if not process.is_running() or time.monotonic() > deadline:
                 raise NotStartedError(self.log.read_text()[-9000:])
             time.sleep(0.05)
 
     def stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+        process = self._process
+        if process is None:
+            return
+        self._process = None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
     def request(self, route: str, seconds: float = 120, **body: object) -> Any:
         return json.loads(self.text_of(route, seconds, **body) or "null")
 
     def text_of(self, route: str, seconds: float = 120, **body: object) -> str:
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
-        request = urllib.request.Request(self.url + route, json.dumps(body).encode() if body else None, headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=seconds) as reply:
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(self.url + route, data, headers)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(request, timeout=seconds) as reply:
             return str(reply.read(), "utf-8")
 
     def is_healthy(self) -> bool:
-        with contextlib.suppress(OSError):
+        try:
             return self.request("/health", 5) is None
-        return False
+        except OSError:
+            return False
 
     def load(self, folder: Path, name: str | None = None) -> str:
         name = name or uuid.uuid4().hex
@@ -140,11 +154,12 @@ class Server:
         return torch.tensor([torch.nan if value is None else value for value in values])
 
     def outcome(self, folder: Path) -> torch.Tensor | str:
-        """The adapter's log-probabilities, or else `rejected` or `crashes`. The server runs afterwards either way."""
+        """Return the adapter's log-probabilities, or `rejected` or `crashes`. The server is always left running."""
         try:
             name = self.load(folder)
         except urllib.error.HTTPError:
             return "rejected"
+
         try:
             values = self.log_probabilities(name)
             self.request("/unload_lora_adapter", lora_name=name)
@@ -152,6 +167,7 @@ class Server:
             self.last_words = self.log.read_text()
             self.start()
             return "crashes"
-        if not values.isfinite().all():  # which can stay in the cache
+
+        if not values.isfinite().all():  # such values can stay in the cache
             self.start()
         return values

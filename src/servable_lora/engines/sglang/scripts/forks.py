@@ -2,7 +2,8 @@
 
     python forks.py DESCRIPTOR
 
-It writes a line about the installation to that descriptor, and then each server's process id. The servers end with it.
+It writes a line about the installation to that file descriptor, and then each server's process id. When it ends, it
+kills the servers.
 """
 
 import argparse
@@ -31,31 +32,39 @@ def describe_installation() -> dict[str, Any]:
     from sglang.srt.models.registry import ModelRegistry
     from sglang.srt.server_args import ServerArgs
 
-    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
     return {
         "version": sglang.__version__,
         "flags": parser_flags.flags_of(parser),
-        "registered": [*ModelRegistry.models],
+        "registered": list(ModelRegistry.models),
     }
 
 
 def wait_for_request(descriptor: int) -> Any:
-    """It returns only in a forked process."""
+    """Fork for each line of input, and return that line's request in the child. The parent never returns."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    launcher, replies = os.getpid(), os.fdopen(descriptor, "w", buffering=1)
+    launcher_pid = os.getpid()
+    replies = os.fdopen(descriptor, "w", buffering=1)
     try:
         print(json.dumps(describe_installation()), file=replies)
         for line in sys.stdin:
-            if not (pid := os.fork()):
+            pid = os.fork()
+            if pid == 0:
                 os.setsid()
                 return json.loads(line)
             print(pid, file=replies)
         sys.exit(0)
     finally:
-        for server in psutil.Process().children(recursive=True) if os.getpid() == launcher else ():
-            with contextlib.suppress(psutil.Error):
-                server.kill()
+        if os.getpid() == launcher_pid:
+            _kill_servers()
+
+
+def _kill_servers() -> None:
+    for server in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            server.kill()
 
 
 def serve(flags: list[str], log: str, cwd: str, variables: dict[str, str]) -> None:
@@ -63,9 +72,11 @@ def serve(flags: list[str], log: str, cwd: str, variables: dict[str, str]) -> No
         signal.signal(number, signal.SIG_DFL)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
+
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     os.dup2(output, 1)
     os.dup2(output, 2)
+
     os.chdir(cwd)
     os.environ.update(variables)
     sys.argv[1:] = flags

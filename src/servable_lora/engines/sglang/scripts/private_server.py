@@ -1,7 +1,7 @@
-"""SGLang's server for a smoke test: python private_server.py FLAGS
+"""Run SGLang's server for a smoke test: python private_server.py FLAGS
 
-Its key comes from the environment, since other users can read a command line. Its ranks meet through a file, since
-torch would listen for them on every address.
+The API key comes from the environment, since other users can read a command line. The ranks find each other through a
+file, since torch would otherwise listen for them on every address.
 """
 
 import os

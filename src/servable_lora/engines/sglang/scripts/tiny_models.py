@@ -32,7 +32,7 @@ _LATENT = {"num_key_value_heads": 2, "head_dim": 64, "qk_rope_head_dim": 64, "kv
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _MOST_PARAMETERS = 50_000_000
 
-# By model type: what has to follow the sizes, and what published configs have and SGLang reads.
+# Settings by model type: those that must match the small sizes, and those that SGLang reads from published configs.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "apertus": {"rope_parameters": _ROPE},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
@@ -51,25 +51,36 @@ def exists(architecture: str) -> bool:
 
 
 def save(architecture: str, folder: Path, *, tied: bool) -> Any:
+    """Save a tiny random model in the folder, and return it as it is loaded from there."""
     model_class = getattr(transformers, architecture)
     config = _small_config(model_class.config_class(), tied)
     with torch.device("meta"):
         if model_class(config).num_parameters() > _MOST_PARAMETERS:
             raise ValueError("its config could not be made small")
+
     torch.manual_seed(0)
     model_class(config).save_pretrained(folder)
     return model_class.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def _small_config(default: Any, tied: bool) -> Any:
-    tying, inner = {"tie_word_embeddings": tied}, default.get_text_config()
-    text = _TEXT | _TOKENS | tying | _those_of(inner, _SIZES) | (_LATENT if hasattr(inner, "kv_lora_rank") else {})
-    text |= next((more for types, more in _SETTINGS.items() if re.fullmatch(types, default.model_type)), {})
-    if inner is default:
-        return type(default)(**text)
-    vision = {"model_type": default.vision_config.model_type, **_those_of(default.vision_config, _ENCODER)}
-    return type(default)(text_config=text | {"model_type": inner.model_type}, vision_config=vision, **tying)
+    config_class = type(default)
+    text_config = default.get_text_config()
+    text = _TEXT | _TOKENS | {"tie_word_embeddings": tied} | _known_to(text_config, _SIZES)
+    if hasattr(text_config, "kv_lora_rank"):
+        text |= _LATENT
+    for model_types, settings in _SETTINGS.items():
+        if re.fullmatch(model_types, default.model_type):
+            text |= settings
+            break
+    if text_config is default:
+        return config_class(**text)
+
+    vision = {"model_type": default.vision_config.model_type, **_known_to(default.vision_config, _ENCODER)}
+    text["model_type"] = text_config.model_type
+    return config_class(text_config=text, vision_config=vision, tie_word_embeddings=tied)
 
 
-def _those_of(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def _known_to(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings for which the config has an attribute."""
     return {name: value for name, value in settings.items() if hasattr(config, name)}

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 
 def prepare() -> None:
-    """Before SGLang is imported."""
+    """Install the import hook that replaces what needs a GPU. Call this before SGLang is imported."""
     sys.meta_path.insert(0, _Kernels())
 
 
@@ -26,7 +26,7 @@ def interpret_experts() -> None:
 
 
 class _Missing(types.ModuleType):
-    """Its names can be imported, and raise when they are called."""
+    """A stand-in for a module of compiled kernels. Any name can be imported from it, and raises when it is called."""
 
     def __getattr__(self, name: str) -> "_Missing":
         if name.startswith("__"):
@@ -66,18 +66,26 @@ def _without_pinned_memory() -> None:
 
 
 def _without_padding() -> None:
-    """For its CPU kernels, SGLang rounds a model's sizes up. On a GPU it does not."""
+    """Stop SGLang from rounding a model's sizes up for its CPU kernels. On a GPU it does not round them."""
     from sglang.srt.configs import update_config
 
     update_config.adjust_config_with_unaligned_cpu_tp = lambda config, *args, **kwargs: config
 
 
 def _sort_by_expert(chosen: Any, block: int, count: int, *args: object, **kwargs: object) -> tuple[Any, ...]:
-    """For a compiled helper: the places in `chosen` of each expert's tokens, padded to whole blocks."""
+    """Stand in for the compiled `moe_align_block_size`.
+
+    Return the positions in `chosen` of each expert's tokens, padded to whole blocks, then the expert of each block, and
+    then the number of positions.
+    """
     import torch
 
-    groups = [(chosen.flatten() == expert).nonzero()[:, 0].tolist() for expert in range(count)]
-    groups = [group + [chosen.numel()] * (-len(group) % block) for group in groups]
-    places = [place for group in groups for place in group]
-    experts = [expert for expert, group in enumerate(groups) for _ in group[::block]]
-    return tuple(torch.tensor(each, dtype=torch.int32) for each in (places, experts, [len(places)]))
+    positions = []
+    block_experts = []
+    for expert in range(count):
+        group = (chosen.flatten() == expert).nonzero()[:, 0].tolist()
+        padding = -len(group) % block
+        group += [chosen.numel()] * padding
+        positions += group
+        block_experts += [expert] * (len(group) // block)
+    return tuple(torch.tensor(values, dtype=torch.int32) for values in (positions, block_experts, [len(positions)]))
