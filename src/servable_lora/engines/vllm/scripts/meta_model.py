@@ -47,13 +47,17 @@ def import_for_cpu() -> None:
     vllm.platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cpu.CpuPlatform"
     vllm.platforms._current_platform = None  # 0.26 has already chosen one
     type(vllm.platforms.current_platform).check_and_update_config = classmethod(lambda cls, config: None)
+
     with contextlib.suppress(ImportError):  # from 0.26, it replaces the CUDA calls that constructors make
         importlib.import_module("vllm.v1.worker.cpu.shm")
     for kernel in _ACTIVATIONS:
         if not hasattr(torch.ops._C, kernel):  # layers look these up as they are built
             setattr(torch.ops._C, kernel, None)
+
+    # vLLM would start a second Python to inspect a model's class, only to spare a GPU.
     registry: Any = importlib.import_module("vllm.model_executor.models.registry")
-    registry._run_in_subprocess = lambda inspect_class: inspect_class()  # a second start of Python, to spare a GPU
+    registry._run_in_subprocess = lambda inspect_class: inspect_class()
+
     with contextlib.suppress(ImportError):
         triton = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
         triton.TritonExperts._supports_current_device = staticmethod(lambda: True)
@@ -61,17 +65,18 @@ def import_for_cpu() -> None:
 
 
 def _build_as_for_a_gpu() -> None:
-    """Some models have a class of their own for NVIDIA's GPUs, and some layers refuse to be built for a CPU."""
+    """Make vLLM build models as it does for a GPU.
+
+    Some models have a class of their own for NVIDIA's GPUs, and some layers refuse to be built for a CPU.
+    """
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.platforms import current_platform
 
     platform: Any = type(current_platform)
     registered: Any = importlib.import_module("vllm.model_executor.models.registry")._LazyRegisteredModel
-    load_class, check_experts, choose_attention = (
-        registered.load_model_cls,
-        FusedMoEConfig.__post_init__,
-        platform.get_attn_backend_cls,
-    )
+    load_class = registered.load_model_cls
+    check_experts = FusedMoEConfig.__post_init__
+    choose_attention = platform.get_attn_backend_cls
 
     def load_nvidia_class(self: Any) -> Any:
         if self.module_name.startswith("vllm.models."):
@@ -82,11 +87,13 @@ def _build_as_for_a_gpu() -> None:
         return load_class(self)
 
     def check_as_on_a_gpu(self: Any) -> None:
-        with mock.patch.object(platform, "is_xpu", return_value=not getattr(self, "is_act_and_mul", True)):
+        is_gated = getattr(self, "is_act_and_mul", True)
+        with mock.patch.object(platform, "is_xpu", return_value=not is_gated):
             check_experts(self)
 
     def choose_dense_attention(*args: Any, **kwargs: Any) -> Any:
-        if (wanted := kwargs.get("attn_selector_config")) is not None:
+        wanted = kwargs.get("attn_selector_config")
+        if wanted is not None:
             kwargs["attn_selector_config"] = wanted._replace(use_sparse=False)
         path = choose_attention(*args, **kwargs)
         if wanted is not None and wanted.use_sparse:
@@ -99,13 +106,17 @@ def _build_as_for_a_gpu() -> None:
 
 
 def _wrap_experts_without_kernels() -> None:
-    """The experts' LoRA layer ends its constructor by choosing a GPU kernel. It takes weights without one."""
+    """Let the experts' LoRA layer be built without a GPU kernel.
+
+    Its constructor ends by choosing one, but the layer can take weights without it.
+    """
     from vllm.lora.layers import FusedMoEWithLoRA
 
     construct = FusedMoEWithLoRA.__init__
 
     def without_kernel(self: Any, base_layer: Any) -> None:
-        method = getattr(getattr(base_layer, "routed_experts", base_layer), "quant_method", self)
+        experts = getattr(base_layer, "routed_experts", base_layer)
+        method = getattr(experts, "quant_method", self)
         with contextlib.suppress(Exception), mock.patch.object(type(method), "is_monolithic", False, create=True):
             construct(self, base_layer)
 
@@ -115,7 +126,7 @@ def _wrap_experts_without_kernels() -> None:
 
 @contextlib.contextmanager
 def configured(model: str, options: dict[str, Any]) -> Iterator[Any]:
-    """vLLM's config, on one rank. `options` are `EngineArgs` fields, and those that it lacks are dropped."""
+    """Yield vLLM's config, set up for one rank. `options` are `EngineArgs` fields, and unknown ones are dropped."""
     import torch
     from vllm import distributed
     from vllm.config import set_current_vllm_config
@@ -123,8 +134,15 @@ def configured(model: str, options: dict[str, Any]) -> Iterator[Any]:
 
     fields = {field.name for field in dataclasses.fields(EngineArgs)} - {"enable_tower_connector_lora"}
     options = {name: value for name, value in options.items() if name in fields}
-    fixed = {"enable_lora": True, "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 64}
-    config = EngineArgs(model, **{"dtype": "bfloat16", **fixed, **options}).create_engine_config()
+    defaults = {
+        "dtype": "bfloat16",
+        "enable_lora": True,
+        "enforce_eager": True,
+        "skip_tokenizer_init": True,
+        "max_model_len": 64,
+    }
+    config = EngineArgs(model, **(defaults | options)).create_engine_config()
+
     with set_current_vllm_config(config):
         if not torch.distributed.is_initialized():
             distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/group", 0, backend="gloo")
@@ -134,45 +152,59 @@ def configured(model: str, options: dict[str, Any]) -> Iterator[Any]:
 
 
 def with_lora(config: Any, network: Any, device: Any) -> Any:
-    """vLLM's LoRA worker around the model."""
+    """Add LoRA layers to the model, and return vLLM's LoRA worker for it."""
     from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
-    padding = "embedding_padding_modules" in inspect.signature(LRUCacheWorkerLoRAManager).parameters
-    arguments = [network.embedding_modules, *([network.embedding_padding_modules] if padding else [])]
+    arguments = [network.embedding_modules]
+    if "embedding_padding_modules" in inspect.signature(LRUCacheWorkerLoRAManager).parameters:
+        arguments.append(network.embedding_padding_modules)
     worker = LRUCacheWorkerLoRAManager(config, device, *arguments)
-    takes_config = "vllm_config" in inspect.signature(worker.create_lora_manager).parameters
-    worker.create_lora_manager(network.requires_grad_(False), *([config] if takes_config else []))
+
+    frozen = network.requires_grad_(False)
+    if "vllm_config" in inspect.signature(worker.create_lora_manager).parameters:
+        worker.create_lora_manager(frozen, config)
+    else:
+        worker.create_lora_manager(frozen)
     return worker
 
 
 def build(model: str, options: dict[str, Any]) -> Any:
+    """Build the model on the meta device, and return its LoRA worker."""
     import torch
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    towers = options.get("enable_tower_connector_lora") and hasattr(EngineArgs, "enable_tower_connector_lora")
-    with (
-        configured(model, options) as config,
-        torch.device("meta") as device,
-        _with_towers() if towers else contextlib.nullcontext(),
-    ):
-        # Some constructors read a number from a tensor, such as Apertus's activation.
-        def to_cpu(tensor: Any) -> Any:
-            return tensor.new_ones(tensor.shape, device="cpu") if tensor.is_meta else tensor.to("cpu")
+    def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta:
+            return tensor.new_ones(tensor.shape, device="cpu")
+        return tensor.to("cpu")
 
-        with mock.patch.multiple(torch.Tensor, cpu=to_cpu, __int__=lambda tensor: int(to_cpu(tensor).item())):
+    def to_int(tensor: torch.Tensor) -> int:
+        return int(to_cpu(tensor).item())
+
+    towers: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if options.get("enable_tower_connector_lora") and hasattr(EngineArgs, "enable_tower_connector_lora"):
+        towers = _with_towers()
+
+    with configured(model, options) as config, torch.device("meta") as device, towers:
+        # Some constructors read a number from a tensor, such as Apertus's activation.
+        with mock.patch.multiple(torch.Tensor, cpu=to_cpu, __int__=to_int):
             network = initialize_model(config)
         _name_the_experts(network, config.model_config.hf_text_config.model_type)
         return with_lora(config, network, device)
 
 
 def _name_the_experts(network: Any, model_type: str) -> None:
-    """The Transformers back end learns from the weights, which are not loaded here, whether they are w1, w2 and w3."""
+    """Tell the Transformers back end whether the experts' weights are named w1, w2 and w3.
+
+    It normally learns that from the weights, which are not loaded here.
+    """
     for module in network.modules():
         if hasattr(module, "_is_mixtral_format"):
             conversions = importlib.import_module("transformers.conversion_mapping")
             steps = conversions.get_checkpoint_conversion_mapping(model_type) or ()
-            module._is_mixtral_format = any(".w1." in name for step in steps for name in step.source_patterns)
+            patterns = itertools.chain.from_iterable(step.source_patterns for step in steps)
+            module._is_mixtral_format = any(".w1." in pattern for pattern in patterns)
 
 
 @contextlib.contextmanager
@@ -184,17 +216,27 @@ def _with_towers() -> Iterator[None]:
 
     def with_towers(self: Any, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)
-        model, parts = self.model, self.mm_mapping
+        model = self.model
+        parts = self.mm_mapping
         if hasattr(model, "get_mm_lora_token_counts") and hasattr(model, "supports_tower_connector_lora"):
-            tower = connector = model.supports_tower_connector_lora
+            wraps_tower = model.supports_tower_connector_lora
+            wraps_connector = wraps_tower
             with contextlib.suppress(Exception):
                 counts = model.get_mm_lora_token_counts(modality="image", mm_kwargs=None, num_mm_embeds=256)
-                connector = tower and counts[1] is not None
+                if counts[1] is None:
+                    wraps_connector = False
         else:  # the interface defines both methods, with no body
-            tower, connector = (_implements(model, f"get_num_mm_{part}_tokens") for part in ("encoder", "connector"))
-        for prefix in [*(parts.tower_model if tower else []), *(parts.connector if connector else [])]:
+            wraps_tower = _implements(model, "get_num_mm_encoder_tokens")
+            wraps_connector = _implements(model, "get_num_mm_connector_tokens")
+
+        prefixes = []
+        if wraps_tower:
+            prefixes.extend(parts.tower_model)
+        if wraps_connector:
+            prefixes.extend(parts.connector)
+        for prefix in prefixes:
             self.punica_wrapper_mapping[prefix] = self.punica_wrapper_mapping[parts.language_model[0]]
-        self.supports_tower_connector_lora = tower
+        self.supports_tower_connector_lora = wraps_tower
 
     with mock.patch.object(LoRAModelManager, "_maybe_init_mm", with_towers):
         yield
@@ -205,13 +247,16 @@ def _implements(model: Any, method: str) -> bool:
 
 
 def load(worker: Any, path: str, *, fused_experts: bool = False) -> dict[str, Any]:
-    """Load an adapter, and give vLLM's error, or each module's scale and the modules that no layer asked for."""
+    """Load an adapter. Return vLLM's error, or else each module's scale and the modules that no layer asked for."""
     from vllm.lora import worker_manager
     from vllm.lora.request import LoRARequest
 
     model_class = worker_manager.LoRAModel
-    home = sys.modules[model_class.__module__]
-    parse, look_up, read = home.parse_fine_tuned_lora_name, model_class.get_lora, worker._load_adapter
+    model_module = sys.modules[model_class.__module__]
+    parse = model_module.parse_fine_tuned_lora_name
+    look_up = model_class.get_lora
+    read = worker._load_adapter
+
     served: dict[str, str] = {}
     scales: dict[str, float] = {}
     used: set[str] = set()
@@ -233,10 +278,11 @@ def load(worker: Any, path: str, *, fused_experts: bool = False) -> dict[str, An
         return look_up(self, name)
 
     number = next(_ids)
-    request = LoRARequest(f"adapter-{number}", number, path, **({"is_3d_lora_weight": True} if fused_experts else {}))
+    options = {"is_3d_lora_weight": True} if fused_experts else {}
+    request = LoRARequest(f"adapter-{number}", number, path, **options)
     try:
         with (
-            mock.patch.object(home, "parse_fine_tuned_lora_name", parse_and_note),
+            mock.patch.object(model_module, "parse_fine_tuned_lora_name", parse_and_note),
             mock.patch.object(model_class, "get_lora", look_up_and_note),
             mock.patch.object(worker, "_load_adapter", read_and_note),
         ):
@@ -245,10 +291,15 @@ def load(worker: Any, path: str, *, fused_experts: bool = False) -> dict[str, An
         return {"error": f"{type(error).__name__}: {error}"}
     finally:
         worker.remove_all_adapters()
-    return {
-        "scales": {key: scales[name] for key, name in served.items() if name in used and name in scales},
-        "unused": [key for key, name in served.items() if name not in used or name not in scales],
-    }
+
+    applied = {}
+    unused = []
+    for key, name in served.items():
+        if name in used and name in scales:
+            applied[key] = scales[name]
+        else:
+            unused.append(key)
+    return {"scales": applied, "unused": unused}
 
 
 def main(request_file: str, reply_file: str) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -49,7 +49,8 @@ EXPERTS = {
     "n_group": 1,
     "topk_group": 1,
 }
-# What published checkpoints have and vLLM reads, but the config class does not declare. Given only when it is missed.
+# Values that published checkpoints have and vLLM reads, but that the config class does not declare. Each is set only
+# after a build has failed without it.
 ON_DEMAND = (
     USUAL
     | EXPERTS
@@ -104,22 +105,39 @@ class Candidate(NamedTuple):
 
 
 def candidates(architecture: str, served_class: type) -> Iterator[Candidate]:
-    """In the order in which to try them."""
+    """Yield the configs from which the architecture might build, in the order in which to try them."""
     settings = _entries(architecture)[0]
     try:
         trained_class = getattr(transformers, architecture)
     except (AttributeError, ImportError, RuntimeError):
         trained_class = None
-    own = [trained_class.config_class] if trained_class else _by_name(architecture, served_class)
-    for config_class in [getattr(transformers, settings["config_class"])] if "config_class" in settings else own:
+
+    config_classes: Iterable[type]
+    config_classes = [trained_class.config_class] if trained_class else _by_name(architecture, served_class)
+    if "config_class" in settings:
+        config_classes = [getattr(transformers, settings["config_class"])]
+
+    for config_class in config_classes:
         for shortened, filled in itertools.product((True, False), (False, True)):
             with contextlib.suppress(Exception):
-                parts = getattr(config_class, "sub_configs", {}) if filled else {}
-                absent = {name for name in parts if getattr(config_class(), name, None) is None}
-                config = config_class(**{n: parts[n]() for n in absent if parts[n] is not transformers.AutoConfig})
+                parts = _absent_parts(config_class) if filled else {}
+                config = config_class(**parts)
                 config.architectures = [architecture]
-                config = _complete(config, trained_class is None) if filled else config
-                yield Candidate(_shorten(config) if shortened else config, trained_class, settings)
+                if filled:
+                    config = _complete(config, is_stand_in=trained_class is None)
+                if shortened:
+                    config = _shorten(config)
+                yield Candidate(config, trained_class, settings)
+
+
+def _absent_parts(config_class: type) -> dict[str, Any]:
+    """Return a default for each sub-config that the class's default config leaves out."""
+    parts = {}
+    for name, part_class in getattr(config_class, "sub_configs", {}).items():
+        is_absent = getattr(config_class(), name, None) is None
+        if is_absent and part_class is not transformers.AutoConfig:
+            parts[name] = part_class()
+    return parts
 
 
 def _entries(architecture: str) -> list[dict[str, Any]]:
@@ -128,7 +146,11 @@ def _entries(architecture: str) -> list[dict[str, Any]]:
 
 
 def variants(candidate: Candidate) -> Iterator[Candidate]:
-    yield from (candidate._replace(settings=each) for each in _entries(candidate.config.architectures[0])[1:])
+    """Yield the candidate with its other entries in `settings.yaml`, and with each of `VARIANTS` that changes it."""
+    architecture = candidate.config.architectures[0]
+    for settings in _entries(architecture)[1:]:
+        yield candidate._replace(settings=settings)
+
     for changes in VARIANTS:
         name, value = next(iter(changes.items()))
         if getattr(candidate.config.get_text_config(), name, value) != value:
@@ -137,63 +159,97 @@ def variants(candidate: Candidate) -> Iterator[Candidate]:
 
 
 def mended(candidate: Candidate, error: Exception) -> Candidate | None:
-    """With the value whose absence raised `error`. None if that is not one that we have."""
-    missed, config = re.search(r"Config' object has no attribute '(\w+)'", str(error)), candidate.config
-    if missed is None or missed[1] not in ON_DEMAND or hasattr(config.get_text_config(), missed[1]):
+    """Return the candidate with the value whose absence raised `error`, or None if we have no such value."""
+    missing = re.search(r"Config' object has no attribute '(\w+)'", str(error))
+    if missing is None:
         return None
-    own = {"hidden_act": getattr(config, "hidden_activation", None)}  # Gemma's name for it
-    return candidate.changed({missed[1]: own.get(missed[1]) or ON_DEMAND[missed[1]]})
+    name = missing[1]
+    if name not in ON_DEMAND or hasattr(candidate.config.get_text_config(), name):
+        return None
+
+    value = ON_DEMAND[name]
+    if name == "hidden_act":
+        value = getattr(candidate.config, "hidden_activation", None) or value  # Gemma's name for it
+    return candidate.changed({name: value})
 
 
 def apply(settings: dict[str, Any], config: Any) -> Any:
+    """Write an entry of `settings.yaml` into the config, and return the config."""
     for name, value in copy.deepcopy(settings).items():
         old = getattr(config, name, None)
-        if name.endswith("_config") and isinstance(value, dict) and not value.pop("as_dict", False):
-            value = apply(value, old) if isinstance(old, transformers.PretrainedConfig) else _new_part(value)
+        if name.endswith("_config") and isinstance(value, dict):
+            stays_a_dict = value.pop("as_dict", False)
+            if not stays_a_dict:
+                value = apply(value, old) if isinstance(old, transformers.PretrainedConfig) else _new_part(value)
         elif name == "block_configs":
-            value = [SimpleNamespace(**{part: SimpleNamespace(**v) for part, v in each.items()}) for each in value]
+            value = [_block_config(block) for block in value]
         setattr(config, name, value)
     return config
 
 
+def _block_config(block: dict[str, dict[str, Any]]) -> SimpleNamespace:
+    parts = {name: SimpleNamespace(**fields) for name, fields in block.items()}
+    return SimpleNamespace(**parts)
+
+
 def _new_part(fields: dict[str, Any]) -> Any:
-    kind = fields.pop("model_type", None)
-    part = transformers.AutoConfig.for_model(kind) if kind else transformers.PretrainedConfig()
+    model_type = fields.pop("model_type", None)
+    part = transformers.AutoConfig.for_model(model_type) if model_type else transformers.PretrainedConfig()
     return apply(fields | {"dtype": torch.bfloat16}, part)
 
 
 def _by_name(architecture: str, served_class: type) -> Iterator[type]:
-    for name in dict.fromkeys([architecture, *(each.__name__ for each in served_class.__mro__)]):
+    """Yield the config classes that are named after the architecture or vLLM's classes for it, and then Llama's."""
+    class_names = [base.__name__ for base in served_class.__mro__]
+    for name in dict.fromkeys([architecture, *class_names]):
         stem = re.sub(r"(For[A-Z]\w+|(LMHead|Embedding)?Model)$", "", name)
-        for home in (vllm_configs, transformers) if stem not in ("", "Module") else ():
+        if stem in ("", "Module"):
+            continue
+        for package in (vllm_configs, transformers):
             with contextlib.suppress(AttributeError, ImportError, RuntimeError):
-                yield getattr(home, f"{stem}Config")
+                yield getattr(package, f"{stem}Config")
     yield transformers.LlamaConfig
 
 
 def _shorten(config: Any) -> Any:
-    """Fewer blocks build faster. Keep enough for each kind of block to occur."""
+    """Give the config fewer blocks, so that it builds faster. Keep enough for each kind of block to occur."""
     text = config.get_text_config()
-    if (vars(text).get("vocab_size") or 0) > LARGEST_VOCABULARY:
+    vocab_size = vars(text).get("vocab_size") or 0
+    if vocab_size > LARGEST_VOCABULARY:
         text.vocab_size = LARGEST_VOCABULARY
-    parts = [config, *(part for part in vars(config).values() if isinstance(part, transformers.PretrainedConfig))]
-    for part, field in itertools.product(parts, ("num_hidden_layers", "depth")):
-        blocks = vars(part).get(field)
-        if not isinstance(blocks, int) or blocks <= BLOCKS:
-            continue
-        lists = {
-            name: value for name, value in vars(part).items() if isinstance(value, list | str) and len(value) == blocks
-        }
-        kept = max([BLOCKS, *(value.index(kind) + 1 for value in lists.values() for kind in value)])
-        vars(part).update({field: kept, **{name: value[:kept] for name, value in lists.items()}})
+
+    sub_configs = [value for value in vars(config).values() if isinstance(value, transformers.PretrainedConfig)]
+    for part in [config, *sub_configs]:
+        for count_field in ("num_hidden_layers", "depth"):
+            _drop_blocks(vars(part), count_field)
     return config
 
 
+def _drop_blocks(fields: dict[str, Any], count_field: str) -> None:
+    """Lower the number of blocks, and shorten each field that has one item for each block."""
+    blocks = fields.get(count_field)
+    if not isinstance(blocks, int) or blocks <= BLOCKS:
+        return
+
+    per_block = {}
+    kept = BLOCKS
+    for name, value in fields.items():
+        if isinstance(value, list | str) and len(value) == blocks:
+            per_block[name] = value
+            blocks_for_every_kind = max(value.index(kind) for kind in value) + 1
+            kept = max(kept, blocks_for_every_kind)
+
+    fields[count_field] = kept
+    for name, value in per_block.items():
+        fields[name] = value[:kept]
+
+
 def _complete(config: Any, is_stand_in: bool) -> Any:
+    """Fill in the fields that the config declares and leaves empty. A stand-in also gets the `USUAL` that it lacks."""
     text = config.get_text_config()
     for name, value in (USUAL | EXPERTS).items():
-        declared = name in vars(text)
+        is_wanted = name in vars(text) or (is_stand_in and name in USUAL)
         with contextlib.suppress(Exception):  # some are read-only, and some differ from layer to layer
-            if not getattr(text, name, None) and (declared or (is_stand_in and name in USUAL)):
+            if not getattr(text, name, None) and is_wanted:
                 setattr(text, name, value)
     return config

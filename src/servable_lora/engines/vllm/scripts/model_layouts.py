@@ -31,7 +31,7 @@ EVERYTHING = {"enable_lora_embedding_modules": True, "enable_tower_connector_lor
 
 
 def of(candidates: Iterable[configs.Candidate], folder: Path) -> dict[str, Any]:
-    """From the first candidate that builds. Some models build only if they are tied."""
+    """Return the layout of the first candidate that builds. Some models build only with tied embeddings."""
     errors = []
     for tied, candidate in itertools.product((False, True), list(candidates)):
         while candidate is not None:
@@ -40,42 +40,69 @@ def of(candidates: Iterable[configs.Candidate], folder: Path) -> dict[str, Any]:
             except Exception as error:
                 errors.append(error)
                 candidate = configs.mended(candidate, error)
-    raise ValueError(" | ".join(dict.fromkeys(map(_describe, errors))) or "it has no config")
+
+    reasons = dict.fromkeys(_describe(error) for error in errors)
+    raise ValueError(" | ".join(reasons) or "it has no config")
 
 
 def _describe(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-2:]
-    return f"{' '.join(str(error).split())[:160]} ({', '.join(f'{Path(p.filename).name}:{p.lineno}' for p in place)})"
+    frames = traceback.extract_tb(error.__traceback__)[-2:]
+    places = ", ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    message = " ".join(str(error).split())
+    return f"{message[:160]} ({places})"
 
 
 def _layout(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
     model = Built(candidate, folder / "default")
-    supports, experts, packed = model.supports(), model.experts(), model.packed()
+    supports = model.supports()
+    experts = model.experts()
+    packed = model.packed()
     for number, variant in enumerate(configs.variants(candidate)):
-        with contextlib.suppress(Exception):
+        try:
             other = Built(variant, folder / str(number))
-            supports, experts, packed = other.supports() | supports, experts or other.experts(), other.packed() | packed
+            merged_supports = other.supports() | supports
+            merged_experts = experts or other.experts()
+            merged_packed = other.packed() | packed
+        except Exception:  # a variant that fails at any step adds nothing
+            continue
+        supports = merged_supports
+        experts = merged_experts
+        packed = merged_packed
     if "applied" not in supports.values():
         raise ValueError("no layer takes LoRA")
+
     modules = _by_support(supports)
-    # The model may bypass these layers. They stay unknown, unless `make forward` sees a forward pass call them.
     facts: dict[str, Any] = {"renames": model.renames, "modules": modules, "packed": packed}
+    # The model may bypass these layers. They stay unknown, unless `make forward` sees a forward pass call them.
     facts["unconfirmed"] = modules.pop("unconfirmed", None)
     if "embedding" in supports.values():
-        tied = {}
-        with contextlib.suppress(Exception):
-            tied = Built(candidate.changed({"tie_word_embeddings": True}), folder / "tied").supports()
-        facts["when_tied"] = {
-            n: tied.get(n) for n, support in supports.items() if support == "embedding" != tied.get(n)
-        }
+        facts["when_tied"] = _changes_when_tied(candidate, folder / "tied", supports)
     if getattr(model.manager, "supports_mm", False) and hasattr(model.manager, "_get_text_lora_name"):
         facts["text_prefix"] = model.manager.mm_mapping.language_model[0].rstrip(".") + "."
+
     if experts and experts.get("fused"):
         with contextlib.suppress(Exception):
             mixed = Built(candidate, folder / "mixed", enable_mixed_moe_lora_format=True).experts()
-            experts |= {"parts": mixed["parts"]} if mixed else {}
-    facts |= {"experts": experts, "pooling": model.manager.is_pooling_model}
+            if mixed:
+                experts["parts"] = mixed["parts"]
+    facts["experts"] = experts
+    facts["pooling"] = model.manager.is_pooling_model
     return {key: value for key, value in facts.items() if value}
+
+
+def _changes_when_tied(
+    candidate: configs.Candidate, folder: Path, supports: dict[str, str | None]
+) -> dict[str, str | None]:
+    """Return the embedding layers whose support changes when the embeddings are tied, each with its new support."""
+    tied = {}
+    with contextlib.suppress(Exception):
+        tied = Built(candidate.changed({"tie_word_embeddings": True}), folder).supports()
+
+    changes = {}
+    for name, support in supports.items():
+        if support == "embedding" and tied.get(name) != "embedding":
+            changes[name] = tied.get(name)
+    return changes
 
 
 def _by_support(supports: dict[str, str | None]) -> dict[str, list[str]]:
@@ -87,94 +114,130 @@ def _by_support(supports: dict[str, str | None]) -> dict[str, list[str]]:
 
 
 def _any_layer(name: str) -> str:
+    """Replace each block number in a layer's name by `*`."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def _without_processor(config: Any) -> contextlib.AbstractContextManager[Any]:
-    """Some models ask their processor only whether it reads images or sounds."""
-    reads = "image_processor" if hasattr(config, "vision_config") or hasattr(config, "vq_config") else "audio_processor"
-    return mock.patch.object(
-        InputProcessingContext, "get_hf_processor", return_value=SimpleNamespace(**{reads: object()})
-    )
+    """Replace the processor by a stub. Some models ask it only whether it reads images or audio."""
+    reads_images = hasattr(config, "vision_config") or hasattr(config, "vq_config")
+    attribute = "image_processor" if reads_images else "audio_processor"
+    processor = SimpleNamespace(**{attribute: object()})
+    return mock.patch.object(InputProcessingContext, "get_hf_processor", return_value=processor)
 
 
 class Built:
-    """One config, as vLLM and transformers build it."""
+    """The models that vLLM and transformers build from one config."""
 
     def __init__(self, candidate: configs.Candidate, folder: Path, **options: Any) -> None:
         config, trained_class, settings = candidate
         config.dtype = "bfloat16"  # or an older vLLM asks the Hub for it, and waits
         config.save_pretrained(folder)
         (folder / "preprocessor_config.json").write_text("{}")  # 0.28 to 0.31 read it as they build Qwen2-VL
-        options |= {"runner": "pooling"} if settings.get("pooling_runner") else {}
-        options |= {"hf_overrides": functools.partial(configs.apply, settings)} if settings else {}
+
+        if settings.get("pooling_runner"):
+            options["runner"] = "pooling"
+        if settings:
+            options["hf_overrides"] = functools.partial(configs.apply, settings)
         if settings.get("needs_tokenizer"):
             words = Tokenizer(models.WordLevel({"?": 0, "<image>": 1}, "?"))
             transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-            options |= {"skip_tokenizer_init": False}
+            options["skip_tokenizer_init"] = False
+
+        self.folder = folder
         with _without_processor(config):
-            self.folder, self.worker = folder, meta_model.build(str(folder), EVERYTHING | options)
+            self.worker = meta_model.build(str(folder), EVERYTHING | options)
         self.manager = self.worker._adapter_manager
+
         self.trained = None
         with torch.device("meta"), contextlib.suppress(Exception):
             self.trained = trained_class(configs.apply(settings, copy.deepcopy(config)))
+
         mapper = getattr(self.manager.model, "hf_to_vllm_mapper", None)
         narrow = getattr(mapper, "get_rename_mapper", None) or getattr(mapper, "get_unstacked_mapper", None)
-        self.mapper = narrow() if narrow else mapper  # vllm/lora/worker_manager.py
+        self.mapper = narrow() if narrow else mapper  # as in vllm/lora/worker_manager.py
         self.renames = [rule for rule in _as_renames(self.mapper) if not re.search(r"LayerNorm|weight_[gv]", rule[0])]
 
     def supports(self) -> dict[str, str | None]:
-        """A layer that fares differently from one block to the next, or that the model can bypass, gets None."""
+        """Return what vLLM does with LoRA on each layer.
+
+        A layer gets None if that differs from one block to the next, or if the model can bypass the layer.
+        """
         seen = defaultdict(set)
         wrapped = dict(self._wrapped())
         for name, support in wrapped.items():
             seen[_any_layer(name)].add(support)
+
         accepted: dict[str, bool] = {}
-        layers = {*wrapped, *dict(self.manager.model.named_modules())}
-        for name, module in self.trained.named_modules() if self.trained else ():
-            if getattr(module._parameters.get("weight"), "ndim", 0) == 2 and "experts" not in name.split("."):
-                served = self._served_name(name)
-                served = f"model.{served}" if self.manager.is_pooling_model and f"model.{served}" in layers else served
-                kind = _any_layer(served or name)
-                if kind not in accepted:
-                    accepted[kind] = self._accepts(name)
-                seen[kind] -= set() if accepted[kind] else {wrapped.get(served or "")}
-                seen[kind].add(wrapped.get(served or "", "ignored") if accepted[kind] else "rejected")
-        return {name: supports.pop() if len(supports) == 1 else None for name, supports in seen.items()}
+        served_layers = {*wrapped, *dict(self.manager.model.named_modules())}
+        for name in self._trained_layers():
+            served = self._served_name(name)
+            if self.manager.is_pooling_model and f"model.{served}" in served_layers:
+                served = f"model.{served}"
+            kind = _any_layer(served or name)
+            if kind not in accepted:
+                accepted[kind] = self._accepts(name)
+
+            if accepted[kind]:
+                seen[kind].add(wrapped.get(served or "", "ignored"))
+            else:
+                seen[kind].discard(wrapped.get(served or ""))
+                seen[kind].add("rejected")
+
+        supports = {}
+        for kind, outcomes in seen.items():
+            supports[kind] = outcomes.pop() if len(outcomes) == 1 else None
+        return supports
 
     def packed(self) -> dict[str, list[str]]:
-        used = {name.rpartition(".")[2] for name in self.manager.packed_modules}
-        return {
-            name: parts for name, parts in self.manager.packed_modules_mapping.items() if name in used - {"experts"}
-        }
+        used = {name.rpartition(".")[2] for name in self.manager.packed_modules} - {"experts"}
+        return {name: parts for name, parts in self.manager.packed_modules_mapping.items() if name in used}
 
     def experts(self) -> dict[str, Any] | None:
-        found = {
+        expert_layers = {
             name: layer for name, layer in self.manager.modules.items() if isinstance(layer, layers.FusedMoEWithLoRA)
         }
-        if not found:
+        if not expert_layers:
             return None
-        facts = {"modules": sorted(set(map(_any_layer, found)))}
-        if all(type(layer).__name__ == "FusedMoE3DWithLoRA" for layer in found.values()):
-            return facts | {"fused": True}
+
+        modules = sorted({_any_layer(name) for name in expert_layers})
+        if all(type(layer).__name__ == "FusedMoE3DWithLoRA" for layer in expert_layers.values()):
+            return {"modules": modules, "fused": True}
+
         names = self.manager.packed_modules_mapping.get("experts", [])
-        return facts | {"parts": [name.removeprefix("experts.0.") for name in names if name.startswith("experts.0.")]}
+        parts = [name.removeprefix("experts.0.") for name in names if name.startswith("experts.0.")]
+        return {"modules": modules, "parts": parts}
+
+    def _trained_layers(self) -> Iterator[str]:
+        """Yield the names of the layers in transformers' model that have a weight matrix, apart from the experts."""
+        if not self.trained:
+            return
+        for name, module in self.trained.named_modules():
+            has_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+            if has_matrix and "experts" not in name.split("."):
+                yield name
 
     def _wrapped(self) -> Iterator[tuple[str, str | None]]:
-        manager, model = self.manager, self.manager.model
+        """Yield the name and the support of each layer that vLLM has wrapped for LoRA, apart from the experts."""
+        manager = self.manager
+        modules = list(manager.model.modules())
         users = defaultdict(set)  # each plain layer's holders: its LoRA layers, and whatever calls it directly
         owners = defaultdict(list)
-        for parent in model.modules():
+        for parent in modules:
             for attribute, child in parent._modules.items():
                 users[id(child)].add(id(parent))
                 owners[id(child)].append((type(parent), attribute))
-        multimodal = getattr(manager, "supports_tower_connector_lora", False)
-        language = tuple(manager.mm_mapping.language_model) if multimodal else ("",)
+
+        language_prefixes: tuple[str, ...] = ("",)
+        if getattr(manager, "supports_tower_connector_lora", False):
+            language_prefixes = tuple(manager.mm_mapping.language_model)
         # Llama 4 reorders the rows of these weights as it loads them, so reaching the layer is not enough.
-        reorders = any(hasattr(module, "permute_qk_weight_for_rotary") for module in model.modules())
+        reorders = any(hasattr(module, "permute_qk_weight_for_rotary") for module in modules)
         # A runner of experts calls the router that it was given, which is the layer without LoRA.
-        routers = {id(getattr(m, "gate", None)) for m in model.modules() if type(m).__name__.endswith("MoERunner")}
-        latent = any("MLA" in repr(type(each).__mro__) or getattr(each, "use_mla", False) for each in model.modules())
+        runners = [module for module in modules if type(module).__name__.endswith("MoERunner")]
+        routers = {id(getattr(runner, "gate", None)) for runner in runners}
+        latent = any(_has_latent_attention(module) for module in modules)
+
         for name, layer in manager.modules.items():
             if isinstance(layer, layers.FusedMoEWithLoRA):
                 continue
@@ -188,18 +251,22 @@ class Built:
                 elif len(users[id(layer.base_layer)]) > 1 or (reorders and part.endswith(("q_proj", "k_proj"))):
                     yield part, None
                 elif not (part.endswith("kv_b_proj") or _is_only_called(owners[id(layer)])):
-                    yield part, "unconfirmed" if part.startswith(language) else None
+                    yield part, "unconfirmed" if part.startswith(language_prefixes) else None
                 elif not getattr(manager, "supports_mm", False) and re.search(r"vis(ion|ual)|resampler", part):
                     yield part, None  # vLLM takes it for a part of the language model, whose tokens it does not have
+                elif part.startswith(language_prefixes):
+                    yield part, "applied"
                 else:
-                    yield part, "applied" if part.startswith(language) else "tower"
+                    yield part, "tower"
 
     def _served_name(self, name: str) -> str | None:
+        """Return vLLM's name for a layer of transformers' model, and check that the recorded renames give the same."""
         key = f"{name}.lora_A.weight"
         try:
             served = parse_fine_tuned_lora_name(key, self.mapper)[0]
         except (ValueError, AttributeError):  # the mapper drops it
             return None
+
         for pattern, new, count in self.renames:
             key = re.sub(pattern, new, key, count=count)
         if key != f"{served}.lora_A.weight":
@@ -219,50 +286,83 @@ class Built:
         return True
 
 
+def _has_latent_attention(module: torch.nn.Module) -> bool:
+    return "MLA" in repr(type(module).__mro__) or getattr(module, "use_mla", False)
+
+
 @functools.cache
 def _running_code(module_class: type) -> str | None:
-    """The methods that vLLM wrote for it, apart from those that build and load it. None if it is not vLLM's."""
+    """Return the source of the methods that vLLM wrote for the class, apart from those that build and load it.
+
+    Return None if the class is not vLLM's.
+    """
     if not module_class.__module__.startswith("vllm.") or issubclass(module_class, torch.nn.Sequential):
         return None
-    own = [each for each in module_class.__mro__ if each.__module__.startswith("vllm.")]
-    methods = {name: method for each in reversed(own) for name, method in vars(each).items()}
+
+    vllm_classes = [base for base in module_class.__mro__ if base.__module__.startswith("vllm.")]
+    attributes: dict[str, object] = {}
+    for base in reversed(vllm_classes):
+        attributes.update(vars(base))
+
     code = []
-    for name in (name for name in methods if not re.search("init|load|weights", name)):
-        with contextlib.suppress(TypeError, OSError):  # it is no function
-            code += [inspect.getsource(vars(each)[name]) for each in own if name in vars(each)]
+    for name in attributes:
+        if re.search("init|load|weights", name):
+            continue
+        with contextlib.suppress(TypeError, OSError):  # it is not a function
+            code += [inspect.getsource(vars(base)[name]) for base in vllm_classes if name in vars(base)]
     return "\n".join(code)
 
 
 def _is_only_called(owners: list[tuple[type, str]]) -> bool:
-    """A kernel that is given the layer's weight does not see its LoRA."""
-    code = [(_running_code(owner), attribute) for owner, attribute in owners]
-    called = any(text is None or re.search(rf"\.{attribute}\b", text) for text, attribute in code)
-    return called and not any(
-        re.search(rf"\.{name}\.weight\b(?!\.(dtype|device|shape))", text or "") for text, name in code
-    )
+    """Whether the layer's owners call it, and do not read its weight.
+
+    A kernel that is given the layer's weight does not see its LoRA.
+    """
+    is_called = False
+    reads_weight = False
+    for owner, attribute in owners:
+        code = _running_code(owner)
+        if code is None or re.search(rf"\.{attribute}\b", code):
+            is_called = True
+        if code and re.search(rf"\.{attribute}\.weight\b(?!\.(dtype|device|shape))", code):
+            reads_weight = True
+    return is_called and not reads_weight
 
 
-def _decodes_with_lora(layer: Any, owners: list[tuple[type, str]]) -> bool:
-    """Some models multiply by the copies themselves, instead of leaving that to vLLM's attention layer."""
-    own = (owner for owner, _ in owners if owner.__name__ != "MLAAttention")
-    return hasattr(layer, "apply_mla_absorbed_kv_b_lora") and not any(
-        "W_UK_T" in inspect.getsource(owner) for owner in own if _running_code(owner)
-    )
+def _decodes_with_lora(layer: torch.nn.Module, owners: list[tuple[type, str]]) -> bool:
+    """Whether latent attention applies this layer's LoRA when it decodes.
+
+    Some models multiply by the copies of the weight themselves, instead of leaving that to vLLM's attention layer.
+    """
+    if not hasattr(layer, "apply_mla_absorbed_kv_b_lora"):
+        return False
+    for owner, _ in owners:
+        if owner.__name__ != "MLAAttention" and _running_code(owner) and "W_UK_T" in inspect.getsource(owner):
+            return False
+    return True
 
 
 def _as_renames(mapper: Any) -> list[Rename]:
-    """A `WeightsMapper` as regular expressions, in the order in which its rules fire."""
+    """Return the rules of a `WeightsMapper` as regular expressions, in the order in which they apply."""
     if mapper is None:
         return []
-    renames = [
-        *((p, r.target_patterns[0], 1) for r in getattr(mapper, "orig_to_new_renaming", ()) for p in r.source_patterns),
-        *((pattern.pattern, new, 0) for pattern, new in getattr(mapper, "orig_to_new_regex", {}).items()),
-        *((re.escape(old), new, 1) for old, new in mapper.orig_to_new_substr.items()),
-        *((f"^{re.escape(old)}", new, 1) for old, new in mapper.orig_to_new_prefix.items()),
-        *((f"{re.escape(old)}$", new, 1) for old, new in mapper.orig_to_new_suffix.items() if _may_end_factor(old)),
-    ]
-    return [rename for rename in renames if rename[1] is not None]
+
+    renames = []
+    for renaming in getattr(mapper, "orig_to_new_renaming", ()):
+        for pattern in renaming.source_patterns:
+            renames.append((pattern, renaming.target_patterns[0], 1))
+    for regex, new in getattr(mapper, "orig_to_new_regex", {}).items():
+        renames.append((regex.pattern, new, 0))
+    for old, new in mapper.orig_to_new_substr.items():
+        renames.append((re.escape(old), new, 1))
+    for old, new in mapper.orig_to_new_prefix.items():
+        renames.append((f"^{re.escape(old)}", new, 1))
+    for old, new in mapper.orig_to_new_suffix.items():
+        if _may_end_factor(old):
+            renames.append((f"{re.escape(old)}$", new, 1))
+    return [(pattern, new, count) for pattern, new, count in renames if new is not None]
 
 
 def _may_end_factor(suffix: str) -> bool:
+    """Whether the name of a LoRA factor could end with this suffix."""
     return "lora_" in suffix or ".weight".endswith(suffix)

@@ -1,4 +1,4 @@
-"""Record what the installed vLLM does with LoRA on the architectures in the request, or else on all.
+"""Record what the installed vLLM does with LoRA on the requested architectures, or on all if none is requested.
 
 Class attributes do not say which layers get LoRA, so each model is built on the meta device and its LoRA manager is
 asked. No GPU or weights are needed.
@@ -28,18 +28,20 @@ from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-# vLLM does not register these, and falls back on its Transformers back end. That one builds does not show that it
-# runs, so only those are listed that the tests run a forward pass on.
+# vLLM does not register these, and falls back on its Transformers back end. A model that builds may still fail to run,
+# so this lists only the models on which the tests run a forward pass.
 UNREGISTERED = [
     f"{name}ForCausalLM" for name in ("BitNet", "Helium", "Ministral", "NanoChat", "Persimmon", "SolarOpen")
 ]
 
 
 def describe(architecture: str, folder: Path, unknown: dict[str, str]) -> dict[str, Any]:
+    """Return the facts about an architecture. If an error leaves some of them out, add that error to `unknown`."""
     facts: dict[str, Any] = {"lora": None}
     try:
         models = registry.ModelRegistry.models
-        served_class = (models.get(architecture) or models["TransformersForCausalLM"]).load_model_cls()
+        registered_model = models.get(architecture) or models["TransformersForCausalLM"]
+        served_class = registered_model.load_model_cls()
         facts["lora"] = supports_lora(served_class)
         if served_class.__name__.startswith("Transformers"):
             facts["transformers_backend"] = True
@@ -48,22 +50,32 @@ def describe(architecture: str, folder: Path, unknown: dict[str, str]) -> dict[s
         elif facts["lora"]:
             facts["layout"] = model_layouts.of(model_configs.candidates(architecture, served_class), folder)
     except Exception as error:  # what cannot be imported or built stays unknown
-        unknown[architecture] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        message = " ".join(str(error).split())
+        unknown[architecture] = f"{type(error).__name__}: {message[:300]}"
     return facts
 
 
 def main(request_file: str, reply_file: str) -> None:
     registered = {*registry.ModelRegistry.models, *UNREGISTERED}
-    names, unknown = set(json.loads(Path(request_file).read_text()) or registered), dict[str, str]()
-    tempfile.tempdir = scratch = str(Path(reply_file).parent)
+    requested = json.loads(Path(request_file).read_text())
+    names = set(requested or registered)
     unregistered = sorted(names - registered)
+    scratch = Path(reply_file).parent
+    tempfile.tempdir = str(scratch)
+
+    flags = parser_flags.flags_of(serve.make_arg_parser(FlexibleArgumentParser()))
+    quantizations = sorted(QUANTIZATION_METHODS)
+    architectures = {}
+    unknown: dict[str, str] = {}
+    if not unregistered:
+        for name in sorted(names):
+            architectures[name] = describe(name, scratch / name, unknown)
+
     reply = {
         "version": vllm.__version__,
-        "flags": parser_flags.flags_of(serve.make_arg_parser(FlexibleArgumentParser())),
-        "quantizations": sorted(QUANTIZATION_METHODS),
-        "architectures": {
-            name: describe(name, Path(scratch, name), unknown) for name in sorted(names) if not unregistered
-        },
+        "flags": flags,
+        "quantizations": quantizations,
+        "architectures": architectures,
         "unknown": unknown,
         "unregistered": unregistered,
     }
