@@ -17,7 +17,7 @@ from benchmarks.scale import SMALL
 from benchmarks.verify import COMMAND, llama
 from servable_lora import audit, deploy, verify
 from servable_lora.artifacts.manifest import read_manifest
-from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines.vllm.client import VllmClient
 from servable_lora.formats.chat_templates import with_own
 from tests.support import s3, tiny, vllm
 from tests.support.adapters import train_adapter
@@ -31,7 +31,7 @@ def deployment(folder: Path) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
         adapters = [train_adapter(base, folder / f"run-{n}", 10 + 2 * n)[0].path for n in range(ROUNDS + 1)]
     with vllm.engine(["vllm", "serve", str(base), "--enable-lora"], folder) as engine:
-        server = DEFAULT_ENGINE.connect(engine.url, None, lambda: 600)
+        server = VllmClient(engine.url, None, lambda: 600, is_shared=True)
 
         def bare(adapter: Path) -> None:
             name, ids = engine.load(adapter), read_manifest(adapter).probe.token_ids[:33]  # enough in float32

@@ -16,7 +16,6 @@ import transformers
 from benchmarks.measure import seconds, show
 from benchmarks.saves import STEPS, lora_model, tokenizer
 from servable_lora import ServableLoRA, verify
-from servable_lora.training.saving import peft_writer
 from servable_lora.training.sharding import buckets
 from tests.support import cpu_ranks, modes, tiny
 from tests.support.scenarios import rank
@@ -75,8 +74,6 @@ def main(folder: Path) -> None:
     cpu_ranks.allow_deepspeed()
     stock_times, stock_moved, stock_peak = measure(folder / "stock", [])
     times, moved, peak = measure(folder / "ours", [ServableLoRA()])
-    with mock.patch.object(peft_writer, "_is_plain", return_value=False):
-        through_peft = statistics.median(measure(folder / "peft", [ServableLoRA()])[0])
     if rank() == 0:
         weights = [folder / name / f"step-{STEPS}/adapter_model.safetensors" for name in ("stock", "ours")]
         assert weights[0].read_bytes() == weights[1].read_bytes()
@@ -90,8 +87,6 @@ def main(folder: Path) -> None:
             f"{times[0] / ours:.2f} times",
             times[0] <= 1.5 * ours,
         )
-        share = f"{through_peft / ours:.1f} times faster"
-        show("Beside calling PEFT at each save", f"{ours:.3f} s", f"{through_peft:.3f} s", share, ours < through_peft)
         share = f"{moved / size:.2f} times the adapter"
         show("Bytes moved", f"{moved / 1e6:.1f} MB", f"{stock_moved / 1e6:.0f} MB", share, moved <= 1.05 * size)
         share = f"{peak / SMALL_BUCKET:.2f} times a 1 MiB bucket"

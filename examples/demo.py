@@ -13,8 +13,8 @@ from rich.table import Table
 
 from examples.cpu_vllm import NotStartedError, Server, serving
 from servable_lora import verify
-from servable_lora.engines.choice import DEFAULT_ENGINE
 from servable_lora.engines.diagnosis import explain_failure
+from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM_VERSION = "0.32.0"
@@ -45,7 +45,7 @@ def main(vllm_python: Path) -> None:
         deploy_and_audit(console, vllm_python, output, log)
     except NotStartedError:
         text = log.read_text(errors="replace")
-        cause = explain_failure(DEFAULT_ENGINE.known_errors, "vLLM did not start", text, "See its log.")
+        cause = explain_failure(KNOWN_ERRORS, "vLLM did not start", text, "See its log.")
         sys.exit(f"{cause.detail}\n{cause.remedy}")
     console.print(f"The server is stopped. The adapter is in {output}.")
 

@@ -1,7 +1,7 @@
 """What a release offered must stay. Additions are allowed.
 
 `released/` was written by the code of commit 6556afc: `contract.json` by `tests/support/contract.py`, and the
-manifests by real runs of the callback and of `fix --merge`.
+manifests by real runs of the callback and of `fix --merge`. Only what CHANGELOG.md lists as removed has been taken out.
 """
 
 import json

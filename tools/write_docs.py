@@ -1,11 +1,12 @@
 """Write the docs that come from the source: python tools/write_docs.py [FOLDER]"""
 
+import itertools
 import json
 import sys
 from pathlib import Path
 
 from servable_lora.artifacts.manifest import json_schema
-from servable_lora.engines.choice import all_engines
+from servable_lora.engines import rule_book
 
 INTRODUCTION = """\
 # Rules
@@ -16,17 +17,16 @@ An **error** makes an adapter not servable. An **unchecked** rule makes the verd
 the severity `warning` and `"unchecked": true`. A **warning** changes only the exit status under `--strict`. Errors
 marked **stops preflight** have no remedy by a flag or an exact repair. Rule names are stable.
 
-Where vLLM and SGLang each have a rule of one name, it is listed twice.
+A rule holds for both engines, unless the title of its section names one.
 """
 
 
 def rule_reference() -> str:
     parts = [INTRODUCTION]
-    groups = [group for engine in all_engines() for group in engine.rule_groups]
-    for rules in (group for group in groups if group is next(each for each in groups if each.title == group.title)):
-        parts.append(f"## {rules.title}\n")
-        for rule in rules:
-            parts.append(f"### `{rule.name}`\n\n*{rule.label}.* {rule.explanation}\n")
+    for section, entries in itertools.groupby(rule_book.reference().values(), key=lambda entry: entry.section):
+        parts.append(f"## {section}\n")
+        for entry in entries:
+            parts.append(f"### `{entry.rule.name}`\n\n*{entry.rule.label}.* {entry.explanation}\n")
     return "\n".join(parts)
 
 

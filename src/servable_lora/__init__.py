@@ -32,30 +32,33 @@ __all__ = [
     "save",
     "verify",
 ]
-_MODULES = {
-    "workflows.auditing": ("audit",),
-    "workflows.deploying": ("deploy",),
-    "workflows.fixing": ("fix",),
-    "workflows.verification": ("verify",),
-    "errors": ("NotServableError", "PreflightError", "UsageError"),
-    "artifacts.report": ("AdapterReport", "Report"),
-    "artifacts.findings": ("Finding",),
-    "smoke.settings": ("Smoke",),
-    "training.arguments": ("Deployment",),
-    "training.callback": ("ServableLoRA",),
-    "training.loop": ("save",),
+_MODULE_OF = {
+    "AdapterReport": "artifacts.report",
+    "Deployment": "training.arguments",
+    "Finding": "artifacts.findings",
+    "NotServableError": "errors",
+    "PreflightError": "errors",
+    "Report": "artifacts.report",
+    "ServableLoRA": "training.callback",
+    "Smoke": "smoke.settings",
+    "UsageError": "errors",
+    "audit": "workflows.auditing",
+    "deploy": "workflows.deploying",
+    "fix": "workflows.fixing",
+    "save": "training.loop",
+    "verify": "workflows.verification",
     # Not in `__all__`, since each imports its framework.
-    "training.integrations.axolotl": ("AxolotlPlugin",),
-    "training.integrations.swift": ("register_with_swift",),
+    "AxolotlPlugin": "training.integrations.axolotl",
+    "register_with_swift": "training.integrations.swift",
 }
 
 
 def __getattr__(name: str) -> object:
     """Import on first use: the callback needs torch, and the command line must be ready for Ctrl-C at once."""
-    if (home := next((home for home, names in _MODULES.items() if name in names), None)) is None:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     except ModuleNotFoundError as error:
         if name not in ("ServableLoRA", "save"):
             raise

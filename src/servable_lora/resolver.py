@@ -9,9 +9,10 @@ ADAPTERS_VARIABLE = "SERVABLE_LORA_ADAPTERS"
 
 
 def register() -> None:
-    if not (root := os.environ.get(ADAPTERS_VARIABLE)):
+    root = os.environ.get(ADAPTERS_VARIABLE)
+    if not root:
         return
-    from servable_lora.engines.choice import register_resolver
+    from servable_lora.engines.vllm import plugin
     from servable_lora.workflows.admission import Admission
 
-    register_resolver(Admission(root).admit)
+    plugin.register(Admission(root).admit)

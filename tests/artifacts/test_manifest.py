@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from servable_lora import ServableLoRA, UsageError, verify
-from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.workflows.serving import NamedAdapter, plan_serving
 from tests.support import saved, systems, tiny, vllm
 from tests.support.adapters import Q_B, Folder
@@ -107,7 +107,7 @@ def test_nothing_in_a_manifest_becomes_a_flag(moved, fields):
 
 def test_serve_refuses_a_base_that_is_gone(moved):
     with pytest.raises(UsageError, match="not on this machine"):
-        plan_serving([NamedAdapter.find(str(moved.path))], [], None, TargetOptions())
+        plan_serving([NamedAdapter.find(str(moved.path))], [], None, EngineChoices())
 
 
 def test_a_given_config_does_not_excuse_other_changes(trained, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from servable_lora.cli import app
-from servable_lora.engines.choice import rules_by_name
+from servable_lora.engines import rule_book
 from servable_lora.engines.diagnosis import diagnose
 from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
 
@@ -70,7 +70,7 @@ def test_it_says_when_it_knows_no_cause():
 
 
 def test_a_rule():
-    assert " ".join(rules_by_name()["empty-tensor"]["vLLM"].explanation.split()) in explain("empty-tensor")[1]
+    assert " ".join(rule_book.reference()["empty-tensor"].explanation.split()) in explain("empty-tensor")[1]
     code, out = explain("empty-tensors")
     assert (code, "Did you mean 'empty-tensor'?" in out) == (2, True)
 

@@ -11,6 +11,7 @@ import pytest
 from packaging.version import Version
 
 from servable_lora.engines.vllm import records
+from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.smoke.children import find_installation
 from tests.differential import samples
 from tests.support import systems, zoo
@@ -39,7 +40,7 @@ def loaded(tmp_path_factory):
     """What vLLM made of each sample on each server, in one process."""
     folder, jobs, made = tmp_path_factory.mktemp("loader"), {}, {}
     python = os.environ.get("OFFICIAL_PYTHON") or str(systems.python_of("official"))
-    known = records.flags(records.nearest_known(Version(find_installation(python).version)))
+    known = records.flags(Vllm.releases.nearest(Version(find_installation(python).version)))
     servers = {
         name: options for name, (flags, options) in SERVERS.items() if {*re.findall(r"--\S+", flags)} <= {*known}
     }

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 from servable_lora import Smoke, verify
-from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines import registry
 from servable_lora.smoke import loader_test
-from servable_lora.workflows.reading import Reader
 from tests.support import pooling, systems, tiny, zoo
+from tests.support.checks import check_of
 from tests.support.pooling import HEAD
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
@@ -30,8 +30,9 @@ def test_the_loader_takes_a_head_where_the_verdict_is_servable(name, tmp_path):
         reward.copy(tmp_path / "unlisted").configure(modules_to_save=None),
         *(reward.copy(tmp_path / fault).put(tensors) for fault, tensors in DAMAGE.items()),
     ]
-    checks = list(Reader(None, TargetOptions.of("0.35", None)).read([each.path for each in adapters]))
-    engine = checks[0].target.for_smoke_test(checks, trust_remote_code=False)
+    checks = [check_of(each.path, vllm="0.35") for each in adapters]
+    engine = checks[0].engine
+    engine = engine.with_args(registry.launcher_for(engine).smoke_flags(checks))
     outcomes = [each.outcome for each in loader_test.run(engine, str(systems.python_of("official")), checks, 600)]
     assert outcomes == ["passed"] * 4 + ["rejected"] * 3
     assert [each.report(vllm="0.35").verdict for each in adapters] == ["servable"] * 4 + ["unservable"] * 3

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from servable_lora import fix, verify
 from servable_lora.artifacts.base_model import read_folder
 from servable_lora.engines.sglang import records
+from servable_lora.engines.sglang.behaviour import Sglang
 from tests.differential import samples
 from tests.support import forward, sglang, systems, tiny, zoo
 from tests.support.adapters import as_if_trained, save_adapter
@@ -94,7 +95,7 @@ def compare(serve, name, kinds, folder):
     """For each adapter, and for what `fix` makes of it: the verdict, and what the server did."""
     base, results = forward.save(name, folder / "base"), {}
     found, untrained = read_folder(base, name), tiny.log_probabilities(zoo.load(base))
-    layout = records.layouts(records.nearest_known(records.Version(VERSION)))[found.architecture]
+    layout = records.layouts(Sglang.releases.nearest(records.Version(VERSION)))[found.architecture]
     targets = layout.targets if layout.fails_with_all else ["all"]
     flags = [
         "--enable-lora",
@@ -192,7 +193,7 @@ def test_the_printed_command_answers_as_trained_within_a_window_and_refuses_more
 @pytest.mark.sweep
 def test_every_recorded_architecture(sglang_servers, tmp_path):
     kinds = samples.ANY_MODEL | samples.MIXTURE
-    recorded, compared, wrong = records.layouts(records.nearest_known(records.Version(VERSION))), {}, {}
+    recorded, compared, wrong = records.layouts(Sglang.releases.nearest(records.Version(VERSION))), {}, {}
     for name in forward.NAMES:
         base = read_folder(forward.save(name, tmp_path / name / "base"), name)
         if base.architecture in recorded.keys() - compared.keys():

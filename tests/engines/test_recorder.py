@@ -9,7 +9,7 @@ import sys
 import pytest
 from packaging.version import Version
 
-from servable_lora.engines import choice
+from servable_lora.engines import registry
 from servable_lora.engines.record_files import Record
 from servable_lora.engines.vllm import records
 from tests.support import forward, sglang, systems
@@ -69,7 +69,7 @@ def test_a_recorded_sglang_gives_a_conclusive_verdict(older_package, tmp_path):
     assert f"New architectures: {names[0]}" in done.stdout
     assert outcome() == ("servable", "own-record")
     own = Record.read(tmp_path / f"cache/records/sglang/{sglang.VERSION}.json")
-    shipped = Record.read(choice.recorder("sglang").shipped[Version(sglang.VERSION)])
+    shipped = Record.read(registry.find("sglang").recorder().shipped[Version(sglang.VERSION)])
     shipped.architectures = {name: shipped.architectures[name] for name in names}
     assert list(own.changes(shipped)) == []
     assert systems.processes_with(f"SERVABLE_LORA_CACHE={tmp_path / 'cache'}") == []

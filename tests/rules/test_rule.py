@@ -2,15 +2,24 @@ import graphlib
 
 import pytest
 
-from servable_lora.engines.choice import all_engines, rules_by_name
+from servable_lora.engines import registry, rule_book
 
 
-@pytest.mark.parametrize("engine", all_engines(), ids=str)
-def test_a_silenced_finding_always_leaves_one_that_prevents_a_pass(engine):
-    rules = [rule for group in engine.rule_groups for rule in group]
-    named = {rule.name: rule for rule in rules}
-    assert len(named) == len(rules)
-    order = list(graphlib.TopologicalSorter({name: rule.unless for name, rule in named.items()}).static_order())
-    assert set(order) <= set(rules_by_name())
-    causes = {cause for rule in rules for cause in rule.unless if cause in named}
-    assert {named[cause].kind for cause in causes} <= {"error", "unchecked"}
+def rules_of(key):
+    return [rule for group in registry.find(key).model.rule_groups for rule in group]
+
+
+@pytest.mark.parametrize("key", [engine.key for engine in registry.registered()])
+def test_a_silenced_finding_always_leaves_one_that_prevents_a_pass(key):
+    rules = rules_of(key)
+    order = graphlib.TopologicalSorter()
+    for rule in rules:
+        order.add(rule.name, *rule.unless)
+    assert set(order.static_order()) <= set(rule_book.reference())
+    causes = {cause for rule in rules for cause in rule.unless}
+    assert {rule.kind for rule in rules if rule.name in causes} <= {"error", "unchecked"}
+
+
+def test_each_name_is_declared_once():
+    declared = {rule for engine in registry.registered() for rule in rules_of(engine.key) if not rule.is_part}
+    assert sorted(rule.name for rule in declared) == sorted(rule_book.reference())

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines import registry
 from servable_lora.smoke.children import Child
 from tests.support.systems import eventually, processes_with
 
@@ -44,5 +44,5 @@ def test_the_trainer_s_distributed_settings_stay_behind(monkeypatch, tmp_path):
 def test_a_failure_is_blamed_on_what_the_log_shows():
     child = Child(["sh", "-c", "echo '/usr/bin/ld: cannot find -lcuda'; exit 1"])
     child.process.wait()
-    assert "TRITON_LIBCUDA_PATH" in child.failure(DEFAULT_ENGINE, "vLLM did not start").remedy
+    assert "TRITON_LIBCUDA_PATH" in child.failure(registry.newest("vllm"), "vLLM did not start").remedy
     child.stop()

@@ -10,8 +10,8 @@ import pytest
 from servable_lora import Smoke
 from servable_lora.artifacts.base_layers import Experts
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.choice import DEFAULT_ENGINE
-from servable_lora.engines.protocol import Installation
+from servable_lora.engines import registry
+from servable_lora.engines.launcher import Installation
 from servable_lora.smoke import gpus
 from servable_lora.smoke.gpus import GIB, NoRoomError, choose
 from servable_lora.smoke.local_server import choose_gpus
@@ -68,9 +68,14 @@ def test_the_lora_slots_of_qwen3_30b_a3b():
         modules={f"{layer}.{name}": shape for layer in range(48) for name, shape in attention.items()},
         experts={str(layer): Experts(128, (2048, 768)) for layer in range(48)},
     )
-    slots = DEFAULT_ENGINE.with_args(["--max-lora-rank", "128"]).lora_bytes(base)
+    slots = registry.launcher_for(registry.newest("vllm").with_args(["--max-lora-rank", "128"])).lora_bytes(base)
     assert slots / GIB == pytest.approx(12.6, abs=0.05)
-    assert DEFAULT_ENGINE.with_args(["--max-lora-rank", "64", "--max-loras", "2"]).lora_bytes(base) == slots
+    assert (
+        registry.launcher_for(
+            registry.newest("vllm").with_args(["--max-lora-rank", "64", "--max-loras", "2"])
+        ).lora_bytes(base)
+        == slots
+    )
     assert choose(CARDS, 16 * GIB, lora=slots).share == pytest.approx((20.6 + 12.6) / 79.6, abs=0.002)
 
 
@@ -81,12 +86,14 @@ def test_torch_is_asked_where_nvidia_smi_shows_no_memory(monkeypatch, tmp_path, 
     python.chmod(0o755)
     monkeypatch.setattr(gpus, "find", lambda: cards)
     installation, base = Installation(str(python), "vllm", "0.35.0"), BaseModel(id="empty")
-    choice = choose_gpus(DEFAULT_ENGINE, installation, base, Smoke("engine"), 60, only_idle=False)
+    choice = choose_gpus(registry.newest("vllm"), installation, base, Smoke("engine"), 60, only_idle=False)
     assert choice == ((), 0.15)
     with pytest.raises(NoRoomError):
-        choose_gpus(DEFAULT_ENGINE, installation, base, Smoke("engine"), 60, only_idle=True)
+        choose_gpus(registry.newest("vllm"), installation, base, Smoke("engine"), 60, only_idle=True)
 
-    launch = DEFAULT_ENGINE.with_args(["--logprobs-mode", "raw_logits"]).launch(installation, base, choice, 1, "key")
+    launch = registry.launcher_for(registry.newest("vllm").with_args(["--logprobs-mode", "raw_logits"])).launch(
+        installation, base, choice, 1, "key"
+    )
     assert "--tensor-parallel-size 1 --gpu-memory-utilization 0.15" in " ".join(launch.command)
     assert "--logprobs-mode" not in launch.command
     assert launch.variables["PATH"].split(os.pathsep)[0] == str(tmp_path)

@@ -7,13 +7,13 @@ import pytest
 import torch
 from peft import get_peft_model
 
-from servable_lora.artifacts.evidence import Probe
-from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
+from servable_lora.artifacts.evidence import Probe, Reference
+from servable_lora.engines.vllm.client import VllmClient
 from servable_lora.smoke.scripts import probe
 from servable_lora.smoke.server_test import ServerTest
-from servable_lora.workflows import reading
 from tests.support import hub, tiny, vllm, zoo
 from tests.support.adapters import Folder
+from tests.support.checks import check_of
 
 pytestmark = pytest.mark.slow
 
@@ -72,12 +72,12 @@ def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, 
             base = hub.download(name) if name == REAL else zoo.save(name, tmp_path / "base")
             command = ["vllm", "serve", str(base), "--enable-lora", "--dtype", dtype]
             engine = stack.enter_context(vllm.engine(command, tmp_path))
-        trial = ServerTest(DEFAULT_ENGINE.connect(engine.url, None, lambda: 300, is_shared=False), tmp_path)
+        trial = ServerTest(VllmClient(engine.url, None, lambda: 300, is_shared=False), tmp_path)
         ids = trial.probe_ids()
 
         def outcome(adapter, model):
             recorded = model if isinstance(model, Probe) else record(model)
-            return trial.run(next(reading.Reader(None, TargetOptions()).read(adapter.path)), recorded)
+            return trial.run(check_of(adapter.path), Reference(recorded))
 
         def record(model):
             return msgspec.convert(probe.record(model, "default", ids, "cpu"), Probe)

@@ -9,13 +9,14 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from servable_lora.artifacts.evidence import Probe
-from servable_lora.engines.choice import DEFAULT_ENGINE, TargetOptions
+from servable_lora.engines import registry
+from servable_lora.engines.vllm.client import VllmClient
 from servable_lora.smoke import parity
 from servable_lora.smoke.scripts import probe
 from servable_lora.smoke.server_test import ServerTest
-from servable_lora.workflows.reading import Reader
 from tests.support import hub, pooling, vllm, zoo
 from tests.support.adapters import Folder
+from tests.support.checks import check_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
@@ -87,13 +88,11 @@ def saved(model, task, folder):
 @pytest.mark.parametrize(("name", "task", "dtype"), CASES)
 def test_the_sound_adapter_passes_and_every_large_fault_is_caught(name, task, dtype, tmp_path):
     base = hub.download(name) if "/" in name else zoo.save(name, tmp_path / "base")
-    model, reader = with_update(base, task), Reader(None, TargetOptions.of(vllm.VERSION, None))
-    (sound,) = reader.read(saved(model, task, tmp_path / "sound").path)
-    flags = [*sound.target.required_flags([sound]), "--dtype", dtype]
+    model = with_update(base, task)
+    sound = check_of(saved(model, task, tmp_path / "sound").path, vllm=vllm.VERSION)
+    flags = [*registry.launcher_for(sound.engine).required_flags([sound]), "--dtype", dtype]
     with vllm.engine(["vllm", "serve", str(base), *flags], tmp_path) as engine:
-        trial = ServerTest(
-            DEFAULT_ENGINE.connect(engine.url, None, lambda: 300, is_shared=False), tmp_path, dtype == "float32"
-        )
+        trial = ServerTest(VllmClient(engine.url, None, lambda: 300, is_shared=False), tmp_path, dtype == "float32")
         ids = trial.probe_ids()
         options = {"task": task, "lengths": parity.beginnings(ids), "pooling": "MEAN"}
 
@@ -102,7 +101,7 @@ def test_the_sound_adapter_passes_and_every_large_fault_is_caught(name, task, dt
 
         trained, values = output(), [factor.clone() for factor in factors(model)]
         recorded = probe.record(copy.deepcopy(model).to(getattr(torch, dtype)), "default", ids, "cpu", **options)
-        reference = msgspec.convert(recorded, Probe)
+        reference = Reference(msgspec.convert(recorded, Probe))
         result = trial.run(sound, reference)
         assert (result.outcome, result.evidence) == ("passed", "parity")
 
@@ -111,7 +110,7 @@ def test_the_sound_adapter_passes_and_every_large_fault_is_caught(name, task, dt
             damage(factors(model))
             moved = (output() - trained).norm().item()
             effect = effect or moved
-            (check,) = reader.read(saved(model, task, tmp_path / fault).path)
+            check = check_of(saved(model, task, tmp_path / fault).path, vllm=vllm.VERSION)
             sizes[trial.run(check, reference).outcome != "passed"][fault] = moved / effect
             for factor, value in zip(factors(model), values, strict=True):
                 factor.copy_(value)

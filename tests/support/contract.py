@@ -7,7 +7,7 @@ import msgspec
 
 import servable_lora
 from servable_lora.cli import app
-from servable_lora.engines.choice import rules_by_name
+from servable_lora.engines import rule_book
 
 
 def _parameters(function):
@@ -54,7 +54,7 @@ def contract():
         "signatures": {name: _parameters(each) for name, each in callables.items()},
         "exceptions": {name: {base.__name__: True for base in each.__mro__} for name, each in errors.items()},
         "commands": {name: _options(command) for name, command in {"": app, **app.commands}.items()},
-        "rules": dict.fromkeys(rules_by_name(), True),
+        "rules": dict.fromkeys(rule_book.reference(), True),
         "report": _json_fields(msgspec.inspect.type_info(report)),
     }
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from servable_lora import UsageError
-from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.vllm.flag_words import server_flags
+from servable_lora.engines.choice import EngineChoices
+from servable_lora.engines.vllm.flags import server_flags
 from servable_lora.errors import RefusalError
 from servable_lora.workflows import admission
 from tests.support import tiny
@@ -25,7 +25,7 @@ def admit(base, adapter, tmp_path, monkeypatch):
     gate = admission.Admission(str(tmp_path / "root"))
 
     def ask(name, flags="--enable-lora", model=base):
-        return gate.admit(name, str(model), TargetOptions.of("0.35", flags).engine()).result()
+        return gate.admit(name, str(model), EngineChoices.of(vllm="0.35", vllm_args=flags).first_engine()).result()
 
     return ask
 

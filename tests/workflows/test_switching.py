@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from servable_lora.engines.protocol import Activity
+from servable_lora.engines.server_client import Activity
 from servable_lora.engines.vllm.metrics import read_activity
 from servable_lora.workflows import switching
 from servable_lora.workflows.switching import Spelling

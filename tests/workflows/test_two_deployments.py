@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from servable_lora import deploy
-from servable_lora.engines.vllm.client import VllmServer
+from servable_lora.engines.vllm.client import VllmClient
 from servable_lora.workflows import deployment_lock, replica
 from tests.support import vllm
 from tests.support.adapters import train_adapter
@@ -33,7 +33,7 @@ class Race:
         self._seen = 0
         monkeypatch.setattr(replica, "_LISTINGS", 1)
         for name in ("adapters", "load", "unload"):
-            monkeypatch.setattr(VllmServer, name, self._pausing(getattr(VllmServer, name)))
+            monkeypatch.setattr(VllmClient, name, self._pausing(getattr(VllmClient, name)))
 
     def _pausing(self, method):
         def paused(server, *args, **options):

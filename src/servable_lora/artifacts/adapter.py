@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ class MisnamedWeights(NamedTuple):
     """Whether the base model's weights are in it too."""
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Adapter:
     config: LoraConfig | None = None
     tensors: dict[str, Tensor] | None = None
@@ -193,29 +193,36 @@ def read_adapter(folder: Path, also: Iterable[str] = (), progress: Progress | No
     except OSError as error:
         return Adapter(folder_error=folder_error(error))
 
-    adapter = Adapter(file_names=file_names, tokenizer=read_tokenizer(folder))
-    adapter.is_pissa_helper = is_pissa_helper(Path(os.path.realpath(folder)))
-    if "added_tokens.json" in file_names:
-        with contextlib.suppress(ReadError):
-            added_tokens = read_object(folder / "added_tokens.json")
-            adapter.added_token_ids = [token_id for token_id in added_tokens.values() if type(token_id) is int]
+    weights_file = next((name for name in WEIGHTS_FILES if name in file_names), None)
+    contents = _Contents()
+    for name in dict.fromkeys([CONFIG_FILE, weights_file, *(name for name in also if name not in WEIGHTS_FILES)]):
+        if name is not None and (name in file_names or os.path.lexists(folder / name)):
+            contents.read(folder / name, name, progress)
 
     has_config = CONFIG_FILE in file_names
-    if not has_config and any(name.startswith(temporary.PREFIX) for name in file_names):
-        adapter.folder_error = "A save into this folder is still running, or was interrupted"
+    if weights_file is None and not has_config:
+        other_format = _other_format(folder)
+        if other_format:
+            contents.errors[CONFIG_FILE] = NotLoraError(f"This adapter is in {other_format} format")
+    is_unfinished = not has_config and any(name.startswith(temporary.PREFIX) for name in file_names)
 
-    adapter.weights_file = next((name for name in WEIGHTS_FILES if name in file_names), None)
-    _read_files(adapter, folder, also, progress)
-
-    if adapter.weights_file is None:
-        adapter.misnamed = _find_misnamed(folder, file_names)
-        if not has_config:
-            other_format = _other_format(folder)
-            if other_format:
-                adapter.errors[CONFIG_FILE] = NotLoraError(f"This adapter is in {other_format} format")
-
-    _match_patterns(adapter)
-    return adapter
+    adapter = Adapter(
+        config=contents.config,
+        tensors=contents.tensors,
+        weights_file=weights_file,
+        files=contents.files,
+        errors=contents.errors,
+        file_names=file_names,
+        misnamed=None if weights_file else _find_misnamed(folder, file_names),
+        private_files=tuple(contents.private_files),
+        tokenizer=read_tokenizer(folder),
+        added_token_ids=_added_token_ids(folder, file_names),
+        is_pissa_helper=is_pissa_helper(Path(os.path.realpath(folder))),
+        folder_error="A save into this folder is still running, or was interrupted" if is_unfinished else None,
+        fields=contents.fields,
+        erased=tuple(key for key, tensor in (contents.tensors or {}).items() if tensor.is_erased),
+    )
+    return _with_patterns_matched(adapter)
 
 
 def read_back(folder: Path, also: Iterable[str]) -> Adapter:
@@ -230,58 +237,66 @@ def read_back(folder: Path, also: Iterable[str]) -> Adapter:
     for error in adapter.errors.values():
         if isinstance(error, SystemReadError):
             raise OSError(error)
-    adapter.erased = ()  # the zeros of a file that has just been written are its values
+    if adapter.erased:
+        return replace(adapter, erased=())  # the zeros of a file that has just been written are its values
     return adapter
 
 
-def _read_files(adapter: Adapter, folder: Path, also: Iterable[str], progress: Progress | None) -> None:
-    """Read the config, the weights and the files in `also` into `adapter`, and note why any of them fails."""
-    names = [CONFIG_FILE]
-    if adapter.weights_file is not None:
-        names.append(adapter.weights_file)
-    names += [name for name in also if name not in WEIGHTS_FILES]
+@dataclass
+class _Contents:
+    """What has been read of a folder so far."""
 
-    for name in dict.fromkeys(names):
-        path = folder / name
-        if name not in adapter.file_names and not os.path.lexists(path):
-            continue
+    config: LoraConfig | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] | None = None
+    files: dict[str, Digest] = field(default_factory=dict)
+    errors: dict[str, ReadError] = field(default_factory=dict)
+    private_files: list[str] = field(default_factory=list)
+
+    def read(self, path: Path, name: str, progress: Progress | None) -> None:
+        """Add one file, or the reason why it cannot be read."""
         try:
-            _read_file(adapter, path, name, progress)
+            self._read(path, name, progress)
         except OSError as error:
-            adapter.errors[name] = unreadable(path, error)
+            self.errors[name] = unreadable(path, error)
         except ReadError as error:
-            adapter.errors[name] = error
+            self.errors[name] = error
+
+    def _read(self, path: Path, name: str, progress: Progress | None) -> None:
+        if not path.is_file():  # opening a named pipe would wait for ever
+            raise ReadError(f"{name} has gone, is a broken link, or is not a regular file")
+        if not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+            self.private_files.append(name)
+
+        if name == CONFIG_FILE:
+            raw = read_small(path)
+            self.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())
+            self.fields = decode_object(raw, CONFIG_FILE)
+            self.config = parse_config(self.fields)
+        elif name in WEIGHTS_FILES:
+            self.tensors, self.files[name] = scan(path, progress)
+        else:
+            self.files[name] = digest(path)
 
 
-def _read_file(adapter: Adapter, path: Path, name: str, progress: Progress | None) -> None:
-    if not path.is_file():  # opening a named pipe would wait for ever
-        raise ReadError(f"{name} has gone, is a broken link, or is not a regular file")
-    if not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
-        adapter.private_files += (name,)
-
-    if name == CONFIG_FILE:
-        raw = read_small(path)
-        adapter.files[name] = Digest(len(raw), hashlib.sha256(raw).hexdigest())
-        adapter.fields = decode_object(raw, CONFIG_FILE)
-        adapter.config = parse_config(adapter.fields)
-    elif name in WEIGHTS_FILES:
-        adapter.tensors, adapter.files[name] = scan(path, progress)
-        adapter.erased = tuple(key for key, tensor in adapter.tensors.items() if tensor.is_erased)
-    else:
-        adapter.files[name] = digest(path)
+def _added_token_ids(folder: Path, file_names: Sequence[str]) -> Sequence[int]:
+    if "added_tokens.json" in file_names:
+        with contextlib.suppress(ReadError):
+            return [number for number in read_object(folder / "added_tokens.json").values() if type(number) is int]
+    return ()
 
 
-def _match_patterns(adapter: Adapter) -> None:
+def _with_patterns_matched(adapter: Adapter) -> Adapter:
     """Match the rank and alpha patterns against every module now, so that no rule reaches their time limit later."""
     config = adapter.config
     if config is None or not (config.rank_pattern or config.alpha_pattern):
-        return
+        return adapter
     try:
         for pair in adapter.pairs:
             config.scale(pair.module)
     except ReadError as error:
-        adapter.config = None
-        adapter.errors[CONFIG_FILE] = error
+        return replace(adapter, config=None, errors=adapter.errors | {CONFIG_FILE: error})
+    return adapter
 
 
 def _other_format(folder: Path) -> str | None:

@@ -1,11 +1,14 @@
 """What is known about an adapter apart from its files: its training, its smoke test and its repairs."""
 
+import enum
 import math
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-Evidence = Literal["static", "loader", "effect", "parity"]
+SmokeLevel = Literal["loader", "engine", "server"]
+EvidenceLevel = Literal["static", "loader", "effect", "parity"]
 Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "other-prompt", "not-run"]
 Output = Literal["generate", "classify", "embed"]
 MOSTLY_KEPT = 0.9
@@ -38,6 +41,13 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
         return all(map(math.isfinite, [*self.base, *self.trained, *(self.amplified or ())]))
 
 
+class Reference(NamedTuple):
+    """The trained model's output, with which a server's is compared."""
+
+    probe: Probe | None = None
+    why_missing: str = ""
+
+
 class Parity(msgspec.Struct, frozen=True):
     """With `want` the adapter's effect on the trained model's log-probabilities, and `got` its effect in vLLM."""
 
@@ -60,16 +70,57 @@ class SmokeResult(msgspec.Struct, frozen=True):
     outcome: Outcome
     detail: str = ""
     remedy: str = ""
-    evidence: Evidence = "static"
+    evidence: EvidenceLevel = "static"
     parity: Parity | None = None
     tensors: tuple[str, ...] = ()
-    level: Literal["loader", "engine", "server"] = "loader"
+    level: SmokeLevel = "loader"
     vllm: str | None = None
     """The version that ran."""
     same_prompts: bool = False
     """Whether the server turned the recorded conversations into the token ids of training."""
     sglang: str | None = None
     """In place of `vllm`, if it ran on SGLang."""
+
+    def version_of(self, engine_key: str) -> str | None:
+        """Return the version that ran, if it was that engine's."""
+        version: str | None = getattr(self, engine_key, None)
+        return version
+
+    def ran_on(self, engine_key: str, version: str | None, level: SmokeLevel) -> "SmokeResult":
+        result = msgspec.structs.replace(self, level=level)
+        if engine_key not in self.__struct_fields__:  # the result then counts for no version
+            return result
+        return msgspec.structs.replace(result, **{engine_key: version})
+
+
+class RepairKind(enum.Enum):
+    """Each value is the repair's name in reports and manifests."""
+
+    ADD_VALUE_HEAD = "add-value-head"
+    BASE_NAME = "base-name"
+    BYTE_ORDER_MARK = "byte-order-mark"
+    CLEAN_NAMES = "clean-names"
+    DROP_COPIES = "drop-copies"
+    DROP_SETTINGS = "drop-settings"
+    DROP_UNUSED = "drop-unused"
+    DROP_ZERO = "drop-zero"
+    EXPERT_LAYOUT = "expert-layout"
+    FILL_PROJECTIONS = "fill-projections"
+    FOLD_SCALES = "fold-scales"
+    FROM_MLX = "from-mlx"
+    GIVEN_CONFIG = "given-config"
+    LEAVE_OUT_FILES = "leave-out-files"
+    LIST_TARGETS = "list-targets"
+    MERGE = "merge"
+    MOVE_MODULES = "move-modules"
+    PLAIN_INIT = "plain-init"
+    REBALANCE = "rebalance"
+    REBUILD = "rebuild"
+    SPLIT_EXPERTS = "split-experts"
+    STACK = "stack"
+    STANDARD_CONFIG = "standard-config"
+    TOKEN_LORA = "token-lora"
+    WEIGHTS_FILE = "weights-file"
 
 
 class Repair(msgspec.Struct, frozen=True):
@@ -79,6 +130,14 @@ class Repair(msgspec.Struct, frozen=True):
     detail: str
     kept: dict[str, float] = {}
     """For a merge, the share of the update that survives rounding to each type."""
+
+
+def find_repair(repairs: Iterable[Repair], kind: RepairKind) -> Repair | None:
+    """A manifest from a later release may have other kinds too, which is why a repair's name is plain text."""
+    for repair in repairs:
+        if repair.name == kind.value:
+            return repair
+    return None
 
 
 class Training(msgspec.Struct, frozen=True, kw_only=True):

@@ -59,13 +59,21 @@ class Remedy(NamedTuple):
 
     def in_words(self, *, convert: bool = True, merge: bool = True) -> str:
         """The arguments say which forms of `fix` to mention. One that has just failed is left out."""
-        conversion = self.fix.conversion if convert else None
-        sentences = [f"`servable-lora fix` {conversion.value}." if conversion else "", self.text]
+        sentences = []
+        if convert and self.fix.conversion:
+            sentences.append(f"`servable-lora fix` {self.fix.conversion.value}.")
+        if self.text:
+            sentences.append(self.text)
         if merge and self.fix.merge:
             sentences.append("`servable-lora fix --merge` merges the adapter into a full model that needs no LoRA.")
-        return " ".join(filter(None, sentences))
+        return " ".join(sentences)
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
-    kinds = {"unchecked" if finding.unchecked else finding.severity for finding in findings}
-    return "unservable" if "error" in kinds else "inconclusive" if "unchecked" in kinds else "servable"
+    verdict: Verdict = "servable"
+    for finding in findings:
+        if finding.unchecked:
+            verdict = "inconclusive"
+        elif finding.severity == "error":
+            return "unservable"
+    return verdict

@@ -1,13 +1,14 @@
 """`servable_manifest.json`: what was saved, on what, and whether it is servable."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.artifacts.evidence import Evidence, Probe, Repair, SmokeResult, Training
+from servable_lora.artifacts.evidence import EvidenceLevel, Probe, Repair, SmokeResult, Training
 from servable_lora.artifacts.findings import Finding, Verdict
 from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig
@@ -23,6 +24,20 @@ from servable_lora.storage import atomic
 MANIFEST_FILE = "servable_manifest.json"
 PUBLISHED_LAST = ("config.json", CONFIG_FILE, MANIFEST_FILE)
 """Until its config is there, nothing loads a folder."""
+
+_LIST_OF_NUMBERS = re.compile(r"\[\n([-+.e\d,\s]+)\]")
+
+
+class EngineRecord(NamedTuple):
+    """One engine's server, and what was found for it. Format 1 keeps these in fields that are named for the engines."""
+
+    version: str
+    source: VersionSource
+    args: tuple[str, ...] | None
+    is_cpu_build: bool = False
+    verdict: Verdict = "inconclusive"
+    serve: Serve | None = None
+    smoke: SmokeResult | None = None
 
 
 class TargetRecord(msgspec.Struct, frozen=True):
@@ -50,7 +65,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     schema_version: Literal[1]
     verdict: Verdict
-    evidence: Evidence
+    evidence: EvidenceLevel
     findings: tuple[Finding, ...]
     adapter_path: str
     files: dict[str, Digest]
@@ -78,6 +93,37 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     only_sglang: bool = False
     """Whether vLLM was left out. Otherwise `verdict` and `findings` are for both engines, and the rest for vLLM."""
 
+    @property
+    def engines(self) -> dict[str, EngineRecord]:
+        """The servers that it was written for, by the engine's key."""
+        records = {}
+        if not self.only_sglang:
+            target = self.target
+            records["vllm"] = EngineRecord(
+                target.vllm, target.source, target.args, target.cpu_build, self.verdict, self.serve, self.smoke
+            )
+        if self.sglang:
+            own = self.sglang
+            records["sglang"] = EngineRecord(
+                own.version, own.source, own.args, False, own.verdict, own.serve, own.smoke
+            )
+        return records
+
+
+def engine_fields(records: Mapping[str, EngineRecord], placeholder: EngineRecord) -> dict[str, Any]:
+    """The reverse of `Manifest.engines`. The format always has a `target`, for which `placeholder` can stand."""
+    target = records.get("vllm", placeholder)
+    fields = {
+        "target": TargetRecord(target.version, target.source, target.args, target.is_cpu_build),
+        "serve": next(iter(records.values())).serve,
+        "smoke": target.smoke,
+        "only_sglang": "vllm" not in records,
+    }
+    if "sglang" in records:
+        own = records["sglang"]
+        return fields | {"sglang": SglangRecord(own.version, own.source, own.args, own.verdict, own.serve, own.smoke)}
+    return fields
+
 
 class _Versioned(msgspec.Struct):
     schema_version: int
@@ -91,7 +137,8 @@ def read_manifest(folder: Path) -> Manifest | None:
 def decode_manifest(content: bytes) -> Manifest:
     try:
         refuse_large_json(content, MANIFEST_FILE)
-        if (version := msgspec.json.decode(content, type=_Versioned).schema_version) > 1:
+        version = msgspec.json.decode(content, type=_Versioned).schema_version
+        if version > 1:
             raise ReadError(f"{MANIFEST_FILE} has format {version}, which needs a later release of servable-lora")
         manifest = msgspec.json.decode(content, type=Manifest)
         parse_version(manifest.target.vllm)
@@ -114,10 +161,12 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode()
-    text = re.sub(
-        r"\[\n([-+.e\d,\s]+)\]", lambda numbers: f"[{' '.join(numbers[1].split())}]", text
-    )  # a list to a line
+    text = _LIST_OF_NUMBERS.sub(_on_one_line, text)
     return f"{text}\n".encode()
+
+
+def _on_one_line(numbers: re.Match[str]) -> str:
+    return "[" + " ".join(numbers[1].split()) + "]"
 
 
 def json_schema() -> dict[str, Any]:

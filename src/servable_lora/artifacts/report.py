@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from servable_lora.artifacts.evidence import Evidence, Repair, SmokeResult
+from servable_lora.artifacts.evidence import EvidenceLevel, Repair, SmokeResult
 from servable_lora.artifacts.findings import Finding, Verdict
 
 VERDICT_WORDS = {"servable": "servable", "unservable": "not servable", "inconclusive": "inconclusive"}
@@ -52,14 +52,14 @@ class AdapterReport(msgspec.Struct, frozen=True):
     verdict: Verdict
     target: str
     """The version of `engine` that the verdict is for."""
-    evidence: Evidence
+    evidence: EvidenceLevel
     findings: tuple[Finding, ...]
     serve: Serve | None
     """None unless the adapter is servable."""
     step: int | None = None
     smoke: SmokeResult | None = None
     repairs: tuple[Repair, ...] = ()
-    engine: str = "vllm"
+    engine: str = ""
     checks: Checks = Checks()
     server: OnServer | None = None
     request: Request | None = None
@@ -75,7 +75,9 @@ class Report(msgspec.Struct, frozen=True):
         verdicts = {adapter.verdict for adapter in self.adapters}
         if "unservable" in verdicts:
             return "unservable"
-        return "servable" if verdicts == {"servable"} else "inconclusive"
+        if verdicts == {"servable"}:
+            return "servable"
+        return "inconclusive"
 
     def exit_code(self, *, strict: bool = False) -> int:
         """0 servable, 1 not servable, 3 inconclusive. With `strict`, a warning gives 1."""

@@ -15,13 +15,14 @@ def installed_version(distribution: str) -> str:
     return metadata.version(distribution)
 
 
-def parse_version(text: str, engine: str = "vLLM", example: str = "0.35.0") -> Version:
+def parse_version(text: str, engine: str = "the engine", example: str = "0.35.0") -> Version:
+    """Parse a version of at least two numbers, and give it three."""
     try:
         version = Version(text) if isinstance(text, str) else None
     except InvalidVersion:
         version = None
     if version is None or len(version.release) < 2:
-        raise UsageError(
-            f'{text!r} is not a{"n" * (engine[0] == "S")} {engine} version. Give it as text, such as "{example}".'
-        )
-    return Version(f"{version}.0") if str(version) == f"{version.major}.{version.minor}" else version
+        raise UsageError(f'{text!r} is not a version of {engine}. Give it as text, such as "{example}".')
+    if str(version) == f"{version.major}.{version.minor}":
+        return Version(f"{version}.0")
+    return version

@@ -13,8 +13,7 @@ from servable_lora.cli.render import render
 @click.argument("url")
 @click.option("--adapters", type=options.PATH, metavar="DIR", help="Where this machine has the server's adapters.")
 @options.base
-@options.vllm_args
-@options.sglang_args
+@options.engine_args
 @options.as_json
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing if all is well.")
 @options.timeout(300, "For each adapter.")
@@ -29,7 +28,8 @@ def audit(url: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
     """
     from servable_lora.workflows import auditing  # the other commands should start quickly
 
-    report = auditing.audit(url, **arguments)
+    engines: dict[str, Any] = options.take_engine_options(arguments)
+    report = auditing.audit(url, **engines, **arguments)
     if as_json or not quiet or report.exit_code():
         render(report, as_json=as_json, quiet=quiet)
     sys.exit(report.exit_code())

@@ -16,8 +16,7 @@ from servable_lora.cli.terminal import progress_bar, say
 @click.option("--server-path", metavar="DIR", help="Where the servers see PATH, or with --copy-to that folder.")
 @click.option("--copy-to", type=options.PATH, metavar="DIR", help="The folder for the copy that the servers read.")
 @options.base
-@options.vllm_args
-@options.sglang_args
+@options.engine_args
 @options.as_json
 @options.timeout(600, "For each step on each server.")
 @options.trust_remote_code
@@ -33,10 +32,11 @@ def deploy(word: str, as_json: bool, **arguments: Any) -> None:
     """
     from servable_lora.workflows import deploying, serving  # the other commands should start quickly
 
+    engines: dict[str, Any] = options.take_engine_options(arguments)
     name, path = serving.split_name(word)
     try:
         with progress_bar() as progress:
-            report = deploying.deploy(path, name=name, progress=progress, **arguments)
+            report = deploying.deploy(path, name=name, progress=progress, **engines, **arguments)
     except (KeyboardInterrupt, SystemExit) as error:
         if error.__context__ is None:
             say("Interrupted. Whatever the deployment had begun is undone.", always=True)

@@ -6,12 +6,13 @@ import click
 
 from servable_lora.cli import options
 from servable_lora.cli.render import render_checks
+from servable_lora.engines import registry
 from servable_lora.smoke.settings import find_python
 
 
 @click.command()
-@options.vllm_python
-def doctor(vllm_python: str | None) -> None:
+@options.python_option(registry.registration(registry.DEFAULT_KEY))
+def doctor(**arguments: str | None) -> None:
     """Find why LoRA alone would fail on this host.
 
     Exits 1 on a problem.
@@ -22,6 +23,7 @@ def doctor(vllm_python: str | None) -> None:
     """
     from servable_lora.smoke.host_checks import examine
 
-    checks = examine(find_python(vllm_python))
+    (python,) = arguments.values()
+    checks = examine(find_python(python))
     render_checks(checks)
     sys.exit(1 if any(check.status == "problem" for check in checks) else 0)

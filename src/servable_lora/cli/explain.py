@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from servable_lora.cli.render import render_causes, render_rule
-from servable_lora.engines.choice import all_engines, rules_by_name
-from servable_lora.engines.diagnosis import diagnose
+from servable_lora.engines import registry, rule_book
+from servable_lora.engines.diagnosis import KnownError, diagnose
 from servable_lora.errors import UsageError
 from servable_lora.text import did_you_mean
 
@@ -17,9 +17,10 @@ from servable_lora.text import did_you_mean
 def _rules_and_files(_context: click.Context, _argument: click.Parameter, typed: str) -> list[str] | list[Any]:
     from click.shell_completion import CompletionItem
 
-    return [name for name in rules_by_name() if name.startswith(typed) and typed] or [
-        CompletionItem(typed, type="file")
-    ]
+    rules = [name for name in rule_book.reference() if name.startswith(typed)]
+    if typed and rules:
+        return rules
+    return [CompletionItem(typed, type="file")]
 
 
 @click.command()
@@ -34,17 +35,26 @@ def explain(what: str) -> None:
       servable-lora explain empty-tensor
       servable-lora explain vllm.log
     """
-    if rules := rules_by_name().get(what):
-        render_rule(rules)
+    rules = rule_book.reference()
+    if what in rules:
+        render_rule(rules[what])
         return
-    engines = reversed(all_engines())  # SGLang's errors are the narrower
-    known = list(dict.fromkeys(error for engine in engines for error in engine.known_errors))
+
+    known = _known_errors()
     try:
         with click.open_file(what, "rb") as log:
             causes = diagnose(known, iter(partial(log.read, 1 << 20), b""))
     except OSError as error:
-        if not (causes := diagnose(known, os.fsencode(what)) if what.split()[1:] else []):
-            guess = did_you_mean(what, list(rules_by_name()))
+        is_text = len(what.split()) > 1
+        causes = diagnose(known, os.fsencode(what)) if is_text else []
+        if not causes:
+            guess = did_you_mean(what, list(rules))
             raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
     render_causes(causes)
     sys.exit(0 if causes else 3)
+
+
+def _known_errors() -> list[KnownError]:
+    """Return those of all engines. The default engine's come last, since its texts are the most general."""
+    errors = [error for engine in reversed(registry.registered()) for error in engine.load().known_errors]
+    return list(dict.fromkeys(errors))

@@ -22,7 +22,10 @@ class _SeveralAfterStack(click.Command):
         """click has no option with any number of values, so `--stack a b` becomes `--stack a --stack b`."""
         words: list[str] = []
         for word in args:
-            words += ["--stack"] * (words[-2:-1] == ["--stack"] and not word.startswith("-")) + [word]
+            follows_a_stack_value = words[-2:-1] == ["--stack"]
+            if follows_a_stack_value and not word.startswith("-"):
+                words.append("--stack")
+            words.append(word)
         return super().parse_args(ctx, words)
 
 
@@ -30,10 +33,7 @@ class _SeveralAfterStack(click.Command):
 @click.argument("path", type=PATH)
 @click.option("--out", type=PATH, metavar="DIR", required=True, help="A new or empty folder, or s3:// or gs://.")
 @options.base
-@options.vllm
-@options.vllm_args
-@options.sglang
-@options.sglang_args
+@options.engine_versions_and_args
 @click.option("--merge", is_flag=True, help="Write a full model instead of an adapter.")
 @click.option(
     "--dtype", metavar="TYPE", help="The merged model's type, such as bfloat16. Default: one that keeps the update."
@@ -56,7 +56,8 @@ def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
     """
     from servable_lora.workflows import fixing  # the other commands should start quickly
 
-    report = fixing.fix(path, out=out, **arguments)
+    engines: dict[str, Any] = options.take_engine_options(arguments)
+    report = fixing.fix(path, out=out, **engines, **arguments)
     render(report, as_json=as_json)
     store = Bucket(out) if is_url(out) else LocalStore(expanded(out))
     if store.read(MANIFEST_FILE) is None:

@@ -13,14 +13,16 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import IO, BinaryIO, NamedTuple
 
+from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import diagnose, last_error
-from servable_lora.engines.protocol import Engine
+from servable_lora.rules import EngineModel
 from servable_lora.smoke.children import watched
 from servable_lora.text import printable
 
 HOLD_SECONDS = 60
 """A server that is still running so long after a traceback did not end with it, so the traceback is shown."""
-_TRACEBACK, _STARTED = b"Traceback (most recent call last)", b"Application startup complete"
+_TRACEBACK = b"Traceback (most recent call last)"
+_STARTED = b"Application startup complete"
 _KEPT_LINES = 10_000
 
 
@@ -56,7 +58,7 @@ class _Output:
         self._held.clear()
 
 
-def run_server(engine: Engine, command: Sequence[str], variables: Mapping[str, str]) -> int:
+def run_server(engine: EngineModel, command: Sequence[str], variables: Mapping[str, str]) -> int:
     """Run the command until it ends, and give its exit status. It gets our signals, and ends if we are killed."""
     process = subprocess.Popen(
         watched(command),
@@ -106,10 +108,10 @@ def _follow(process: "subprocess.Popen[bytes]") -> _Output:
         output.show()
 
 
-def _why_not_started(engine: Engine, log: bytes, status: int) -> str:
+def _why_not_started(engine: EngineModel, log: bytes, status: int) -> str:
     error = last_error(log.decode(errors="replace")) or f"It ended with status {status}"
     lines = [f"{engine.name} did not start.", f"  {printable(error)}."]
-    for known in diagnose(engine.known_errors, log)[:1]:
+    for known in diagnose(registry.find(engine.key).known_errors, log)[:1]:
         lines += [f"  {known.cause}", f"  {known.remedy}"]
     with (
         contextlib.suppress(OSError),

@@ -1,10 +1,12 @@
 """The options that several commands have."""
 
 from collections.abc import Callable
+from typing import Any
 
 import click
 
-from servable_lora.engines.choice import newest
+from servable_lora.engines import registry
+from servable_lora.engines.registry import Registration
 
 Option = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -21,20 +23,54 @@ base = click.option(
 )
 
 
-def _version(key: str, meaning: str) -> Option:
+def _version_option(engine: Registration) -> Option:
     def complete(_context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
-        return [version for each in newest(key).recorded_versions() if (version := str(each.version)).startswith(typed)]
+        versions = map(str, engine.load().model.releases.known)
+        return [version for version in versions if version.startswith(typed)]
 
-    return click.option(f"--{key}", metavar="VERSION", help=meaning, shell_complete=complete)
+    if engine.key == registry.DEFAULT_KEY:
+        meaning = "Default: the manifest's, the installed one, or the newest known."
+    else:
+        meaning = f"Without an option for another engine, only {engine.name} is meant."
+    return click.option(
+        f"--{engine.key}", metavar="VERSION", help=f"The {engine.name} version. {meaning}", shell_complete=complete
+    )
 
 
-vllm = _version("vllm", "The vLLM version. Default: the manifest's, the installed one, or the newest known.")
-vllm_args = click.option("--vllm-args", metavar="FLAGS", help="Check for an existing server with exactly these flags.")
-vllm_python = click.option(
-    "--vllm-python", type=PATH, metavar="PYTHON", help="The Python that has vLLM, if not this one."
-)
-sglang = _version("sglang", "The SGLang version. Without an option for vLLM, only SGLang is meant.")
-sglang_args = click.option("--sglang-args", metavar="FLAGS", help="The same as --vllm-args, for SGLang.")
-sglang_python = click.option("--sglang-python", type=PATH, metavar="PYTHON", help="The Python that has SGLang.")
+def _args_option(engine: Registration) -> Option:
+    meaning = f"Check for an existing {engine.name} server with exactly these flags."
+    return click.option(f"--{engine.key}-args", metavar="FLAGS", help=meaning)
+
+
+def python_option(engine: Registration) -> Option:
+    meaning = f"The Python that has {engine.name}, if not this one."
+    return click.option(f"--{engine.key}-python", type=PATH, metavar="PYTHON", help=meaning)
+
+
+def _for_each_engine(*makers: Callable[[Registration], Option]) -> Option:
+    def add_options(command: Callable[..., None]) -> Callable[..., None]:
+        options = [make(engine) for engine in registry.registered() for make in makers]
+        for option in reversed(options):  # as stacked decorators are applied
+            command = option(command)
+        return command
+
+    return add_options
+
+
+def take_engine_options(arguments: dict[str, Any]) -> dict[str, str]:
+    """Remove the engines' options from a command's arguments, and return those that were given."""
+    given = {}
+    for engine in registry.registered():
+        for name in (engine.key, f"{engine.key}_args", f"{engine.key}_python"):
+            value = arguments.pop(name, None)
+            if value is not None:
+                given[name] = value
+    return given
+
+
+engine_args = _for_each_engine(_args_option)
+engine_pythons = _for_each_engine(python_option)
+engine_versions_and_args = _for_each_engine(_version_option, _args_option)
+engine_versions_and_pythons = _for_each_engine(_version_option, python_option)
 trust_remote_code = click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the base.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")

@@ -7,23 +7,23 @@ import re
 import sys
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report, Request
+from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import KnownError
-from servable_lora.rules import Rule
+from servable_lora.engines.rule_book import Entry
 from servable_lora.text import count, printable, shell_command, some
 from servable_lora.workflows.example_request import CHAT_ROUTE
 
 if TYPE_CHECKING:
-    from servable_lora.smoke.host_checks import Check
+    from servable_lora.smoke.host_checks import HostCheck
 
 _MARKS = {"servable": ("✓", "green"), "unservable": ("✗", "red"), "inconclusive": ("?", "yellow")}
-_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _PLAIN_MARKS = {"✓": "+", "✗": "x"}
 _LABELS = {"error": "", "warning": "Warning: ", "note": "Note: "}
 _COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
@@ -35,7 +35,8 @@ class _Console(Console):
 
 
 def _console(*, stderr: bool = False) -> Console:
-    if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="replace")  # a terminal without UTF-8 still gets its verdict
     return _Console(markup=False, highlight=False, emoji=False, stderr=stderr)
 
@@ -46,32 +47,48 @@ def render(report: Report, *, as_json: bool = False, quiet: bool = False, strict
         print(json.dumps(report.to_dict(), indent=2), flush=True)
         return
     console = _console()
-    shown = [each for each in report.adapters if not quiet or any(f.severity != "note" for f in each.findings)]
+    shown = list(report.adapters)
+    if quiet:
+        shown = [row for row in shown if any(finding.severity != "note" for finding in row.findings)]
     if len(report.adapters) == 1:
         for adapter in shown:
             _details(console, adapter)
             _not_compared(console, adapter)
     else:
-        _table(console, shown)
-        for *others, last in _alike(shown):
-            console.print()
-            _details(console, last, others)
-        if lacking := dict.fromkeys(name for adapter in shown for name in _lacking(adapter)):
-            console.print(f"\nNot compared: {', '.join(lacking)}.", style="dim", soft_wrap=True)
-        verdicts = Counter(VERDICT_WORDS[adapter.verdict] for adapter in report.adapters)
-        console.print("\n" * bool(shown) + ", ".join(f"{number} {words}" for words, number in verdicts.items()) + ".")
+        _several(console, report, shown)
     if report.exit_code(strict=strict) != report.exit_code():
         console.print("With --strict, the warnings make this a failure.", style="red")
 
 
+def _several(console: Console, report: Report, shown: Sequence[AdapterReport]) -> None:
+    if shown:
+        _table(console, shown)
+    for *others, last in _alike(shown):
+        console.print()
+        _details(console, last, others)
+    lacking = dict.fromkeys(name for adapter in shown for name in _lacking(adapter))
+    if lacking:
+        console.print(f"\nNot compared: {', '.join(lacking)}.", style="dim", soft_wrap=True)
+    if shown:
+        console.print()
+    verdicts = Counter(VERDICT_WORDS[adapter.verdict] for adapter in report.adapters)
+    console.print(", ".join(f"{number} {words}" for words, number in verdicts.items()) + ".")
+
+
 def render_next_steps(report: Report) -> None:
-    """The commands that repair the last adapter and serve the last servable one, each on one line for copying."""
-    console, rows = _console(), report.adapters
-    is_alone, last = len(rows) == len({row.engine for row in rows}), rows[-1]
-    _repair(console, [row for row in rows[::-1] if row.path == last.path], "it" if is_alone else printable(last.path))
-    for row in {row.engine: row for row in rows if row.serve}.values():
+    """Print the commands that repair the last adapter and serve the last servable one, each on one line for copying."""
+    console = _console()
+    rows = report.adapters
+    is_one_adapter = len(rows) == len({row.engine for row in rows})
+
+    def what(row: AdapterReport) -> str:
+        return "it" if is_one_adapter else printable(row.path)
+
+    _repair(console, [row for row in reversed(rows) if row.path == rows[-1].path], what(rows[-1]))
+    last_servable = {row.engine: row for row in rows if row.serve}
+    for row in last_servable.values():
         assert row.serve is not None
-        _command(console, f"Serve {'it' if is_alone else printable(row.path)} with:", row.serve.argv)
+        _command(console, f"Serve {what(row)} with:", row.serve.argv)
         if row.request:
             _request_hint(console, row.request, row.engine)
 
@@ -81,17 +98,20 @@ def _request_hint(console: Console, request: Request, engine: str) -> None:
     if request.route != CHAT_ROUTE:
         body = printable(json.dumps(request.body, ensure_ascii=False))
         console.print(f"Send requests to {request.route}, in this form: {body}", soft_wrap=True)
-    if engine == "sglang" and ":" in request.body["model"]:
+    needs_base_name = registry.launcher_for(registry.newest(engine)).request_model("base", "name") != "name"
+    if needs_base_name and ":" in request.body["model"]:
         model = printable(request.body["model"])
         console.print(f'A request must have "model": "{model}". Otherwise the base model answers.', soft_wrap=True)
 
 
 def render_deployment(report: Report) -> None:
-    console, places = _console(), [adapter.server for adapter in report.adapters if adapter.server]
+    console = _console()
+    places = [adapter.server for adapter in report.adapters if adapter.server]
+    changed = [place.url for place in places if place.changed]
     if report.verdict == "servable":
-        what = "is now" if any(place.changed for place in places) else "was already"
+        what = "is now" if changed else "was already"
         outcome = f"{places[0].name} {what} this adapter on {count(len(places), 'server')}."
-    elif changed := [place.url for place in places if place.changed]:
+    elif changed:
         outcome = f"The deployment is not complete. It has changed {', '.join(changed)}."
     else:
         outcome = "Nothing was deployed. Every server answers as it did before."
@@ -102,8 +122,9 @@ def render_deployment(report: Report) -> None:
 
 
 def _repair(console: Console, rows: Sequence[AdapterReport], what: str = "it") -> None:
-    if argv := next((finding.fix for row in rows for finding in row.findings if finding.fix), None):
-        _command(console, f"Repair {what} with:", argv)
+    commands = [finding.fix for row in rows for finding in row.findings if finding.fix]
+    if commands:
+        _command(console, f"Repair {what} with:", commands[0])
 
 
 def _command(console: Console, heading: str, argv: Sequence[str]) -> None:
@@ -113,7 +134,8 @@ def _command(console: Console, heading: str, argv: Sequence[str]) -> None:
 
 
 def _title(adapter: AdapterReport) -> str:
-    if (place := adapter.server) is None or adapter.path == place.url:
+    place = adapter.server
+    if place is None or adapter.path == place.url:
         return printable(adapter.path)
     return printable(f"{place.name or adapter.path} at {place.url}")
 
@@ -128,44 +150,73 @@ def _alike(adapters: Iterable[AdapterReport]) -> Iterable[list[AdapterReport]]:
 
 
 def _mark(console: Console, mark: str, colour: str) -> Text:
-    return Text(mark if console.encoding.startswith("utf") else _PLAIN_MARKS.get(mark, mark), colour)
+    if not console.encoding.startswith("utf"):
+        mark = _PLAIN_MARKS.get(mark, mark)
+    return Text(mark, colour)
+
+
+def _engine_name(adapter: AdapterReport) -> str:
+    return registry.registration(adapter.engine).name
 
 
 def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
     """A row stays one line, for grep. A narrow terminal loses the columns that matter least."""
-    names = {_ENGINES[adapter.engine] for adapter in adapters}
-    engine = "engine" if len(names) != 1 else next(iter(names))
-    rows = [[Text(heading, "bold") for heading in ("", "adapter", "step", "verdict", engine, "findings")]]
-    for adapter in adapters:
-        mark, colour = _MARKS[adapter.verdict]
-        step, rules = adapter.step, ", ".join(dict.fromkeys(finding.rule for finding in adapter.findings))
-        cells = [_title(adapter), "" if step is None else str(step), VERDICT_WORDS[adapter.verdict]]
-        version = f"{_ENGINES[adapter.engine]} " * (len(names) > 1) + adapter.target
-        rows.append([_mark(console, mark, colour), *map(Text, [*cells, version, rules])])
-        rows[-1][3].stylize(colour)
-    widths = {column: max(row[column].cell_len for row in rows) for column in range(6)}
-    for column in (2, 5) if len(names) > 1 else (4, 2, 5):
-        if console.is_terminal and sum(widths.values()) + 2 * len(widths) - 2 > console.width:
+    has_several_engines = len({adapter.engine for adapter in adapters}) > 1
+    headings = {
+        "mark": "",
+        "adapter": "adapter",
+        "step": "step",
+        "verdict": "verdict",
+        "engine": "engine" if has_several_engines else _engine_name(adapters[0]),
+        "findings": "findings",
+    }
+    rows = [{column: Text(heading, "bold") for column, heading in headings.items()}]
+    rows += [_cells(console, adapter, with_engine_name=has_several_engines) for adapter in adapters]
+
+    widths = {column: max(row[column].cell_len for row in rows) for column in headings}
+    least_important = ["step", "findings"]
+    if not has_several_engines:
+        least_important.insert(0, "engine")
+    for column in least_important:
+        if console.is_terminal and sum(widths.values()) + 2 * (len(widths) - 1) > console.width:
             del widths[column]
-    for row in rows if adapters else ():
+
+    for row in rows:
         for column, width in widths.items():
-            row[column].align("right" if column == 2 else "left", width)
+            row[column].align("right" if column == "step" else "left", width)
         line = Text("  ").join(row[column] for column in widths)
         line.rstrip()
         console.print(line, soft_wrap=True)
 
 
+def _cells(console: Console, adapter: AdapterReport, *, with_engine_name: bool) -> dict[str, Text]:
+    mark, colour = _MARKS[adapter.verdict]
+    verdict = Text(VERDICT_WORDS[adapter.verdict])
+    verdict.stylize(colour)
+    version = adapter.target
+    if with_engine_name:
+        version = f"{_engine_name(adapter)} {version}"
+    return {
+        "mark": _mark(console, mark, colour),
+        "adapter": Text(_title(adapter)),
+        "step": Text("" if adapter.step is None else str(adapter.step)),
+        "verdict": verdict,
+        "engine": Text(version),
+        "findings": Text(", ".join(dict.fromkeys(finding.rule for finding in adapter.findings))),
+    }
+
+
 def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterReport] = ()) -> None:
-    verdict = (
-        f"{VERDICT_WORDS[adapter.verdict]} on {_ENGINES[adapter.engine]} {adapter.target} ({adapter.evidence} check)"
-    )
-    mark, path = _mark(console, *_MARKS[adapter.verdict]), (_title(adapter), "bold")
+    verdict = f"{VERDICT_WORDS[adapter.verdict]} on {_engine_name(adapter)} {adapter.target} ({adapter.evidence} check)"
+    mark = _mark(console, *_MARKS[adapter.verdict])
+    path = (_title(adapter), "bold")
     console.print(Text.assemble(mark, " ", path, "  ", verdict), soft_wrap=True)
     rows = [(Text(f"  {repair.name}", "green"), f"Repair: {repair.detail}", "") for repair in adapter.repairs]
     for finding in adapter.findings:
         label = "Could not check: " if finding.unchecked else _LABELS[finding.severity]
         rows.append((Text(f"  {finding.rule}", _COLOURS[finding.severity]), label + finding.message, finding.remedy))
-    if (smoke := adapter.smoke) and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
+    smoke = adapter.smoke
+    if smoke and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
         rows.append((Text("  parity", "green"), smoke.parity.in_words(), ""))
     if alike:
         rows.append((Text("  also in", "dim"), some(list(map(_title, alike))), ""))
@@ -173,7 +224,8 @@ def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterRe
 
 
 def _not_compared(console: Console, adapter: AdapterReport) -> None:
-    if lacking := _lacking(adapter):
+    lacking = _lacking(adapter)
+    if lacking:
         console.print(f"  Not compared: {', '.join(lacking)}.", style="dim", soft_wrap=True)
 
 
@@ -182,25 +234,23 @@ def _lacking(adapter: AdapterReport) -> tuple[str, ...]:
 
 
 def render_findings(report: Report) -> None:
-    """On standard error, beside a command that may be piped."""
+    """Print them on standard error, beside a command that may be piped."""
+    console = _console(stderr=True)
     for adapter in report.adapters:
-        _details(console := _console(stderr=True), adapter)
+        _details(console, adapter)
         _not_compared(console, adapter)
         _repair(console, [adapter])
 
 
-def render_checks(checks: Sequence["Check"]) -> None:
+def render_checks(checks: Sequence["HostCheck"]) -> None:
     marks = {"ok": _MARKS["servable"], "warning": ("!", "yellow"), "problem": _MARKS["unservable"]}
     console = _console()
     _hanging(console, [(_mark(console, *marks[c.status]) + f" {c.name}", c.detail, c.remedy) for c in checks])
 
 
-def render_rule(by_engine: Mapping[str, Rule]) -> None:
-    alike = len({rule.function for rule in by_engine.values()}) == 1
-    for number, (engine, rule) in enumerate(list(by_engine.items())[: 1 if alike else None]):
-        paragraphs = (" ".join(paragraph.split()) for paragraph in rule.explanation.split("\n\n"))
-        label = f" ({rule.label}){'' if alike else f' on {engine}'}"
-        _console().print(Text.assemble("\n" * number, (rule.name, "bold"), label), *paragraphs, sep="\n\n")
+def render_rule(entry: Entry) -> None:
+    paragraphs = (" ".join(paragraph.split()) for paragraph in entry.explanation.split("\n\n"))
+    _console().print(Text.assemble((entry.rule.name, "bold"), f" ({entry.rule.label})"), *paragraphs, sep="\n\n")
 
 
 def render_causes(causes: Sequence[KnownError]) -> None:

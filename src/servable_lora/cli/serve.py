@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,24 +16,21 @@ from servable_lora.artifacts.folder_names import name_by_folder, name_by_run
 from servable_lora.cli import options
 from servable_lora.cli.render import render_findings
 from servable_lora.cli.terminal import progress_bar, say
-from servable_lora.engines.choice import EngineKey, TargetOptions, newest
+from servable_lora.engines import registry
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, UsageError
-from servable_lora.rules.conventions import conventions
 from servable_lora.smoke.settings import find_python
 from servable_lora.text import shell_command
 
 if TYPE_CHECKING:
-    from servable_lora.engines.protocol import Installation
-    from servable_lora.workflows.serving import ServePlan
+    from servable_lora.engines.launcher import Installation
+    from servable_lora.workflows.serving import NamedAdapter, ServePlan
 
 
 @click.command()
 @click.argument("words", metavar="[NAME=]PATH... [-- FLAGS]", type=options.PATH, nargs=-1, required=True)
 @options.base
-@options.vllm
-@options.vllm_python
-@options.sglang
-@options.sglang_python
+@options.engine_versions_and_pythons
 @click.option("--print", "only_print", is_flag=True, help="Print the command and a request, and run nothing.")
 @click.option(
     "--format",
@@ -40,16 +39,7 @@ if TYPE_CHECKING:
     default="shell",
     help="What --print writes. All but shell are for the engine's official image.",
 )
-def serve(
-    words: tuple[str, ...],
-    base: str | None,
-    vllm: str | None,
-    vllm_python: str | None,
-    sglang: str | None,
-    sglang_python: str | None,
-    only_print: bool,
-    form: str,
-) -> None:
+def serve(words: tuple[str, ...], base: str | None, only_print: bool, form: str, **arguments: Any) -> None:
     """Verify adapters, work out the server's flags, and serve them.
 
     The adapters share one base. A training run's folder stands for its last adapter. FLAGS go to the server.
@@ -66,45 +56,63 @@ def serve(
 
     if form != "shell" and not only_print:
         raise UsageError("--format is for what is printed. Add --print.")
-    split = next((number for number, word in enumerate(words) if word.startswith("-")), len(words))
-    if (sglang or sglang_python) and (vllm or vllm_python):
-        raise UsageError("A server has one engine. Pass the options of vLLM or those of SGLang.")
-    if not (adapters := [NamedAdapter.find(word) for word in words[:split]]):
+    given = options.take_engine_options(arguments)
+    paths = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    named_key = _named_engine(given)
+    if not paths:
         raise UsageError("Name an adapter before the server's flags.")
-    only_for_sglang = all(each.location.manifest and each.location.manifest.only_sglang for each in adapters)
-    is_sglang = sglang or sglang_python or (only_for_sglang and not (vllm or vllm_python))
-    key: EngineKey = "sglang" if is_sglang else "vllm"
-    installed = _in_python(key, sglang_python or vllm_python, only_print=only_print)
-    checked = installed or (None if only_print else _on_path(key))
-    if not (checked or only_print or vllm or sglang):
-        say(f"The version of the {key} on PATH is not known. Pass it with --{key}, or use --{key}-python.", always=True)
+    adapters = [NamedAdapter.find(word) for word in paths]
+    key = named_key or _recorded_engine(adapters)
+
+    installed = _in_python(key, given.get(f"{key}_python"), only_print=only_print)
+    choices = EngineChoices.of(**given).including(key)
+    if installed:
+        choices = choices.with_installation(key, installed)
+    elif not only_print:
+        choices = _with_version_on_path(choices, key)
+    if form != "shell":  # the image is for GPUs
+        choices = choices.with_choice(dataclasses.replace(choices.of_engine(key), is_cpu_build=False))
+
+    naming = name_by_folder if form == "shell" else name_by_run
     with progress_bar() as progress:
-        target = TargetOptions.of(vllm, None, sglang)
-        target = target.with_engine(target.of_engine(key))
-        target = target.with_installation(checked) if checked else target
-        if form != "shell":  # the image is for GPUs
-            target = target.with_engine(dataclasses.replace(target.each[0], is_cpu_build=False))
-        naming = name_by_folder if form == "shell" else name_by_run
-        found = plan_serving(adapters, words[split:], base, target, progress, naming)
-    render_findings(found.report)
-    if found.report.verdict != "servable":
-        if found.shown:
-            say(f"To serve it anyway:\n  {shell_command(found.shown)}", always=True)
-        sys.exit(found.report.exit_code())
-    if only_print:
-        click.echo(shell_command(found.shown) if form == "shell" else _for_a_container(found, form))
-    else:
-        say(shell_command(found.shown), always=True)
-    what = "the adapter's name" if found.models == found.names else "BASE:NAME, and not the name alone,"
-    say(f"To use an adapter, a request must give {what} as its model:\n  {_request(found, key)}", always=True)
+        plan = plan_serving(adapters, words[len(paths) :], base, choices, progress, naming)
+    render_findings(plan.report)
+    if plan.report.verdict != "servable":
+        if plan.shown:
+            say(f"To serve it anyway:\n  {shell_command(plan.shown)}", always=True)
+        sys.exit(plan.report.exit_code())
+
+    engine = registry.newest(key)
+    _show(plan, form, registry.launcher_for(engine).default_port, only_print=only_print)
     if only_print:
         return
-    command = newest(key).command_in(installed, found.argv) if installed else list(found.argv)
-    sys.exit(run_server(newest(key), command, installed.variables if installed else {}))
+    if installed:
+        command = registry.launcher_for(engine).command_in(installed, plan.argv)
+        sys.exit(run_server(engine, command, installed.variables))
+    sys.exit(run_server(engine, plan.argv, {}))
 
 
-def _in_python(key: EngineKey, python: str | None, *, only_print: bool) -> "Installation | None":
-    """The engine in the given Python or this one. None if the command is only printed, or is run from PATH."""
+def _named_engine(given: dict[str, str]) -> str | None:
+    named = [engine for engine in registry.registered() if given.get(engine.key) or given.get(f"{engine.key}_python")]
+    if len(named) > 1:
+        raise UsageError(f"A server has one engine. Pass the options of {named[0].name} or those of {named[1].name}.")
+    return named[0].key if named else None
+
+
+def _recorded_engine(adapters: Sequence["NamedAdapter"]) -> str:
+    """Return the engine that all their manifests name first, or else the default one."""
+    keys = set()
+    for adapter in adapters:
+        manifest = adapter.location.manifest
+        recorded = list(manifest.engines) if manifest else []
+        keys.add(recorded[0] if recorded else registry.DEFAULT_KEY)
+    if len(keys) == 1:
+        return keys.pop()
+    return registry.DEFAULT_KEY
+
+
+def _in_python(key: str, python: str | None, *, only_print: bool) -> "Installation | None":
+    """Return the engine in the given Python or this one. None if the command is only printed, or is run from PATH."""
     from servable_lora.smoke.children import find_installation
 
     try:
@@ -115,30 +123,47 @@ def _in_python(key: EngineKey, python: str | None, *, only_print: bool) -> "Inst
     return None
 
 
-def _on_path(key: EngineKey) -> "Installation | None":
-    """The engine behind the command on PATH, whose Python is usually beside it."""
+def _with_version_on_path(choices: EngineChoices, key: str) -> EngineChoices:
+    """Add the version behind the command on PATH, whose Python is usually beside it."""
     from servable_lora.smoke.children import find_installation
 
-    if command := shutil.which(key):
+    command = shutil.which(key)
+    if command:
         with contextlib.suppress(NotRunError, UsageError):
-            return find_installation(find_python(Path(command).resolve().with_name("python")), key)
-    return None
+            python = find_python(Path(command).resolve().with_name("python"))
+            return choices.with_installation(key, find_installation(python, key))
+    if choices.of_engine(key).version is None:
+        say(f"The version of the {key} on PATH is not known. Pass it with --{key}, or use --{key}-python.", always=True)
+    return choices
 
 
-def _for_a_container(found: "ServePlan", form: str) -> str:
+def _show(plan: "ServePlan", form: str, default_port: int, *, only_print: bool) -> None:
+    """Print the command and a request."""
+    if not only_print:
+        say(shell_command(plan.shown), always=True)
+    elif form == "shell":
+        click.echo(shell_command(plan.shown))
+    else:
+        click.echo(_for_a_container(plan, form))
+
+    port = str(default_port)
+    if "--port" in plan.argv[:-1]:
+        port = plan.argv[plan.argv.index("--port") + 1]
+    request = plan.requests[0]
+    url = f"http://127.0.0.1:{port}{request.route}"
+    curl = shell_command(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(request.body)])
+    what = "the adapter's name" if plan.models == plan.names else "BASE:NAME, and not the name alone,"
+    say(f"To use an adapter, a request must give {what} as its model:\n  {curl}", always=True)
+
+
+def _for_a_container(plan: "ServePlan", form: str) -> str:
     from servable_lora.workflows import handover
 
-    assert found.container is not None
-    container = found.container()
+    assert plan.container is not None
+    container = plan.container()
     if form == "json":
-        content = {"names": found.names, "models": found.models, "argv": found.shown, "container": container._asdict()}
+        content = {"names": plan.names, "models": plan.models, "argv": plan.shown, "container": container._asdict()}
         return json.dumps(content, indent=2)
-    return (handover.compose if form == "compose" else handover.kubernetes)(container, found.names).rstrip()
-
-
-def _request(found: "ServePlan", key: str) -> str:
-    usual = conventions(newest(key)).default_port
-    port = found.argv[found.argv.index("--port") + 1] if "--port" in found.argv[:-1] else usual
-    request = found.requests[0]
-    url = f"http://127.0.0.1:{port}{request.route}"
-    return shell_command(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(request.body)])
+    if form == "compose":
+        return handover.compose(container, plan.names).rstrip()
+    return handover.kubernetes(container, plan.names).rstrip()

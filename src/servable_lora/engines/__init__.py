@@ -1,1 +1,1 @@
-"""Inference engines. Other packages use `protocol.Engine`, and get one from `choice`."""
+"""Inference engines. Each has a model of its behaviour, a `Launcher` and a `Client`, which `registry` finds."""

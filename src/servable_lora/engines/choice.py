@@ -1,67 +1,25 @@
-"""Choosing the engines and their versions. No other module outside an engine's own package imports from there."""
+"""Choosing the engines and their versions, from the user's arguments, an installation, a server or a manifest."""
 
 import contextlib
-import functools
-import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from packaging.version import Version
 
-from servable_lora.artifacts.manifest import Manifest
+from servable_lora.artifacts.manifest import EngineRecord
 from servable_lora.artifacts.versions import VersionSource, installed_version, parse_version
-from servable_lora.engines.command_line import Option
-from servable_lora.engines.protocol import Engine, Installation, Server
-from servable_lora.engines.vllm.engine import Vllm
-from servable_lora.engines.vllm.flag_words import COMMAND_LINE
-from servable_lora.engines.vllm.records import KNOWN_VERSIONS
-from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, UsageError
-from servable_lora.rules import Rule
-
-if TYPE_CHECKING:
-    from servable_lora.engines.recorder import Recorder
-    from servable_lora.engines.sglang.engine import Sglang
-    from servable_lora.engines.vllm.plugin import Admit
-
-EngineKey = Literal["vllm", "sglang"]
-
-_VLLM = Vllm(KNOWN_VERSIONS[-1], "newest")
-DEFAULT_ENGINE: Engine = _VLLM
-
-
-@functools.cache
-def _sglang() -> "Sglang":
-    """Those who do not ask for it do not wait for its import."""
-    from servable_lora.engines.sglang.engine import Sglang
-    from servable_lora.engines.sglang.records import KNOWN_VERSIONS
-
-    return Sglang(KNOWN_VERSIONS[-1], "newest")
-
-
-def newest(key: str) -> Engine:
-    return _sglang() if key == "sglang" else _VLLM
-
-
-def all_engines() -> list[Engine]:
-    return [_VLLM, _sglang()]
-
-
-def rules_by_name() -> dict[str, dict[str, Rule]]:
-    """For each name, that rule in each engine that has it."""
-    found: dict[str, dict[str, Rule]] = {}
-    for engine in all_engines():
-        for rule in (rule for group in engine.rule_groups for rule in group):
-            found.setdefault(rule.name, {})[engine.name] = rule
-    return found
+from servable_lora.engines import registry
+from servable_lora.engines.launcher import Installation
+from servable_lora.formats.command_line import Option
+from servable_lora.rules import EngineModel
 
 
 @dataclass(frozen=True)
-class EngineOptions:
+class EngineChoice:
     """What the user has said about one engine's server, and what it has shown itself."""
 
-    key: EngineKey = "vllm"
+    key: str
     version: Version | None = None
     flags: tuple[Option, ...] | None = None
     smoke_version: Version | None = None
@@ -69,135 +27,96 @@ class EngineOptions:
     is_cpu_build: bool = False
     is_running: bool = False
 
-    def engine(self, recorded: Version | None = None) -> Engine:
-        """`recorded` is the version in the adapter's manifest."""
-        choices: dict[VersionSource, Version | None] = {
-            "given": self.version,
-            "smoke": self.smoke_version,
-            "manifest": recorded,
-        }
-        source, version = next(((s, v) for s, v in choices.items() if v), None) or _installed_or_newest(self.key)
+    @classmethod
+    def parse(cls, key: str, version: str | None, args: str | None) -> "EngineChoice":
+        """Check the values of `--KEY` and `--KEY-args`."""
+        newest = registry.newest(key)
+        choice = cls(key)
+        if args is not None:
+            choice = replace(choice, flags=newest.with_args(newest.command_line.split(args)).options)
+        if version is not None:
+            choice = replace(choice, version=_given_version(newest, version))
+        return choice
+
+    def engine(self, recorded: EngineRecord | None = None) -> EngineModel:
+        """`recorded` is the server in the adapter's manifest."""
+        source, version = self._version(recorded)
         is_cpu_build = self.is_cpu_build or version.local == "cpu"
-        if self.key == "sglang":
-            return type(_sglang())(version, source, self.flags, is_cpu_build, is_running=self.is_running)
-        return Vllm(version, source, self.flags, is_cpu_build)
+        engine = registry.find(self.key).model(version, source, self.flags, is_cpu_build, self.is_running)
+        if recorded and recorded.is_cpu_build and recorded.args == engine.args:
+            return replace(engine, is_cpu_build=True)
+        return engine
+
+    def _version(self, recorded: EngineRecord | None) -> tuple[VersionSource, Version]:
+        if self.version:
+            return "given", self.version
+        if self.smoke_version:
+            return "smoke", self.smoke_version
+        if recorded:
+            return "manifest", parse_version(recorded.version)
+        with contextlib.suppress(ModuleNotFoundError, ValueError):
+            if find_spec(self.key):
+                return "installed", parse_version(installed_version(self.key))
+        return "newest", registry.newest(self.key).version
 
 
 @dataclass(frozen=True)
-class TargetOptions:
-    """The engines that were asked for, vLLM first. With none, those in an adapter's manifest, or else vLLM."""
+class EngineChoices:
+    """The engines that were asked for, in the registry's order. With none, those in a manifest, or the default one."""
 
-    asked: tuple[EngineOptions, ...] = ()
+    asked: tuple[EngineChoice, ...] = ()
 
     @classmethod
-    def of(
-        cls,
-        vllm: str | None,
-        vllm_args: str | None,
-        sglang: str | None = None,
-        sglang_args: str | None = None,
-        *,
-        is_cpu_build: bool = False,
-    ) -> "TargetOptions":
+    def of(cls, **arguments: str | None) -> "EngineChoices":
+        """Parse the arguments `KEY` and `KEY_args` of each engine. Either of them asks for that engine."""
         asked = []
-        if (vllm, vllm_args) != (None, None):
-            flags = None if vllm_args is None else _VLLM.with_args(COMMAND_LINE.split(vllm_args)).options
-            asked.append(
-                EngineOptions("vllm", None if vllm is None else parse_version(vllm), flags, None, is_cpu_build)
-            )
-        if (sglang, sglang_args) != (None, None):
-            from servable_lora.engines.sglang import flags as sglang_flags
-
-            version = None if sglang is None else parse_version(sglang, "SGLang", str(_sglang().version))
-            if version and str(sglang).count(".") == 1:  # such as 1.0, for the newest of those
-                known = (each.version for each in _sglang().recorded_versions())
-                version = max((each for each in known if each.release[:2] == version.release[:2]), default=version)
-            words = None if sglang_args is None else sglang_flags.COMMAND_LINE.split(sglang_args)
-            asked.append(
-                EngineOptions("sglang", version, None if words is None else _sglang().with_args(words).options)
-            )
+        for engine in registry.registered():
+            version = arguments.get(engine.key)
+            args = arguments.get(f"{engine.key}_args")
+            if version is not None or args is not None:
+                asked.append(EngineChoice.parse(engine.key, version, args))
         return cls(tuple(asked))
 
     @property
-    def each(self) -> tuple[EngineOptions, ...]:
-        return self.asked or (EngineOptions(),)
+    def each(self) -> tuple[EngineChoice, ...]:
+        return self.asked or (EngineChoice(registry.DEFAULT_KEY),)
 
-    def of_engine(self, key: EngineKey) -> EngineOptions:
-        return next((each for each in self.asked if each.key == key), EngineOptions(key))
+    def of_engine(self, key: str) -> EngineChoice:
+        for choice in self.asked:
+            if choice.key == key:
+                return choice
+        return EngineChoice(key)
 
-    def with_engine(self, options: EngineOptions) -> "TargetOptions":
-        others = (each for each in self.asked if each.key != options.key)
-        return TargetOptions(tuple(sorted([*others, options], key=lambda each: each.key != "vllm")))
+    def with_choice(self, choice: EngineChoice) -> "EngineChoices":
+        by_key = {each.key: each for each in (*self.asked, choice)}
+        return EngineChoices(tuple(by_key[each.key] for each in registry.registered() if each.key in by_key))
 
-    def with_installation(self, found: Installation) -> "TargetOptions":
-        options = self.of_engine("sglang" if found.distribution.startswith("sglang") else "vllm")
-        version = parse_version(found.version)
-        return self.with_engine(replace(options, smoke_version=version, is_cpu_build=found.is_cpu_build))
+    def including(self, key: str) -> "EngineChoices":
+        return self.with_choice(self.of_engine(key))
 
-    def engine(self) -> Engine:
-        """The first one."""
+    def with_installation(self, key: str, installation: Installation) -> "EngineChoices":
+        version = parse_version(installation.version)
+        choice = replace(self.of_engine(key), smoke_version=version, is_cpu_build=installation.is_cpu_build)
+        return self.with_choice(choice)
+
+    def first_engine(self) -> EngineModel:
         return self.each[0].engine()
 
-    def engines(self, manifest: Manifest | None = None) -> list[Engine]:
-        if manifest is None:
-            return [each.engine() for each in self.each]
-        recorded: dict[EngineKey, str] = {} if manifest.only_sglang else {"vllm": manifest.target.vllm}
-        recorded |= {"sglang": manifest.sglang.version} if manifest.sglang else {}
-        asked = self.asked or tuple(map(EngineOptions, recorded)) or self.each
-        return [each.engine(parse_version(recorded[each.key]) if each.key in recorded else None) for each in asked]
+    def engines(self, recorded: Mapping[str, EngineRecord] = {}) -> list[EngineModel]:
+        """`recorded` has the servers in the adapter's manifest."""
+        choices = self.asked or tuple(map(EngineChoice, recorded)) or self.each
+        return [choice.engine(recorded.get(choice.key)) for choice in choices]
+
+    def given_flags(self) -> dict[str, tuple[str, ...]]:
+        """Return each `--KEY-args` that was given, with its words, for a command that must have them again."""
+        given = {f"--{choice.key}-args": choice.engine().args for choice in self.asked}
+        return {option: words for option, words in given.items() if words}
 
 
-class Connection(NamedTuple):
-    server: Server
-    version: str
-    options: EngineOptions
-    """With the server's version, and with the flags that it shows."""
-
-
-def connect(url: str, options: TargetOptions, seconds_left: Callable[[], float]) -> Connection:
-    """To whichever engine answers there. Only vLLM has `/version`, and only SGLang `/server_info`."""
-    server = _VLLM.connect(url, os.environ.get("VLLM_API_KEY"), seconds_left)
-    try:
-        version, own = server.version(), options.of_engine("vllm")
-        # On a GPU, a server with flags that only a CPU build accepts would not have started.
-        own = replace(own, is_cpu_build=own.flags is not None)
-    except (HttpError, KeyRefusedError) as error:
-        if isinstance(error, HttpError) and error.status != 404:
-            raise
-        server = sglang = _sglang().connect(url, os.environ.get("SGLANG_API_KEY"), seconds_left)
-        try:
-            version, own = sglang.version(), options.of_engine("sglang")
-        except KeyRefusedError:
-            remedy = "Put its key in VLLM_API_KEY, or for SGLang in SGLANG_API_KEY."
-            raise KeyRefusedError("The server refused the API key.", remedy) from None
-        except (HttpError, NotRunError):
-            raise error from None
-        try:
-            shown = _sglang().with_args(sglang.shown_flags()).options or ()
-        except UsageError as wrong:
-            raise NotRunError(f"The flags that the server shows cannot be read. {wrong}", "Check its URL.") from None
-        own = replace(own, flags=(*(own.flags or ()), *shown), is_running=True)
-    with contextlib.suppress(UsageError):
-        own = replace(own, smoke_version=parse_version(version))
-    return Connection(server, version, own)
-
-
-def recorder(key: EngineKey) -> "Recorder":
-    from servable_lora.engines.sglang import recording as sglang
-    from servable_lora.engines.vllm import recording as vllm
-
-    return sglang.RECORDER if key == "sglang" else vllm.RECORDER
-
-
-def register_resolver(admit: "Admit") -> None:
-    """Only inside vLLM."""
-    from servable_lora.engines.vllm import plugin
-
-    plugin.register(admit)
-
-
-def _installed_or_newest(key: EngineKey) -> tuple[VersionSource, Version]:
-    with contextlib.suppress(ModuleNotFoundError, ValueError):
-        if find_spec(key):
-            return "installed", parse_version(installed_version(key))
-    return "newest", newest(key).version
+def _given_version(newest: EngineModel, text: str) -> Version:
+    """Parse a version. If the engine's features come with the third number, `1.0` means the newest of those."""
+    version = parse_version(text, newest.name, str(newest.version))
+    if text.count(".") + 1 >= newest.releases.significant_numbers:
+        return version
+    alike = [known for known in newest.releases.known if known.release[:2] == version.release[:2]]
+    return max(alike, default=version)

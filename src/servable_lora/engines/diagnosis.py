@@ -18,6 +18,8 @@ class KnownError(NamedTuple):
     """Whether the error follows from other causes. It is then named only if the log shows none of them."""
     unless: str | None = None
     """The name of a more specific error, whose text contains the text of this one."""
+    needs_lora_flags: bool = False
+    """Whether the remedy is to start the server with the flags that the adapter needs."""
 
 
 _NOISE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]|\\(?:[nrt]|xa0|u00a0)|&(?:nbsp|quot|#\d+);")

@@ -21,7 +21,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class HttpClient:
-    def __init__(self, url: str, key: str | None, key_variable: str = "VLLM_API_KEY") -> None:
+    def __init__(self, url: str, key: str | None, key_variable: str) -> None:
         self._url = url
         self._key = key
         self._key_variable = key_variable

@@ -7,13 +7,13 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from servable_lora.engines.protocol import TEMPORARY_PREFIX, Server
+from servable_lora.engines.server_client import TEMPORARY_PREFIX, Client
 from servable_lora.errors import HttpError, NotRunError
 from servable_lora.formats.chat_templates import Chat
 
 
 @contextlib.contextmanager
-def loaded_for_a_test(server: Server, path: str, *, fused_experts: bool) -> Iterator[str]:
+def loaded_for_a_test(server: Client, path: str, *, fused_experts: bool) -> Iterator[str]:
     """Load the adapter under a temporary name, yield that name, and unload the adapter afterwards.
 
     The name must be new, because a prefix cache may identify an adapter by its name.

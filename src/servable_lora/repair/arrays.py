@@ -145,7 +145,8 @@ def write(path: Path, tensors: Mapping[str, LazyArray], also: Callable[[memoryvi
         file.write(lead)
         for name in names:
             array = tensors[name].load()
-            assert (array.dtype, array.shape) == (tensors[name].dtype, tensors[name].shape), name
+            assert array.dtype == tensors[name].dtype, name
+            assert array.shape == tensors[name].shape, name
             raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             file.write(raw)
             also(raw)

@@ -6,13 +6,14 @@ from pathlib import Path
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import input_embedding, read_entries
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.errors import RefusalError
 from servable_lora.formats.stored import StoredTensor
 from servable_lora.repair import updates
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.names import other_names
-from servable_lora.rules import CheckInput, Target
+from servable_lora.rules import Check
 from servable_lora.rules.placement import Placement
 from servable_lora.text import count, some
 
@@ -26,7 +27,7 @@ def wrong_shape(name: str) -> RefusalError:
 class BaseWeights:
     """The base model's weights. There are no entries unless the weights are on this machine."""
 
-    def __init__(self, check: CheckInput[Target]) -> None:
+    def __init__(self, check: Check) -> None:
         self._check = check
         self.folder: Path | None = None
         if check.base:
@@ -72,14 +73,18 @@ def drop_copies(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
             copies.add(key)
     if copies:
         adapter.tensors = {key: array for key, array in adapter.tensors.items() if key not in copies}
-        adapter.record("drop-copies", f"Removed copies of base weights: {some(sorted(map(keys.short, copies)))}.")
+        adapter.record(
+            RepairKind.DROP_COPIES, f"Removed copies of base weights: {some(sorted(map(keys.short, copies)))}."
+        )
 
     if not base_weights.entries:
         return
     settings = dict(_unused_settings(adapter, base_weights, copies))
     if settings:
         adapter.fields |= settings
-        adapter.record("drop-settings", f"Removed the entries of {' and '.join(settings)} that have no trained tensor.")
+        adapter.record(
+            RepairKind.DROP_SETTINGS, f"Removed the entries of {' and '.join(settings)} that have no trained tensor."
+        )
 
 
 def _unused_settings(
@@ -120,7 +125,9 @@ def drop_zero_pairs(adapter: EditableAdapter) -> None:
     adapter.tensors = {key: array for key, array in adapter.tensors.items() if key not in dropped}
     updates.update_target_modules(adapter)
     modules = [pair.module for pair in zero_pairs]
-    adapter.record("drop-zero", f"Removed {count(len(modules), 'module')} with a zero update ({some(modules, 1)}).")
+    adapter.record(
+        RepairKind.DROP_ZERO, f"Removed {count(len(modules), 'module')} with a zero update ({some(modules, 1)})."
+    )
 
 
 def _is_hard_to_serve(placed: Placement) -> bool:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.errors import RefusalError
 from servable_lora.repair import experts, inits, names, other_tools, targets, tokens, updates
 from servable_lora.repair.arrays import LazyArray, as_float
 from servable_lora.repair.base_weights import BaseWeights, drop_copies, drop_zero_pairs
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.rules import Conversion, module_rules, tensor_rules
-from servable_lora.rules.judging import conversions_for
 from servable_lora.text import count, some
 
 _DAMAGE = (
@@ -47,17 +47,13 @@ def refuse_lost_modules(adapter: EditableAdapter) -> None:
 
 
 def convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
-    """Make the adapter servable without a merge, as far as that can be done exactly.
-
-    With two engines, it is converted for the first and then for the second.
-    """
-    _convert(adapter, initial)
-    if adapter.source.second:
-        adapter.source = adapter.source.swapped()
-        try:
+    """Make it servable as an adapter on each engine in turn, as far as that can be done exactly."""
+    try:
+        for turn in range(len(adapter.found)):
+            adapter.turn = turn
             _convert(adapter, initial)
-        finally:
-            adapter.source = adapter.source.swapped()
+    finally:
+        adapter.turn = 0
 
 
 def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
@@ -70,7 +66,7 @@ def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) 
         return
 
     refuse_lost_modules(adapter)
-    if adapter.check.config.variants and Conversion.TOKEN_LORA in conversions_for(adapter.check):
+    if adapter.check.config.variants and Conversion.TOKEN_LORA in adapter.check.judgement.conversions:
         tokens.convert(adapter, base_weights)
     if adapter.check.config.variants:
         return
@@ -79,9 +75,11 @@ def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) 
     names.relocate(adapter)
     drop_zero_pairs(adapter)
     experts.convert(adapter)
-    if Conversion.FOLD_SCALES in conversions_for(adapter.check):
+    if Conversion.FOLD_SCALES in adapter.check.judgement.conversions:
         updates.pack(adapter, {})
-        adapter.record("fold-scales", f"Gave all modules rank {adapter.fields['r']}, and rescaled lora_B to match.")
+        adapter.record(
+            RepairKind.FOLD_SCALES, f"Gave all modules rank {adapter.fields['r']}, and rescaled lora_B to match."
+        )
     targets.fill_projections(adapter)
     targets.list_targets(adapter)
     _rebalance(adapter)
@@ -109,4 +107,6 @@ def _rebalance(adapter: EditableAdapter) -> None:
         moved += 1
 
     if moved:
-        adapter.record("rebalance", f"Rescaled lora_A and lora_B in {count(moved, 'module')} to fit in float16.")
+        adapter.record(
+            RepairKind.REBALANCE, f"Rescaled lora_A and lora_B in {count(moved, 'module')} to fit in float16."
+        )

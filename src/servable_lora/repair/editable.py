@@ -2,18 +2,19 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE
-from servable_lora.artifacts.evidence import Repair
+from servable_lora.artifacts.evidence import Repair, RepairKind, find_repair
+from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
-from servable_lora.engines.protocol import Check
 from servable_lora.errors import RefusalError
 from servable_lora.repair import arrays
 from servable_lora.repair.arrays import LazyArray
+from servable_lora.rules import Check
 from servable_lora.storage import atomic
 
 
@@ -30,8 +31,8 @@ class EditableAdapter:
     Always edit it by assigning to an attribute, with `=` or `|=`, so that `check` is built again.
     """
 
-    source: Check
-    """The adapter as it was found, with its base model and engine."""
+    found: Sequence[Check]
+    """The adapter as it was found, with its base model, on each engine that is to serve the result."""
     fields: dict[str, Any]
     """The content of `adapter_config.json`."""
     tensors: dict[str, LazyArray]
@@ -39,33 +40,61 @@ class EditableAdapter:
     dry_run: bool = False
     """Whether only the names, shapes and config of the result are wanted. Such a result must not be saved."""
 
+    turn: int = 0
+    """Which of the engines it is being converted for."""
+
     def __setattr__(self, name: str, value: object) -> None:
+        vars(self).pop("_edited", None)
         vars(self).pop("check", None)
         super().__setattr__(name, value)
 
+    @property
+    def facts(self) -> AdapterFacts:
+        """Those of the adapter as it was found."""
+        return self.found[0].facts
+
+    @facts.setter
+    def facts(self, facts: AdapterFacts) -> None:
+        self.found = [check.with_facts(facts) for check in self.found]
+
+    @property
+    def source(self) -> Check:
+        """The adapter as it was found, on the engine whose turn it is."""
+        return dataclasses.replace(self.found[self.turn], keeps_saved_names=True)
+
     @cached_property
     def check(self) -> Check:
-        """Return the adapter as it is now, in the form that the rules read."""
-        kept_files = [name for name in self.source.adapter.file_names if is_kept(name)]
-        was_rebuilt = any(repair.name == "rebuild" for repair in self.repairs)
+        """The adapter as it is now, on the engine whose turn it is."""
+        return self.source.with_facts(self._edited).with_smoke(None)
+
+    @property
+    def checks(self) -> list[Check]:
+        """The adapter as it is now, as each engine would read it."""
+        return [check.with_facts(self._edited).with_smoke(None) for check in self.found]
+
+    @cached_property
+    def _edited(self) -> AdapterFacts:
+        original = self.facts.adapter
+        others = (name for name in original.file_names if is_kept(name))
+        is_rebuilt = find_repair(self.repairs, RepairKind.REBUILD) is not None
         adapter = dataclasses.replace(
-            self.source.adapter,
+            original,
             config=parse_config(self.fields),
             tensors={key: array.summary for key, array in self.tensors.items()},
             weights_file=SAFETENSORS_FILE,
-            file_names=(*kept_files, CONFIG_FILE, SAFETENSORS_FILE),
+            file_names=(*others, CONFIG_FILE, SAFETENSORS_FILE),
             fields=self.fields,
             errors={},
             misnamed=None,
             added_token_ids=(),
             private_files=(),
-            erased=() if was_rebuilt else self.source.adapter.erased,
+            erased=() if is_rebuilt else original.erased,
             folder_error=None,
         )
-        return self.source.updated(adapter=adapter, recorded_files=None).with_smokes()
+        return dataclasses.replace(self.facts, adapter=adapter, recorded_files=None)
 
-    def record(self, name: str, detail: str) -> None:
-        self.repairs.append(Repair(name, detail))
+    def record(self, kind: RepairKind, detail: str) -> None:
+        self.repairs.append(Repair(kind.value, detail))
 
     def rename(self, new_names: Mapping[str, str]) -> None:
         renamed: dict[str, LazyArray] = {}

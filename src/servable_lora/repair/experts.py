@@ -7,20 +7,20 @@ import numpy as np
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_layers import Experts
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.errors import RefusalError
 from servable_lora.repair import updates
 from servable_lora.repair.arrays import as_float
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules import CheckInput, Conversion, Target, module_rules
-from servable_lora.rules.judging import conversions_for
+from servable_lora.rules import Check, Conversion, module_rules
 
 PARTS = ("gate_proj", "down_proj", "up_proj")  # in vLLM's order
 _GATE, _DOWN, _UP = range(3)  # positions in PARTS
 _ROLES = {"gate_proj": _GATE, "w1": _GATE, "down_proj": _DOWN, "w2": _DOWN, "up_proj": _UP, "w3": _UP}
 
 
-def is_swapped(check: CheckInput[Target]) -> bool:
+def is_swapped(check: Check) -> bool:
     """Whether the input and output dimensions of the fused weights are swapped, as some versions of PEFT save them.
 
     The shapes always show this, because a layer's two fused weights are never both square.
@@ -31,7 +31,7 @@ def is_swapped(check: CheckInput[Target]) -> bool:
     return all(size == shape[::-1] for size, shape in fused)
 
 
-def has_wrong_shapes(check: CheckInput[Target]) -> bool:
+def has_wrong_shapes(check: Check) -> bool:
     return module_rules.shape_mismatch.fires(check) and not is_swapped(check)
 
 
@@ -45,18 +45,18 @@ def convert(adapter: EditableAdapter) -> None:
     if not all(placed.in_base and placed.size for placed in on_experts):
         return
 
-    has_wrong_layout = check.layers.has_other_expert_layout and not check.target.accepts_both_expert_layouts
-    is_needed = has_wrong_layout or is_swapped(check) or Conversion.FILL_EXPERTS in conversions_for(check)
+    has_wrong_layout = check.layers.has_other_expert_layout and not check.engine.accepts_both_expert_layouts
+    is_needed = has_wrong_layout or is_swapped(check) or Conversion.FILL_EXPERTS in check.judgement.conversions
     if not is_needed or has_wrong_shapes(check):
         return
 
     replaced = {placed.pair.module for placed in check.layers.placements if placed.experts}
     if layout.fused:
         updates.pack(adapter, with_layout(adapter, None), replaced)
-        adapter.record("expert-layout", "Wrote LoRA weights for all experts, fused.")
+        adapter.record(RepairKind.EXPERT_LAYOUT, "Wrote LoRA weights for all experts, fused.")
     else:
         updates.pack(adapter, with_layout(adapter, layout.parts), replaced)
-        adapter.record("expert-layout", "Wrote LoRA weights for all experts, per expert.")
+        adapter.record(RepairKind.EXPERT_LAYOUT, "Wrote LoRA weights for all experts, per expert.")
 
 
 def with_layout(adapter: EditableAdapter, parts: Sequence[str] | None) -> dict[str, Update]:

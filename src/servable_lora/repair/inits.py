@@ -14,6 +14,7 @@ import numpy as np
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import WEIGHTS_FILES, LoraPair
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.errors import RefusalError
 from servable_lora.formats.headers import read_header
@@ -22,7 +23,7 @@ from servable_lora.repair.arrays import Array, LazyArray, as_float
 from servable_lora.repair.base_weights import BaseWeights, wrong_shape
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules import CheckInput, Target
+from servable_lora.rules import Check
 
 _ASK = "Pass the adapter as it was before the first step with --initial-adapter."
 _MAX_SAMPLE_WIDTH = 1024  # a dry run computes only a few narrow layers
@@ -39,24 +40,28 @@ def read_initial(folder: Path) -> dict[str, LazyArray]:
 
 def convert(adapter: EditableAdapter, base_weights: BaseWeights, initial: Mapping[str, LazyArray] | None) -> None:
     check = adapter.check
-    if check.init == "nora":  # it only draws the first lora_A
+    if check.facts.init == "nora":  # it only draws the first lora_A
         adapter.fields |= {"init_lora_weights": True}
-        adapter.record("plain-init", "Set init_lora_weights to true, since this method leaves the base weights alone.")
-    if not (check.init and changes_base(check.init)):
+        adapter.record(
+            RepairKind.PLAIN_INIT, "Set init_lora_weights to true, since this method leaves the base weights alone."
+        )
+    if not (check.facts.init and changes_base(check.facts.init)):
         return
 
-    updates.pack(adapter, _plain_updates(adapter, base_weights, initial, check.init))
+    updates.pack(adapter, _plain_updates(adapter, base_weights, initial, check.facts.init))
     init_configs = adapter.fields.keys() & {"corda_config", "astra_config", "lora_ga_config"}
     adapter.fields |= {"init_lora_weights": True, **dict.fromkeys(init_configs)}
 
-    training = check.training
+    training = check.facts.training
     if training:
         training = msgspec.structs.replace(training, init_lora_weights=None)
-    adapter.source = adapter.source.updated(
-        adapter=dataclasses.replace(adapter.source.adapter, is_pissa_helper=False), training=training
-    )
+    converted = dataclasses.replace(adapter.facts.adapter, is_pissa_helper=False)
+    adapter.facts = dataclasses.replace(adapter.facts, adapter=converted, training=training)
     start = "the saved initial adapter" if initial is not None else "the initialization recomputed from the base model"
-    adapter.record("plain-init", f"Converted {check.init} to plain LoRA of rank {adapter.fields['r']}, with {start}.")
+    adapter.record(
+        RepairKind.PLAIN_INIT,
+        f"Converted {check.facts.init} to plain LoRA of rank {adapter.fields['r']}, with {start}.",
+    )
 
 
 def _plain_updates(
@@ -117,9 +122,9 @@ def _narrowest_modules(pairs: Sequence[LoraPair]) -> list[str]:
     return sorted(narrow, key=lambda module: widths[module])[:3]
 
 
-def _check_repeatable(check: CheckInput[Target], init: str, *, has_base_weight: bool) -> None:
+def _check_repeatable(check: Check, init: str, *, has_base_weight: bool) -> None:
     """Refuse an initialization that cannot be computed again from the base model."""
-    was_quantized = check.training is not None and check.training.quantization
+    was_quantized = check.facts.training is not None and check.facts.training.quantization
     if init not in ("pissa", "olora"):
         reason = "random or data-driven steps"
     elif was_quantized or not has_base_weight:

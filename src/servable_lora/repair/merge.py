@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from servable_lora.artifacts import keys
-from servable_lora.artifacts.evidence import MOSTLY_KEPT, Repair
+from servable_lora.artifacts.evidence import MOSTLY_KEPT, Repair, RepairKind
 from servable_lora.artifacts.lora_config import MERGEABLE_VARIANTS, changes_base
 from servable_lora.errors import RefusalError
 from servable_lora.formats.scanning import Digest
@@ -22,7 +22,14 @@ from servable_lora.repair.base_weights import USE_TRAINED_BASE, BaseWeights, wro
 from servable_lora.repair.convert import has_whole_weights, refuse_lost_modules
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules import CheckInput, Target, base_rules, module_rules, prompt_rules, tensor_rules, variant_rules
+from servable_lora.rules import (
+    Check,
+    base_rules,
+    module_rules,
+    prompt_rules,
+    tensor_rules,
+    variant_rules,
+)
 
 _WITH_PEFT = "Try PEFT's merge_and_unload()."
 _PROMPT_FAULTS = (
@@ -191,7 +198,7 @@ class Merge:
         model_files.write(
             self._adapter.source, self._base.folder, out, vocab_size=self._vocab_size, untied=untied, dtype=self.dtype
         )
-        self._adapter.repairs.append(Repair("merge", self._describe(), self._kept))
+        self._adapter.repairs.append(Repair(RepairKind.MERGE.value, self._describe(), self._kept))
         return digests
 
     def _weights_files(self) -> dict[str, dict[str, LazyArray]]:
@@ -258,13 +265,15 @@ def _check(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
         raise RefusalError("Older PEFT scaled LoRA on this model's embedding in another way.", _WITH_PEFT)
 
 
-def _check_method_and_task(check: CheckInput[Target]) -> None:
+def _check_method_and_task(check: Check) -> None:
     config = check.config
     unsupported = sorted({*config.variants, *config.unknown_fields} - set(MERGEABLE_VARIANTS))
-    if check.init == "loftq":
+    if check.facts.init == "loftq":
         unsupported.append("loftq")
-    if unsupported or (config.variants and changes_base(check.init)):
-        raise RefusalError(f"There is no exact merge here for {', '.join(unsupported) or check.init}.", _WITH_PEFT)
+    if unsupported or (config.variants and changes_base(check.facts.init)):
+        raise RefusalError(
+            f"There is no exact merge here for {', '.join(unsupported) or check.facts.init}.", _WITH_PEFT
+        )
 
     if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise RefusalError(f"A model for {config.task_type} has another class than the base model.", _WITH_PEFT)
@@ -442,13 +451,13 @@ def _vocabulary(adapter: EditableAdapter, base_weights: BaseWeights, changes: di
     if not row_counts:
         return None
 
-    record = check.training or check.adapter.tokenizer
+    record = check.facts.training or check.adapter.tokenizer
     token_count = 0
     if record and record.token_count:
         token_count = record.token_count
     trained_size = max(row_counts)
-    if check.training and check.training.vocab_size:
-        trained_size = check.training.vocab_size
+    if check.facts.training and check.facts.training.vocab_size:
+        trained_size = check.facts.training.vocab_size
     has_too_many_tokens = token_count > max(trained_size, check.base.token_count or 0)
     if row_counts != {trained_size} or has_too_many_tokens:
         raise RefusalError(

@@ -9,23 +9,21 @@ from servable_lora.artifacts import model_config
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.formats.small_files import read_object, read_optional
 from servable_lora.formats.tokenizer_files import FILES, TEMPLATE_FILE, read_tokenizer
-from servable_lora.rules import CheckInput, Target
+from servable_lora.rules import Check
 
 _SMALL_FILE = re.compile(
     r"(?!adapter_config|servable_manifest|.*\.index\.json).*\.(json|jinja|txt|model|tiktoken|py)|LICENSE.*"
 )
 
 
-def write(
-    check: CheckInput[Target], base: Path, out: Path, *, vocab_size: int | None, untied: bool, dtype: str | None
-) -> None:
+def write(check: Check, base: Path, out: Path, *, vocab_size: int | None, untied: bool, dtype: str | None) -> None:
     for path in base.iterdir():
         if _SMALL_FILE.fullmatch(path.name) and path.is_file():
             shutil.copyfile(path, out / path.name)
 
     # The callback's record says what training used. Without one, the tokenizer saved with the adapter stands for it.
     tokenizer_folder = check.folder
-    if check.prompt:
+    if check.facts.prompt:
         tokenizer_folder = check.folder / SERVING_FOLDER
     _use_trained_tokenizer(tokenizer_folder, out)
 
@@ -33,9 +31,7 @@ def write(
     _update_generation_config(check, out)
 
 
-def _update_config(
-    check: CheckInput[Target], out: Path, *, vocab_size: int | None, untied: bool, dtype: str | None
-) -> None:
+def _update_config(check: Check, out: Path, *, vocab_size: int | None, untied: bool, dtype: str | None) -> None:
     config = read_object(out / "config.json")
     for section in (config, config.get("text_config") or {}):
         if untied:
@@ -47,7 +43,7 @@ def _update_config(
                 section[name] = dtype
 
     text_config = config.get("text_config") or config
-    overrides = model_config.settings(check.config_overrides)
+    overrides = model_config.settings(check.facts.config_overrides)
     if model_config.ROPE in overrides and model_config.ROPE not in text_config:
         # The config is in transformers 4's form.
         rope = overrides.pop(model_config.ROPE)
@@ -58,11 +54,11 @@ def _update_config(
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _update_generation_config(check: CheckInput[Target], out: Path) -> None:
+def _update_generation_config(check: Check, out: Path) -> None:
     """Use the generation config that the callback wrote, or else add the trained stop token to the base model's."""
     tokenizer = read_tokenizer(out)
     path = out / "generation_config.json"
-    if check.prompt and "--generation-config" in check.prompt.flags:
+    if check.facts.prompt and "--generation-config" in check.facts.prompt.flags:
         shutil.copyfile(check.folder / SERVING_FOLDER / path.name, path)
         return
     if not (check.base and tokenizer):

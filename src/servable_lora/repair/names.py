@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 from servable_lora.artifacts import keys
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.errors import RefusalError
 from servable_lora.repair import updates
 from servable_lora.repair.editable import EditableAdapter
-from servable_lora.rules import CheckInput, Target
+from servable_lora.rules import Check
 from servable_lora.rules.placement import Placement
 from servable_lora.text import count
 
@@ -64,13 +65,16 @@ def clean(adapter: EditableAdapter) -> None:
         if isinstance(targets, list):
             adapter.fields |= {"target_modules": [keys.without_wrappers(target) for target in targets]}
         old, new = next(iter(new_names.items()))
-        adapter.record("clean-names", f"Renamed {count(len(new_names), 'tensor')}, for example {old} to {new}.")
+        adapter.record(
+            RepairKind.CLEAN_NAMES, f"Renamed {count(len(new_names), 'tensor')}, for example {old} to {new}."
+        )
 
     unused = [key for key in originals if key.replace(".original_module.", ".") in adapter.tensors]
     if unused:
         adapter.tensors = {key: array for key, array in adapter.tensors.items() if key not in unused}
         adapter.record(
-            "drop-unused", f"Removed {count(len(unused), 'original_module tensor')}, which the model did not use."
+            RepairKind.DROP_UNUSED,
+            f"Removed {count(len(unused), 'original_module tensor')}, which the model did not use.",
         )
 
 
@@ -95,7 +99,7 @@ def other_names(module: str) -> Iterator[str]:
                 yield re.sub(rf"{re.escape(new)}(?=\.|$)", old, name)
 
 
-def moves(check: CheckInput[Target]) -> dict[str, str]:
+def moves(check: Check) -> dict[str, str]:
     """Return, for each module that vLLM would not reach, the name under which it would."""
 
     def reaches(placed: Placement) -> bool:
@@ -137,5 +141,6 @@ def relocate(adapter: EditableAdapter) -> None:
 
     old, new = next(iter(new_modules.items()))
     adapter.record(
-        "move-modules", f"Renamed {count(len(new_modules), 'module')} to match the base model: {old} is now {new}."
+        RepairKind.MOVE_MODULES,
+        f"Renamed {count(len(new_modules), 'module')} to match the base model: {old} is now {new}.",
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts import keys
-from servable_lora.artifacts.evidence import Repair
+from servable_lora.artifacts.evidence import Repair, RepairKind
 from servable_lora.errors import RefusalError
 from servable_lora.formats.headers import read_header
 from servable_lora.repair.arrays import Array, LazyArray
@@ -47,7 +47,11 @@ def read_mlx(
         name = key_a if leaf == "lora_a" else key_b
         tensors[name] = array
         modules.add(module)
-    repairs.append(Repair("from-mlx", f"Renamed and transposed {count(len(tensors), 'tensor')} from mlx-lm's format."))
+    repairs.append(
+        Repair(
+            RepairKind.FROM_MLX.value, f"Renamed and transposed {count(len(tensors), 'tensor')} from mlx-lm's format."
+        )
+    )
 
     config = {
         "peft_type": "LORA",
@@ -99,7 +103,9 @@ def split_experts(adapter: EditableAdapter) -> None:
 
     if split:
         adapter.tensors = tensors
-        adapter.record("split-experts", f"Split {count(split, 'projection')} into LoRA weights for each expert.")
+        adapter.record(
+            RepairKind.SPLIT_EXPERTS, f"Split {count(split, 'projection')} into LoRA weights for each expert."
+        )
 
 
 def _part_name(layer: str, projection: str) -> str:

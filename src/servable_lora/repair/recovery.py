@@ -6,7 +6,7 @@ from typing import Any
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE, Adapter
-from servable_lora.artifacts.evidence import Repair
+from servable_lora.artifacts.evidence import Repair, RepairKind
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.errors import ReadError, RefusalError
 from servable_lora.formats.headers import read_header
@@ -25,11 +25,11 @@ def read_fields(folder: Path, given: Path | None, repairs: list[Repair]) -> dict
 
     raw = read_small(given or folder / CONFIG_FILE)
     if given:
-        repairs.append(Repair("given-config", f"Took the config from {given.name}."))
+        repairs.append(Repair(RepairKind.GIVEN_CONFIG.value, f"Took the config from {given.name}."))
     encoding = json.detect_encoding(raw)
     if encoding != "utf-8":
         raw = raw.decode(encoding, "replace").encode()
-        repairs.append(Repair("byte-order-mark", "Wrote the config as plain UTF-8."))
+        repairs.append(Repair(RepairKind.BYTE_ORDER_MARK.value, "Wrote the config as plain UTF-8."))
     return decode_object(raw, CONFIG_FILE)
 
 
@@ -61,7 +61,7 @@ def read_tensors(
     if source and (given_shards or not _is_whole(saved)):
         return _rebuilt(source, saved, repairs)
     if saved and file != SAFETENSORS_FILE:
-        repairs.append(Repair("weights-file", f"Wrote the tensors of {file} as {SAFETENSORS_FILE}."))
+        repairs.append(Repair(RepairKind.WEIGHTS_FILE.value, f"Wrote the tensors of {file} as {SAFETENSORS_FILE}."))
     return saved
 
 
@@ -129,7 +129,9 @@ def _rebuilt(source: Path, saved: dict[str, LazyArray], repairs: list[Repair]) -
         )
 
     checked = f"The {len(intact)} intact ones are equal." if intact else "There was no intact one to compare with."
-    repairs.append(Repair("rebuild", f"Rebuilt {count(len(rebuilt), 'tensor')} from {source.name}. {checked}"))
+    repairs.append(
+        Repair(RepairKind.REBUILD.value, f"Rebuilt {count(len(rebuilt), 'tensor')} from {source.name}. {checked}")
+    )
 
     # A copy of a frozen embedding is in no shard, and the server uses the base model's.
     empty_copies = {key for key in empty if keys.copied_module(key)}

@@ -3,6 +3,7 @@
 `s1 * B1 @ A1 + s2 * B2 @ A2` is `[s1 * B1, s2 * B2] @ [A1; A2]`, which is LoRA with the sum of their ranks.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -11,10 +12,9 @@ import numpy as np
 
 from servable_lora.artifacts import fingerprint, keys
 from servable_lora.artifacts.base_lookup import read_starts
-from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.evidence import Probe, RepairKind
 from servable_lora.artifacts.fingerprint import VALUES, Fingerprint, WeightComparison
 from servable_lora.artifacts.lora_config import changes_base
-from servable_lora.engines.protocol import Check
 from servable_lora.errors import RefusalError
 from servable_lora.repair import updates
 from servable_lora.repair.arrays import Array, LazyArray, as_float
@@ -22,7 +22,7 @@ from servable_lora.repair.base_weights import USE_TRAINED_BASE
 from servable_lora.repair.convert import convert, has_whole_weights
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
-from servable_lora.rules import tensor_rules
+from servable_lora.rules import Check, tensor_rules
 from servable_lora.text import count
 
 _MERGE_FIRST = "Merge the earlier adapter with `servable-lora fix --merge`, and pass the result with --base."
@@ -34,10 +34,10 @@ def join(adapter: EditableAdapter, earlier: Sequence[EditableAdapter], initial: 
     if not earlier:
         return
 
-    adapter.source = confirm(adapter.source, earlier)
-    if changes_base(adapter.check.init) and initial is None:
+    adapter.found = confirm(adapter.found, earlier)
+    if changes_base(adapter.check.facts.init) and initial is None:
         raise RefusalError(
-            f"The {adapter.check.init} initialization was computed from the merged weights.",
+            f"The {adapter.check.facts.init} initialization was computed from the merged weights.",
             "Pass the adapter as it was before the first step with --initial-adapter.",
         )
     convert(adapter, initial)
@@ -64,10 +64,10 @@ def join(adapter: EditableAdapter, earlier: Sequence[EditableAdapter], initial: 
     updates.pack(adapter, joined)
 
     result = f"Joined it with {count(len(earlier), 'earlier adapter')}, into one of rank {adapter.fields['r']}."
-    if adapter.source.base_weights:
-        adapter.record("stack", f"{result} They explain the base weights of training.")
+    if adapter.source.facts.base_weights:
+        adapter.record(RepairKind.STACK, f"{result} They explain the base weights of training.")
     else:
-        adapter.record("stack", f"{result} No manifest confirms them.")
+        adapter.record(RepairKind.STACK, f"{result} No manifest confirms them.")
 
 
 def _joined(parts: Sequence[Update], scale: float) -> Update:
@@ -97,43 +97,45 @@ def _drop_merged_copies(adapter: EditableAdapter, earlier: Sequence[EditableAdap
             raise RefusalError(f"{keys.short(key)} was trained in full, on top of an earlier adapter.", _MERGE_FIRST)
 
 
-def confirm(check: Check, earlier: Sequence[EditableAdapter]) -> Check:
-    """Return `check` with the original base model in its record of training.
+def confirm(checks: Sequence[Check], earlier: Sequence[EditableAdapter]) -> list[Check]:
+    """Return one adapter's checks with the original base model in its record of training.
 
     Raise `RefusalError` unless that model and the `earlier` adapters give the weights that were trained on.
     """
+    check = checks[0]
     if check.base is None:
         raise RefusalError("Joining adapters needs their base model.", USE_TRAINED_BASE)
     for previous in earlier:
         _check_plain(previous)
-    first_comparison = earlier[0].source.base_weights
+    first_comparison = earlier[0].source.facts.base_weights
     if first_comparison and first_comparison.differing:
         raise RefusalError("The first adapter was not trained on this base model.", _NAME_ALL)
 
-    stored = read_starts(check.base, check.fingerprint, from_hub=True)
+    stored = read_starts(check.base, check.facts.fingerprint, from_hub=True)
     comparison = None
     if stored:
         _check_values(check, earlier, stored)
         comparison = WeightComparison(len(stored))
-    elif check.fingerprint:
+    elif check.facts.fingerprint:
         raise RefusalError("The base model's weights are needed to confirm the earlier adapters.", "Download them.")
 
     hashes: list[str] = []
     for previous in earlier:
-        if previous.source.training:
-            hashes += previous.source.training.merged_adapters
+        if previous.source.facts.training:
+            hashes += previous.source.facts.training.merged_adapters
         hashes.append(weights_sha256(previous.source))
-    training = check.training
+    training = check.facts.training
     if training:
         training = msgspec.structs.replace(training, merged_adapters=tuple(hashes))
 
-    return check.updated(
+    facts = dataclasses.replace(
+        check.facts,
         fingerprint={key: fingerprint.encode(values) for key, values in stored.items()},
         base_weights=comparison,
         training=training,
-        probe=on_original_base(check.probe, check.fingerprint, earlier),
-        equals_base={},
+        probe=on_original_base(check.facts.probe, check.facts.fingerprint, earlier),
     )
+    return [each.with_facts(facts).with_evidence(dataclasses.replace(each.evidence, equals_base={})) for each in checks]
 
 
 def weights_sha256(check: Check) -> str:
@@ -146,7 +148,7 @@ def on_original_base(probe: Probe | None, trained_on: Fingerprint, earlier: Sequ
 
     With its adapter off, training saw only the merged model. The first adapter's probe has the original model's output.
     """
-    first = earlier[0].source.probe
+    first = earlier[0].source.facts.probe
     if not (probe and first):
         return None
     if (probe.token_ids, probe.dtype, probe.task) != (first.token_ids, first.dtype, first.task):
@@ -159,7 +161,7 @@ def on_original_base(probe: Probe | None, trained_on: Fingerprint, earlier: Sequ
 def _check_plain(adapter: EditableAdapter) -> None:
     check = adapter.check
     obstacles = [*check.config.variants, *check.config.unknown_fields]
-    if check.init == "loftq":
+    if check.facts.init == "loftq":
         obstacles.append("loftq")
     obstacles += [keys.short(key) for key in adapter.tensors if not keys.split_lora_key(key)]
     if check.base and check.base.tied_embeddings:  # merging changes both layers, and LoRA only one
@@ -185,7 +187,7 @@ def _check_values(check: Check, earlier: Sequence[EditableAdapter], stored: Mapp
     for key, stored_values in stored.items():
         if has_expert_lora and keys.is_expert(key):
             continue
-        live = fingerprint.decode(check.fingerprint[key])[: len(stored_values)]
+        live = fingerprint.decode(check.facts.fingerprint[key])[: len(stored_values)]
         base = stored_values[: len(live)].astype(np.float32)
         change = sum((values[: len(live)] for values, _ in changes[key]), start=0 * base)
         size = sum((bound[: len(live)] for _, bound in changes[key]), start=0 * base)

@@ -5,13 +5,12 @@ They add zeros for the missing projections, and make `target_modules` a plain li
 
 import numpy as np
 
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.repair import updates
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
 from servable_lora.rules import Conversion
-from servable_lora.rules.judging import conversions_for
 from servable_lora.rules.projections import missing_projections
-from servable_lora.rules.tensor_rules import ADDED_ZEROS
 from servable_lora.text import count, some
 
 _USUAL_PARTS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -19,7 +18,7 @@ _USUAL_PARTS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 def fill_projections(adapter: EditableAdapter) -> None:
     check = adapter.check
-    if Conversion.FILL_PROJECTIONS not in conversions_for(check):
+    if Conversion.FILL_PROJECTIONS not in check.judgement.conversions:
         return
 
     first_key = check.adapter.pairs[0].keys[0]
@@ -34,22 +33,24 @@ def fill_projections(adapter: EditableAdapter) -> None:
 
     if zeros:
         updates.pack(adapter, zeros)
-        adapter.record(ADDED_ZEROS, f"Added zeros for {count(len(zeros), 'projection')} ({some(list(zeros), 1)}).")
+        adapter.record(
+            RepairKind.FILL_PROJECTIONS, f"Added zeros for {count(len(zeros), 'projection')} ({some(list(zeros), 1)})."
+        )
 
 
 def list_targets(adapter: EditableAdapter) -> None:
-    if Conversion.LIST_TARGETS in conversions_for(adapter.check):
+    if Conversion.LIST_TARGETS in adapter.check.judgement.conversions:
         updates.update_target_modules(adapter)
         listed = {_USUAL_PARTS.get(name, name) for name in adapter.fields["target_modules"]}
         adapter.fields |= {"target_modules": sorted(listed)}
-        adapter.record("list-targets", "Listed the adapter's modules in target_modules.")
+        adapter.record(RepairKind.LIST_TARGETS, "Listed the adapter's modules in target_modules.")
 
 
 def tidy_files(adapter: EditableAdapter) -> None:
-    if Conversion.REWRITE_FILES in conversions_for(adapter.check):
+    if Conversion.REWRITE_FILES in adapter.check.judgement.conversions:
         adapter.fields |= {"peft_type": "LORA", "r": adapter.check.config.r}
-        adapter.record("standard-config", "Wrote peft_type and r as PEFT does.")
-    elif not adapter.repairs and Conversion.REWRITE_FILES in conversions_for(adapter.source):
+        adapter.record(RepairKind.STANDARD_CONFIG, "Wrote peft_type and r as PEFT does.")
+    elif not adapter.repairs and Conversion.REWRITE_FILES in adapter.source.judgement.conversions:
         kept = adapter.check.adapter.file_names
         left_out = [name for name in adapter.source.adapter.file_names if name not in kept]
-        adapter.record("leave-out-files", f"Left out {some(left_out)}.")
+        adapter.record(RepairKind.LEAVE_OUT_FILES, f"Left out {some(left_out)}.")

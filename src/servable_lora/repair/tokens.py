@@ -3,6 +3,7 @@
 import numpy as np
 
 from servable_lora.artifacts import keys
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.errors import RefusalError
 from servable_lora.formats.stored import StoredTensor, read_row
 from servable_lora.repair import updates
@@ -79,7 +80,9 @@ def convert(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
     adapter.fields |= {"trainable_token_indices": None}
     updates.pack(adapter, changes)
     token_count = max(update.rank for update in changes.values())
-    adapter.record("token-lora", f"Converted {count(token_count, 'trained token')} to LoRA on {' and '.join(changes)}.")
+    adapter.record(
+        RepairKind.TOKEN_LORA, f"Converted {count(token_count, 'trained token')} to LoRA on {' and '.join(changes)}."
+    )
 
 
 def _read_rows(entry: StoredTensor, ids: list[int]) -> list[Array]:

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from servable_lora.artifacts import keys
+from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.artifacts.task import VALUE_HEAD_FILES
 from servable_lora.errors import RefusalError
 from servable_lora.formats.headers import read_header
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.rules import Conversion
-from servable_lora.rules.judging import conversions_for
 
 _PREFIX = "v_head.summary."
 
@@ -30,7 +30,7 @@ def read(folder: Path, names: Iterable[str] = VALUE_HEAD_FILES) -> dict[str, Laz
 
 
 def is_needed(adapter: EditableAdapter) -> bool:
-    return Conversion.VALUE_HEAD in conversions_for(adapter.check)
+    return Conversion.VALUE_HEAD in adapter.check.judgement.conversions
 
 
 def add(adapter: EditableAdapter, head: Mapping[str, LazyArray]) -> None:
@@ -43,4 +43,4 @@ def add(adapter: EditableAdapter, head: Mapping[str, LazyArray]) -> None:
     adapter.tensors |= {f"{keys.PREFIX}score.{name}": array for name, array in head.items()}
     saved = adapter.check.config.modules_to_save or []
     adapter.fields |= {"task_type": "SEQ_CLS", "modules_to_save": list(dict.fromkeys([*saved, "score"]))}
-    adapter.record("add-value-head", "Added the value head as the classification head `score`.")
+    adapter.record(RepairKind.ADD_VALUE_HEAD, "Added the value head as the classification head `score`.")

@@ -4,12 +4,11 @@ import re
 
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_lookup import AdapterAsBaseError
-from servable_lora.rules import MERGE, CheckInput, Problem, Problems, Remedy, RuleGroup, Target
-from servable_lora.rules.conventions import flag_name
+from servable_lora.rules import MERGE, Check, Problem, Problems, Remedy, RuleGroup, Topic
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
 
-rules = RuleGroup("The base model")
+rules = RuleGroup("The base model", Topic.BASE_MODEL)
 
 _FOUR_BIT_COPY = re.compile(r"([\w.-]{1,96}/[\w.-]{1,96}?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)
 _FLOAT32_ROUNDING = 1e-4
@@ -18,44 +17,44 @@ _ROUNDING = 0.004  # one step between neighbouring values in bfloat16
 
 
 @rules.rule("error")
-def adapter_as_base(check: CheckInput[Target]) -> Problems:
+def adapter_as_base(check: Check) -> Problems:
     """An adapter was passed as the base model. vLLM finds no config there, or fails with a `KeyError` on `lora_A`."""
-    if isinstance(check.base_error, AdapterAsBaseError):
+    if isinstance(check.facts.base_error, AdapterAsBaseError):
         recorded = check.config.base_model_name_or_path
         hint = f" (its config says {recorded})" if recorded else ""
         yield Problem(
-            f"{check.base_error}. {check.target.name} cannot start on it.",
+            f"{check.facts.base_error}. {check.engine.name} cannot start on it.",
             Remedy(
                 f"Pass the model that it was trained on{hint}. "
-                f"The adapter goes in {flag_name(check.target, '--lora-modules')}."
+                f"The adapter goes in {check.engine.command_line.own_name('--lora-modules')}."
             ),
         )
 
 
 @rules.rule("unchecked", unless=["adapter-as-base"])
-def unknown_base(check: CheckInput[Target]) -> Problems:
+def unknown_base(check: Check) -> Problems:
     """The base model could not be found or read, so the adapter's names and shapes were not compared with it."""
-    if check.base_error:
+    if check.facts.base_error:
         yield Problem(
-            f"{check.base_error}. The adapter's module names and shapes were not compared with it.",
+            f"{check.facts.base_error}. The adapter's module names and shapes were not compared with it.",
             Remedy("Pass the base model's folder or Hub id with --base."),
         )
 
 
 @rules.rule("error", unless=["unsaved-weights", "shape-mismatch"], stops_preflight=True)
-def other_base_weights(check: CheckInput[Target]) -> Problems:
+def other_base_weights(check: Check) -> Problems:
     """The base model's files hold other weights than training did. The server loads the adapter on them regardless.
 
     Most often an earlier adapter was merged into the model before this one was trained, as in SFT followed by DPO.
     Or this is another model of the same shapes, such as the instruct version, or its folder has been overwritten.
     """
-    weights = check.base_weights
+    weights = check.facts.base_weights
     if weights and weights.differing and check.base:
         examples = ", ".join(keys.short(key) for key in weights.examples)
         yield Problem(
             f"The adapter was trained on other weights than {check.base.id} has: {weights.differing} of "
             f"{weights.compared} tensors differ, by {weights.distance:.2%} ({examples}). "
-            f"{check.target.name} would apply it to the wrong model.",
+            f"{check.engine.name} would apply it to the wrong model.",
             Remedy(
                 "If an earlier adapter was merged before training, join the two: give the callback stack=[EARLIER], or "
                 "run `servable-lora fix --stack EARLIER`. Otherwise pass the model that was trained on with --base."
@@ -64,10 +63,10 @@ def other_base_weights(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("unchecked")
-def other_active_adapter(check: CheckInput[Target]) -> Problems:
+def other_active_adapter(check: Check) -> Problems:
     """Several adapters were active together in training. The server applies one to each request."""
-    if check.training and check.training.other_active_adapters:
-        names = check.training.other_active_adapters
+    if check.facts.training and check.facts.training.other_active_adapters:
+        names = check.facts.training.other_active_adapters
         yield Problem(
             f"Training applied this adapter together with {some(names)}. Its effect without them was not checked.",
             Remedy("To serve the model that was trained, join them with PEFT's add_weighted_adapter(), as 'cat'."),
@@ -75,9 +74,9 @@ def other_active_adapter(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error")
-def reordered_pattern(check: CheckInput[Target]) -> Problems:
+def reordered_pattern(check: Check) -> Problems:
     """Several keys of `alpha_pattern` match one module, and the first wins. PEFT before 0.22 saves them sorted."""
-    if check.training and check.training.has_reordered_alphas:
+    if check.facts.training and check.facts.training.has_reordered_alphas:
         yield Problem(
             "PEFT saved the keys of alpha_pattern in another order, so a module gets another scale than in training.",
             Remedy("Put them back in training's order and delete the manifest, or train with PEFT 0.22 or later."),
@@ -85,14 +84,14 @@ def reordered_pattern(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", unless=["reordered-pattern"])
-def changed_scale(check: CheckInput[Target]) -> Problems:
+def changed_scale(check: Check) -> Problems:
     """Training scaled the LoRA update otherwise than the saved config says.
 
     PEFT saves nothing of a change through `set_scale` or `scale_layer`. It does save a `lora_alpha` that was changed
     after the layers were made, which training then never used.
     """
-    if check.training and check.training.other_scales:
-        module, scale = next(iter(check.training.other_scales.items()))
+    if check.facts.training and check.facts.training.other_scales:
+        module, scale = next(iter(check.facts.training.other_scales.items()))
         yield Problem(
             f"Training scaled LoRA on {module} by {scale:.4g}, and the saved config gives another scale.",
             Remedy("Correct lora_alpha or alpha_pattern in the saved config, and delete the manifest."),
@@ -100,14 +99,14 @@ def changed_scale(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", unless=["other-base-weights", "shape-mismatch", "missing-module", "unmatched-module"])
-def other_base_config(check: CheckInput[Target]) -> Problems:
+def other_base_config(check: Check) -> Problems:
     """The base model's `config.json` has other settings than it had in training, such as another RoPE base."""
     base = check.base
-    recorded = check.recorded_base
+    recorded = check.facts.recorded_base
     if not (base and recorded):
         return
 
-    overridden = model_config.settings(check.config_overrides)
+    overridden = model_config.settings(check.facts.config_overrides)
     changed = model_config.changes(recorded.settings, base.settings)
     names = sorted(changed.keys() - overridden.keys())
     if base.tied_embeddings != recorded.tied_embeddings:
@@ -115,20 +114,20 @@ def other_base_config(check: CheckInput[Target]) -> Problems:
 
     if names and recorded.settings:
         yield Problem(
-            f"The config of {base.id} has another {some(names)} than in training, so {check.target.name} "
+            f"The config of {base.id} has another {some(names)} than in training, so {check.engine.name} "
             "computes something else.",
             Remedy("Restore its config.json, or pass the model that was trained on with --base."),
         )
 
 
 @rules.rule("unchecked", unless=["other-base-weights", "other-base-config", "shape-mismatch"], settled_by_parity=True)
-def unchecked_base_config(check: CheckInput[Target]) -> Problems:
+def unchecked_base_config(check: Check) -> Problems:
     """The base model's `config.json` has gained or lost a setting since training, or names another model class."""
     base = check.base
-    recorded = check.recorded_base
+    recorded = check.facts.recorded_base
     if not (base and recorded and recorded.settings):
         return
-    if check.training and check.training.merged_adapters:
+    if check.facts.training and check.facts.training.merged_adapters:
         return
 
     if base.architecture == recorded.architecture:
@@ -146,14 +145,14 @@ def unchecked_base_config(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", stops_preflight=True)
-def new_vocabulary(check: CheckInput[Target]) -> Problems:
+def new_vocabulary(check: Check) -> Problems:
     """Training used more or fewer embedding rows than the base model has. An adapter cannot change the vocabulary.
 
     vLLM once read new tokens from a file named `new_embeddings`, and ignores that file from 0.12 on.
     """
     rows = check.base.vocab_size if check.base else None
     trained = _trained_rows(check)
-    record = check.training or check.adapter.tokenizer
+    record = check.facts.training or check.adapter.tokenizer
     tokens = record.token_count if record else None
     token_files = [name for name in check.adapter.file_names if name.startswith("new_embeddings.")]
 
@@ -167,14 +166,14 @@ def new_vocabulary(check: CheckInput[Target]) -> Problems:
         return
 
     yield Problem(
-        f"{change} {check.target.name} cannot change the vocabulary for an adapter.",
+        f"{change} {check.engine.name} cannot change the vocabulary for an adapter.",
         Remedy("Use tokens that the base model has, or save the resized model and train on it as the base.", MERGE),
     )
 
 
-def _trained_rows(check: CheckInput[Target]) -> int | None:
-    if check.training and check.training.vocab_size:
-        return check.training.vocab_size
+def _trained_rows(check: Check) -> int | None:
+    if check.facts.training and check.facts.training.vocab_size:
+        return check.facts.training.vocab_size
 
     endings = ("embed_tokens.weight", "lm_head.weight", "embed_tokens.base_layer.weight", "lm_head.base_layer.weight")
     for key, tensor in check.tensors.items():
@@ -183,18 +182,18 @@ def _trained_rows(check: CheckInput[Target]) -> int | None:
     return None
 
 
-def _copies(check: CheckInput[Target]) -> list[str]:
+def _copies(check: Check) -> list[str]:
     return [key for key, tensor in check.tensors.items() if keys.copied_module(key) and tensor.max_abs is not None]
 
 
 @rules.rule("error", unless=["new-vocabulary", "empty-tensor", "other-base-weights"])
-def changed_embedding(check: CheckInput[Target]) -> Problems:
+def changed_embedding(check: Check) -> Problems:
     """PEFT saves a copy of an embedding that has LoRA on it. The server ignores it, so it must equal the base's."""
-    changed = [key for key in _copies(check) if check.equals_base.get(key) is False]
+    changed = [key for key in _copies(check) if check.evidence.equals_base.get(key) is False]
     if changed:
         yield Problem(
             f"The saved {some([keys.short(key) for key in changed])} differs from the base model's. "
-            f"{check.target.name} ignores the saved one.",
+            f"{check.engine.name} ignores the saved one.",
             Remedy("Check that this is the base model that was trained on.", MERGE),
             changed,
         )
@@ -205,21 +204,21 @@ def changed_embedding(check: CheckInput[Target]) -> Problems:
     unless=["unknown-base", "unknown-architecture", "new-vocabulary", "empty-tensor"],
     settled_by_parity=True,
 )
-def uncompared_embedding(check: CheckInput[Target]) -> Problems:
+def uncompared_embedding(check: Check) -> Problems:
     """The adapter holds a copy of an embedding, and the base model's weights are not on this machine to compare."""
-    names = [key for key in _copies(check) if key not in check.equals_base]
+    names = [key for key in _copies(check) if key not in check.evidence.equals_base]
     if names:
         yield Problem(
             f"The saved {some([keys.short(key) for key in names])} was not compared with the base model's, which "
-            f"{check.target.name} uses instead.",
+            f"{check.engine.name} uses instead.",
             Remedy("Download the base model, or pass its folder with --base."),
             names,
         )
 
 
-def _drift(check: CheckInput[Target], *, by_rounding: bool) -> str | None:
+def _drift(check: Check, *, by_rounding: bool) -> str | None:
     """Describe how far the base weights changed in training, if `by_rounding` matches the size of that change."""
-    training = check.training
+    training = check.facts.training
     if not (training and training.base_drift):
         return None
 
@@ -234,13 +233,13 @@ def _drift(check: CheckInput[Target], *, by_rounding: bool) -> str | None:
     if is_rounding != by_rounding:
         return None
     return (
-        f"The frozen base weights changed by {training.base_drift:.2%} during training, and {check.target.name} serves "
+        f"The frozen base weights changed by {training.base_drift:.2%} during training, and {check.engine.name} serves "
         "the adapter on the original ones."
     )
 
 
 @rules.rule("warning")
-def base_drift(check: CheckInput[Target]) -> Problems:
+def base_drift(check: Check) -> Problems:
     """The base weights gained rounding errors during training, so the served model is only close to the trained one.
 
     That happens in 16 bits each time the adapter is merged and unmerged, as TRL 0.x does to generate with vLLM.
@@ -254,7 +253,7 @@ def base_drift(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("unchecked", settled_by_parity=True)
-def changed_base(check: CheckInput[Target]) -> Problems:
+def changed_base(check: Check) -> Problems:
     """The base weights changed during training by more than rounding, as when ReLoRA merges an adapter into them."""
     message = _drift(check, by_rounding=False)
     if message:
@@ -265,17 +264,17 @@ def changed_base(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("note")
-def remote_code(check: CheckInput[Target]) -> Problems:
+def remote_code(check: Check) -> Problems:
     """The base model comes with custom code. The serve command never allows such code for you."""
     if check.base and check.base.remote_code:
         yield Problem(
             "The base model comes with custom code, which the serve command does not allow.",
-            Remedy(f"If {check.target.name} asks for it and you trust it, add --trust-remote-code."),
+            Remedy(f"If {check.engine.name} asks for it and you trust it, add --trust-remote-code."),
         )
 
 
 @rules.rule("unchecked", settled_by_parity=True)
-def unquantized_base(check: CheckInput[Target]) -> Problems:
+def unquantized_base(check: Check) -> Problems:
     """The base model's config says that it is quantized, and its weights are not.
 
     That is usually a model that was dequantized or merged, and then saved with its old config.
@@ -283,25 +282,25 @@ def unquantized_base(check: CheckInput[Target]) -> Problems:
     if check.base and check.base.lacks_quantized_weights:
         yield Problem(
             f"The config of {check.base.id} names the quantization {check.base.quantization}, but its weights are not "
-            f"quantized. {check.target.name} may fail to load it, or load it wrongly.",
+            f"quantized. {check.engine.name} may fail to load it, or load it wrongly.",
             Remedy("Remove quantization_config from its config.json."),
         )
 
 
 @rules.rule("unchecked", settled_by_parity=True)
-def base_vocab_size(check: CheckInput[Target]) -> Problems:
+def base_vocab_size(check: Check) -> Problems:
     """The base model's `vocab_size` is not the number of its embedding's rows. Few models can be loaded like that."""
     base = check.base
     if base and base.config_vocab_size not in (None, base.vocab_size):
         yield Problem(
             f"The config of the base model has vocab_size {base.config_vocab_size}, but its embedding has "
-            f"{base.vocab_size} rows. {check.target.name} may fail to start.",
+            f"{base.vocab_size} rows. {check.engine.name} may fail to start.",
             Remedy("Use the config.json that was saved with these weights."),
         )
 
 
 @rules.rule("warning")
-def four_bit_base(check: CheckInput[Target]) -> Problems:
+def four_bit_base(check: Check) -> Problems:
     """The adapter names a `-bnb-4bit` copy as its base, which Unsloth loads in place of the model that was asked for.
 
     The adapter is usually served on the 16-bit model. Unsloth has that under the same name, without the ending.
@@ -316,7 +315,7 @@ def four_bit_base(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("warning", unless=["unquantized-base"])
-def quantized_training(check: CheckInput[Target]) -> Problems:
+def quantized_training(check: Check) -> Problems:
     """The base model is quantized in training (QLoRA) and not on the server, or on the server and not in training.
 
     That is common and works, but the served model is only close to the trained one.
@@ -324,11 +323,11 @@ def quantized_training(check: CheckInput[Target]) -> Problems:
     if check.base is None:
         return
 
-    trained = check.training.quantization if check.training else check.base.quantization
+    trained = check.facts.training.quantization if check.facts.training else check.base.quantization
     if not trained and _FOUR_BIT_COPY.fullmatch(check.config.base_model_name_or_path or ""):
         trained = "bitsandbytes"
-    served = check.base.quantization or check.target.quantization
-    recorded = check.recorded_base.quantization if check.recorded_base else None
+    served = check.base.quantization or check.engine.quantization
+    recorded = check.facts.recorded_base.quantization if check.facts.recorded_base else None
 
     if trained and not served:
         difference = f"The base model was quantized with {trained} for training, and the served one is not."

@@ -4,14 +4,23 @@ from servable_lora.artifacts.adapter import SAFETENSORS_FILE
 from servable_lora.artifacts.lora_config import CONFIG_FILE, MlxError, NotLoraError
 from servable_lora.errors import SystemReadError, UncheckedError
 from servable_lora.formats.small_files import ByteOrderMarkError
-from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
-from servable_lora.rules.conventions import key_of
+from servable_lora.rules import (
+    MERGE,
+    Check,
+    Conversion,
+    Fix,
+    Problem,
+    Problems,
+    Remedy,
+    RuleGroup,
+    Topic,
+)
 from servable_lora.text import as_argument, shell_command
 
-rules = RuleGroup("Files", needs_config=False)
+rules = RuleGroup("Files", Topic.FILES, needs_config=False)
 
 
-def recover_weights(check: CheckInput[Target], otherwise: str = "") -> Remedy:
+def recover_weights(check: Check, otherwise: str = "") -> Remedy:
     """Return the remedy for weights that were lost when a sharded model was saved."""
     names = check.adapter.file_names
     shards = [name for name in names if name.startswith(("global_step", "pytorch_model_fsdp_"))]
@@ -26,14 +35,14 @@ def recover_weights(check: CheckInput[Target], otherwise: str = "") -> Remedy:
 
 
 @rules.rule("error")
-def repair_refused(check: CheckInput[Target]) -> Problems:
+def repair_refused(check: Check) -> Problems:
     """The files do not determine the trained model, so a repair would have been a guess and was not made."""
-    if check.refusal:
-        yield Problem(check.refusal.detail, Remedy(check.refusal.remedy))
+    if check.evidence.refusal:
+        yield Problem(check.evidence.refusal.detail, Remedy(check.evidence.refusal.remedy))
 
 
 @rules.rule("unchecked")
-def unread_folder(check: CheckInput[Target]) -> Problems:
+def unread_folder(check: Check) -> Problems:
     """A folder of the run cannot be opened, is a broken link, or is still being written."""
     reason = check.adapter.folder_error
     if reason:
@@ -41,7 +50,7 @@ def unread_folder(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", stops_preflight=True)
-def not_lora(check: CheckInput[Target]) -> Problems:
+def not_lora(check: Check) -> Problems:
     """The adapter uses another PEFT method, such as IA3, or comes from another library, such as MLX."""
     error = check.adapter.errors.get(CONFIG_FILE)
     if not isinstance(error, NotLoraError):
@@ -51,38 +60,19 @@ def not_lora(check: CheckInput[Target]) -> Problems:
         remedy = Remedy(fix=Fix(Conversion.FROM_MLX))
     else:
         remedy = Remedy("Train with PEFT's LoraConfig, or merge it with the library that made it and serve that.")
-    yield Problem(f"{error}, and {check.target.name} serves only PEFT LoRA adapters.", remedy)
+    yield Problem(f"{error}, and {check.engine.name} serves only PEFT LoRA adapters.", remedy)
 
 
-@rules.rule("error", unless=["not-lora"])
-def misnamed_weights(check: CheckInput[Target]) -> Problems:
-    """The LoRA weights are in a file that the server does not look for: a full model's, a shard, or a renamed one.
-
-    If the folder is passed as the model, vLLM fails with a `KeyError`.
-    """
-    misnamed = check.adapter.misnamed
-    if misnamed is None:
-        return
-
-    if misnamed.with_base:
-        yield Problem(
-            f"{misnamed.file} holds a full model with unmerged LoRA layers. {check.target.name} cannot load it, "
-            "either as a model or as an adapter.",
-            Remedy("Save the PeftModel itself with save_pretrained(), or call merge_and_unload() before saving."),
-        )
-    else:
-        yield Problem(
-            f"The LoRA weights are in {misnamed.file}. {check.target.name} looks for them only in a single file "
-            "named adapter_model, so it cannot load this adapter.",
-            Remedy(fix=Fix(Conversion.REWRITE_FILES)),
-        )
+@rules.per_engine("error", unless=["not-lora"])
+def misnamed_weights() -> None:
+    """The LoRA weights are in another file than `adapter_model`: a full model's, a shard, or a renamed one."""
 
 
 @rules.rule("error", unless=["misnamed-weights", "unread-folder", "not-lora"])
-def no_adapter(check: CheckInput[Target]) -> Problems:
+def no_adapter(check: Check) -> Problems:
     """The folder holds neither an adapter's config nor its weights."""
     names = check.adapter.file_names
-    if CONFIG_FILE in names or check.adapter.weights_file or check.is_merged:
+    if CONFIG_FILE in names or check.adapter.weights_file or check.facts.is_merged:
         return
 
     if "config.json" in names:
@@ -99,17 +89,17 @@ def no_adapter(check: CheckInput[Target]) -> Problems:
         )
 
 
-def _serve_whole(check: CheckInput[Target]) -> str:
-    return shell_command([key_of(check.target), "serve", as_argument(check.folder)])
+def _serve_whole(check: Check) -> str:
+    return shell_command([check.engine.key, "serve", as_argument(check.folder)])
 
 
 @rules.rule("note")
-def whole_model(check: CheckInput[Target]) -> Problems:
+def whole_model(check: Check) -> Problems:
     """The folder holds a whole model from `llamafactory-cli export`. It is served as a model, and needs no LoRA.
 
     Nothing in it shows what was merged, so its weights and its chat template are not compared with training's.
     """
-    if check.is_export:
+    if check.facts.is_export:
         yield Problem(
             "This is a whole model, and not an adapter. It was not compared with the trained one.",
             Remedy(f"Serve it without --enable-lora: {_serve_whole(check)}"),
@@ -117,9 +107,9 @@ def whole_model(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("warning")
-def unmerged_model(check: CheckInput[Target]) -> Problems:
+def unmerged_model(check: Check) -> Problems:
     """verl's model merger writes the base model, and puts the adapter into `lora_adapter/`. It does not merge them."""
-    if check.inside_model:
+    if check.facts.inside_model:
         yield Problem(
             "The model in the folder around this adapter is the base model, and not the trained one.",
             Remedy("Serve that folder only together with the adapter.", MERGE),
@@ -127,12 +117,12 @@ def unmerged_model(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", unless=["no-adapter", "not-lora", "misnamed-weights", "unread-folder"])
-def missing_file(check: CheckInput[Target]) -> Problems:
+def missing_file(check: Check) -> Problems:
     """The server needs both `adapter_config.json` and a weights file, and rejects a folder that lacks either."""
-    if check.is_merged:
+    if check.facts.is_merged:
         return
 
-    missing = f"is missing, so {check.target.name} rejects the adapter."
+    missing = f"is missing, so {check.engine.name} rejects the adapter."
     if CONFIG_FILE not in check.adapter.file_names:
         yield Problem(f"{CONFIG_FILE} {missing}", Remedy("Copy it from another checkpoint of the same run."))
     if check.adapter.weights_file is None:
@@ -140,7 +130,7 @@ def missing_file(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error")
-def unreadable_file(check: CheckInput[Target]) -> Problems:
+def unreadable_file(check: Check) -> Problems:
     """A file is truncated, malformed or cannot be opened, or the config lacks a field that the server requires."""
     for error in check.adapter.errors.values():
         if isinstance(error, NotLoraError | UncheckedError):
@@ -148,13 +138,13 @@ def unreadable_file(check: CheckInput[Target]) -> Problems:
 
         conversion = Conversion.REWRITE_FILES if isinstance(error, ByteOrderMarkError) else None
         yield Problem(
-            f"{error}. {check.target.name} cannot load it.",
+            f"{error}. {check.engine.name} cannot load it.",
             Remedy("Correct the file, or copy it again from where it was saved.", Fix(conversion)),
         )
 
 
 @rules.rule("unchecked")
-def unchecked_file(check: CheckInput[Target]) -> Problems:
+def unchecked_file(check: Check) -> Problems:
     """A file is past one of the limits in docs/security.md, or is a pickle with more in it than plain tensors.
 
     It is also reported when the storage or the operating system fails while the file is read.
@@ -171,7 +161,7 @@ def unchecked_file(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", unless=["not-lora"])
-def no_tensors(check: CheckInput[Target]) -> Problems:
+def no_tensors(check: Check) -> Problems:
     """The weights file is valid but holds no tensors.
 
     transformers 4 writes this 40-byte file under ZeRO-3 when `stage3_gather_16bit_weights_on_model_save` is off.
@@ -180,14 +170,14 @@ def no_tensors(check: CheckInput[Target]) -> Problems:
         yield Problem(
             "The weights file holds no tensors, as happens when a ZeRO-3 save does not gather the weights.",
             recover_weights(check),
-            effect="vLLM rejects the adapter.",
+            effect=f"{check.engine.name} rejects the adapter.",
         )
 
 
 @rules.rule("error", unless=["no-adapter", "missing-file", "unreadable-file", "unchecked-file", "misnamed-weights"])
-def manifest_mismatch(check: CheckInput[Target]) -> Problems:
+def manifest_mismatch(check: Check) -> Problems:
     """A file that the server reads differs from its hash in the manifest, so this is not the adapter that was saved."""
-    recorded = check.recorded_files
+    recorded = check.facts.recorded_files
     present = check.adapter.files
     if recorded is None or check.adapter.is_unlisted:
         return
@@ -200,29 +190,29 @@ def manifest_mismatch(check: CheckInput[Target]) -> Problems:
     differences = [f"{kind}: {', '.join(names)}" for kind, names in groups.items() if names]
     if differences:
         yield Problem(
-            f"The files differ from the manifest ({'; '.join(differences)}), so {check.target.name} would not "
+            f"The files differ from the manifest ({'; '.join(differences)}), so {check.engine.name} would not "
             "serve what was saved.",
             Remedy("Copy the folder again. If you changed it on purpose, delete servable_manifest.json."),
         )
 
 
 @rules.rule("note")
-def private_file(check: CheckInput[Target]) -> Problems:
+def private_file(check: Check) -> Problems:
     """Only its owner may read a file. Recent versions of safetensors write weights so, whatever the umask is."""
     names = check.adapter.private_files
     if names:
         yield Problem(
-            f"Only the owner may read {', '.join(names)}. If {check.target.name} runs as another user, it cannot "
+            f"Only the owner may read {', '.join(names)}. If {check.engine.name} runs as another user, it cannot "
             "load the adapter.",
             Remedy("In that case, open the adapter's folder to others with `chmod -R a+rX`."),
         )
 
 
 @rules.rule("unchecked")
-def unreadable_manifest(check: CheckInput[Target]) -> Problems:
+def unreadable_manifest(check: Check) -> Problems:
     """The manifest is damaged or comes from a later release, so the files cannot be compared with it."""
-    if check.manifest_error:
+    if check.facts.manifest_error:
         yield Problem(
-            f"{check.manifest_error}, so the files were not compared with it.",
+            f"{check.facts.manifest_error}, so the files were not compared with it.",
             Remedy("Copy it again, or delete it to check the files without it."),
         )

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from servable_lora.rules import Problem, Remedy, RuleGroup
+from servable_lora.rules import EngineModel, Problem, Remedy, RuleGroup, Topic
 from servable_lora.text import some
 
-rules = RuleGroup("Deployments and audits", needs_config=False)
+rules = RuleGroup("Deployments and audits", Topic.MEASUREMENTS, needs_config=False)
 
 
 @rules.observed("unchecked")
@@ -71,33 +71,34 @@ def unsafe_switch(name: str, versioned_name: str, reason: str) -> Problem:
 
 
 @rules.observed("unchecked")
-def unknown_server_flags(flags: Sequence[str]) -> Problem:
+def unknown_server_flags(engine: EngineModel, flags: Sequence[str]) -> Problem:
     """The adapter needs a flag, and no request showed whether the server has it. vLLM does not list its flags."""
     return Problem(
         f"The adapter needs {some(flags)}, and it is not known whether the server was started with that.",
-        Remedy("Pass the server's flags with --vllm-args."),
+        Remedy(f"Pass the server's flags with --{engine.key}-args."),
     )
 
 
 @rules.observed("unchecked")
-def unconfirmed_base(gap: float) -> Problem:
+def unconfirmed_base(engine: EngineModel, gap: float) -> Problem:
     """The server's base model differs from training's by more than is usual for rounding, and parity is not clear."""
     return Problem(
         f"Without an adapter, the server differs from training's base model by {gap:.2g}. It may have other weights.",
         Remedy(
-            "Serve the model and the revision that were trained on. If it is quantized, pass --vllm-args or --base."
+            "Serve the model and the revision that were trained on. "
+            f"If it is quantized, pass --{engine.key}-args or --base."
         ),
     )
 
 
 @rules.observed("unchecked")
-def files_not_found(path: str) -> Problem:
+def files_not_found(engine: EngineModel, path: str) -> Problem:
     """The files of an adapter that the server lists are not on this machine, so it was neither checked nor asked."""
     return Problem(
         f"The server has loaded it from {path}, and no adapter was found there.",
         Remedy(
             "Pass the folder that holds the adapters on this machine with --adapters. "
-            "If the files were deleted, put them back: vLLM stops when it cannot read them again."
+            f"If the files were deleted, put them back: {engine.name} stops when it cannot read them again."
         ),
     )
 
@@ -176,14 +177,15 @@ def saved_since_start() -> Problem:
 
 
 @rules.observed("warning")
-def slow_after_switch(name: str, versioned_name: str | None) -> Problem:
+def slow_after_switch(engine: EngineModel, name: str, versioned_name: str | None) -> Problem:
     """After a switch, vLLM before 0.33 reads the adapter from disk for every generated token, until it is restarted."""
-    advice = "vLLM 0.33 corrects this."
+    advice = f"{engine.name} {engine.under_load.slow_after_switch} corrects this."
     if versioned_name:
         advice = f"Requests for {versioned_name} run at full speed. {advice}"
 
     return Problem(
-        f"Until it is restarted, this version of vLLM reads the adapter's files again for every token of {name}.",
+        f"Until it is restarted, this version of {engine.name} reads the adapter's files again for every token of "
+        f"{name}.",
         Remedy(advice),
     )
 

@@ -10,13 +10,23 @@ from collections.abc import Callable, Mapping
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import LoraPair, keys_of
 from servable_lora.errors import UncheckedError
-from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
+from servable_lora.rules import (
+    MERGE,
+    Check,
+    Conversion,
+    Fix,
+    Problem,
+    Problems,
+    Remedy,
+    RuleGroup,
+    Topic,
+)
 from servable_lora.rules.coverage import missing_modules
 from servable_lora.rules.placement import Placement
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import count, some
 
-rules = RuleGroup("Modules")
+rules = RuleGroup("Modules", Topic.MODULES)
 
 NO_TEXT_LORA = ("unsupported-architecture", "pooling-task")
 """Where one of these rules reports, the layers of the text generation model do not matter."""
@@ -24,11 +34,11 @@ NO_TEXT_LORA = ("unsupported-architecture", "pooling-task")
 _CHECK_BASE = "Check that training used this base model and the same model class. If not, pass that model with --base."
 
 
-def _select(check: CheckInput[Target], test: Callable[[Placement], object]) -> list[LoraPair]:
+def _select(check: Check, test: Callable[[Placement], object]) -> list[LoraPair]:
     return [placed.pair for placed in check.layers.placements if test(placed)]
 
 
-def among_modules(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
+def among_modules(check: Check, pairs: list[LoraPair]) -> str:
     """Return the words for a message that count these modules and name some of them."""
     return f"{len(pairs)} of {len(check.adapter.pairs)} modules ({some([pair.module for pair in pairs])})"
 
@@ -38,7 +48,7 @@ def _is_wrapped(placed: Placement) -> bool:
 
 
 @rules.rule("error", unless=NO_TEXT_LORA)
-def unmatched_module(check: CheckInput[Target]) -> Problems:
+def unmatched_module(check: Check) -> Problems:
     """A module's full path names no layer of the base model.
 
     If vLLM knows the last part of the path, it loads the adapter, logs nothing, and leaves those tensors unused.
@@ -67,14 +77,14 @@ def unmatched_module(check: CheckInput[Target]) -> Problems:
         advice = f"That helps only if the start of the names is wrong. {_CHECK_BASE}"
 
     yield Problem(
-        f"{among_modules(check, pairs)} match no layer of the model in {check.target.name}. {cause}".strip(),
+        f"{among_modules(check, pairs)} match no layer of the model in {check.engine.name}. {cause}".strip(),
         Remedy(advice, Fix(Conversion.RENAME)),
         keys_of(pairs),
-        f"vLLM {_effect_of_unmatched(check, pairs)}",
+        f"{check.engine.name} {_effect_of_unmatched(check, pairs)}",
     )
 
 
-def _effect_of_unmatched(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
+def _effect_of_unmatched(check: Check, pairs: list[LoraPair]) -> str:
     layout = check.layers.layout
     applied = layout.modules.get("applied", ()) if layout else ()
     known_leaves = {name.rpartition(".")[2] for name in applied}
@@ -87,7 +97,7 @@ def _effect_of_unmatched(check: CheckInput[Target], pairs: list[LoraPair]) -> st
     return "rejects the adapter if it does not know the last part of a name. Otherwise it ignores these modules."
 
 
-def _cause_of_unmatched(check: CheckInput[Target], pair: LoraPair) -> str:
+def _cause_of_unmatched(check: Check, pair: LoraPair) -> str:
     layers = check.layers
     if _select(check, _is_wrapped):
         return "The adapter was saved from a wrapper (DDP, FSDP, torch.compile or activation checkpointing). "
@@ -109,21 +119,21 @@ def _is_multimodal_name(module: str) -> bool:
 
 
 @rules.rule("error", unless=NO_TEXT_LORA)
-def duplicate_module(check: CheckInput[Target]) -> Problems:
+def duplicate_module(check: Check) -> Problems:
     """Two modules with different names mean the same layer to the server, which keeps only one."""
     uses = Counter(placed.served_name for placed in check.layers.placements)
     pairs = _select(check, lambda placed: uses[placed.served_name] > 1)
     if pairs:
         yield Problem(
             f"{among_modules(check, pairs)} are for the same layer as another module. "
-            f"{check.target.name} keeps only one of them.",
+            f"{check.engine.name} keeps only one of them.",
             Remedy("Save each adapter to its own file, with save_pretrained()."),
             keys_of(pairs),
         )
 
 
 @rules.rule("error", unless=[*NO_TEXT_LORA, "needs-conversion", "new-vocabulary"])
-def shape_mismatch(check: CheckInput[Target]) -> Problems:
+def shape_mismatch(check: Check) -> Problems:
     """A module's LoRA weights do not have the shape of its layer, so the adapter is for another base model.
 
     vLLM rejects a tensor that is too wide. One that is too narrow it silently copies into a corner of the layer.
@@ -150,7 +160,7 @@ def shape_mismatch(check: CheckInput[Target]) -> Problems:
         effect = "cannot apply a tensor that is larger than its layer."
     else:
         effect = "can load a tensor that is smaller than its layer without an error, and then gives wrong answers."
-    yield Problem(message, remedy, keys_of(pairs), f"vLLM {effect}")
+    yield Problem(message, remedy, keys_of(pairs), f"{check.engine.name} {effect}")
 
 
 def _fits(placed: Placement) -> bool:
@@ -167,9 +177,9 @@ def _is_too_large(placed: Placement) -> bool:
     return math.prod(shape) > (placed.size or 0)
 
 
-def lost_modules(check: CheckInput[Target], new_names: Mapping[str, str] = {}) -> list[str] | UncheckedError:
+def lost_modules(check: Check, new_names: Mapping[str, str] = {}) -> list[str] | UncheckedError:
     """Return the targeted modules that have no tensors, or the error that prevented the search for them."""
-    training = check.training
+    training = check.facts.training
     if training and len(check.adapter.pairs) >= (training.lora_modules or 0):  # the live model had no more than these
         return []
     try:
@@ -179,7 +189,7 @@ def lost_modules(check: CheckInput[Target], new_names: Mapping[str, str] = {}) -
 
 
 @rules.rule("error", unless=[*NO_TEXT_LORA, "unpaired-tensor", "extra-tensor", "unsupported-feature", "shape-mismatch"])
-def missing_module(check: CheckInput[Target]) -> Problems:
+def missing_module(check: Check) -> Problems:
     """The config targets a layer of the base model, and the weights file has no tensors for it.
 
     They were lost when the adapter was saved or filtered, or the adapter is for a model with fewer layers. The server
@@ -189,7 +199,7 @@ def missing_module(check: CheckInput[Target]) -> Problems:
     if isinstance(names, list) and names:
         yield Problem(
             f"The config targets {count(len(names), 'module')} for which the file has no tensors ({some(names)}). "
-            f"{check.target.name} serves those layers as in the base model.",
+            f"{check.engine.name} serves those layers as in the base model.",
             Remedy(
                 "Use a complete save, or rebuild it with `servable-lora fix --shards CHECKPOINT`. If you removed "
                 "them on purpose, list them in exclude_modules in the config."
@@ -198,7 +208,7 @@ def missing_module(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("unchecked", unless=NO_TEXT_LORA)
-def unchecked_targets(check: CheckInput[Target]) -> Problems:
+def unchecked_targets(check: Check) -> Problems:
     """A regular expression in `target_modules` or `exclude_modules` is past the limits in docs/security.md."""
     has_expression = str in (type(check.config.target_modules), type(check.config.exclude_modules))
     if not has_expression:
@@ -213,12 +223,12 @@ def unchecked_targets(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
-def rejected_module(check: CheckInput[Target]) -> Problems:
+def rejected_module(check: Check) -> Problems:
     """The layer exists, but this version of the server does not support LoRA on it, and rejects the adapter."""
     pairs = _select(check, lambda placed: placed.support == "rejected")
     if pairs:
         yield Problem(
-            f"{check.target} does not support LoRA on {among_modules(check, pairs)}.",
+            f"{check.engine} does not support LoRA on {among_modules(check, pairs)}.",
             Remedy("To serve an adapter, train again without these modules in target_modules.", MERGE),
             keys_of(pairs),
             "It rejects the adapter.",
@@ -226,7 +236,7 @@ def rejected_module(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
-def ignored_module(check: CheckInput[Target]) -> Problems:
+def ignored_module(check: Check) -> Problems:
     """The layer exists, but this version of the server cannot apply LoRA to it. It applies the rest of the adapter.
 
     In vLLM 0.35, Phi-3's `qkv_proj` is one such layer. Another is the router (`mlp.gate`) of Qwen3-MoE and of several
@@ -240,17 +250,17 @@ def ignored_module(check: CheckInput[Target]) -> Problems:
     pairs = _select(check, is_ignored)
     if pairs:
         yield Problem(
-            f"{check.target} loads the adapter but ignores {among_modules(check, pairs)}.",
+            f"{check.engine} loads the adapter but ignores {among_modules(check, pairs)}.",
             Remedy(
                 f"To serve an adapter, train again {_without(check, pairs)}, or try another version of "
-                f"{check.target.name}.",
+                f"{check.engine.name}.",
                 MERGE,
             ),
             keys_of(pairs),
         )
 
 
-def _without(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
+def _without(check: Check, pairs: list[LoraPair]) -> str:
     """Return the words that say how to train without these modules.
 
     PEFT moves a router from `target_modules` to `target_parameters`, which `exclude_modules` does not affect.
@@ -271,7 +281,7 @@ def _without(check: CheckInput[Target], pairs: list[LoraPair]) -> str:
 
 
 @rules.rule("unchecked", unless=[*NO_TEXT_LORA, "unmatched-module", "ignored-module"], settled_by_parity=True)
-def unchecked_module(check: CheckInput[Target]) -> Problems:
+def unchecked_module(check: Check) -> Problems:
     """What the server does with a module is not known, or the base model's files do not show the module's shape."""
 
     def is_unchecked(placed: Placement) -> bool:
@@ -288,7 +298,15 @@ def unchecked_module(check: CheckInput[Target]) -> Problems:
     pairs = _select(check, is_unchecked)
     if pairs:
         yield Problem(
-            f"{among_modules(check, pairs)} could not be compared with the layers that {check.target} applies LoRA to.",
+            f"{among_modules(check, pairs)} could not be compared with the layers that {check.engine} applies LoRA to.",
             Remedy(f"If the base model is quantized, pass the unquantized one with --base. {RUN_SMOKE_TEST}"),
             keys_of(pairs),
         )
+
+
+@rules.per_engine("error")
+def expert_layout() -> None:
+    """The LoRA weights of the experts have a layout that the engine does not support.
+
+    They are either *fused*, with one tensor for all experts of a layer, or stored *per expert*.
+    """

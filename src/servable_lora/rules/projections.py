@@ -2,19 +2,18 @@
 
 from collections import defaultdict
 
-from servable_lora.rules import CheckInput, Target
-from servable_lora.rules.conventions import conventions
+from servable_lora.rules import Check
 from servable_lora.rules.placement import LayerMap, Placement
 
 Shape = tuple[int, int]
 
 
-def missing_projections(check: CheckInput[Target]) -> dict[str, Shape | None]:
+def missing_projections(check: Check) -> dict[str, Shape | None]:
     """Return the projections that the engine needs and the adapter lacks, by the names that it would give them.
 
     Each has the shape of its weight, if the base model shows that.
     """
-    engine = conventions(check.target)
+    engine = check.engine
     layers = check.layers
 
     missing = {}
@@ -46,7 +45,7 @@ def _blocks(layers: LayerMap) -> dict[str, dict[str, Placement]]:
     return blocks
 
 
-def _may_have(check: CheckInput[Target], parent: str, first: str) -> bool:
+def _may_have(check: Check, parent: str, first: str) -> bool:
     """Whether the block may have this projection. An MLP without a gate has an up_proj that stands alone."""
     layers = check.layers
     return first != "gate_proj" or ".experts." in parent or f"{parent}.{first}" in layers.base_modules

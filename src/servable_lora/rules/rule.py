@@ -1,9 +1,9 @@
 """What a rule is."""
 
-import functools
+import dataclasses
+import enum
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, ParamSpec
 
 from servable_lora.artifacts.findings import Remedy
@@ -17,7 +17,7 @@ class Problem(NamedTuple):
     remedy: Remedy
     tensors: Sequence[str] = ()
     effect: str = ""
-    """What vLLM does about it, where that is apart from the message so that another engine can say otherwise."""
+    """What the server does about it, unless the engine's `effects` has a sentence for this rule."""
 
 
 Problems = Iterator[Problem]
@@ -32,10 +32,28 @@ class Observation(NamedTuple):
     problem: Problem
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A function of a `CheckInput`. Its name is the rule's name, and its docstring goes into the docs."""
+class Topic(enum.IntEnum):
+    """What a group of rules is about. Findings of the same severity are listed in this order."""
 
+    FILES = enum.auto()
+    FEATURES = enum.auto()
+    TENSORS = enum.auto()
+    ARCHITECTURE = enum.auto()
+    BASE_MODEL = enum.auto()
+    MODULES = enum.auto()
+    SERVER = enum.auto()
+    VERSIONS = enum.auto()
+    PROMPTS = enum.auto()
+    MEASUREMENTS = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """A function of a `Check` that yields problems."""
+
+    name: str
+    explanation: str
+    """Its entry in the reference, from the function's docstring."""
     function: RuleFunction
     kind: Kind
     unless: tuple[str, ...] = ()
@@ -47,20 +65,14 @@ class Rule:
     """A smoke test that shows parity answers the question that this rule leaves open."""
     server_setting: bool = False
     """The adapter is correct, and only the flags of the given server are not."""
-    effect: str = ""
-    """In place of that of its problems."""
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__.replace("_", "-")
-
-    @property
-    def explanation(self) -> str:
-        return inspect.getdoc(self.function) or ""
+    is_part: bool = False
+    """Whether this is what one engine adds to a shared rule of the same name."""
 
     @property
     def label(self) -> str:
-        return f"{self.kind}, stops preflight" if self.stops_preflight else self.kind
+        if self.stops_preflight:
+            return f"{self.kind}, stops preflight"
+        return self.kind
 
     def fires(self, check: Any) -> bool:
         return any(self.function(check))
@@ -69,31 +81,76 @@ class Rule:
 class RuleGroup(list[Rule]):
     """The rules of one module. `defaults` are `Rule` fields that they share."""
 
-    def __init__(self, title: str, **defaults: Any) -> None:
-        self.title, self._defaults = title, defaults
+    def __init__(self, title: str, topic: Topic, **defaults: bool) -> None:
+        self.title = title
+        self.topic = topic
+        self._defaults = defaults
 
-    def rule(self, kind: Kind, *, unless: Sequence[str] = (), **fields: Any) -> Callable[[RuleFunction], Rule]:
+    def rule(self, kind: Kind, *, unless: Sequence[str] = (), **fields: bool) -> Callable[[RuleFunction], Rule]:
+        """Make a function a rule, which has the function's name."""
+
         def add(function: RuleFunction) -> Rule:
-            self.append(Rule(function, kind, tuple(unless), **self._defaults | fields))
-            return self[-1]
+            return self._add(function, function, kind, unless, fields)
 
         return add
 
-    def adapted(self, effects: Mapping[str, str], without: Sequence[Rule] = ()) -> "RuleGroup":
-        """For an engine that reacts in other ways, which `effects` has by a rule's name."""
-        group = RuleGroup(self.title)
-        group += (replace(r, effect=effects[r.name]) if r.name in effects else r for r in self if r not in without)
-        return group
+    def per_engine(
+        self, kind: Kind, *, unless: Sequence[str] = (), **fields: bool
+    ) -> Callable[[Callable[[], None]], Rule]:
+        """Declare a rule that holds for every engine, but whose problems only the engines' parts can find."""
+
+        def add(declaration: Callable[[], None]) -> Rule:
+            return self._add(declaration, lambda check: iter(()), kind, unless, fields)
+
+        return add
+
+    def part_of(
+        self, shared: Rule, *, kind: Kind | None = None, unless: Sequence[str] = (), **fields: bool
+    ) -> Callable[[RuleFunction], Rule]:
+        """Add one engine's problems to a shared rule. The function's docstring says what is particular to it."""
+
+        def add(function: RuleFunction) -> Rule:
+            part = dataclasses.replace(
+                shared,
+                explanation=inspect.getdoc(function) or "",
+                function=function,
+                kind=kind or shared.kind,
+                unless=(*shared.unless, *unless),
+                is_part=True,
+                **fields,  # type: ignore[arg-type]
+            )
+            self.append(part)
+            return part
+
+        return add
 
     def observed(self, kind: Kind) -> Callable[[Callable[P, Problem]], Callable[P, Observation]]:
-        """For a function that words what its caller has seen. The rule reports it from `CheckInput.observations`."""
+        """For a function that words what its caller has seen. The rule reports it from `Evidence.observations`."""
 
         def add(describe: Callable[P, Problem]) -> Callable[P, Observation]:
-            @self.rule(kind)
-            @functools.wraps(describe)
-            def rule(check: Any) -> Problems:
-                return (each.problem for each in check.observations if each.rule == describe.__name__)
+            def find(check: Any) -> Problems:
+                for observation in check.evidence.observations:
+                    if observation.rule == rule.name:
+                        yield observation.problem
 
-            return lambda *args, **kwargs: Observation(describe.__name__, describe(*args, **kwargs))
+            def observe(*args: P.args, **kwargs: P.kwargs) -> Observation:
+                return Observation(rule.name, describe(*args, **kwargs))
+
+            rule = self._add(describe, find, kind, (), {})
+            return observe
 
         return add
+
+    def _add(
+        self,
+        described_by: Callable[..., object],
+        function: RuleFunction,
+        kind: Kind,
+        unless: Sequence[str],
+        fields: dict[str, bool],
+    ) -> Rule:
+        name = described_by.__name__.replace("_", "-")
+        explanation = inspect.getdoc(described_by) or ""
+        rule = Rule(name, explanation, function, kind, tuple(unless), **(self._defaults | fields))
+        self.append(rule)
+        return rule

@@ -5,39 +5,47 @@ from collections.abc import Callable, Sequence
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
+from servable_lora.artifacts.evidence import RepairKind, find_repair
 from servable_lora.formats.scanning import SCANNED_BYTES, Tensor
-from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Target
-from servable_lora.rules.conventions import conventions
+from servable_lora.rules import (
+    Check,
+    Conversion,
+    Fix,
+    Problem,
+    Problems,
+    Remedy,
+    RuleGroup,
+    Topic,
+)
 from servable_lora.rules.file_rules import recover_weights
 from servable_lora.text import count, some
 
-rules = RuleGroup("Tensors")
+rules = RuleGroup("Tensors", Topic.TENSORS)
 
-ADDED_ZEROS = "fill-projections"
 """The repair that adds modules whose lora_A is zero too."""
 
 
-def _among(check: CheckInput[Target], names: Sequence[str], fault: str) -> str:
+def _among(check: Check, names: Sequence[str], fault: str) -> str:
     """Return a sentence that counts the tensors with this fault and names some of them."""
     return f"{len(names)} of {len(check.tensors)} tensors {fault} ({some([keys.short(name) for name in names])})."
 
 
 @rules.rule("error", unless=["unsupported-feature"], stops_preflight=True)
-def unsaved_weights(check: CheckInput[Target]) -> Problems:
+def unsaved_weights(check: Check) -> Problems:
     """Training changed weights of the base model that an adapter does not hold, so the served model lacks them."""
-    if check.training and check.training.unsaved_parameters:
-        names = check.training.unsaved_parameters
+    if check.facts.training and check.facts.training.unsaved_parameters:
+        names = check.facts.training.unsaved_parameters
         short_names = [keys.short(name) for name in names]
         yield Problem(
             f"Training changes weights that are not part of the adapter ({some(short_names)}). "
-            f"{check.target.name} serves the base model's original values for them.",
+            f"{check.engine.name} serves the base model's original values for them.",
             Remedy("Freeze them, or call PEFT's merge_and_unload() and save the result before the process ends."),
             names,
         )
 
 
 @rules.rule("error")
-def empty_tensor(check: CheckInput[Target]) -> Problems:
+def empty_tensor(check: Check) -> Problems:
     """A tensor holds no values. vLLM fails with "tuple index out of range", or loads it and applies nothing.
 
     Under DeepSpeed ZeRO-3 each rank holds a shard of every parameter above `stage3_param_persistence_threshold`, and
@@ -52,12 +60,12 @@ def empty_tensor(check: CheckInput[Target]) -> Problems:
             f"{_among(check, names, 'are empty')} They were saved under DeepSpeed ZeRO-3 without being gathered.",
             recover_weights(check),
             names,
-            f"vLLM {effect}.",
+            f"{check.engine.name} {effect}.",
         )
 
 
 @rules.rule("error")
-def flat_tensor(check: CheckInput[Target]) -> Problems:
+def flat_tensor(check: Check) -> Problems:
     """A `lora_A` or `lora_B` is a vector and not a matrix: a shard or a flattened parameter was saved in its place.
 
     vLLM fails with "tuple index out of range".
@@ -72,12 +80,12 @@ def flat_tensor(check: CheckInput[Target]) -> Problems:
             f"{_among(check, names, 'have one dimension instead of two')} They were saved from a sharded model.",
             recover_weights(check),
             names,
-            "vLLM fails when it loads the adapter.",
+            f"{check.engine.name} fails when it loads the adapter.",
         )
 
 
 @rules.rule("error", unless=["manifest-mismatch", "zero-update"])
-def erased_tensor(check: CheckInput[Target]) -> Problems:
+def erased_tensor(check: Check) -> Problems:
     """A part of the weights file is zero bytes, as after a crash or an unfinished download. The server loads it.
 
     Zeros that begin and end with a tensor or a row can be sound, and are left to `zero-tensor`.
@@ -86,14 +94,14 @@ def erased_tensor(check: CheckInput[Target]) -> Problems:
     if names:
         yield Problem(
             f"{_among(check, names, 'have lost values')} A part of the file is zero bytes, as a crash or an unfinished "
-            f"copy leaves it. {check.target.name} loads it without an error.",
+            f"copy leaves it. {check.engine.name} loads it without an error.",
             Remedy("Copy or download the file again, or use another checkpoint."),
             names,
         )
 
 
 @rules.rule("error")
-def unpaired_tensor(check: CheckInput[Target]) -> Problems:
+def unpaired_tensor(check: Check) -> Problems:
     """A module has a `lora_A` without its `lora_B`, or the reverse. The server fails when it loads the adapter."""
     paired = set(keys_of(check.adapter.pairs))
     names = [name for name in check.tensors if name not in paired and keys.split_lora_key(name)]
@@ -102,23 +110,23 @@ def unpaired_tensor(check: CheckInput[Target]) -> Problems:
             _among(check, names, "have no matching lora_A or lora_B"),
             Remedy("Save it again with save_pretrained(), without filtering the state dict."),
             names,
-            "vLLM rejects the adapter.",
+            f"{check.engine.name} rejects the adapter.",
         )
 
 
 @rules.rule("error", unless=["unsupported-feature", "needs-conversion", "saved-module", "new-vocabulary"])
-def extra_tensor(check: CheckInput[Target]) -> Problems:
+def extra_tensor(check: Check) -> Problems:
     """A tensor's name does not end in `lora_A.weight` or `lora_B.weight`. vLLM says "is unsupported LoRA weight".
 
     Either the adapter's name was left in the keys (`lora_A.default.weight`), or full weights were saved, as PEFT
     does with the embeddings when it finds them resized.
     """
-    engine = conventions(check.target)
+    engine = check.engine
 
     def is_extra(name: str) -> bool:
         if keys.split_lora_key(name) or keys.copied_module(name) or keys.is_head(name):
             return False
-        is_harmless = check.equals_base.get(name) and engine.passes_over(name)
+        is_harmless = check.evidence.equals_base.get(name) and engine.passes_over(name)
         return not is_harmless
 
     names = [name for name in check.tensors if is_extra(name)]
@@ -134,21 +142,21 @@ def extra_tensor(check: CheckInput[Target]) -> Problems:
         _among(check, names, "are not named as lora_A or lora_B weights"),
         remedy,
         names,
-        "vLLM rejects the adapter.",
+        f"{check.engine.name} rejects the adapter.",
     )
 
 
 @rules.rule("error", unless=["extra-tensor", "unpaired-tensor", "flat-tensor", "empty-tensor"])
-def no_lora_tensors(check: CheckInput[Target]) -> Problems:
+def no_lora_tensors(check: Check) -> Problems:
     """The weights file holds tensors, but no `lora_A` and `lora_B`."""
     if check.tensors and not check.adapter.pairs:
         yield Problem(
-            f"The weights file holds no LoRA weights, so {check.target.name} has nothing to apply.",
+            f"The weights file holds no LoRA weights, so {check.engine.name} has nothing to apply.",
             recover_weights(check),
         )
 
 
-def _lora_tensors(check: CheckInput[Target], test: Callable[[Tensor], bool]) -> list[str]:
+def _lora_tensors(check: Check, test: Callable[[Tensor], bool]) -> list[str]:
     """Return the names of the LoRA weights and heads for which `test` is true."""
     names = []
     for name, tensor in check.tensors.items():
@@ -158,19 +166,19 @@ def _lora_tensors(check: CheckInput[Target], test: Callable[[Tensor], bool]) -> 
 
 
 @rules.rule("error")
-def integer_tensor(check: CheckInput[Target]) -> Problems:
+def integer_tensor(check: Check) -> Problems:
     """A LoRA weight was quantized to integers. The server has no scales for them, and takes them as the weights."""
     names = _lora_tensors(check, lambda tensor: tensor.dtype.startswith(("I", "U", "BOOL")))
     if names:
         yield Problem(
-            f"{_among(check, names, 'hold integers')} {check.target.name} uses them as they are, without any scale.",
+            f"{_among(check, names, 'hold integers')} {check.engine.name} uses them as they are, without any scale.",
             Remedy("Use the adapter from before it was quantized."),
             names,
         )
 
 
 @rules.rule("error")
-def extra_dimension(check: CheckInput[Target]) -> Problems:
+def extra_dimension(check: Check) -> Problems:
     """A linear layer's `lora_A` or `lora_B` has more than two dimensions. The server fails when it loads them."""
     pairs = (pair for pair in check.adapter.pairs if max(len(pair.a.shape), len(pair.b.shape)) > 2)
     names = keys_of(pair for pair in pairs if check.layers.place(pair).support == "applied")
@@ -179,12 +187,12 @@ def extra_dimension(check: CheckInput[Target]) -> Problems:
             _among(check, names, "belong to a linear layer, but are not two matrices"),
             Remedy("Save the adapter again with PEFT's save_pretrained(), or remove the further dimensions."),
             names,
-            "vLLM fails when it loads the adapter.",
+            f"{check.engine.name} fails when it loads the adapter.",
         )
 
 
 @rules.rule("warning")
-def float8_tensor(check: CheckInput[Target]) -> Problems:
+def float8_tensor(check: Check) -> Problems:
     """A LoRA weight is stored in 8-bit floats. The server uses it, but rounding has changed it by a few percent."""
     names = _lora_tensors(check, lambda tensor: SCANNED_BYTES.get(tensor.dtype) == 1)
     if names:
@@ -196,7 +204,7 @@ def float8_tensor(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("unchecked", unless=["integer-tensor", "extra-dimension"])
-def unusual_tensor(check: CheckInput[Target]) -> Problems:
+def unusual_tensor(check: Check) -> Problems:
     """A LoRA weight belongs to a convolution, or is stored in a rare type of number, so it is not checked."""
     names = _lora_tensors(check, lambda tensor: len(tensor.shape) > 2 or tensor.dtype not in SCANNED_BYTES)
     if names:
@@ -208,19 +216,19 @@ def unusual_tensor(check: CheckInput[Target]) -> Problems:
 
 
 @rules.rule("error")
-def non_finite(check: CheckInput[Target]) -> Problems:
+def non_finite(check: Check) -> Problems:
     """A tensor holds NaN or infinity. vLLM loads it, and it can corrupt other requests, even to the base model."""
     names = [name for name, tensor in check.tensors.items() if tensor.max_abs and not math.isfinite(tensor.max_abs)]
     if names:
         yield Problem(
-            f"{_among(check, names, 'hold NaN or infinity')} {check.target.name} loads them and gives invalid output.",
+            f"{_among(check, names, 'hold NaN or infinity')} {check.engine.name} loads them and gives invalid output.",
             Remedy("Use an earlier checkpoint. If training diverged, lower the learning rate or train in bfloat16."),
             names,
         )
 
 
 @rules.rule("error", unless=["needs-conversion"])
-def rank_mismatch(check: CheckInput[Target]) -> Problems:
+def rank_mismatch(check: Check) -> Problems:
     """A tensor's rank is not `r` from the config. The server takes the scale from the config, so it is wrong."""
     wrong = check.layers.wrong_ranks
     if not wrong:
@@ -237,18 +245,18 @@ def rank_mismatch(check: CheckInput[Target]) -> Problems:
             "`servable-lora fix --config FILE`."
         ),
         keys_of(placed.pair for placed in wrong),
-        "vLLM applies the adapter with a wrong scale.",
+        f"{check.engine.name} applies the adapter with a wrong scale.",
     )
 
 
 @rules.rule("error", unless=["empty-tensor", "flat-tensor"])
-def zero_update(check: CheckInput[Target]) -> Problems:
+def zero_update(check: Check) -> Problems:
     """`lora_B @ lora_A` is zero in every module, and no head was trained. The server answers as the base model does."""
     pairs = check.adapter.pairs
     if not check.adapter.has_zero_update:
         return
 
-    effect = f"so {check.target.name} answers as the base model does."
+    effect = f"so {check.engine.name} answers as the base model does."
     if all(check.config.scale(pair.module) == 0 for pair in pairs):
         yield Problem(f"lora_alpha is 0, {effect}", Remedy("Set it to the value that training used."))
     elif not _has_other_trained_weights(check):
@@ -259,20 +267,20 @@ def zero_update(check: CheckInput[Target]) -> Problems:
         )
 
 
-def _has_other_trained_weights(check: CheckInput[Target]) -> bool:
+def _has_other_trained_weights(check: Check) -> bool:
     """Whether the adapter has a trained classification head, or a whole module that differs from the base model's."""
     is_erased = not any(pair.a.max_abs or pair.b.max_abs for pair in check.adapter.pairs)
-    if is_erased or (check.training and check.training.step == 0):
+    if is_erased or (check.facts.training and check.facts.training.step == 0):
         return False
 
     has_trained_head = any(head.max_abs for head in check.adapter.heads.values())
-    return has_trained_head or False in check.equals_base.values()
+    return has_trained_head or False in check.evidence.equals_base.values()
 
 
 @rules.rule("warning", unless=["zero-update", "erased-tensor", "empty-tensor", "flat-tensor"])
-def zero_tensor(check: CheckInput[Target]) -> Problems:
+def zero_tensor(check: Check) -> Problems:
     """`lora_B @ lora_A` is zero in some modules. That is normal for layers that the training data never reached."""
-    is_filled = any(repair.name == ADDED_ZEROS for repair in check.repairs)
+    is_filled = find_repair(check.facts.repairs, RepairKind.FILL_PROJECTIONS) is not None
     zero = [pair for pair in check.adapter.zero_pairs.values() if pair.a.max_abs or not is_filled]
     if zero:
         yield Problem(

@@ -13,10 +13,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from servable_lora.engines.choice import newest
+from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import explain_failure
-from servable_lora.engines.protocol import Engine, Installation
+from servable_lora.engines.launcher import Installation
 from servable_lora.errors import NotRunError
+from servable_lora.rules import EngineModel
+from servable_lora.smoke.settings import python_argument
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -49,11 +51,11 @@ class Child:
             start_new_session=True,
         )
 
-    def failure(self, engine: Engine, what: str) -> NotRunError:
+    def failure(self, engine: EngineModel, what: str) -> NotRunError:
         """Return an error that says `what` went wrong, with the reason that the child's output gives."""
         self._log.seek(0)
         output = self._log.read().decode(errors="replace")
-        return explain_failure(engine.known_errors, what, output)
+        return explain_failure(registry.find(engine.key).known_errors, what, output)
 
     def stop(self) -> None:
         try:
@@ -68,7 +70,7 @@ class Child:
 
 
 def run_script(
-    engine: Engine,
+    engine: EngineModel,
     python: str,
     script: Path,
     request: object,
@@ -95,19 +97,19 @@ def run_script(
 
 
 @cache
-def find_installation(python: str, key: str = "vllm") -> Installation:
+def find_installation(python: str, key: str = registry.DEFAULT_KEY) -> Installation:
     """Return the interpreter's installation of an engine. It does not import the engine, which takes many seconds."""
-    engine = newest(key)
+    engine = registry.newest(key)
+    launcher = registry.launcher_for(engine)
     what = "Asking the interpreter for its packages"
-    versions = run_script(engine, python, SCRIPTS / "host.py", "packages", 60, what)
-    for name in engine.distributions:
+    versions = run_script(engine, python, SCRIPTS / "host.py", [*launcher.distributions, "torch"], 60, what)
+    for name in launcher.distributions:
         if name in versions:
-            lacks_gpu_torch = key == "sglang" and "+cpu" in versions.get("torch", "")
+            lacks_gpu_torch = launcher.follows_torch_build and "+cpu" in versions.get("torch", "")
             return Installation(python, name, versions[name], lacks_gpu_torch)
 
     which = "The Python that runs servable-lora" if python == sys.executable else "The given Python"
-    argument = "python" if key == "vllm" else f"{key}_python"
     raise NotRunError(
         f"{which} does not have {engine.name}.",
-        f"Pass a Python that has {engine.name} with --{key}-python (in a program, Smoke({argument}=...)).",
+        f"Pass a Python that has {engine.name} with --{key}-python (in a program, Smoke({python_argument(key)}=...)).",
     )

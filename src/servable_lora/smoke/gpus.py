@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from servable_lora.engines.protocol import GpuChoice
+from servable_lora.engines.launcher import GpuChoice
 from servable_lora.errors import NotRunError
 
 GIB = 1 << 30

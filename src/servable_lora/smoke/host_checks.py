@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from servable_lora.engines.choice import DEFAULT_ENGINE
+from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import explain_failure
 from servable_lora.errors import NotRunError
 from servable_lora.smoke import gpus
@@ -19,10 +19,11 @@ from servable_lora.smoke.children import SCRIPTS, find_installation, run_script
 from servable_lora.smoke.gpus import Gpu
 from servable_lora.text import as_argument, shell_command
 
+_ENGINE = registry.registration(registry.DEFAULT_KEY)
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major version of CUDA, from NVIDIA's release notes
 
 
-class Check(NamedTuple):
+class HostCheck(NamedTuple):
     name: str
     status: Literal["ok", "warning", "problem"]
     detail: str
@@ -42,93 +43,110 @@ class Host(msgspec.Struct, frozen=True):
     library_folders: list[str] = []
 
 
-def examine(python: str) -> list[Check]:
+def examine(python: str) -> list[HostCheck]:
     try:
-        vllm = find_installation(python)
-        found = Check("vLLM", "ok", f"{vllm.distribution} {vllm.version}")
-        if vllm.is_cpu_build:
-            return [found, Check("GPU", "ok", "This is a CPU build, whose LoRA needs no GPU or compiler.")]
-        reply = run_script(DEFAULT_ENGINE, python, SCRIPTS / "host.py", "everything", 600, "Importing torch and Triton")
+        installation = find_installation(python, _ENGINE.key)
+        found = HostCheck(_ENGINE.name, "ok", f"{installation.distribution} {installation.version}")
+        if installation.is_cpu_build:
+            return [found, HostCheck("GPU", "ok", "This is a CPU build, whose LoRA needs no GPU or compiler.")]
+        engine = registry.newest(_ENGINE.key)
+        reply = run_script(engine, python, SCRIPTS / "host.py", "everything", 600, "Importing torch and Triton")
         host = msgspec.convert(reply, Host)
     except NotRunError as error:
-        return [Check("vLLM", "problem", error.detail, error.remedy)]
+        return [HostCheck(_ENGINE.name, "problem", error.detail, error.remedy)]
     if host.rocm:
-        return [found, Check("GPU", "warning", "This is a ROCm build, which these checks do not cover.")]
+        return [found, HostCheck("GPU", "warning", "This is a ROCm build, which these checks do not cover.")]
     return [found, *check_gpus(host, gpus.visible(gpus.find())), *check_toolchain(host)]
 
 
-def check_gpus(host: Host, cards: Sequence[Gpu]) -> Iterator[Check]:
+def check_gpus(host: Host, cards: Sequence[Gpu]) -> Iterator[HostCheck]:
     if "torch_build" in host.errors or not host.cuda:
-        detail = host.errors.get("torch_build", "torch is a CPU build, and this vLLM is for GPUs.")
-        yield Check("torch", "problem", detail, "Install vLLM in a fresh environment, with the torch that it asks for.")
+        detail = host.errors.get("torch_build", f"torch is a CPU build, and this {_ENGINE.name} is for GPUs.")
+        remedy = f"Install {_ENGINE.name} in a fresh environment, with the torch that it asks for."
+        yield HostCheck("torch", "problem", detail, remedy)
     if not cards:
-        remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and start a container with --gpus all."
-        yield Check("GPU", "problem", "nvidia-smi shows no GPU that this process may use.", remedy)
+        remedy = "HostCheck the driver and CUDA_VISIBLE_DEVICES, and start a container with --gpus all."
+        yield HostCheck("GPU", "problem", "nvidia-smi shows no GPU that this process may use.", remedy)
     if not (cards and host.cuda):
         return
-    driver, oldest = cards[0].driver, _OLDEST_DRIVER.get(int(host.cuda.partition(".")[0]), 0)
-    checks = [Check("driver", "ok", f"{driver}, for CUDA {host.cuda}")]
+    driver = cards[0].driver
+    oldest = _OLDEST_DRIVER.get(int(host.cuda.partition(".")[0]), 0)
+    checks = [HostCheck("driver", "ok", f"{driver}, for CUDA {host.cuda}")]
     if int(driver.partition(".")[0]) < oldest:
-        remedy = f"Update it to {oldest} or later, or install a build of vLLM for an earlier CUDA."
-        checks = [Check("driver", "problem", f"{driver} is too old for CUDA {host.cuda}.", remedy)]
+        remedy = f"Update it to {oldest} or later, or install a build of {_ENGINE.name} for an earlier CUDA."
+        checks = [HostCheck("driver", "problem", f"{driver} is too old for CUDA {host.cuda}.", remedy)]
     checks += [_check_card(host, card) for card in {card.name: card for card in cards}.values()]
     yield from checks
     if "kernels" in host.errors and all(check.status != "problem" for check in checks):
-        failure = explain_failure(DEFAULT_ENGINE.known_errors, "A first kernel did not run", host.errors["kernels"], "")
-        yield Check("kernels", "problem", failure.detail, failure.remedy)
+        failure = explain_failure(_ENGINE.load().known_errors, "A first kernel did not run", host.errors["kernels"], "")
+        yield HostCheck("kernels", "problem", failure.detail, failure.remedy)
 
 
-def _check_card(host: Host, card: Gpu) -> Check:
+def _check_card(host: Host, card: Gpu) -> HostCheck:
     what = f"{card.name} (compute capability {card.capability[0]}.{card.capability[1]})"
-    # A binary runs on later minor versions of its own generation, and PTX on anything later.
-    built = [(m[1], (int(m[2]), int(m[3]))) for name in host.architectures if (m := re.match(r"(\w+)_(\d+)(\d)", name))]
-    if not any(has <= card.capability and (kind == "compute" or has[0] == card.capability[0]) for kind, has in built):
-        return Check(
+    if not any(_runs_on(architecture, card) for architecture in host.architectures):
+        return HostCheck(
             "GPU",
             "problem",
             f'This build has no kernels for {what}, only {" ".join(host.architectures)}: "no kernel image".',
-            "Install a build of vLLM and torch for this GPU, or use another GPU.",
+            f"Install a build of {_ENGINE.name} and torch for this GPU, or use another GPU.",
         )
     if card.capability < (8, 0):
-        remedy = "Start vLLM with --dtype float16, and give `servable-lora verify` that flag in --vllm-args."
-        return Check("GPU", "warning", f"{what} has no bfloat16.", remedy)
-    return Check("GPU", "ok", what)
+        remedy = (
+            f"Start {_ENGINE.name} with --dtype float16, and give `servable-lora verify` that flag in "
+            f"--{_ENGINE.key}-args."
+        )
+        return HostCheck("GPU", "warning", f"{what} has no bfloat16.", remedy)
+    return HostCheck("GPU", "ok", what)
 
 
-def check_toolchain(host: Host) -> Iterator[Check]:
+def _runs_on(architecture: str, card: Gpu) -> bool:
+    """A binary runs on later minor versions of its own generation, and PTX on anything later."""
+    parts = re.match(r"(\w+)_(\d+)(\d)", architecture)
+    if parts is None:
+        return False
+    capability = (int(parts[2]), int(parts[3]))
+    is_ptx = parts[1] == "compute"
+    return capability <= card.capability and (is_ptx or capability[0] == card.capability[0])
+
+
+def check_toolchain(host: Host) -> Iterator[HostCheck]:
     """Compile and link a small file as Triton does (triton/runtime/build.py)."""
     if "triton" not in host.packages:
-        yield Check("Triton", "problem", "It is not installed.", "Install vLLM again, with its dependencies.")
+        remedy = f"Install {_ENGINE.name} again, with its dependencies."
+        yield HostCheck("Triton", "problem", "It is not installed.", remedy)
         return
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if error := _compile(compiler, "", []):
-        yield Check("compiler", "problem", f"Triton has no working C compiler ({error}).", "Install gcc, or set CC.")
+    error = _compile(compiler, "", [])
+    if error:
+        yield HostCheck(
+            "compiler", "problem", f"Triton has no working C compiler ({error}).", "Install gcc, or set CC."
+        )
         return
-    yield Check("compiler", "ok", str(compiler))
-    if error := _compile(compiler, "#include <Python.h>", [f"-I{host.headers}"]):
+    yield HostCheck("compiler", "ok", str(compiler))
+    error = _compile(compiler, "#include <Python.h>", [f"-I{host.headers}"])
+    if error:
         remedy = "Install the python3-dev package for this Python's version."
-        yield Check("Python headers", "problem", f"They are not in {host.headers} ({error}).", remedy)
+        yield HostCheck("Python headers", "problem", f"They are not in {host.headers} ({error}).", remedy)
     else:
-        yield Check("Python headers", "ok", host.headers)
+        yield HostCheck("Python headers", "ok", host.headers)
     yield _check_link(host, compiler)
 
 
-def _check_link(host: Host, compiler: str | None) -> Check:
+def _check_link(host: Host, compiler: str | None) -> HostCheck:
     libraries = [f"-l:{name}" if ".so" in name else f"-l{name}" for name in host.libraries]
     folders = [f"-L{folder}" for folder in host.library_folders]
     error = host.errors.get("triton_link", "").partition("\n")[0] or _compile(compiler, "", [*libraries, *folders])
     if not error:
-        return Check("libcuda", "ok", f"Triton links with {' '.join(libraries)}")
-    driver = next((path for folder in host.library_folders if (path := Path(folder, "libcuda.so.1")).exists()), None)
-    return Check(
-        "libcuda",
-        "problem",
-        f"Triton cannot link against the driver's library ({error}).",
-        "Give the linker the name that it looks for: "
-        + shell_command(["ln", "-s", as_argument(driver), as_argument(driver.with_name("libcuda.so"))])
-        if driver
-        else "Find the driver's libcuda.so.1, and set TRITON_LIBCUDA_PATH to its folder.",
-    )
+        return HostCheck("libcuda", "ok", f"Triton links with {' '.join(libraries)}")
+    remedy = "Find the driver's libcuda.so.1, and set TRITON_LIBCUDA_PATH to its folder."
+    for folder in host.library_folders:
+        driver = Path(folder, "libcuda.so.1")
+        if driver.exists():
+            link = shell_command(["ln", "-s", as_argument(driver), as_argument(driver.with_name("libcuda.so"))])
+            remedy = f"Give the linker the name that it looks for: {link}"
+            break
+    return HostCheck("libcuda", "problem", f"Triton cannot link against the driver's library ({error}).", remedy)
 
 
 def _compile(compiler: str | None, source: str, flags: Sequence[str]) -> str | None:
@@ -142,4 +160,6 @@ def _compile(compiler: str | None, source: str, flags: Sequence[str]) -> str | N
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=120)
         except (OSError, subprocess.TimeoutExpired) as error:
             return str(error)
-    return (done.stderr.strip().partition("\n")[0] or "it failed") if done.returncode else None
+    if done.returncode == 0:
+        return None
+    return done.stderr.strip().partition("\n")[0] or "it failed"

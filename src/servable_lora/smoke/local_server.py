@@ -4,13 +4,17 @@ import functools
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.protocol import Engine, GpuChoice, Installation
+from servable_lora.engines import registry
+from servable_lora.engines.choice import EngineChoices
+from servable_lora.engines.launcher import GpuChoice, Installation
 from servable_lora.errors import NotRunError
+from servable_lora.rules import EngineModel
 from servable_lora.smoke import gpus
 from servable_lora.smoke.children import SCRIPTS, Child, run_script
+from servable_lora.smoke.server_session import Clock, ServerSession
 from servable_lora.smoke.settings import Smoke
 
 
@@ -19,28 +23,42 @@ class LocalServer:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineModel,
         installation: Installation,
         base: BaseModel,
         smoke: Smoke,
-        seconds_left: Callable[[], float],
+        clock: Clock,
         *,
         only_idle_gpus: bool,
     ) -> None:
-        self.engine, self.base = engine, (base.id, base.revision)
-        port, key, choice, variables = _free_port(), secrets.token_urlsafe(), None, {}
+        self.engine = engine
+        self._base = base
+        port = _free_port()
+        key = secrets.token_urlsafe()
+        chosen_gpus = None
+        variables = {}
         if not installation.is_cpu_build:
-            choice = choose_gpus(engine, installation, base, smoke, seconds_left(), only_idle=only_idle_gpus)
-            variables = _showing(choice.numbers or smoke.gpus)
-        launch = engine.launch(installation, base, choice, port, key)
+            seconds = clock.seconds_left()
+            chosen_gpus = choose_gpus(engine, installation, base, smoke, seconds, only_idle=only_idle_gpus)
+            variables = _showing(chosen_gpus.numbers or smoke.gpus)
+        launch = registry.launcher_for(engine).launch(installation, base, chosen_gpus, port, key)
         self.in_float32 = launch.in_float32
-        self.client = engine.connect(f"http://127.0.0.1:{port}", key, seconds_left, is_shared=False)
+
+        make_client = registry.find(engine.key).client
+        assert make_client is not None, "an engine that can be launched has a client"
+        self.session = ServerSession(f"http://127.0.0.1:{port}", EngineChoices().including(engine.key), clock)
+        client = make_client(self.session.url, key, clock.seconds_left, is_shared=False)
+        self.session.use_own_server(client, installation.version)
         self.child = Child(launch.command, launch.variables | variables)
+
+    def is_for(self, engine: EngineModel, base: BaseModel) -> bool:
+        has_same_base = (base.id, base.revision) == (self._base.id, self._base.revision)
+        return has_same_base and engine.key == self.engine.key and engine.args == self.engine.args
 
     def wait_until_ready(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while self.child.process.poll() is None:
-            if self.client.is_healthy():
+            if self.session.client.is_healthy():
                 return
             if time.monotonic() > deadline:
                 raise NotRunError(f"{self.engine.name} did not start within {timeout:.3g} s.", "Set a longer timeout.")
@@ -49,15 +67,17 @@ class LocalServer:
 
 
 def choose_gpus(
-    engine: Engine, installation: Installation, base: BaseModel, smoke: Smoke, seconds: float, *, only_idle: bool
+    engine: EngineModel, installation: Installation, base: BaseModel, smoke: Smoke, seconds: float, *, only_idle: bool
 ) -> GpuChoice:
     heads = [base.settings.get(name) for name in ("num_attention_heads", "num_key_value_heads")]
+    gpu_count = engine.flags.gpu_count if engine.flags else 1
+    bytes_per_weight = 1 if base.quantization else 2
     choose = functools.partial(
         gpus.choose,
-        weights=base.parameters * (1 if base.quantization else 2),
-        lora=engine.lora_bytes(base),
+        weights=base.parameters * bytes_per_weight,
+        lora=registry.launcher_for(engine).lora_bytes(base),
         heads=[count for count in heads if isinstance(count, int) and count > 0],
-        count=engine.gpu_count if engine.gpu_count > 1 else None,
+        count=gpu_count if gpu_count > 1 else None,
         share=smoke.gpu_memory,
     )
     cards = gpus.find()
@@ -65,15 +85,18 @@ def choose_gpus(
     if any(card.total for card in wanted) or (only_idle and not smoke.gpus):
         return choose(cards, named=smoke.gpus, only_idle=only_idle)
     # nvidia-smi does not show the memory of MIG slices, unified memory or AMD's GPUs. Asking torch takes some of it.
-    script, what = SCRIPTS / "host.py", "Asking torch for the GPU's memory"
+    script = SCRIPTS / "host.py"
+    what = "Asking torch for the GPU's memory"
     memory = run_script(engine, installation.python, script, "memory", seconds, what, _showing(smoke.gpus))
     first = [gpus.Gpu(0, "", "", memory[1], memory[0], (0, 0), "")] if memory else []
     return choose(first, named=[0])._replace(numbers=())
 
 
 def _showing(numbers: Sequence[int] | None) -> dict[str, str]:
-    names = ",".join(map(str, numbers or ()))
-    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": names} if names else {}
+    """Return the environment variables that show a process only these GPUs."""
+    if not numbers:
+        return {}
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, numbers))}
 
 
 def _free_port() -> int:

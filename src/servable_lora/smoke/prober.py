@@ -12,10 +12,10 @@ from pathlib import Path
 
 from servable_lora.artifacts.evidence import Probe
 from servable_lora.artifacts.lora_config import CONFIG_FILE
-from servable_lora.engines.protocol import Check, Server
+from servable_lora.engines.server_client import Client
 from servable_lora.errors import HttpError, NotRunError
-from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.small_files import read_object
+from servable_lora.rules import Check
 from servable_lora.smoke import parity
 
 _LIKELIEST = (-40, 1e-3)  # the range for the log-probability of a text's likeliest token. Logits lie outside it
@@ -24,12 +24,12 @@ WITH_COPIES = "Run `servable-lora verify --smoke URL`, which loads such a copy, 
 
 
 class NotFiniteError(Exception):
-    pass
+    """With the adapter, the server gives NaN or infinity."""
 
 
 @dataclass
 class Prober:
-    server: Server
+    server: Client
     scratch: Path | None
     """For copies with another `lora_alpha`. The server must be able to see it. With None, there are no such copies."""
     in_float32: bool = False
@@ -45,17 +45,15 @@ class Prober:
     def probe_ids(self) -> list[int]:
         return self.server.tokenize(self._name, parity.PROBE_TEXT)[: parity.PROBE_TOKENS]
 
-    def chat_prompt(self, chat: Chat) -> list[int]:
-        return self.server.chat_prompt(self._name, chat)
-
     def base_beside(self, check: Check, probe: Probe) -> tuple[list[float], bool]:
         """The base model's answer, and whether it is sure that no other client's adapter has changed it."""
-        ids, started = probe.token_ids, time.monotonic()
-        is_known, base = _key(check, ids) in self._bases, self._base(check, ids)
-        is_exact = len(base) != len(probe.base) or parity.distance(base, probe.base) < parity.EXACT_FLOOR * parity.unit(
-            probe
-        )
-        if is_known or is_exact or check.adapter.heads or check.target.keeps_base_requests_apart:
+        ids = probe.token_ids
+        started = time.monotonic()
+        is_known = _key(check, ids) in self._bases
+        base = self._base(check, ids)
+        if is_known or check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
+            return base, True
+        if len(base) != len(probe.base) or parity.distance(base, probe.base) < parity.EXACT_FLOOR * parity.unit(probe):
             return base, True
         if not self.server.may_have_run_adapters(time.monotonic() - started):
             return base, True
@@ -66,14 +64,17 @@ class Prober:
         return self._bases[_key(check, ids)], True
 
     def _ask(self, check: Check, model: str, ids: tuple[int, ...]) -> list[float]:
-        if (task := check.task.kind) not in ("classify", "embed"):
+        task = check.task.kind
+        if task not in ("classify", "embed"):
             return self.server.log_probabilities(model, ids, with_head_lora=_has_head_lora(check))
         rows = self.server.pooled(model, task, [ids[:length] for length in parity.beginnings(ids)])
-        lengths = [(math.hypot(*row) or 1.0) if task == "embed" else 1.0 for row in rows]
-        return [value / length for row, length in zip(rows, lengths, strict=True) for value in row]
+        if task == "embed":
+            rows = [_normalized(row) for row in rows]
+        return [value for row in rows for value in row]
 
     def _base(self, check: Check, ids: tuple[int, ...]) -> list[float]:
-        if (key := _key(check, ids)) not in self._bases:
+        key = _key(check, ids)
+        if key not in self._bases:
             self._bases[key] = self._ask_base(check, ids)
         return self._bases[key]
 
@@ -114,7 +115,8 @@ class Prober:
     def _amplified(self, check: Check, gain: float) -> Path:
         if self.scratch is None:
             raise NotRunError("Its effect can be measured only with a copy that has another lora_alpha.", WITH_COPIES)
-        config, weights = read_object(check.folder / CONFIG_FILE), check.adapter.weights_file
+        config = read_object(check.folder / CONFIG_FILE)
+        weights = check.adapter.weights_file
         assert weights is not None
         config["lora_alpha"] *= gain
         config["alpha_pattern"] = {key: alpha * gain for key, alpha in (config.get("alpha_pattern") or {}).items()}
@@ -125,6 +127,11 @@ class Prober:
         # Relative, because the server may have mounted both folders somewhere else.
         (folder / weights).symlink_to(os.path.relpath(check.folder.resolve() / weights, folder.resolve()))
         return folder
+
+
+def _normalized(vector: list[float]) -> list[float]:
+    length = math.hypot(*vector) or 1.0
+    return [value / length for value in vector]
 
 
 def _key(check: Check, ids: tuple[int, ...]) -> object:

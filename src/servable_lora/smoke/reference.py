@@ -10,16 +10,22 @@ from pathlib import Path
 import msgspec
 
 from servable_lora.artifacts.base_lookup import local_folder
-from servable_lora.artifacts.evidence import Probe
-from servable_lora.engines.protocol import Check
+from servable_lora.artifacts.evidence import Probe, Reference
 from servable_lora.errors import NotRunError
+from servable_lora.rules import Check
 from servable_lora.smoke.children import SCRIPTS, run_script
 from servable_lora.smoke.parity import beginnings
 
 
-def compute(
-    checks: Sequence[Check], token_ids: list[int], timeout: float, trust_remote_code: bool
-) -> list[Probe | str]:
+def recorded(check: Check) -> Reference:
+    """Return the probe from the adapter's training, if there is one for its task."""
+    probe = check.facts.probe
+    if probe and probe.task == check.task.kind:
+        return Reference(probe)
+    return Reference(why_missing="no manifest records its output")
+
+
+def compute(checks: Sequence[Check], token_ids: list[int], timeout: float, trust_remote_code: bool) -> list[Reference]:
     """Return each adapter's probe, or the reason why it has none. The adapters must share a base and a task."""
     base = checks[0].base
     assert base is not None
@@ -27,15 +33,15 @@ def compute(
     room = _free_memory() / 1.3
 
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
-        return ["this Python lacks torch, transformers or PEFT"] * len(checks)
+        return _none_for(checks, "this Python lacks torch, transformers or PEFT")
     if folder is None or not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
-        return ["the base model's weights are not on this machine"] * len(checks)
+        return _none_for(checks, "the base model's weights are not on this machine")
     if 2 * base.parameters > room:
-        return ["the base model does not fit in this machine's free memory"] * len(checks)
+        return _none_for(checks, "the base model does not fit in this machine's free memory")
 
     task = checks[0].task
     if task.kind == "embed" and task.pooling is None:
-        return ["no file shows how training pooled the tokens"] * len(checks)
+        return _none_for(checks, "no file shows how training pooled the tokens")
 
     paths = [str(check.folder.absolute()) for check in checks]
     request = {
@@ -48,23 +54,27 @@ def compute(
         "lengths": beginnings(token_ids),
         "pooling": task.pooling.type if task.pooling else None,
     }
-    engine = checks[0].target
+    engine = checks[0].engine
     script = SCRIPTS / "probe.py"
     try:
         replies = run_script(engine, sys.executable, script, request, timeout, "Running the base model")
     except NotRunError as error:
-        return [error.detail.rstrip(".")] * len(checks)
+        return _none_for(checks, error.detail.rstrip("."))
     return [_decode(replies[path], path) for path in paths]
 
 
-def _decode(reply: object, path: str) -> Probe | str:
-    if isinstance(reply, str):
-        return reply.replace(path, Path(path).name).rstrip(".")
+def _none_for(checks: Sequence[Check], reason: str) -> list[Reference]:
+    return [Reference(why_missing=reason) for _ in checks]
 
+
+def _decode(reply: object, path: str) -> Reference:
+    """The script replies with a probe, or with the text of its error."""
+    if isinstance(reply, str):
+        return Reference(why_missing=reply.replace(path, Path(path).name).rstrip("."))
     probe = msgspec.convert(reply, Probe)
     if not probe.is_finite:
-        return "the model gives NaN in transformers"
-    return probe
+        return Reference(why_missing="the model gives NaN in transformers")
+    return Reference(probe)
 
 
 def _free_memory() -> float:

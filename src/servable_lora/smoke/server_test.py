@@ -1,67 +1,112 @@
 """Testing one adapter on a running server."""
 
 import contextlib
+import datetime
 import functools
 import re
 
 import msgspec
 
 from servable_lora.artifacts.base_lookup import has_same_name
-from servable_lora.artifacts.evidence import Evidence, Parity, Probe, SmokeResult
+from servable_lora.artifacts.evidence import EvidenceLevel, Parity, Probe, Reference, SmokeResult
+from servable_lora.artifacts.prompt_record import Prompt, ids_digest
+from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import diagnose
-from servable_lora.engines.protocol import REPEATABLE_TOKENS, Check, Engine
+from servable_lora.engines.server_client import REPEATABLE_TOKENS
 from servable_lora.errors import HttpError, NotRunError
-from servable_lora.formats.chat_templates import QUESTION
-from servable_lora.rules.conventions import key_of
+from servable_lora.formats.chat_templates import CONVERSATIONS, QUESTION, Chat, with_own
+from servable_lora.rules import Check
 from servable_lora.smoke import parity
 from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober
-from servable_lora.text import shell_command
+from servable_lora.text import shell_command, some
 
 BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
 _SAMPLE = 32  # of the probe's tokens, enough to recognize an adapter that has been tested
 
-_LOOK = "Run `servable-lora verify --smoke loader` to see which modules are used, and check the server's flags."
 _GET_A_REFERENCE = "Run this where PEFT can run the base model, or train with the callback, which records its output."
 
 
 class ServerTest(Prober):
     """What the answers say of the adapter."""
 
-    def run(self, check: Check, reference: Probe | str) -> SmokeResult:
-        """`reference` is the trained model's output, or why there is none."""
+    def run(self, check: Check, reference: Reference) -> SmokeResult:
+        """Compare the adapter's effect with the trained model's, or without a probe see whether it has any."""
+        probe = reference.probe
         try:
-            if isinstance(reference, Probe):
-                result = self._parity(check, reference)
+            if probe:
+                result = self._parity(check, probe)
             else:
                 self._check_base_by_name(check)
-                result = self._effect(check, tuple(self.probe_ids()), reference, _GET_A_REFERENCE)
+                result = self._effect(check, tuple(self.probe_ids()), reference.why_missing, _GET_A_REFERENCE)
             result = self._with_text_ids(check, result)
-            return self._with_activation(check, result) if self.server.is_shared else result
+            if self.server.is_shared:
+                result = self._with_activation(check, result)
+            return result
         except NotFiniteError:
             return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
         except HttpError as error:
             if error.status != 500 or not error.from_api:  # which is how the engine rejects an adapter
                 raise NotRunError(f"The server answered {error.status} ({error}).", "Try again later.") from None
             if not check.adapter.heads:  # it may have died instead
-                self._ask_base(check, reference.token_ids if isinstance(reference, Probe) else (1, 2, 3))
+                self._ask_base(check, probe.token_ids if probe else (1, 2, 3))
             elif not self.server.is_healthy():
                 raise NotRunError(f"The server has stopped ({error}).", "See its log.") from None
             return rejection(check, str(error), "effect")
 
+    def with_prompts_compared(self, check: Check, result: SmokeResult) -> SmokeResult:
+        """Ask whether the server turns the recorded conversations into the token ids that training used."""
+        record = check.facts.prompt
+        if result.outcome != "passed" or record is None or not check.task.depends_on("--chat-template"):
+            return result
+        if record.date not in (None, str(datetime.date.today())):
+            return result
+
+        chats = with_own(check.facts.chats)
+        trained = _trained_prompts(record, list(chats), len(check.facts.chats))
+        differing = [name for name, digest in trained.items() if self._prompt_digest(chats[name]) != digest]
+        if not differing:
+            return msgspec.structs.replace(result, same_prompts=bool(trained))
+
+        needs = " and ".join(check.engine.command_line.own_name(need.flag) for need in check.prompt_needs)
+        if needs:
+            remedy = f"Start the server with the {needs} that `servable-lora verify` prints."
+        else:
+            remedy = "Check the server's --chat-template, --tokenizer and --default-chat-template-kwargs."
+        detail = f"The server's chat route gives other token ids than training did, for {some(differing)}."
+        return msgspec.structs.replace(result, outcome="other-prompt", detail=detail, remedy=remedy)
+
+    def _prompt_digest(self, chat: Chat) -> str | None:
+        try:
+            return ids_digest(self.server.chat_prompt(self._name, chat))
+        except HttpError as error:
+            if error.from_api and error.status in (400, 500):  # it has no template, or its template refuses
+                return None
+            detail = f"The server answered {error.status} to a chat request."
+            raise NotRunError(detail, "Allow its chat route.") from None
+
     def answers_alike(self, check: Check, name: str) -> bool:
         """Whether `name` answers as the adapter did in the test that it has just passed."""
         ids, passed = self._last
-        base, found = self._base(check, ids), check.smoke and check.smoke.parity
+        base = self._base(check, ids)
         if check.task.kind == "generate":
-            ids, base, passed = ids[: _SAMPLE + 1], base[:_SAMPLE], passed[:_SAMPLE]
-        noise = found.floor if found else parity.distance(base, self._ask_base(check, ids))
-        values, allowed = self._ask(check, name, ids), 3 * noise + 0.05 * parity.distance(passed, base)
+            ids = ids[: _SAMPLE + 1]
+            base = base[:_SAMPLE]
+            passed = passed[:_SAMPLE]
+        smoke = check.evidence.smoke
+        if smoke and smoke.parity:
+            noise = smoke.parity.floor
+        else:
+            noise = parity.distance(base, self._ask_base(check, ids))
+        values = self._ask(check, name, ids)
+        allowed = 3 * noise + 0.05 * parity.distance(passed, base)
         return len(values) == len(passed) and parity.distance(values, passed) <= allowed
 
     def _with_text_ids(self, check: Check, result: SmokeResult) -> SmokeResult:
         """For an embedding model whose written tokenizer puts each text into the chat template."""
-        trained = check.prompt.text_ids if check.prompt and result.outcome == "passed" else None
-        if trained is None or tuple(self.server.tokenize(self._name, QUESTION["content"])) == trained:
+        record = check.facts.prompt
+        if result.outcome != "passed" or record is None or record.text_ids is None:
+            return result
+        if tuple(self.server.tokenize(self._name, QUESTION["content"])) == record.text_ids:
             return result
         return msgspec.structs.replace(
             result,
@@ -91,7 +136,8 @@ class ServerTest(Prober):
     def is_loaded_as(self, check: Check, name: str) -> bool:
         """Whether `name` has these very weights. It is asked first, since a load can make the server reread it."""
         ids = tuple(self.probe_ids()[:REPEATABLE_TOKENS])
-        live, again = self._ask(check, name, ids), self._ask(check, name, ids)
+        live = self._ask(check, name, ids)
+        again = self._ask(check, name, ids)
         try:
             values = self._adapted(check, ids, 1.0)
         except NotFiniteError:
@@ -105,27 +151,39 @@ class ServerTest(Prober):
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:
         if check.adapter.heads and (self.scratch is None or check.adapter.has_zero_update):
             return self._without_base(check, probe, None)
-        if self.server.is_shared and probe.task == "generate" and (found := self._exact_on_sample(check, probe)):
-            return SmokeResult("passed", evidence="parity", parity=found)
+        if self.server.is_shared and probe.task == "generate":
+            found = self._exact_on_sample(check, probe)
+            if found:
+                return SmokeResult("passed", evidence="parity", parity=found)
         base, is_sure = self.base_beside(check, probe)
-        return self._compare(check, probe, base) if is_sure else self._without_base(check, probe, base)
+        if is_sure:
+            return self._compare(check, probe, base)
+        return self._without_base(check, probe, base)
 
     def _exact_on_sample(self, check: Check, probe: Probe) -> Parity | None:
         """In float32 the probe's beginning can settle it, for a fifteenth of the work. That spares a CPU minutes."""
-        ids, trained = probe.token_ids[: _SAMPLE + 1], (probe.base[:_SAMPLE], probe.trained[:_SAMPLE])
-        if is_quantized(check) or parity.distance(base := self._base(check, ids), trained[0]) >= parity.EXACT_FLOOR:
+        if is_quantized(check):
+            return None
+        ids = probe.token_ids[: _SAMPLE + 1]
+        trained = (probe.base[:_SAMPLE], probe.trained[:_SAMPLE])
+        base = self._base(check, ids)
+        if parity.distance(base, trained[0]) >= parity.EXACT_FLOOR:
             return None
         found = parity.measure(trained, (base, self._adapted(check, ids, 1.0)), 1.0)
-        return found if found.residual < 0.01 * found.signal and parity.is_clear(found) else None
+        if found.residual < 0.01 * found.signal and parity.is_clear(found):
+            return found
+        return None
 
     def _without_base(self, check: Check, probe: Probe, doubtful_base: list[float] | None) -> SmokeResult:
         """Where the base model's answers cannot be had or trusted, the server's rounding noise is not known."""
-        served, values = self._adapted(check, probe.token_ids, 1.0), VALUES[probe.task]
+        served = self._adapted(check, probe.token_ids, 1.0)
+        values = VALUES[probe.task]
         is_near = False
         if len(served) == len(probe.base):
             # If only a head was trained, the whole of each score is its effect.
             start = [0.0] * len(served) if check.adapter.has_zero_update else probe.base
-            if parity.agrees(found := parity.measure((start, probe.trained), (start, served), 1.0)):
+            found = parity.measure((start, probe.trained), (start, served), 1.0)
+            if parity.agrees(found):
                 return SmokeResult("passed", evidence="parity", parity=found)
             is_near = found.residual / parity.unit(probe) <= parity.HALF_FLOOR
         usual = self._compare(check, probe, doubtful_base) if doubtful_base else None
@@ -135,21 +193,22 @@ class ServerTest(Prober):
             raise NotRunError(f"Its {values} differ from training's by what may be rounding.", WITH_COPIES)
         if usual and usual.outcome != "passed":
             return usual
-        return SmokeResult(
-            "differs", f"On the server, the adapter gives other {values} than in training.", _LOOK, "parity"
-        )
+        detail = f"On the server, the adapter gives other {values} than in training."
+        return SmokeResult("differs", detail, check.engine.advice.find_cause, "parity")
 
     def _compare(self, check: Check, probe: Probe, base: list[float]) -> SmokeResult:
         ids = probe.token_ids
         quantized = is_quantized(check)
-        exact = self.in_float32 and probe.dtype == "float32"
+        is_exact = self.in_float32 and probe.dtype == "float32"
+        allowed_gap = parity.FLOAT32_FLOOR if is_exact else parity.HALF_FLOOR
         if len(base) != len(probe.base):
             detail = "The server's answers have another number of values than the trained model's."
             return SmokeResult("differs", detail, "Check the server's --pooler-config.", "parity")
-        gap, values = parity.distance(base, probe.base) / parity.unit(probe), VALUES[probe.task]
+        gap = parity.distance(base, probe.base) / parity.unit(probe)
+        values = VALUES[probe.task]
         if quantized and gap > parity.HALF_FLOOR:
             self._check_base_by_name(check)
-        elif not quantized and gap > (parity.FLOAT32_FLOOR if exact else parity.HALF_FLOOR):
+        elif not quantized and gap > allowed_gap:
             return SmokeResult(
                 "other-base",
                 f"The server has other base weights: without {'LoRA' if check.adapter.heads else 'an adapter'}, its "
@@ -166,16 +225,19 @@ class ServerTest(Prober):
                 found = parity.measure((probe.base, probe.amplified), (base, served), probe.gain)
         gap_note = f"Quantization changes the base model's {values} by {gap:.2g}." if quantized else ""
         if parity.is_clear(found) and parity.agrees(found):
-            return SmokeResult("passed", gap_note, "Evaluate the served model." if quantized else "", "parity", found)
+            if quantized:
+                return SmokeResult("passed", gap_note, "Evaluate the served model.", "parity", found)
+            return SmokeResult("passed", evidence="parity", parity=found)
+
+        advice = check.engine.advice
         if parity.is_clear(found) or _is_far_off(found):
-            moved = parity.distance(served, base) > 0.02 * found.signal
-            what = "changes the output in another way than in training" if moved else "has no effect"
-            detail = f"On the server, the adapter {what} ({found.in_words()})."
-            return SmokeResult("differs" if moved else "no-effect", detail, _LOOK, "parity", found)
+            if parity.distance(served, base) > 0.02 * found.signal:
+                what = f"changes the output in another way than in training ({found.in_words()})"
+                return SmokeResult("differs", f"On the server, the adapter {what}.", advice.find_cause, "parity", found)
+            detail = f"On the server, the adapter has no effect ({found.in_words()})."
+            return SmokeResult("no-effect", detail, advice.find_cause, "parity", found)
         why = f"the effect is too close to the rounding noise ({found.in_words()})"
-        return self._effect(
-            check, ids, why, gap_note or "Test it on a CPU build of vLLM, which can run LoRA in float32.", found
-        )
+        return self._effect(check, ids, why, gap_note or advice.test_in_float32, found)
 
     def _effect(
         self, check: Check, ids: tuple[int, ...], why: str, remedy: str, found: Parity | None = None
@@ -185,13 +247,16 @@ class ServerTest(Prober):
             return parity.distance(self._base(check, text), self._ask_base(check, text))
 
         first = ids[:REPEATABLE_TOKENS] if self.server.is_shared else ids
-        may_amplify = self.scratch or noise(first) > 1e-4  # without copies, the attempt says why there is no result
-        for text, gain in dict.fromkeys([(first, 1.0), (ids, 1.0), *[(ids, BLIND_GAIN)] * bool(may_amplify)]):
+        attempts = [(first, 1.0), (ids, 1.0)]
+        if self.scratch or noise(first) > 1e-4:  # without copies, the attempt says why there is no result
+            attempts.append((ids, BLIND_GAIN))
+        for text, gain in dict.fromkeys(attempts):
             least = max(3 * noise(text), 1e-4)
             if parity.distance(self._adapted(check, text, gain), self._base(check, text)) > least:
                 detail = f"The adapter changes the server's output, but was not compared with the trained model: {why}."
                 return SmokeResult("passed", detail, remedy, "effect", found)
-        return SmokeResult("no-effect", "On the server, the adapter has no effect.", _LOOK, "effect", found)
+        detail = "On the server, the adapter has no effect."
+        return SmokeResult("no-effect", detail, check.engine.advice.find_cause, "effect", found)
 
     def _check_base_by_name(self, check: Check) -> None:
         """Where the log-probabilities cannot show that the server has the right base model, its name must."""
@@ -204,26 +269,42 @@ class ServerTest(Prober):
 
 
 def is_quantized(check: Check) -> bool:
-    sides = (check.training, check.base, check.target)
+    sides = (check.facts.training, check.base, check.engine)
     return any(side and side.quantization for side in sides)
 
 
-def rejection(check: Check, error: str, evidence: Evidence) -> SmokeResult:
-    """The result for an adapter on which the engine failed with this error, unless the environment is the cause."""
-    causes, folder = diagnose(check.target.known_errors, error.encode(errors="replace")), check.folder
-    error = re.sub(r"\{.{80,}?\}", "{...}", error.replace(str(folder.absolute()), folder.name))[:300].rstrip(". ")
-    if causes and causes[0].fault == "environment":
-        return SmokeResult("not-run", causes[0].cause, causes[0].remedy)
-    remedy = f"{causes[0].cause} {causes[0].remedy}" if causes else "The server's log has the traceback."
-    if "--max-lora-rank" in remedy:
-        remedy += f" This adapter needs {shell_command(check.target.required_flags([check]))}."
-    return SmokeResult("rejected", f"{check.target.name} rejected the adapter: {error}.", remedy, evidence)
+def rejection(check: Check, error: str, evidence: EvidenceLevel) -> SmokeResult:
+    """Return the result for an adapter on which the engine failed with this error, or the environment did."""
+    causes = diagnose(registry.find(check.engine.key).known_errors, error.encode(errors="replace"))
+    remedy = "The server's log has the traceback."
+    if causes:
+        cause = causes[0]
+        if cause.fault == "environment":
+            return SmokeResult("not-run", cause.cause, cause.remedy)
+        remedy = f"{cause.cause} {cause.remedy}"
+        if cause.needs_lora_flags:
+            flags = registry.launcher_for(check.engine).required_flags([check])
+            remedy += f" This adapter needs {shell_command(flags)}."
+
+    error = error.replace(str(check.folder.absolute()), check.folder.name)
+    error = re.sub(r"\{.{80,}?\}", "{...}", error)[:300].rstrip(". ")
+    return SmokeResult("rejected", f"{check.engine.name} rejected the adapter: {error}.", remedy, evidence)
+
+
+def _trained_prompts(record: Prompt, names: list[str], own_chats: int) -> dict[str, str]:
+    """Return the hash of training's token ids for each conversation that the printed command is claimed to render."""
+    digests = [ids_digest(ids) if ids else None for ids in record.token_ids]
+    while len(digests) < len(CONVERSATIONS):  # an earlier release had fewer
+        digests.append(None)
+    digests += record.chats_sha256[:own_chats]
+
+    trained = {}
+    for name, digest in zip(names, digests, strict=False):
+        if digest and (name not in record.unmatched or record.data_has(name)):
+            trained[name] = digest
+    return trained
 
 
 def _is_far_off(found: Parity) -> bool:
     """Too close to the noise to confirm, but rounding cannot make the slope this wrong."""
     return found.signal > 3 * found.floor and abs(found.slope - 1) > 0.4
-
-
-def ran_on(engine: Engine, version: str | None, level: str, result: SmokeResult) -> SmokeResult:
-    return msgspec.structs.replace(result, level=level, **{key_of(engine): version})

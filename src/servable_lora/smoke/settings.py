@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 from urllib.parse import urlsplit
 
+from servable_lora.artifacts.evidence import SmokeLevel
+from servable_lora.engines import registry
 from servable_lora.errors import UsageError
 from servable_lora.text import choices_hint
 
@@ -38,29 +40,64 @@ class Smoke:
     def __post_init__(self) -> None:
         if self.level not in ("loader", "engine") and not is_url(self.level):
             choices = choices_hint(str(self.level), ["loader", "engine", "a URL such as http://127.0.0.1:8000"])
-            raise UsageError(f"That is not a smoke level. {choices} A server's key goes in VLLM_API_KEY.")
+            raise UsageError(f"That is not a smoke level. {choices} A server's key goes in {_key_variable()}.")
         if self.at not in ("end", "save"):
             raise UsageError(f"at cannot be {self.at!r}. {choices_hint(str(self.at), ['end', 'save'])}")
         if self.gpu_memory is not None and not (isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory <= 1):
             raise UsageError(f"gpu_memory is {self.gpu_memory!r}. It must be a share above 0 and up to 1.")
         check_timeout(self.timeout)
-        find_python(self.python), find_python(self.sglang_python)
+        for python in self._pythons().values():
+            find_python(python)
         _numbers(self.devices)
 
     @property
-    def kind(self) -> Literal["loader", "engine", "server"]:
-        return "loader" if self.level == "loader" else "engine" if self.level == "engine" else "server"
+    def kind(self) -> SmokeLevel:
+        if self.level == "loader":
+            return "loader"
+        if self.level == "engine":
+            return "engine"
+        return "server"
 
-    def python_for(self, engine: str) -> str:
-        return find_python((engine == "sglang" and self.sglang_python) or self.python)
+    @property
+    def named_engines(self) -> list[str]:
+        """The engines that are asked for by their Python. `python` alone is for whichever engine is tested."""
+        pythons = self._pythons()
+        if pythons.keys() == {registry.DEFAULT_KEY}:
+            return []
+        return list(pythons)
+
+    def python_for(self, engine_key: str) -> str:
+        return find_python(self._pythons().get(engine_key, self.python))
 
     @property
     def gpus(self) -> tuple[int, ...] | None:
         return _numbers(self.devices)
 
+    def _pythons(self) -> dict[str, str | os.PathLike[str]]:
+        given = {engine.key: getattr(self, python_argument(engine.key), None) for engine in registry.registered()}
+        return {key: python for key, python in given.items() if python is not None}
+
+
+def python_argument(engine_key: str) -> str:
+    """Return the name of the argument of `Smoke` that gives this engine's Python."""
+    if engine_key == registry.DEFAULT_KEY:
+        return "python"
+    return f"{engine_key}_python"
+
 
 def as_smoke(value: Smoke | str | None) -> Smoke | None:
-    return value if value is None or isinstance(value, Smoke) else Smoke(value)
+    if value is None or isinstance(value, Smoke):
+        return value
+    return Smoke(value)
+
+
+def check_url(url: str) -> None:
+    if not is_url(url):
+        raise UsageError(f"A server's URL must look like http://127.0.0.1:8000. Its key goes in {_key_variable()}.")
+
+
+def _key_variable() -> str:
+    return registry.registration(registry.DEFAULT_KEY).key_variable
 
 
 def check_timeout(timeout: float) -> None:
@@ -72,19 +109,21 @@ def find_python(python: str | os.PathLike[str] | None) -> str:
     """The interpreter's path, with links kept, since those are what make a virtual environment."""
     if python is None:
         return sys.executable
-    if isinstance(python, str | os.PathLike) and (found := shutil.which(os.path.expanduser(python))):  # noqa: PTH111
-        return os.path.abspath(found)  # noqa: PTH100
+    if isinstance(python, str | os.PathLike):
+        found = shutil.which(os.path.expanduser(python))  # noqa: PTH111
+        if found:
+            return os.path.abspath(found)  # noqa: PTH100
     raise UsageError(
         f"{python} is not a program. Pass the path of the Python with the engine, such as venv/bin/python."
     )
 
 
 def is_url(text: object) -> bool:
+    if not isinstance(text, str):
+        return False
     try:
-        parts = urlsplit(text) if isinstance(text, str) else None
-        return bool(
-            parts and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username
-        )
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and not parts.username
     except ValueError:
         return False
 
@@ -92,7 +131,8 @@ def is_url(text: object) -> bool:
 def _numbers(devices: Sequence[int] | str | int | None) -> tuple[int, ...] | None:
     if devices is None:
         return None
-    words = [str(each).strip() for each in (devices if isinstance(devices, list | tuple) else str(devices).split(","))]
+    given = devices if isinstance(devices, list | tuple) else str(devices).split(",")
+    words = [str(device).strip() for device in given]
     if not words or not all(word.isdecimal() for word in words):
         raise UsageError(f"devices is {devices!r}. It must be GPU numbers, such as 0,1.")
     return tuple(dict.fromkeys(map(int, words)))

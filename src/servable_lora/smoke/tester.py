@@ -1,38 +1,37 @@
 """Running a smoke test over many adapters, with one start of the engine for those that can share it."""
 
 import contextlib
-import functools
 import hashlib
-import math
 import shutil
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from servable_lora.artifacts.evidence import Probe, SmokeResult
-from servable_lora.artifacts.folder_names import guarding_paths, may_be_rotated
+from servable_lora.artifacts.copying import copy_files, copy_to_new_folder
+from servable_lora.artifacts.evidence import Reference, SmokeResult
+from servable_lora.artifacts.folder_names import may_be_rotated
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
-from servable_lora.engines.choice import Connection, TargetOptions, connect, newest
-from servable_lora.engines.protocol import Check, Engine
+from servable_lora.engines import registry
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import HttpError, NotRunError, NotVisibleError, UsageError
 from servable_lora.formats.scanning import Digest
-from servable_lora.rules.conventions import conventions, key_of
-from servable_lora.rules.judging import errors_of
+from servable_lora.rules import Check, EngineModel
 from servable_lora.smoke import loader_test, reference
 from servable_lora.smoke.children import find_installation
 from servable_lora.smoke.gpus import NoRoomError
 from servable_lora.smoke.local_server import LocalServer
-from servable_lora.smoke.prompt_test import with_prompt_result
-from servable_lora.smoke.server_test import ServerTest, ran_on
+from servable_lora.smoke.server_session import Clock, ServerSession
+from servable_lora.smoke.server_test import ServerTest
 from servable_lora.smoke.settings import Smoke
-from servable_lora.storage import atomic, temporary
-from servable_lora.storage.permissions import no_more_open_than
+from servable_lora.storage import temporary
 
 OUT_OF_TIME = NotRunError("Its time ran out.", "Run `servable-lora verify --smoke`, or set a longer timeout.")
+_FOR_A_FULL_MODEL = SmokeResult(
+    "not-run", "It is for adapters, and this is a full model.", "Serve the model to try it."
+)
 
 
 class SmokeTester:
@@ -41,71 +40,67 @@ class SmokeTester:
     def __init__(
         self, smoke: Smoke, *, trust_remote_code: bool = False, scratch: Path | None = None, fall_back: bool = False
     ) -> None:
-        self._smoke, self._trusts, self._fall_back, self._parent = smoke, trust_remote_code, fall_back, scratch
+        self.clock = Clock(smoke.timeout, OUT_OF_TIME)
         self.only_idle_gpus = False
-        self.deadline = self._step_deadline = math.inf
-        """For all tests together, by `time.monotonic`. Each step also has the timeout from `smoke`."""
-        self._remote: Connection | None = None
-        self._engines: set[str] = set()
-        self._local: LocalServer | None = None
+        self._smoke = smoke
+        self._trust_remote_code = trust_remote_code
+        self._fall_back = fall_back
+        self._scratch_parent = scratch
         self._scratch: Path | None = None
+        self._remote: ServerSession | None = None
+        self._local: LocalServer | None = None
+        self._engine_keys: set[str] = set()
 
     def version(self, key: str) -> str:
-        """Of that engine, or of the running server."""
-        self._begin_step()
+        """Return the version of that engine, or of the running server."""
+        self.clock.begin_step()
         if self._smoke.kind != "server":
             return find_installation(self._smoke.python_for(key), key).version
+        session = ServerSession(self._smoke.level, EngineChoices(), self.clock)
         try:
-            earlier, self._remote = self._remote, connect(self._smoke.level, TargetOptions(), self._seconds_left)
+            session.identify()
         except HttpError as error:
             raise NotRunError(f"The server answered {error.status} for its version.", "Check its URL.") from None
-        self._remote.server.left_loaded = earlier is not None and earlier.server.left_loaded
-        return self._remote.version
+        session.client.left_loaded = self.holds_files
+        self._remote = session
+        return session.version
 
-    def with_its_version(self, options: TargetOptions) -> TargetOptions:
+    def with_its_version(self, choices: EngineChoices) -> EngineChoices:
         """A running server's engine is added to those asked for. If a version cannot be had, `test` says why."""
         if self._smoke.kind == "server":
-            with contextlib.suppress(NotRunError, HttpError):
-                self._begin_step()
-                return options.with_engine(connect(self._smoke.level, options, self._seconds_left).options)
-            return options
-        if self._smoke.sglang_python:
-            options = options.with_engine(options.of_engine("sglang"))
-            options = options.with_engine(options.of_engine("vllm")) if self._smoke.python else options
-        for key in [each.key for each in options.each]:
+            session = ServerSession(self._smoke.level, choices, self.clock)
+            with contextlib.suppress(NotRunError), session.step():
+                session.identify()
+                return choices.with_choice(session.choice)
+            return choices
+
+        for key in self._smoke.named_engines:
+            choices = choices.including(key)
+        for key in [choice.key for choice in choices.each]:
             with contextlib.suppress(NotRunError, UsageError):
-                options = options.with_installation(find_installation(self._smoke.python_for(key), key))
-        return options
+                choices = choices.with_installation(key, find_installation(self._smoke.python_for(key), key))
+        return choices
 
     @property
     def holds_files(self) -> bool:
         """Whether a server that goes on running may still read what it was given."""
-        return self._remote is not None and self._remote.server.left_loaded
+        return self._remote is not None and self._remote.client.left_loaded
 
-    def test(self, checks: Sequence[Check]) -> list[Check]:
-        """The same adapters, with results on those that are safe to try."""
-        views = [check.on_each() for check in checks]
-        self._engines = {key_of(view.target) for each in views for view in each}
-        first = self._test([each[0] for each in views])
-        # Of two engines, only vLLM has a loader that can be tried alone.
-        second = iter(self._test([each[1] for each in views if each[1:]] * (self._smoke.kind != "loader")))
-        return [
-            check.with_smokes(one, next(second, None) if check.second else None)
-            for check, one in zip(checks, first, strict=True)
-        ]
+    def test(self, adapters: Sequence[Sequence[Check]]) -> list[list[Check]]:
+        """Return the same adapters, each on its engines, with results for those that are safe to try."""
+        self._engine_keys = {check.engine.key for checks in adapters for check in checks}
+        wanted = [check for checks in adapters for check in self._engines_to_try(checks)]
+        results: dict[Check, SmokeResult | None] = {}
+        groups: dict[object, list[Check]] = defaultdict(list)
+        for check in wanted:
+            if check.facts.is_merged:
+                results[check] = _FOR_A_FULL_MODEL
+            elif check.base and self._is_safe(check) and check.task.kind != "other":
+                groups[_server_for(check)].append(check)
 
-    def _test(self, checks: Sequence[Check]) -> list[SmokeResult | None]:
-        groups: dict[object, list[int]] = defaultdict(list)
-        for number, check in enumerate(checks):
-            if check.base and self._is_safe(check) and check.task.kind != "other":
-                server = check.layers.has_other_expert_layout, check.config_overrides, _prompt_files(check), check.task
-                groups[check.target.name, check.base.id, check.base.revision, repr(server)].append(number)
-        merged = SmokeResult("not-run", "It is for adapters, and this is a full model.", "Serve the model to try it.")
-        tested = [merged if check.is_merged else check.smoke for check in checks]
-        for numbers in groups.values():
-            for number, result in zip(numbers, self._test_group([checks[n] for n in numbers]), strict=True):
-                tested[number] = result
-        return tested
+        for group in sorted(groups.values(), key=lambda group: group[0].engine.key != registry.DEFAULT_KEY):
+            results.update(zip(group, self._test_group(group), strict=True))
+        return [[check.with_smoke(results.get(check, check.evidence.smoke)) for check in checks] for checks in adapters]
 
     def close(self) -> None:
         self._stop_server()
@@ -113,142 +108,169 @@ class SmokeTester:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = None
 
-    def _begin_step(self, timeouts: int = 1) -> float:
-        self._step_deadline = time.monotonic() + timeouts * self._smoke.timeout
-        return self._seconds_left()
-
-    def _seconds_left(self) -> float:
-        if (seconds := min(self.deadline, self._step_deadline) - time.monotonic()) <= 0:
-            raise NotRunError(OUT_OF_TIME.detail, OUT_OF_TIME.remedy)
-        return seconds
-
-    def _stop_server(self) -> None:
-        local, self._local = self._local, None
-        if local:
-            local.child.stop()
+    def _engines_to_try(self, checks: Sequence[Check]) -> Sequence[Check]:
+        """The loader test leaves out an engine that has none, unless then nothing would be tried."""
+        if self._smoke.kind != "loader":
+            return checks
+        return [check for check in checks if registry.launcher_for(check.engine).has_loader_test] or checks
 
     def _is_safe(self, check: Check) -> bool:
         """A broken adapter can harm a running server. The loader needs only files that are safe to open."""
         if check.adapter.errors or not check.adapter.config or not check.adapter.pairs:
             return False
-        return self._smoke.kind == "loader" or not errors_of(check)
+        return self._smoke.kind == "loader" or not check.judgement.errors
 
     def _test_group(self, checks: list[Check]) -> Sequence[SmokeResult | None]:
-        level, version, key = self._smoke.kind, None, key_of(checks[0].target)
-        engine = checks[0].target.for_smoke_test(checks, trust_remote_code=self._trusts)
-        load = functools.partial(loader_test.run, engine, self._smoke.python_for(key), checks)
+        engine = self._with_smoke_flags(checks)
+        level = self._smoke.kind
+        version = None
         try:
-            version = self.version(key)
-            if self._remote and self._remote.options.key != key:
-                return self._on_other_engine(checks)
+            version = self.version(engine.key)
+            if self._remote and self._remote.engine.key != engine.key:
+                return self._on_other_engine(self._remote, checks)
             try:
-                results = load(self._begin_step()) if level == "loader" else self._serve(engine, checks)
+                if level == "loader":
+                    results = self._load(engine, checks)
+                else:
+                    results = self._serve(engine, checks)
             except NoRoomError as error:
                 if not self._fall_back:
                     raise
-                level, results = "loader", [_loader_only(each, error) for each in load(self._begin_step())]
+                results = [_loader_only(result, error) for result in self._load(engine, checks)]
+                level = "loader"
         except NotRunError as error:
-            results = [SmokeResult("not-run", error.detail, error.remedy)] * len(checks)
-        return [ran_on(engine, version, level, result) for result in results]
+            results = [SmokeResult("not-run", error.detail, error.remedy) for _ in checks]
+        return [result.ran_on(engine.key, version, level) for result in results]
 
-    def _on_other_engine(self, checks: list[Check]) -> list[SmokeResult | None]:
+    def _with_smoke_flags(self, checks: list[Check]) -> EngineModel:
+        engine = checks[0].engine
+        flags = registry.launcher_for(engine).smoke_flags(checks)
+        if self._trust_remote_code:
+            flags.append("--trust-remote-code")
+        return engine.with_args(flags)
+
+    def _on_other_engine(self, remote: ServerSession, checks: list[Check]) -> list[None]:
         """The server is tested by the adapter's other row. It has one unless the server came up only later."""
-        assert self._remote is not None
-        if self._remote.options.key in self._engines:
-            return [None] * len(checks)
-        name = newest(self._remote.options.key).name
-        raise NotRunError(f"The server is {name}, which the adapter was not checked for.", "Verify it again.")
+        if remote.engine.key in self._engine_keys:
+            return [None for _ in checks]
+        detail = f"The server is {remote.engine.name}, which the adapter was not checked for."
+        raise NotRunError(detail, "Verify it again.")
 
-    def _serve(self, engine: Engine, checks: list[Check]) -> list[SmokeResult]:
-        test = self._server_test(engine, checks[0])
-        probes = [c.probe if c.probe and c.probe.task == c.task.kind else None for c in checks]
-        lacking = [check for check, probe in zip(checks, probes, strict=True) if probe is None]
+    def _load(self, engine: EngineModel, checks: list[Check]) -> list[SmokeResult]:
+        return loader_test.run(engine, self._smoke.python_for(engine.key), checks, self.clock.begin_step())
+
+    def _serve(self, engine: EngineModel, checks: list[Check]) -> list[SmokeResult]:
+        scratch = self._make_scratch()
         try:
-            ids = test.probe_ids() if lacking else []
+            if self._remote:
+                session = self._remote
+                test = ServerTest(session.client, scratch)
+            else:
+                local = self._running_server(_with_prompt_flags(engine, checks[0], scratch), checks[0])
+                session = local.session
+                self.clock.begin_step()
+                test = ServerTest(session.client, scratch, local.in_float32)
+        except HttpError as error:
+            raise NotRunError(f"The server does not list its models ({error}).", "Check its URL.") from None
+        references = self._references(test, checks)
+        return [self._try(session, test, check, references[check]) for check in checks]
+
+    def _references(self, test: ServerTest, checks: list[Check]) -> dict[Check, Reference]:
+        """Take each adapter's recorded probe, and compute one for those that have none."""
+        references = {check: reference.recorded(check) for check in checks}
+        lacking = [check for check in checks if references[check].probe is None]
+        if not lacking:
+            return references
+        try:
+            token_ids = test.probe_ids()
         except HttpError as error:
             raise NotRunError(f"The server does not tokenize ({error}).", "Allow requests to /tokenize.") from None
-        computed = iter(
-            reference.compute(lacking, ids, self._begin_step(len(lacking)), self._trusts) if lacking else ()
-        )
-        return [self._try(test, c, probe or next(computed)) for c, probe in zip(checks, probes, strict=True)]
+        computed = reference.compute(lacking, token_ids, self.clock.begin_step(len(lacking)), self._trust_remote_code)
+        return references | dict(zip(lacking, computed, strict=True))
 
-    def _try(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
-        if self._remote and conventions(check.target).may_end_server(check):
-            detail = (
-                f"It is not known to fit this model in {check.target.name}, which ends at a request if it does not."
-            )
+    def _try(self, session: ServerSession, test: ServerTest, check: Check, trained: Reference) -> SmokeResult:
+        name = check.engine.name
+        if self._remote and check.engine.may_end_server(check.layers):
+            detail = f"It is not known to fit this model in {name}, which ends at a request if it does not."
             return SmokeResult("not-run", detail, "Try it in a server of its own, with --smoke engine.")
         try:
-            self._begin_step()
-            result = with_prompt_result(self._run(test, check, probe), check, test.chat_prompt)
+            self.clock.begin_step()
+            result = self._try_from_lasting_folder(session, test, check, trained)
         except NotRunError as error:
             result = SmokeResult("not-run", error.detail, error.remedy)
-        if self._local and result.outcome in ("rejected", "not-run") and not self._local.client.is_healthy():
-            failure = self._local.child.failure(check.target, f"{check.target.name} died during the test")
+        if self._local and result.outcome in ("rejected", "not-run") and not session.client.is_healthy():
+            failure = self._local.child.failure(check.engine, f"{name} died during the test")
             return SmokeResult("not-run", failure.detail, failure.remedy)
         return result
 
-    def _run(self, test: ServerTest, check: Check, probe: Probe | str) -> SmokeResult:
+    def _try_from_lasting_folder(
+        self, session: ServerSession, test: ServerTest, check: Check, trained: Reference
+    ) -> SmokeResult:
         """A server that is in use gets a copy of a checkpoint, if it can see that. Rotation could otherwise end it."""
-        if self._remote and self._scratch and may_be_rotated(check.folder, check.training):
-            copy, files = self._scratch / temporary.temporary_name(), check.adapter.files
+        if self._remote and may_be_rotated(check.folder, check.facts.training):
+            copy = self._make_scratch() / temporary.temporary_name()
             with contextlib.suppress(NotVisibleError, OSError):
-                with no_more_open_than(guarding_paths(check.folder, files), copy):
-                    for name in files:
-                        atomic.copy(check.folder / name, copy / name)
-                return test.run(check.updated(folder=copy), probe)
-        return test.run(check, probe)
+                copy_to_new_folder(check.folder, check.adapter.files, copy)
+                return session.try_adapter(test, check.in_folder(copy), trained)
+        return session.try_adapter(test, check, trained)
 
-    def _server_test(self, engine: Engine, check: Check) -> ServerTest:
+    def _make_scratch(self) -> Path:
         if self._scratch is None:
-            if self._parent:
-                self._parent.mkdir(parents=True, exist_ok=True)
-            self._scratch = Path(tempfile.mkdtemp(prefix=temporary.PREFIX, dir=self._parent))
+            if self._scratch_parent:
+                self._scratch_parent.mkdir(parents=True, exist_ok=True)
+            self._scratch = Path(tempfile.mkdtemp(prefix=temporary.PREFIX, dir=self._scratch_parent))
             self._scratch.chmod(0o755)
-        try:
-            if self._remote:
-                return ServerTest(self._remote.server, self._scratch)
-            local = self._running_server(_with_prompt_flags(engine, check, self._scratch), check)
-            self._begin_step()
-            return ServerTest(local.client, self._scratch, local.in_float32)
-        except HttpError as error:
-            raise NotRunError(f"The server does not list its models ({error}).", "Check its URL.") from None
+        return self._scratch
 
-    def _running_server(self, engine: Engine, check: Check) -> LocalServer:
-        base, local = check.base, self._local
-        assert base is not None
-        wanted = ((base.id, base.revision), engine.name, engine.args)
-        is_same = local and (local.base, local.engine.name, local.engine.args) == wanted
-        if local and is_same and local.client.is_healthy():
-            return local
+    def _running_server(self, engine: EngineModel, check: Check) -> LocalServer:
+        assert check.base is not None
+        if self._local and self._local.is_for(engine, check.base) and self._local.session.client.is_healthy():
+            return self._local
         self._stop_server()
-        installation = find_installation(self._smoke.python_for(key_of(engine)), key_of(engine))
+        installation = find_installation(self._smoke.python_for(engine.key), engine.key)
         self._local = LocalServer(
-            engine, installation, base, self._smoke, self._seconds_left, only_idle_gpus=self.only_idle_gpus
+            engine, installation, check.base, self._smoke, self.clock, only_idle_gpus=self.only_idle_gpus
         )
         try:
-            self._local.wait_until_ready(self._begin_step())
+            self._local.wait_until_ready(self.clock.begin_step())
         except BaseException:
             self._stop_server()
             raise
         return self._local
 
+    def _stop_server(self) -> None:
+        local = self._local
+        self._local = None
+        if local:
+            local.child.stop()
+
+
+def _server_for(check: Check) -> object:
+    """Return a value that is the same for the adapters that one server can serve."""
+    assert check.base is not None
+    settings = (check.layers.has_other_expert_layout, check.facts.config_overrides, _prompt_files(check), check.task)
+    return check.engine.key, check.base.id, check.base.revision, repr(settings)
+
 
 def _prompt_files(check: Check) -> dict[str, Digest]:
-    files = check.adapter.files if check.prompt and check.target.args is None else {}
+    if check.facts.prompt is None or check.engine.args is not None:
+        return {}
+    files = check.adapter.files
     return {name: files[name] for name in sorted(files) if name.startswith(f"{SERVING_FOLDER}/")}
 
 
-def _with_prompt_flags(engine: Engine, check: Check, scratch: Path) -> Engine:
-    """As in the serve command, but on copies, so that the checkpoints of a run share one server."""
-    if not (files := _prompt_files(check)):
+def _with_prompt_flags(engine: EngineModel, check: Check, scratch: Path) -> EngineModel:
+    """Add the flags that the serve command has, but on copies, so that the checkpoints of a run share one server."""
+    files = _prompt_files(check)
+    if not files:
         return engine
     folder = scratch / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
-    for name in files:
-        atomic.copy(check.folder / name, folder / name)
+    copy_files(check.folder, files, folder)
     paths = {need.flag: str(folder / need.path) for need in check.prompt_needs if need.path}
-    flags = (word for flag, path in paths.items() for word in conventions(engine).prompt_flag(flag, path))
-    return engine.with_args([*(engine.args or ()), *flags])
+    flags = list(engine.args or ())
+    for flag, path in paths.items():
+        flags += engine.command_line.prompt_flag(flag, path)
+    return engine.with_args(flags)
 
 
 def _loader_only(result: SmokeResult, error: NoRoomError) -> SmokeResult:

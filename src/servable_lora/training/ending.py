@@ -1,10 +1,6 @@
 """What the writing ranks do when training has ended: keep the probe, write a merged model, and finish uploads."""
 
-import itertools
-import json
-import os
 import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,77 +9,86 @@ from safetensors.torch import load_file
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE
 from servable_lora.artifacts.evidence import Probe
 from servable_lora.artifacts.prompt_record import INITIAL_FOLDER
-from servable_lora.artifacts.report import VERDICT_WORDS
+from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport
 from servable_lora.storage import temporary
+from servable_lora.storage.free_names import NumberedNames
+from servable_lora.storage.store import LocalStore
 from servable_lora.text import shell_command
 from servable_lora.training import live_model
 from servable_lora.training.log import logger
+from servable_lora.training.own_command import run_own_command
+from servable_lora.training.run_state import RunState
 from servable_lora.training.saving import manifests
 from servable_lora.training.saving.conversion import read_as_saved
 from servable_lora.training.smoke_scheduler import time_to_spare
-from servable_lora.training.training_run import TrainingRun
 
 MERGE_SECONDS = 2 * 3600
 
 
-def keep_probe(training: TrainingRun, probe: Probe | None) -> None:
+def keep_probe(training: RunState, probe: Probe | None) -> None:
     """For the saves that follow, and in the checkpoint that has the final weights, which can then be deployed."""
-    if (probes := training.probes) is None:
+    probes = training.probes
+    if probes is None:
         return
     probes.keep_final(probe, training.current_weights())
     if training.probes_checkpoints and not training.deployer:  # each has its own, so none needs to be read
         return
-    for old in training.recent:
-        weights = next(iter(old.parents), old.check.folder) / SAFETENSORS_FILE
-        if old.name == probes.adapter and weights.is_file() and probes.final(partial(load_file, weights)):
-            if not training.probes_checkpoints:
-                old = manifests.rewrite(old, training.record.with_probe(old.check, probe))
-                if training.exports:
-                    training.exports.update([old])
-            training.deploy(old, is_checkpoint=False)
+    for saved in training.recent:
+        trainers_folder = saved.parents[0] if saved.parents else saved.folder
+        weights = trainers_folder / SAFETENSORS_FILE
+        if not (saved.name == probes.adapter and weights.is_file() and probes.final(partial(load_file, weights))):
+            continue
+        if not training.probes_checkpoints:
+            saved = manifests.rewrite(saved, training.record.with_probe(saved.checks, probe))
+            if training.exports:
+                training.exports.update([saved])
+        training.deploy(saved, is_checkpoint=False)
 
 
-def finish_background(training: TrainingRun) -> None:
+def finish_background(training: RunState) -> None:
     is_waiting = training.deployer and training.deployer.wants_final and not training.history.halted
-    if is_waiting and training.info.args.process_index == 0:
+    if is_waiting and training.info.settings.rank == 0:
         logger.info("The final adapter will be deployed when it is saved, with trainer.save_model().")
     training.wait_for_background(in_default_group=True)
 
 
-def merge(training: TrainingRun) -> None:
-    """`fix --merge` runs in a process of its own, which can be stopped, and whose memory is not the trainer's."""
-    info, record = training.info, training.record
-    output, name = Path(info.args.output_dir).absolute(), live_model.active_adapters(info.model)[0]
-    names = itertools.chain(["merged"], (f"merged-{number}" for number in itertools.count(2)))
-    out = next(output / each for each in names if not os.path.lexists(output / each))
-    seconds = min(MERGE_SECONDS, time_to_spare(info.args, in_default_group=True))
-    if not (weights := training.current_weights()):
+def merge(training: RunState) -> None:
+    """Save the final adapter to a hidden folder, and run `fix --merge` on that."""
+    info = training.info
+    record = training.record
+    output = info.settings.output_dir.absolute()
+    name = live_model.active_adapters(info.model)[0]
+    out = output / NumberedNames("merged").free_name(LocalStore(output).exists)
+    seconds = min(MERGE_SECONDS, time_to_spare(info.settings, in_default_group=True))
+    weights = training.current_weights()
+    if not weights:
         raise RuntimeError("the final adapter was not gathered")
+
     logger.info("Merging the adapter into the base model.")
     with temporary.hidden_folder(output) as hidden:
         info.model.save_pretrained(str(hidden), state_dict=weights)
         folder = hidden / live_model.adapter_folders(info.model)[name]
-        manifests.write(name, read_as_saved(record, folder, name), (), record.libraries)
-        command = [sys.executable, "-m", "servable_lora", "fix", str(folder), "--merge", "--json", f"--out={out}"]
-        command += [f"--stack={path}" for path in record.earlier_paths]
-        command += [f"--initial-adapter={output / INITIAL_FOLDER / name}"] * (name in record.initial_adapters)
+        manifests.write(name, record.checks_of(read_as_saved(record, folder, name)), (), record.libraries)
+        arguments = ["fix", str(folder), "--merge", f"--out={out}"]
+        arguments += [f"--stack={path}" for path in record.earlier_paths]
+        if name in record.initial_adapters:
+            arguments.append(f"--initial-adapter={output / INITIAL_FOLDER / name}")
         try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
+            report = run_own_command(arguments, seconds)
         except subprocess.TimeoutExpired:
             temporary.remove_abandoned(output)
             logger.error(
                 "Merging took more than %.3g s. Run `servable-lora fix --merge` on the saved adapter.", seconds
             )
             return
-    if not done.stdout:
-        raise RuntimeError(done.stderr.decode(errors="replace").strip()[-500:] or f"status {done.returncode}")
-    report = json.loads(done.stdout)["adapters"][0]
-    findings = "".join(f"\n  {f['rule']}: {f['message']} {f['remedy']}" for f in report["findings"])
-    if report["serve"]:
-        logger.info(
-            "The merged model is in %s. Serve it with: %s%s", out, shell_command(report["serve"]["argv"]), findings
-        )
+    _log_merge(report.adapters[0], out)
+
+
+def _log_merge(report: AdapterReport, out: Path) -> None:
+    findings = "".join(f"\n  {finding.rule}: {finding.message} {finding.remedy}" for finding in report.findings)
+    if report.serve:
+        logger.info("The merged model is in %s. Serve it with: %s%s", out, shell_command(report.serve.argv), findings)
     elif out.exists():
-        logger.warning("The merged model in %s is %s.%s", out, VERDICT_WORDS[report["verdict"]], findings)
+        logger.warning("The merged model in %s is %s.%s", out, VERDICT_WORDS[report.verdict], findings)
     else:
         logger.error("No merged model was written.%s", findings)

@@ -4,7 +4,6 @@ Without it, the checkpoints of such a run (PiSSA, OLoRA, CorDA) cannot be conver
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from peft.tuners.lora import LoraLayer
@@ -16,10 +15,11 @@ from servable_lora.artifacts.prompt_record import INITIAL_FOLDER
 from servable_lora.repair import arrays, inits, names
 from servable_lora.repair.arrays import Array, LazyArray
 from servable_lora.repair.base_weights import BaseWeights
+from servable_lora.rules import Check
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
+from servable_lora.training.run_state import RunState
 from servable_lora.training.sharding.ranks import together
-from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import LoraModel, StateDict
 
 
@@ -43,11 +43,11 @@ class _Wanted:
         return names.adapter_name(name) == self._adapter or names.saved_name(name) == self.weight
 
 
-def keep(training: TrainingRun) -> None:
+def keep(training: RunState) -> None:
     """Keep each active adapter that changes the base weights. Every rank must call this before the first step."""
     model = training.info.model
     adapters = {}
-    with together(training.info.args.device):
+    with together(training.info.settings.device):
         if not training.info.is_model_parallel:
             for name in live_model.active_adapters(model):
                 if changes_base(model.peft_config[name].init_lora_weights):
@@ -55,12 +55,12 @@ def keep(training: TrainingRun) -> None:
 
     for adapter, wanted in adapters.items():
         state = training.gather(wanted)
-        if training.info.writes:
+        if training.info.settings.writes:
             with log_failure("keep the initial adapter"):
                 _choose(training, adapter, wanted, state)
 
 
-def _choose(training: TrainingRun, adapter: str, wanted: _Wanted, state: StateDict) -> None:
+def _choose(training: RunState, adapter: str, wanted: _Wanted, state: StateDict) -> None:
     """Record the initial adapter: the live one at step 0, or the one that was kept on disk if the run is resumed.
 
     The live adapter may be a trained one, and a kept one may be from another run. So it is accepted only if adding it
@@ -68,10 +68,11 @@ def _choose(training: TrainingRun, adapter: str, wanted: _Wanted, state: StateDi
     """
     info = training.info
     record = training.record
-    folder = Path(info.args.output_dir) / INITIAL_FOLDER / adapter
+    folder = info.settings.output_dir / INITIAL_FOLDER / adapter
 
     weights = {names.saved_name(name): tensor.detach().float().cpu().numpy().copy() for name, tensor in state.items()}
-    original = BaseWeights(record.planned(adapter)).find(wanted.weight)
+    planned = Check(record.planned(folder, adapter), record.engines[0])
+    original = BaseWeights(planned).find(wanted.weight)
     residual = weights.pop(wanted.weight)
     has_full_precision = all(tensor.element_size() >= 4 for tensor in state.values())
     tolerance = 1e-4 if has_full_precision else 1e-2
@@ -92,7 +93,7 @@ def _choose(training: TrainingRun, adapter: str, wanted: _Wanted, state: StateDi
         error_along_a = np.linalg.norm(error @ np.linalg.qr(a.T)[0])
         return bool(error_along_b + error_along_a <= tolerance * np.linalg.norm(moved))
 
-    if info.state.global_step:
+    if info.progress.global_step:
         kept = {}
         if (folder / SAFETENSORS_FILE).is_file():
             kept = inits.read_initial(folder)
@@ -103,5 +104,5 @@ def _choose(training: TrainingRun, adapter: str, wanted: _Wanted, state: StateDi
         return
 
     record.initial_adapters[adapter] = {key: LazyArray.of(array) for key, array in weights.items()}
-    if not info.state.global_step:
+    if not info.progress.global_step:
         arrays.save(folder / SAFETENSORS_FILE, record.initial_adapters[adapter])

@@ -16,10 +16,10 @@ from servable_lora.artifacts import fingerprint, keys, model_config
 from servable_lora.artifacts.base_lookup import read_starts
 from servable_lora.artifacts.fingerprint import VALUES, Fingerprint, WeightComparison
 from servable_lora.artifacts.lora_config import changes_base
-from servable_lora.engines.protocol import Check
 from servable_lora.formats.small_files import read_object
 from servable_lora.formats.stored import StoredTensor, Values, read_start
 from servable_lora.repair.base_weights import BaseWeights
+from servable_lora.rules import Check
 from servable_lora.training.live_model import is_adapter_part
 from servable_lora.training.upstream import LoraModel
 

@@ -49,7 +49,7 @@ class ProbeRecorder:
             changes_base(config.init_lora_weights) or getattr(config, "trainable_token_indices", None)
         )
 
-        is_needed = shards is not None or info.writes
+        is_needed = shards is not None or info.settings.writes
         can_show_base = task == "generate" or not self._changes_base  # the untrained model has another head
         self._takes_part = is_needed and can_show_base and not info.is_model_parallel
 
@@ -58,7 +58,7 @@ class ProbeRecorder:
 
         With trained tokens, or base weights moved into the adapter, only the untrained model gives that output.
         """
-        if self._changes_base and self._info.state.global_step == 0:
+        if self._changes_base and self._info.progress.global_step == 0:
             self._original = self._run()
 
     def record(self) -> Probe | None:
@@ -88,18 +88,15 @@ class ProbeRecorder:
         if self.adapter is None or not self._takes_part:
             return None
 
-        args = self._info.args
+        settings = self._info.settings
         with log_failure("record the trained model's log-probabilities"):
             with self._on_every_rank(), self._undisturbed():
                 ids = self._token_ids()
-                fields = probe.record(self._model, self.adapter, ids, args.device, self._task, lengths=beginnings(ids))
+                fields = probe.record(
+                    self._model, self.adapter, ids, settings.device, self._task, lengths=beginnings(ids)
+                )
 
-            if args.bf16:
-                dtype = "bfloat16"
-            elif args.fp16:
-                dtype = "float16"
-            else:
-                dtype = fields["dtype"]
+            dtype = settings.mixed_precision or fields["dtype"]
             recorded = msgspec.convert({**fields, "dtype": dtype}, Probe)
             if recorded.is_finite:
                 return recorded
@@ -108,7 +105,7 @@ class ProbeRecorder:
     def _on_every_rank(self) -> contextlib.AbstractContextManager[None]:
         if self._shards is None:
             return contextlib.nullcontext()
-        return forward_together(self._shards.forward_units, self._info.args.device)
+        return forward_together(self._shards.forward_units, self._info.settings.device)
 
     def _token_ids(self) -> list[int]:
         vocab_size = live_model.vocab_size(self._info.model) or 256
@@ -121,7 +118,7 @@ class ProbeRecorder:
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
         modes = {module: module.training for module in self._model.modules()}
-        device = self._info.args.device
+        device = self._info.settings.device
         try:
             with own_random_state(device), _without_compiling():
                 for module in modes:  # `eval()` would also make transformers exchange the layers' kernels

@@ -1,29 +1,30 @@
-"""Saving from a training loop that is not transformers' `Trainer`, with the callback's own code."""
+"""Saving from a training loop that is not transformers' `Trainer`."""
 
-import functools
-import inspect
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 
 from servable_lora.artifacts.report import Report
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import UsageError
 from servable_lora.smoke.settings import Smoke
 from servable_lora.storage.object_storage import is_url
 from servable_lora.storage.paths import StrPath, expanded
 from servable_lora.training import live_model
-from servable_lora.training.callback import ServableLoRA
-from servable_lora.training.loop_info import LoopArguments, LoopState, sharding_of
-from servable_lora.training.patching import without_wrapping
-from servable_lora.training.run_info import RunInfo
-from servable_lora.training.saving.session import SaveSession
-from servable_lora.training.sharding.ranks import RankError, from_every_rank, together
+from servable_lora.training.arguments import Options
+from servable_lora.training.run import Run
+from servable_lora.training.run_info import RunInfo, RunSettings
+from servable_lora.training.sharding.gather import Gather
 from servable_lora.training.trained_prompt import Renderer
-from servable_lora.training.training_run import TrainingRun
+from servable_lora.training.upstream import LoraModel
+
+_16_BITS: dict[torch.dtype | None, str] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
 def save(
@@ -69,13 +70,11 @@ def save(
         raise UsageError("The model has no LoRA adapter. Pass the one from get_peft_model(), or a wrapper around it.")
     if type(step) is not int or step < 0:
         raise UsageError(f"step is {step!r}. It must be a whole number.")
-    if (renderer := Renderer.of_tokenizer(tokenizer)) is None and tokenizer is not None:
+    renderer = Renderer.of_tokenizer(tokenizer)
+    if renderer is None and tokenizer is not None:
         raise UsageError("tokenizer must be a tokenizer or a processor of transformers.")
-    loop = Loop(
-        vllm=vllm,
-        vllm_args=vllm_args,
-        sglang=sglang,
-        sglang_args=sglang_args,
+    options = Options.of(
+        engines=EngineChoices.of(vllm=vllm, vllm_args=vllm_args, sglang=sglang, sglang_args=sglang_args),
         smoke=smoke,
         export_dir=export_dir,
         chats=chats,
@@ -83,86 +82,114 @@ def save(
         probe=probe,
         preflight="off",
     )
+
+    run = Run(options)
     folder = expanded(out)
-    loop.begin(model, str(folder), renderer, step or 1)  # at step 0, the weights would count as initial
-    loop.state.global_step = step
+    progress = LoopProgress(step or 1)  # at step 0, the weights would count as initial
+    begin(run, model, folder, renderer, progress)
+    progress.global_step = step
     try:
-        loop.end()
-        return loop.save(folder, tokenizer=tokenizer)
+        run.end()
+        return run.save(folder, tokenizer=tokenizer)
     finally:
-        loop.release()
+        run.release()
 
 
-class Loop(ServableLoRA):
-    """The callback, for a loop that calls `begin`, `save` and `end` on every rank."""
+@dataclass
+class LoopProgress:
+    global_step: int
+    best_metric: float | None = None
+    best_global_step: int | None = None
 
-    def begin(self, model: torch.nn.Module, output_dir: str, renderer: Renderer | None, step: int) -> None:
-        self.args, self.state = LoopArguments.of(model, output_dir), LoopState(step)
-        self._model, self._renderer = model, renderer
-        self.on_train_begin(self.args, self.state, None)
 
-    @property
-    def is_attached(self) -> bool:
-        return self._training is not None
-
-    def _attach(self) -> None:
-        self._lacks_lora = (inner := live_model.lora_model(self._model)) is None
-        if inner is None:
-            return
-        sharding, shards, is_split = sharding_of(self._model, inner, self.args)
+def begin(
+    run: Run, outermost: torch.nn.Module, output_dir: Path, renderer: Renderer | None, progress: LoopProgress
+) -> None:
+    """Attach the run to a model and begin it, with what the model itself shows of its ranks and its sharding."""
+    settings = _settings_of(outermost, output_dir)
+    model = live_model.lora_model(outermost)
+    run.lacks_lora = model is None
+    if model is not None:
+        sharding = _sharding_of(outermost, model, settings)
+        is_wrapped = sharding.shards is not None or hasattr(outermost, "module")
         info = RunInfo(
-            args=self.args,
-            state=self.state,
-            model=inner,
-            outer_model=inner if shards or hasattr(self._model, "module") else self._model,  # type: ignore[arg-type]
-            saves_only_adapters=True,
-            renderer=self._renderer,
-            sharding=sharding,
-            is_model_parallel=is_split,
-            loading=self._framework.loading,
-            merged_adapters=(),
-            has_value_head=False,
-            has_trainer=False,
+            settings=settings,
+            progress=progress,
+            model=model,
+            outer_model=cast(torch.nn.Module, model) if is_wrapped else outermost,
+            renderer=renderer,
+            sharding=sharding.name,
+            is_model_parallel=sharding.splits_computation,
+            loading=run.framework.loading,
         )
-        self._training = TrainingRun(info, self._options_for(self.args), shards, self._model)
-        self._training.sample_base(None)
+        run.attach(info, sharding.shards, outermost)
+    run.begin(settings)
 
-    def save(
-        self, folder: Path, *, tokenizer: Any = None, is_checkpoint: bool = False, is_final: bool = False
-    ) -> Report:
-        training = self._training
-        assert training is not None
-        session, rows = SaveSession(training, folder, is_checkpoint), None
-        stock = without_wrapping(training.info.model, "save_pretrained")
-        try:
-            session.save(functools.partial(self._write, session, stock, tokenizer))
-        except RankError as error:
-            raise OSError(f"The adapter could not be saved to {folder}: {error}") from None
-        session.verify()
-        if is_final and session.saved:
-            training.history.add_final(session.saved[0])
-        if self.args.should_save:
-            rows = tuple(row for each in session.saved for row in each.rows)
-        return Report(from_every_rank(rows)[0] or ())
 
-    def _write(self, session: SaveSession, stock: Any, tokenizer: Any) -> None:
-        training = session.training
-        training.gather()
-        with together(self.args.device):
-            if self.args.should_save:
-                session.write_adapters(stock, inspect.signature(stock).bind(str(session.folder)))
-                if not session.written:
-                    raise OSError("no weights were written")
-                if tokenizer is not None:
-                    tokenizer.save_pretrained(str(session.folder))
+def _settings_of(model: torch.nn.Module, output_dir: Path) -> RunSettings:
+    device = next(model.parameters()).device
+    world_size = 1
+    rank = 0
+    if dist.is_available() and dist.is_initialized():
+        world_size = dist.get_world_size()
+        rank = dist.get_rank()
+        if device.type == "cpu" and dist.get_backend() == "nccl":  # the weights are offloaded
+            device = torch.device("cuda", torch.cuda.current_device())
+    try:
+        dtype = _mixed_precision(model, device)
+    except AttributeError:  # it reads private attributes
+        dtype = None
+    return RunSettings(output_dir, device, world_size, rank, writes=rank == 0, mixed_precision=_16_BITS.get(dtype))
 
-    def must_stop(self) -> bool:
-        """After a checkpoint. It raises instead where `on_failure` says so."""
-        self.on_save(self.args, self.state, control := SimpleNamespace(should_training_stop=False))
-        return bool(control.should_training_stop)
 
-    def end(self) -> None:
-        self.on_train_end(self.args, self.state, None)
+def _mixed_precision(model: torch.nn.Module, device: torch.device) -> torch.dtype | None:
+    """Return the type in which a forward pass computes, where that is not the weights' own."""
+    modules: list[Any] = list(model.modules())
+    if any("_original_forward" in vars(module) for module in modules):  # Accelerate has wrapped it in autocast
+        mode = sys.modules["accelerate.state"].AcceleratorState._shared_state.get("_mixed_precision")
+        return torch.float16 if mode == "fp16" else torch.bfloat16
+    if torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
 
-    def release(self) -> None:
-        self.on_step_begin(self.args, self.state, None)
+    policies = [module._get_fsdp_state()._mp_policy for module in modules if hasattr(type(module), "_get_fsdp_state")]
+    policies += [vars(module).get("mixed_precision") for module in modules]  # FSDP1's
+    for policy in policies:
+        dtype: torch.dtype | None = getattr(policy, "param_dtype", None)
+        if dtype:
+            return dtype
+    return None
+
+
+class _Sharding(NamedTuple):
+    name: str
+    """As in a manifest."""
+    shards: Gather | None = None
+    splits_computation: bool = False
+
+
+def _sharding_of(outermost: Any, model: LoraModel, settings: RunSettings) -> _Sharding:
+    parameters = [parameter for _, parameter in model.named_parameters()]
+    is_deepspeed = hasattr(outermost, "zero_optimization_stage")
+    if is_deepspeed and outermost.autotp_size() > 1:
+        raise UsageError("Only DeepSpeed itself can gather a model under its tensor parallelism. Use its own save.")
+    if any(hasattr(parameter, "ds_id") for parameter in parameters):
+        from servable_lora.training.sharding.zero3 import Zero3
+
+        return _Sharding("zero3", Zero3(model, settings.device, outermost if is_deepspeed else None))
+
+    meshes = [parameter.device_mesh for parameter in parameters if hasattr(parameter, "device_mesh")]
+    if settings.world_size > 1 or meshes:
+        from servable_lora.training.sharding import fsdp
+
+        shards = fsdp.gather_for(outermost, model, settings.device)
+        if isinstance(shards, fsdp.Fsdp1):
+            if not shards.holds(model):
+                raise UsageError("The model is sharded by FSDP. Pass the outermost FullyShardedDataParallel module.")
+            return _Sharding("fsdp1", shards)
+        if shards:
+            is_split = any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes) or not shards.forward_units()
+            return _Sharding("fsdp2", shards, is_split)
+
+    if is_deepspeed:
+        return _Sharding(f"zero{outermost.zero_optimization_stage()}")
+    return _Sharding("ddp" if settings.world_size > 1 else "none")

@@ -2,29 +2,33 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from servable_lora.artifacts import keys
+from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.findings import Conversion, Finding
 from servable_lora.artifacts.lora_config import changes_base
-from servable_lora.engines.protocol import Check
 from servable_lora.errors import RefusalError
 from servable_lora.repair import names, stack
-from servable_lora.rules.judging import RuleResult, judge
+from servable_lora.rules import Check
+from servable_lora.rules.check import RuleResult
 from servable_lora.rules.tensor_rules import rank_mismatch
 from servable_lora.storage import atomic
 from servable_lora.training.log import format_findings
 from servable_lora.training.run_info import Framework
 from servable_lora.training.run_record import RunRecord
-from servable_lora.workflows.base_values import with_base_values
 
 _ALWAYS_SUCCEED = (
-    *(Conversion.PLAIN_LORA, Conversion.FOLD_SCALES, Conversion.VALUE_HEAD),
-    *(Conversion.EXPERT_LAYOUT, Conversion.FILL_EXPERTS, Conversion.FILL_PROJECTIONS, Conversion.LIST_TARGETS),
+    Conversion.PLAIN_LORA,
+    Conversion.FOLD_SCALES,
+    Conversion.VALUE_HEAD,
+    Conversion.EXPERT_LAYOUT,
+    Conversion.FILL_EXPERTS,
+    Conversion.FILL_PROJECTIONS,
+    Conversion.LIST_TARGETS,
 )
 
 
@@ -39,74 +43,104 @@ def without_lora(framework: Framework) -> PreflightResult:
 
 
 def check_setup(record: RunRecord, framework: Framework, *, merges: bool) -> PreflightResult | None:
-    """What stands between this set-up and a servable adapter, or with `merges` a merged model, if anything does."""
-    with tempfile.TemporaryDirectory() as folder:
-        for file, content in record.prompt_files.items():
-            atomic.write(Path(folder, file), content)
-        planned = (record.planned(name) for name in record.inits if name not in record.frozen_adapters)
-        checks = [_after_stacking(with_base_values(each.updated(folder=Path(folder))), record) for each in planned]
+    """Return what stands between this set-up and a servable adapter, or with `merges` a merged model."""
+    checks = _planned_checks(record)
     if not all(check.tensors for check in checks):
         return without_lora(framework)
     merges = merges and record.base is not None and not record.base.quantization
-    checks = [each for check in checks for each in check.on_each()]
-    results = (result for check in checks for result in _after_conversion(check))
-    findings = list(dict.fromkeys(each.finding() for each in results if not (merges and each.problem.remedy.fix.merge)))
+
+    findings = []
+    for check in checks:
+        for result in _after_conversion(check):
+            if not _is_solved_by_merge(result, merges) and result.finding() not in findings:
+                findings.append(result.finding())
     if not findings:
         return None
-    engines = " and ".join(dict.fromkeys(str(check.target) for check in checks))
-    if hopeless := next((check for check in checks if _never_servable(check, merges)), None):
-        headline = f"{hopeless.target.name} cannot serve the adapter that this set-up trains."
-        findings = [finding for finding in findings if finding.severity == "error"]
-    elif any(finding.severity == "error" for finding in findings):
+
+    engines = " and ".join(dict.fromkeys(str(check.engine) for check in checks))
+    errors = [finding for finding in findings if finding.severity == "error"]
+    hopeless = next((check for check in checks if _never_servable(check, merges)), None)
+    if hopeless:
+        headline = f"{hopeless.engine.name} cannot serve the adapter that this set-up trains."
+        findings = errors
+    elif errors:
         headline = f"As they will be saved, this run's checkpoints will not be servable on {engines}."
     else:
         headline = f"About serving this run's checkpoints on {engines}:"
-    settings = "".join(
-        f"\n  In your config, {field} is set by {name}."
-        for field, name in framework.setting_names.items()
-        if any(getattr(check.config, field) for check in checks)
-    )
-    return PreflightResult(headline + format_findings(findings) + settings, hopeless is not None, tuple(findings))
+
+    message = headline + format_findings(findings)
+    for field, name in framework.setting_names.items():
+        if any(getattr(check.config, field) for check in checks):
+            message += f"\n  In your config, {field} is set by {name}."
+    return PreflightResult(message, hopeless is not None, tuple(findings))
 
 
-def _after_stacking(check: Check, record: RunRecord) -> Check:
+def _planned_checks(record: RunRecord) -> list[Check]:
+    """Return a check for each trained adapter on each engine."""
+    checks = []
+    with tempfile.TemporaryDirectory() as folder:
+        for file, content in record.prompt_files.items():
+            atomic.write(Path(folder, file), content)
+        for name in record.inits:
+            if name not in record.frozen_adapters:
+                planned = record.checks_of(record.planned(Path(folder), name))
+                checks += _after_stacking(planned, record)
+    return checks
+
+
+def _after_stacking(checks: list[Check], record: RunRecord) -> list[Check]:
     if not record.earlier:
-        return check
+        return checks
     try:
-        check = stack.confirm(check, record.earlier)
+        checks = stack.confirm(checks, record.earlier)
     except RefusalError as error:
-        return check.updated(refusal=error.with_traceback(None))
-    rank = check.config.max_rank + sum(each.check.config.max_rank for each in record.earlier)
-    return check.updated(
-        adapter=dataclasses.replace(check.adapter, config=msgspec.structs.replace(check.config, r=rank))
-    )
+        return [check.with_refusal(error.with_traceback(None)) for check in checks]
+    config = checks[0].config
+    rank = config.max_rank + sum(earlier.check.config.max_rank for earlier in record.earlier)
+    adapter = dataclasses.replace(checks[0].facts.adapter, config=msgspec.structs.replace(config, r=rank))
+    return [_with_adapter(check, adapter) for check in checks]
 
 
-def _after_conversion(check: Check) -> Sequence[RuleResult]:
-    """The problems that will be left after the callback's conversions."""
-    if check.config.variants:
-        return [result for result in judge(check) if result.problem.remedy.fix.conversion != Conversion.TOKEN_LORA]
-    moved, tensors, config = names.moves(check), dict(check.tensors), check.config
-    for pair in (pair for pair in check.adapter.pairs if pair.module in moved):
-        tensors |= zip(keys.lora_keys(moved[pair.module], pair.embedding), map(tensors.pop, pair.keys), strict=True)
-    if changes_base(check.init):
+def _after_conversion(check: Check) -> list[RuleResult]:
+    """Return the problems that will be left after the callback's conversions."""
+    config = check.config
+    if config.variants:
+        results = check.judgement.results
+        return [result for result in results if result.problem.remedy.fix.conversion != Conversion.TOKEN_LORA]
+
+    moved = names.moves(check)
+    tensors = dict(check.tensors)
+    for pair in check.adapter.pairs:
+        if pair.module in moved:
+            for old, new in zip(pair.keys, keys.lora_keys(moved[pair.module], pair.embedding), strict=True):
+                tensors[new] = tensors.pop(old)
+    if changes_base(check.facts.init):
         ranks = {key: 2 * rank for key, rank in (config.rank_pattern or {}).items()}
         config = msgspec.structs.replace(config, r=2 * config.r, rank_pattern=ranks)
+
+    converted = _with_adapter(check, dataclasses.replace(check.adapter, config=config, tensors=tensors))
     return [
         result
-        for result in judge(check.updated(adapter=dataclasses.replace(check.adapter, config=config, tensors=tensors)))
+        for result in converted.judgement.results
         if result.problem.remedy.fix.conversion not in _ALWAYS_SUCCEED
         and result.rule is not rank_mismatch  # only the config has been given the final rank
     ]
 
 
+def _with_adapter(check: Check, adapter: Adapter) -> Check:
+    return check.with_facts(dataclasses.replace(check.facts, adapter=adapter))
+
+
+def _is_solved_by_merge(result: RuleResult, merges: bool) -> bool:
+    return merges and result.problem.remedy.fix.merge
+
+
 def _never_servable(check: Check, merges: bool) -> bool:
     """The engine on a training host may not be the one that serves, so only a version that was given is relied on."""
-    engines = [check.target] if check.target.source == "given" else check.target.recorded_versions()
-    return all(
-        any(
-            r.rule.stops_preflight and not (merges and r.problem.remedy.fix.merge)
-            for r in judge(check.updated(target=e))
-        )
-        for e in engines
-    )
+    engine = check.engine
+    versions = [engine.version] if engine.source == "given" else engine.releases.known
+    for version in versions:
+        results = check.with_engine(engine.in_version(version)).judgement.results
+        if not any(result.rule.stops_preflight and not _is_solved_by_merge(result, merges) for result in results):
+            return False
+    return True

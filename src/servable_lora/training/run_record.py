@@ -1,11 +1,12 @@
 """What goes into every manifest of a run. It is read once, and only on the ranks that write files."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import platform
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,21 @@ from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.evidence import Probe, Training
+from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
 from servable_lora.artifacts.prompt_record import Prompt
-from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, RefusalError, UsageError
 from servable_lora.repair import stack
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.editable import EditableAdapter
-from servable_lora.rules import CheckInput
-from servable_lora.rules.inputs import Second
+from servable_lora.rules import Check
+from servable_lora.rules.check import Evidence
 from servable_lora.training import live_base, live_model, trained_prompt
 from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_info import RunInfo
+from servable_lora.workflows.measuring import measure
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_plan import read_earlier
 
@@ -53,8 +55,7 @@ class RunRecord:
     ) -> None:
         self._info = info
         self._chats = options.chats
-        self.engine, *other_engines = options.target.engines()
-        self._second = Second(other_engines[0]) if other_engines else None
+        self.engines = options.engines.engines()
 
         self.base: BaseModel | None = None
         self._base_error: ReadError | None = None
@@ -74,7 +75,6 @@ class RunRecord:
         self._alpha_keys = {
             name: list(getattr(config, "alpha_pattern", None) or ()) for name, config in info.model.peft_config.items()
         }
-        self._keeps_all_checkpoints = info.has_trainer and not info.args.save_total_limit
         self.base_sample = base_sample or BaseSample(info.model)
         self.libraries = _library_versions()
         self.initial_adapters: dict[str, dict[str, LazyArray]] = {}
@@ -111,7 +111,7 @@ class RunRecord:
         self._overrides: dict[str, Any] | None = None
         if base_folder:
             with log_failure("compare the base model's weights with its files"):
-                on_base = CheckInput(base_folder, Adapter(), self.engine, base=self.base)
+                on_base = Check(AdapterFacts(base_folder, Adapter(), base=self.base), self.engines[0])
                 self._fingerprint, self._base_weights = live_base.compare(starts, on_base)
             with log_failure("compare the base model's config with its file"):
                 self._overrides = live_base.config_overrides(info.model, base_folder)
@@ -125,11 +125,11 @@ class RunRecord:
                 self.earlier_paths = options.stack
             elif self._base_weights:
                 self.earlier_paths = info.merged_adapters
-            self._read_earlier(Reader(None, options.target).on_base(self.base))
+            self._read_earlier(Reader().on_base(self.base))
 
     def _read_earlier(self, reader: Reader) -> None:
         try:
-            earlier = read_earlier(reader, self.earlier_paths)
+            earlier = read_earlier(reader, self.earlier_paths, self.engines)
             for adapter in earlier:
                 adapter.tensors = {key: LazyArray.of(array.load()) for key, array in adapter.tensors.items()}
             self.earlier = earlier
@@ -138,13 +138,19 @@ class RunRecord:
         except (ReadError, UsageError, OSError) as error:
             self._refusal = RefusalError(f"An earlier adapter could not be read: {error}", "Check its path.")
 
-    def with_probe(self, check: Check, probe: Probe | None) -> Check:
-        if check.training and check.training.merged_adapters:
+    def with_probe(self, checks: Sequence[Check], probe: Probe | None) -> list[Check]:
+        facts = checks[0].facts
+        if facts.training and facts.training.merged_adapters:
             probe = stack.on_original_base(probe, self._fingerprint, self.earlier)
-        return check.updated(probe=probe)
+        facts = dataclasses.replace(facts, probe=probe)
+        return [check.with_facts(facts) for check in checks]
 
-    def check_input(self, folder: Path, adapter: Adapter, name: str, *, converted: bool = False) -> Check:
-        """Return what the rules need to check one adapter of this run.
+    def checks_of(self, facts: AdapterFacts) -> list[Check]:
+        """Return a check for each engine of this run."""
+        return [measure(Check(facts, engine, Evidence(refusal=self._refusal))) for engine in self.engines]
+
+    def facts_of(self, folder: Path, adapter: Adapter, name: str, *, converted: bool = False) -> AdapterFacts:
+        """Return the facts of one adapter of this run.
 
         `converted` says that PEFT converted the adapter to plain LoRA as it saved.
         """
@@ -155,9 +161,9 @@ class RunRecord:
             other_active_adapters = tuple(other for other in self._active if other != name)
 
         training = Training(
-            step=self.best_step or int(info.state.global_step),
+            step=self.best_step or int(info.progress.global_step),
             sharding=info.sharding,
-            world_size=info.args.world_size,
+            world_size=info.settings.world_size,
             quantization=live_model.quantization(info.model),
             init_lora_weights=init if isinstance(init, str) else None,
             vocab_size=live_model.vocab_size(info.model),
@@ -169,18 +175,17 @@ class RunRecord:
             frozen_adapters=tuple(sorted(self.frozen_adapters)),
             base_drift=self.base_sample.drift(),
             base_in_16_bits=self.base_sample.in_16_bits,
-            merges_for_generation=bool(getattr(info.args, "use_vllm", False)),
+            merges_for_generation=info.settings.generates_with_engine,
             lora_modules=len(self._layers[name]) if name in self._layers else None,
             config_overrides=self._overrides or {},
             other_active_adapters=other_active_adapters,
             has_reordered_alphas=_has_reordered_alphas(adapter, self._alpha_keys.get(name, [])),
             other_scales=dict(itertools.islice(_other_scales(adapter, name, self._layers.get(name, {})), 3)),
-            keeps_all_checkpoints=self._keeps_all_checkpoints,
+            keeps_all_checkpoints=info.settings.keeps_all_checkpoints,
         )
-        return CheckInput(
+        return AdapterFacts(
             folder,
             adapter,
-            self.engine,
             training.step,
             pooling=self._pooling,
             value_head="reward" if info.has_value_head else None,
@@ -192,15 +197,11 @@ class RunRecord:
             chats=self._chats,
             fingerprint=self._fingerprint,
             recorded_base=None if self._overrides is None else self.base,
-            refusal=self._refusal,
-            second=self._second,
         )
 
-    def planned(self, name: str) -> Check:
-        """Return the check for the adapter that a save will write, which has names and shapes but no values."""
-        folder = Path(self._info.args.output_dir)
-        adapter = live_model.planned_adapter(self._info.model, name)
-        return self.check_input(folder, adapter, name)
+    def planned(self, folder: Path, name: str) -> AdapterFacts:
+        """Return the facts of the adapter that a save will write, which has names and shapes but no values."""
+        return self.facts_of(folder, live_model.planned_adapter(self._info.model, name), name)
 
 
 def _has_reordered_alphas(adapter: Adapter, live_keys: list[str]) -> bool:

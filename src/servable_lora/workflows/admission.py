@@ -1,8 +1,8 @@
 """The resolver's decision: which folder a requested name means, and whether this server may load it."""
 
+import dataclasses
 import os
 import re
-import shlex
 import threading
 import time
 from concurrent.futures import Future
@@ -11,21 +11,23 @@ from pathlib import Path
 
 from servable_lora.artifacts.discovery import Location, locate_last
 from servable_lora.artifacts.folder_names import COPIES_FOLDER
-from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.protocol import Engine, ServedAdapter
+from servable_lora.engines.launcher import ServedAdapter
 from servable_lora.errors import RefusalError, UsageError
+from servable_lora.rules import EngineModel
 from servable_lora.storage.deadlines import in_background, within
 from servable_lora.storage.object_storage import Bucket, is_url
 from servable_lora.storage.paths import expanded, make_cache_folder
 from servable_lora.workflows.copies import Copies, versioned_name
-from servable_lora.workflows.live_server import is_own_base
+from servable_lora.workflows.measuring import checks_on
+from servable_lora.workflows.on_server import is_own_base
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.reporting import report_of
 
 ANSWER_SECONDS = 600
 REMEMBERED_SECONDS = 30
 """For so long after a refusal, a request for the same name reads no file."""
-_AT_ONCE, _WAITING = 2, 64
+_AT_ONCE = 2
+_WAITING = 64
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}(/[A-Za-z0-9][\w.-]{0,63}){0,2}", re.ASCII)
 
 
@@ -37,9 +39,10 @@ class Admission:
         if isinstance(self._root, Path) and not self._root.is_dir():
             raise UsageError(f"{root} is not a folder. Set SERVABLE_LORA_ADAPTERS to the one that holds the adapters.")
         self._refused: dict[str, float] = {}
-        self._running, self._waiting = threading.Semaphore(_AT_ONCE), threading.Semaphore(_WAITING)
+        self._running = threading.Semaphore(_AT_ONCE)
+        self._waiting = threading.Semaphore(_WAITING)
 
-    def admit(self, name: str, base: str, engine: Engine) -> "Future[ServedAdapter | None]":
+    def admit(self, name: str, base: str, engine: EngineModel) -> "Future[ServedAdapter | None]":
         """None, without a reason, for a name that cannot be an adapter's or that has just been refused."""
         self._refused = {each: until for each, until in self._refused.copy().items() if until > time.monotonic()}
         if not _NAME.fullmatch(name) or name in self._refused:
@@ -50,7 +53,7 @@ class Admission:
             raise RefusalError(f"{_WAITING} other names are being looked up.", "Try again.")
         return in_background(partial(within, ANSWER_SECONDS, partial(self._in_turn, name, base, engine)))
 
-    def _in_turn(self, name: str, base: str, engine: Engine) -> ServedAdapter:
+    def _in_turn(self, name: str, base: str, engine: EngineModel) -> ServedAdapter:
         try:
             with self._running:
                 return self._verified(name, base, engine)
@@ -60,18 +63,17 @@ class Admission:
         finally:
             self._waiting.release()
 
-    def _verified(self, name: str, base: str, engine: Engine) -> ServedAdapter:
-        options = TargetOptions.of(str(engine.version), shlex.join(engine.args or ()), is_cpu_build=engine.is_cpu_build)
-        (check,) = Reader(base, options).read_found(name, [self._locate(name)])
-        if check.is_merged:
+    def _verified(self, name: str, base: str, engine: EngineModel) -> ServedAdapter:
+        (facts,) = Reader(base).read_found(name, [self._locate(name)])
+        if facts.is_merged:
             raise RefusalError("It is a merged model.", "Serve it as a model of its own.")
-        if reasons := [f for f in report_of(check).findings if f.severity == "error" or f.unchecked]:
+        (check,) = checks_on(facts, [dataclasses.replace(engine, source="given")])
+        reasons = [finding for finding in report_of(check).findings if finding.severity == "error" or finding.unchecked]
+        if reasons:
             raise RefusalError(" ".join(f"{each.rule}: {each.message}" for each in reasons), reasons[0].remedy)
-        if not is_own_base(check):
-            named = check.config.base_model_name_or_path
-            raise RefusalError(
-                f"It was trained on {named}, and this server runs {base}.", "Use a server for that model."
-            )
+        if not is_own_base(facts):
+            detail = f"It was trained on {check.config.base_model_name_or_path}, and this server runs {base}."
+            raise RefusalError(detail, "Use a server for that model.")
         copies = Copies(make_cache_folder() / COPIES_FOLDER, versioned_name(name, check), check)
         return ServedAdapter(check, name, str(copies.find() or copies.add()))
 

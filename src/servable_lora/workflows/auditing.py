@@ -7,20 +7,23 @@ from pathlib import Path, PurePosixPath
 
 from servable_lora.artifacts.adapter import Adapter, holds_adapter
 from servable_lora.artifacts.discovery import Location, locate_last, look
+from servable_lora.artifacts.facts import AdapterFacts
+from servable_lora.artifacts.findings import verdict_of
 from servable_lora.artifacts.folder_names import copy_of, step_of
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.report import AdapterReport, OnServer, Report
-from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.protocol import TEMPORARY_PREFIX, Check
+from servable_lora.engines.choice import EngineChoices
+from servable_lora.engines.server_client import TEMPORARY_PREFIX
 from servable_lora.errors import NotRunError, UsageError
-from servable_lora.rules import CheckInput, live_rules
+from servable_lora.rules import Check, live_rules
 from servable_lora.rules.rule import Observation
+from servable_lora.smoke import reference
+from servable_lora.smoke.server_session import Clock, ServerSession, may_be_asked
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.storage import hub
 from servable_lora.storage.paths import StrPath, expanded
-from servable_lora.workflows.live_server import LiveServer, failure, may_be_asked, row
+from servable_lora.workflows.on_server import check_for_server, failure, row
 from servable_lora.workflows.reading import NamedProgress, Reader
-from servable_lora.workflows.reporting import observed_only
 
 _MOST_TIMEOUTS = 2
 
@@ -52,44 +55,53 @@ def audit(
     Raises:
         UsageError: An argument is wrong.
     """
-    options = TargetOptions.of(None, vllm_args, None, sglang_args)
-    server, top = LiveServer(url, options, timeout), None if adapters is None else expanded(adapters)
+    session = ServerSession(url, EngineChoices.of(vllm_args=vllm_args, sglang_args=sglang_args), Clock(timeout))
+    top = None if adapters is None else expanded(adapters)
     if top and not os.path.isdir(top):  # noqa: PTH112
         raise UsageError(f"{adapters} is not a folder. Pass the one that holds the server's adapters with --adapters.")
     try:
-        with server.step():
-            server.connect()
-            listed = {n: path for n, path in server.client.adapters().items() if not n.startswith(TEMPORARY_PREFIX)}
-            test, activity = ServerTest(server.client, None), server.client.activity()
+        with session.step():
+            session.connect()
+            listed = session.client.adapters()
+            test = ServerTest(session.client, None)
+            activity = session.client.activity()
     except NotRunError as error:
-        return Report((_without_files(server, OnServer(url), failure(error)),))
+        return Report((_without_files(session, OnServer(url), failure(error)),))
 
-    reader, read, rows = Reader(base, options, progress), dict[Path, Check](), []
+    reader = Reader(base, progress)
+    checks: dict[Path, Check] = {}
+    rows = []
     for name, path in listed.items():
-        place = OnServer(url, server.model(name), path)
-        if (location := _find(name, path, top)) is None:
-            rows.append(_without_files(server, place, live_rules.files_not_found(path)))
+        if name.startswith(TEMPORARY_PREFIX):
             continue
-        if location.folder not in read:  # a deployed adapter has two names
-            read[location.folder] = server.check(reader.read_one(location), location.manifest)
-        check = _ask(server, test, read[location.folder], name)
+        place = OnServer(url, session.model(name), path)
+        location = _find(name, path, top)
+        if location is None:
+            rows.append(_without_files(session, place, live_rules.files_not_found(session.engine, path)))
+            continue
+        if location.folder not in checks:  # a deployed adapter has two names
+            checks[location.folder] = check_for_server(session, reader.read_one(location), location.manifest)
+        check = _ask(session, test, checks[location.folder], name)
         if activity and activity.started and _may_be_saved_again(check, activity.started):
             check = check.noting(live_rules.saved_since_start())
         rows.append(row(check, place))
-    return Report(tuple(rows) or (_without_files(server, OnServer(url), live_rules.nothing_served()),))
+
+    if not rows:
+        rows.append(_without_files(session, OnServer(url), live_rules.nothing_served()))
+    return Report(tuple(rows))
 
 
-def _ask(server: LiveServer, test: ServerTest, check: Check, name: str) -> Check:
+def _ask(session: ServerSession, test: ServerTest, check: Check, name: str) -> Check:
+    """Test the adapter under the name that it has on the server."""
     if not may_be_asked(check):
         return check
-    if server.timeouts >= _MOST_TIMEOUTS:
+    if session.timeouts >= _MOST_TIMEOUTS:
         cause = f"The server did not answer in time for {_MOST_TIMEOUTS} adapters in a row, so no more were tried."
         return check.noting(failure(NotRunError(cause, "See its log, or set a longer timeout.")))
-    has_probe = check.probe and check.probe.task == check.task.kind
     test.loaded_as = lambda: name
     try:
-        with server.step():
-            return server.test(test, check, (has_probe and check.probe) or "no manifest records its output")
+        with session.step():
+            return session.examine(test, check, reference.recorded(check))
     except NotRunError as error:
         return check.noting(failure(error))
 
@@ -101,8 +113,14 @@ def _may_be_saved_again(check: Check, since: float) -> bool:
     return False
 
 
-def _without_files(server: LiveServer, place: OnServer, observation: Observation) -> AdapterReport:
-    return observed_only(CheckInput(Path(), Adapter(), server.engine).noting(observation), place)
+def _without_files(session: ServerSession, place: OnServer, observation: Observation) -> AdapterReport:
+    """Return the row for a server or an adapter of which there are no files to check."""
+    engine = session.engine
+    check = Check(AdapterFacts(Path(), Adapter()), engine).noting(observation)
+    findings = tuple(result.finding() for result in check.judgement.results if result.rule in live_rules.rules)
+    version = str(engine.version) if engine.source == "smoke" else "unknown"
+    path = place.path or place.url
+    return AdapterReport(path, verdict_of(findings), version, "static", findings, None, engine=engine.key, server=place)
 
 
 def _find(name: str, path: str, top: Path | None) -> Location | None:
@@ -111,24 +129,28 @@ def _find(name: str, path: str, top: Path | None) -> Location | None:
         with contextlib.suppress(OSError, ValueError):
             if holds_adapter(folder):
                 found = look(folder, (), None)
-                return found if found.folder == folder else Location(folder, folder, step=found.step)
+                if found.folder == folder:
+                    return found
+                return Location(folder, folder, step=found.step)
     with contextlib.suppress(UsageError, ValueError):
         # Other files must not stand in for a folder that has gone, as an old checkpoint has.
         may_be_gone = step_of(Path(path)) is not None or os.path.isdir(Path(path).parent)  # noqa: PTH112
         if top and not may_be_gone and ".." not in PurePosixPath(name).parts:
             found = locate_last(top / name.lstrip("/"), or_checkpoint=False)
-            return found if holds_adapter(found.folder) else None
+            if holds_adapter(found.folder):
+                return found
     return None
 
 
 def _candidates(path: str, top: Path | None) -> Iterator[Path]:
-    """Under `top`, ever shorter endings of the server's path. Then that path itself, and `top` if it has that name."""
+    """Yield the local folders that may hold the adapter, the most specific first."""
     parts = PurePosixPath(path.lstrip("/")).parts
     if top and ".." not in parts:
         yield from (top.joinpath(*parts[start:]) for start in range(min(len(parts), 64)))
     if parts:
         yield Path(path)
-    if snapshot := hub.cached(path, None, CONFIG_FILE):
+    snapshot = hub.cached(path, None, CONFIG_FILE)
+    if snapshot:
         yield snapshot
     if top and parts[-1:] in ((), (top.resolve().name,)):
         yield top

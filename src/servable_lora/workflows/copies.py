@@ -1,6 +1,5 @@
 """The copies that a server is given. It reads an adapter's folder again and again, so that must never change."""
 
-import itertools
 import os
 import re
 import shutil
@@ -9,24 +8,24 @@ from typing import NamedTuple
 
 import msgspec
 
+from servable_lora.artifacts.copying import copy_to_new_folder
 from servable_lora.artifacts.folder_names import (
     COPIES_FOLDER,
     copy_of,
     enclosing_checkpoint,
-    guarding_paths,
     is_download,
     plain_name,
     run_folder,
     short_hash,
 )
-from servable_lora.artifacts.manifest import MANIFEST_FILE, PUBLISHED_LAST, Manifest, read_manifest, write_manifest
-from servable_lora.engines.protocol import Check
+from servable_lora.artifacts.manifest import MANIFEST_FILE, PUBLISHED_LAST, Manifest, read_manifest
 from servable_lora.errors import ReadError, UsageError
 from servable_lora.formats import tokenizer_files
 from servable_lora.formats.scanning import digest
+from servable_lora.rules import Check
 from servable_lora.storage import atomic, temporary
+from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.paths import make_cache_folder
-from servable_lora.storage.permissions import no_more_open_than
 from servable_lora.storage.store import LocalStore
 from servable_lora.workflows.reporting import manifest_of, reports_of
 
@@ -43,7 +42,9 @@ def usual_place(folder: Path, *, inside_run: bool) -> Path:
         return make_cache_folder() / COPIES_FOLDER
     run = run_folder(enclosing_checkpoint(folder) or folder)
     is_beside = not inside_run and os.access(run.parent, os.W_OK) and not os.path.ismount(run)
-    return (run.parent if is_beside else run) / COPIES_FOLDER
+    if is_beside:
+        return run.parent / COPIES_FOLDER
+    return run / COPIES_FOLDER
 
 
 class Copies(NamedTuple):
@@ -54,45 +55,50 @@ class Copies(NamedTuple):
     check: Check
 
     def find(self) -> Path | None:
-        """One that is whole."""
-        folders = itertools.takewhile(Path.exists, map(self._folder, itertools.count(1)))
-        return next((each for each in folders if (each / MANIFEST_FILE).is_file() and self._is_same(each)), None)
+        """Return a copy that is whole, if there is one."""
+        for number in range(1, self._names.free_number(self._is_taken)):
+            folder = self.place / self._names.name(number)
+            if (folder / MANIFEST_FILE).is_file() and self._is_same(folder):
+                return folder
+        return None
 
     def includes(self, path: str) -> bool:
-        """By its name alone, which also holds for a server's view of it."""
-        return bool(re.fullmatch(rf"{re.escape(self._folder(1).name)}(\.\d+)?", path.rpartition("/")[2]))
+        """Whether the path is one of them. It goes by the name alone, which also holds for a server's view of it."""
+        return bool(re.fullmatch(rf"{re.escape(self._names.stem)}(\.\d+)?", path.rpartition("/")[2]))
 
     def add(self) -> Path:
-        """A folder that did not exist before. Raises `OSError`."""
-        source, files = self.check.folder, self.check.adapter.files
+        """Copy the adapter to a folder that did not exist before. Raises `OSError`."""
+        source = self.check.folder
         if not source.name.startswith(temporary.PREFIX):  # as the callback's is, whose process may have ended
             temporary.remove_abandoned(self.place)
-        folder = next(each for each in map(self._folder, itertools.count(1)) if not os.path.lexists(each))
-        beside = () if self.check.prompt else (name for name in tokenizer_files.FILES if (source / name).is_file())
-        with (
-            LocalStore(self.place).publish(folder.name, PUBLISHED_LAST) as stage,
-            no_more_open_than(guarding_paths(source, files), stage),
-        ):
-            for name in {*files, *beside}:
-                atomic.copy(source / name, stage / name)
+        files = set(self.check.adapter.files)
+        if self.check.facts.prompt is None:
+            files.update(name for name in tokenizer_files.FILES if (source / name).is_file())
+
+        name = self._names.free_name(self._is_taken)
+        with LocalStore(self.place).publish(name, PUBLISHED_LAST) as stage:
+            copy_to_new_folder(source, files, stage, self._manifest())
             if not self._is_same(stage):
                 raise OSError("its files changed after they were checked")
-            write_manifest(stage, self._manifest())
-        return folder
+        return self.place / name
 
-    def _folder(self, number: int) -> Path:
-        return self.place / (plain_name(self.versioned_name) + f".{number}" * (number > 1))
+    @property
+    def _names(self) -> NumberedNames:
+        return NumberedNames(plain_name(self.versioned_name), ".")
+
+    def _is_taken(self, name: str) -> bool:
+        return os.path.lexists(self.place / name)
 
     def _is_same(self, folder: Path) -> bool:
         files = self.check.adapter.files
         return all((folder / name).is_file() and digest(folder / name) == files[name] for name in files)
 
     def _manifest(self) -> Manifest:
-        """With the probe, so that `audit` can compare an adapter that was trained without the callback too."""
-        own = None if self.check.manifest_error else read_manifest(self.check.folder)
+        """It gets the probe, so that `audit` can compare an adapter that was trained without the callback too."""
+        own = None if self.check.facts.manifest_error else read_manifest(self.check.folder)
         if own is None or own.files != self.check.adapter.files:
-            return manifest_of(self.check, reports_of(self.check), for_copy=True)
-        return msgspec.structs.replace(own, probe=self.check.probe)
+            return manifest_of([self.check], reports_of([self.check]), for_copy=True)
+        return msgspec.structs.replace(own, probe=self.check.facts.probe)
 
 
 def lasting_copy(name: str, check: Check) -> Path:

@@ -1,6 +1,7 @@
 """`deploy`: give an adapter a name on running servers, on all of them or on none."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -9,24 +10,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.discovery import Location, locate_last
-from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.evidence import Reference
 from servable_lora.artifacts.folder_names import name_by_run
 from servable_lora.artifacts.manifest import read_manifest
 from servable_lora.artifacts.report import OnServer, Report
-from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, ReadError, UsageError
 from servable_lora.rules import live_rules
-from servable_lora.rules.judging import judge
 from servable_lora.smoke import reference
-from servable_lora.smoke.settings import check_timeout
+from servable_lora.smoke.server_session import Clock, ServerSession, may_be_asked
+from servable_lora.smoke.settings import check_timeout, check_url
 from servable_lora.storage import temporary
 from servable_lora.storage.object_storage import is_url
 from servable_lora.storage.paths import StrPath, expanded
 from servable_lora.workflows import copies, deployment_lock
-from servable_lora.workflows.live_server import LiveServer, check_url, failure, may_be_asked, row
+from servable_lora.workflows.measuring import checks_for
+from servable_lora.workflows.on_server import failure, row
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
-from servable_lora.workflows.replica import Replica, StoppedError
+from servable_lora.workflows.replica import NameState, Replica, StoppedError
 from servable_lora.workflows.server_paths import ServerPaths
 
 
@@ -68,40 +70,67 @@ def deploy(
     Raises:
         UsageError: An argument is wrong, or the copy cannot be written.
     """
-    options = TargetOptions.of(None, vllm_args, None, sglang_args)
+    choices = EngineChoices.of(vllm_args=vllm_args, sglang_args=sglang_args)
     urls = check_destination(to, name=name, server_path=server_path, copy_to=copy_to, timeout=timeout)
     if not os.fspath(path):
         raise UsageError("The path is empty. Pass an adapter's folder or the output folder of a training run.")
-    reader, location = Reader(base, options, progress), locate_last(path, or_checkpoint=True)
-    (check,) = reader.read_found(path, [location])
-    if check.is_merged:
-        raise UsageError(f"{path} is a merged model, which cannot be loaded into a running server. Use `vllm serve`.")
-    folder = check.folder.resolve()
+    reader = Reader(base, progress)
+    location = locate_last(path, or_checkpoint=True)
+    (facts,) = reader.read_found(path, [location])
+    check = checks_for(facts, choices)[0]
+    if facts.is_merged:
+        raise UsageError(
+            f"{path} is a merged model, which cannot be loaded into a running server. Use `{check.engine.key} serve`."
+        )
+
+    folder = facts.folder.resolve()
     name = name or name_by_run(folder)
-    place = expanded(copy_to).resolve() if copy_to else copies.usual_place(folder, inside_run=bool(server_path))
-    paths = ServerPaths.of(place if copy_to else path, server_path, place if copy_to else location.home)
-    own_copy = paths.on_server(folder) if server_path and not copy_to else None
-    replicas = [Replica(LiveServer(url, options, timeout), check, name, paths, own_copy) for url in urls]
+    own_copy = None
+    if copy_to:
+        place = expanded(copy_to).resolve()
+        paths = ServerPaths.of(place, server_path, place)
+    else:
+        place = copies.usual_place(folder, inside_run=bool(server_path))
+        paths = ServerPaths.of(path, server_path, location.home)
+        if server_path:
+            own_copy = paths.on_server(folder)
+
+    replicas = [Replica(ServerSession(url, choices, Clock(timeout)), check, name, paths, own_copy) for url in urls]
     deployment = _Deployment(replicas, name, place, reader, trust_remote_code)
     try:
         with deployment_lock.in_turn(name, urls, timeout):
             deployment.run(location)
     except NotRunError as error:
         for replica in replicas:
-            replica.check = replica.check.noting(failure(error))
+            replica.note(failure(error))
+    return _report(deployment, RepairCommands(reader, base), _flags_to_repeat(base, choices))
 
-    again = {"--base": base, **{f"--{each.key}-args": shlex.join(each.engine().args or ()) for each in options.asked}}
-    flags = [word for flag, value in again.items() if value for word in (flag, str(value))]
-    commands = RepairCommands(reader, base)
-    rows = ((row(each.check, deployment.outcome(each, flags)), each.check) for each in replicas)
-    return Report(tuple(commands.add_to([report], check)[0] if not check.smoke else report for report, check in rows))
+
+def _flags_to_repeat(base: StrPath | None, choices: EngineChoices) -> list[str]:
+    """Return the arguments that the command for going back needs too."""
+    flags = ["--base", str(base)] if base else []
+    for option, words in choices.given_flags().items():
+        flags += [option, shlex.join(words)]
+    return flags
+
+
+def _report(deployment: "_Deployment", commands: RepairCommands, flags: list[str]) -> Report:
+    rows = []
+    for replica in deployment.replicas:
+        report = row(replica.check, deployment.outcome(replica, flags))
+        if replica.check.evidence.smoke is None:
+            (report,) = commands.add_to([report], [replica.check])
+        rows.append(report)
+    return Report(tuple(rows))
 
 
 def check_destination(
     to: Sequence[str] | str, *, name: str | None, server_path: StrPath | None, copy_to: StrPath | None, timeout: float
 ) -> list[str]:
-    """Gives the URLs."""
-    if not (urls := [str(url) for url in (to if isinstance(to, list | tuple) else [to])]):
+    """Check the arguments that say where to deploy, and return the URLs."""
+    given = to if isinstance(to, list | tuple) else [to]
+    urls = [str(url) for url in given]
+    if not urls:
         raise UsageError("Name at least one server to deploy to.")
     for url in urls:
         check_url(url)
@@ -120,78 +149,110 @@ class _FailedError(Exception):
 
 
 class _Deployment:
+    """The steps of one deployment, each taken on every replica before the next."""
+
     def __init__(
         self, replicas: list[Replica], name: str, place: Path, reader: Reader, trust_remote_code: bool
     ) -> None:
+        self.replicas = replicas
+        self._name = name
+        self._place = place
         self._reader = reader
-        self._replicas, self._name, self._place, self._trusts = replicas, name, place, trust_remote_code
+        self._trust_remote_code = trust_remote_code
         self._versioned_name: str | None = None
+        """Set while the adapter has passed its test on every replica."""
         self._unserved: list[Path] = []
         """The copies of this run that no client's request has read."""
 
     def run(self, location: Location) -> None:
         try:
-            self._each(lambda replica: replica.inspect(location.manifest, len(self._replicas)))
-            if not all(may_be_asked(replica.check) for replica in self._replicas):
+            self._each(self.replicas, lambda replica: replica.inspect(location.manifest, len(self.replicas)))
+            if not all(may_be_asked(replica.check) for replica in self.replicas):
                 raise _FailedError
-            self._switch(*self._try())
+            versions, copy = self._try()
+            self._switch(versions, copy)
+        except _FailedError:
+            self._undo()
+            for replica in self.replicas:
+                if not replica.has_failed:
+                    replica.note(live_rules.not_deployed())
         except BaseException as error:
             self._undo()
-            if not isinstance(error, _FailedError):
-                self._explain_if_not_undone(error)
-                raise
-            for replica in (each for each in self._replicas if each not in self._failed()):
-                replica.check = replica.check.noting(live_rules.not_deployed())
+            self._explain_if_not_undone(error)
+            raise
         else:
-            for replica in (each for each in self._replicas if each.path):
-                # It is done, so an interrupt must not keep the caller from hearing that.
-                with contextlib.suppress(NotRunError, KeyboardInterrupt, SystemExit), replica.server.step():
-                    replica.conclude()
+            self._conclude()
+
+    def outcome(self, replica: Replica, flags: list[str]) -> OnServer:
+        url = replica.session.url
+        model = replica.session.model
+        if self._versioned_name is None:
+            return OnServer(url, changed=replica.has_changed)
+        if replica.state is NameState.ALREADY_CURRENT:
+            listed = model(self._versioned_name) if self._versioned_name in replica.before else None
+            return OnServer(url, model(self._name), replica.before[self._name], listed)
+        if replica.state is NameState.UNTOUCHED:
+            return OnServer(url, self._versioned_name, None, self._versioned_name, replica.has_changed)
+        rollback = self._rollback(replica, flags)
+        return OnServer(url, model(self._name), str(replica.path), model(self._versioned_name), True, rollback)
 
     def _try(self) -> tuple[copies.Copies, Path]:
-        check = self._replicas[0].check
+        """Test a copy on every replica, under the versioned name."""
+        check = self.replicas[0].check
         versions = copies.Copies(self._place, copies.versioned_name(self._name, check), check)
-        found = versions.find()
-        trained = self._reference(found)
-        versions = versions._replace(check=check.updated(probe=trained if isinstance(trained, Probe) else None))
-        copy = found or self._add_copy(versions)
+        earlier_copy = versions.find()
+        trained = self._reference(earlier_copy)
+        versions = versions._replace(check=check.with_facts(dataclasses.replace(check.facts, probe=trained.probe)))
+        copy = earlier_copy or self._add_copy(versions)
+
         with temporary.hidden_folder(self._place) as scratch:
-            self._each(lambda replica: replica.try_adapter(versions, copy, scratch, trained, self._reader))
-        if self._failed():
+            self._each(self.replicas, lambda each: each.try_adapter(versions, copy, scratch, trained, self._reader))
+        if any(replica.has_failed for replica in self.replicas):
             raise _FailedError
         self._versioned_name = versions.versioned_name
         return versions, copy
 
-    def _reference(self, copy: Path | None) -> Probe | str:
-        first, probes = self._replicas[0], [self._replicas[0].check.probe]
+    def _reference(self, earlier_copy: Path | None) -> Reference:
+        """Take the probe from the adapter's manifest or from an earlier copy's, or else compute one."""
+        first = self.replicas[0]
+        recorded = reference.recorded(first.check)
+        if recorded.probe:
+            return recorded
         with contextlib.suppress(ReadError):
-            if (manifest := copy and read_manifest(copy)) and manifest.base == first.check.base:
-                probes.append(manifest.probe)
-        if probe := next((each for each in probes if each and each.task == first.check.task.kind), None):
-            return probe
-        ids: list[int] = []
-        self._each(lambda replica: ids.extend(replica.probe_ids()), [first])
-        return reference.compute([first.check], ids, first.server.timeout, self._trusts)[0]
+            manifest = read_manifest(earlier_copy) if earlier_copy else None
+            if manifest and manifest.base == first.check.base:
+                probe = manifest.probe
+                if probe and probe.task == first.check.task.kind:
+                    return Reference(probe)
+        token_ids: list[int] = []
+        self._each([first], lambda replica: token_ids.extend(replica.probe_ids()))
+        return reference.compute([first.check], token_ids, first.session.clock.timeout, self._trust_remote_code)[0]
 
     def _switch(self, versions: copies.Copies, copy: Path) -> None:
-        behind = [replica for replica in self._replicas if not replica.is_current]
-        if reason := next((replica.why_no_switch for replica in behind if replica.why_no_switch), None):
+        current = [replica for replica in self.replicas if replica.state is NameState.ALREADY_CURRENT]
+        behind = [replica for replica in self.replicas if replica not in current]
+        obstacles = [replica.why_no_switch for replica in behind if replica.why_no_switch]
+        if obstacles:
             for replica in behind:
-                replica.check = replica.check.noting(
-                    live_rules.unsafe_switch(self._name, versions.versioned_name, reason)
-                )
+                replica.note(live_rules.unsafe_switch(self._name, versions.versioned_name, obstacles[0]))
             return
-        for replica in self._replicas:
-            if replica.is_current:
-                self._each(Replica.confirm_unchanged, [replica])
+
+        self._each(current, Replica.confirm_unchanged)
         if not behind:
             self._remove_unserved()
             return
-        # The prefix cache may know the path of an earlier copy.
-        fresh = copy if copy in self._unserved else self._add_copy(versions)
-        self._unserved.remove(fresh)
-        self._each(lambda replica: replica.begin_switch(fresh), behind)
-        self._each(Replica.finish_switch, behind)
+        if copy not in self._unserved:  # the prefix cache may know the path of an earlier copy
+            copy = self._add_copy(versions)
+        self._unserved.remove(copy)
+        self._each(behind, lambda replica: replica.begin_switch(copy))
+        self._each(behind, Replica.finish_switch)
+
+    def _conclude(self) -> None:
+        for replica in self.replicas:
+            if replica.state is NameState.SWITCHED:
+                # It is done, so an interrupt must not keep the caller from hearing that.
+                with contextlib.suppress(NotRunError, KeyboardInterrupt, SystemExit), replica.session.step():
+                    replica.conclude()
 
     def _add_copy(self, versions: copies.Copies) -> Path:
         try:
@@ -203,71 +264,69 @@ class _Deployment:
             ) from None
         return self._unserved[-1]
 
-    def _each(self, step: Callable[[Replica], object], replicas: Sequence[Replica] = ()) -> None:
-        for replica in replicas or self._replicas:
+    def _each(self, replicas: Sequence[Replica], step: Callable[[Replica], object]) -> None:
+        """Take the step on each of them. At the first failure, note it and raise `_FailedError`."""
+        for replica in replicas:
             try:
-                with replica.server.step():
+                with replica.session.step():
                     step(replica)
-            except (NotRunError, StoppedError) as error:
-                replica.check = replica.check.noting(
-                    error.observation if isinstance(error, StoppedError) else failure(error)
-                )
+            except StoppedError as error:
+                replica.note(error.observation)
                 raise _FailedError from None
-
-    def _failed(self) -> list[Replica]:
-        return [replica for replica in self._replicas if any(each.decides for each in judge(replica.check))]
+            except NotRunError as error:
+                replica.note(failure(error))
+                raise _FailedError from None
 
     def _undo(self) -> None:
         """A failure on one server does not keep the others from being restored."""
-        self._versioned_name, reasons = None, dict[Replica, str]()
+        self._versioned_name = None
+        reasons: dict[Replica, str] = {}
         for step in (Replica.begin_undo, Replica.finish_undo, Replica.unload_versioned_name):
-            for replica in (each for each in self._replicas if each not in reasons):
+            for replica in self.replicas:
+                if replica in reasons:
+                    continue
                 try:
-                    with replica.server.step():
+                    with replica.session.step():
                         step(replica)
                 except NotRunError as error:
                     reasons[replica] = error.detail
-        for replica in (each for each in reasons if each.path):
-            replica.check = replica.check.noting(live_rules.not_restored(self._name, reasons[replica]))
+        for replica, reason in reasons.items():
+            if replica.holds_name:
+                replica.note(live_rules.not_restored(self._name, reason))
         self._remove_unserved()
 
     def _remove_unserved(self) -> None:
         """One that a server has loaded stays: a request that is still waiting would read it again."""
         for copy in self._unserved:
-            if not any(replica.may_read(copy) for replica in self._replicas):
+            if not any(replica.may_read(copy) for replica in self.replicas):
                 copies.remove(copy)
 
     def _explain_if_not_undone(self, error: BaseException) -> None:
-        if urls := [replica.server.url for replica in self._replicas if replica.path]:
+        urls = [replica.session.url for replica in self.replicas if replica.holds_name]
+        if urls:
             raise UsageError(
                 f"The deployment was interrupted, and could not be undone on {', '.join(urls)}. Run it again to finish."
             ) from error
 
-    def outcome(self, replica: Replica, flags: list[str]) -> OnServer:
-        url, is_changed, model = replica.server.url, replica.has_changed, replica.server.model
-        if self._versioned_name is None:
-            return OnServer(url, changed=is_changed)
-        if replica.is_current:
-            listed = model(self._versioned_name) if self._versioned_name in replica.before else None
-            return OnServer(url, model(self._name), replica.before[self._name], listed)
-        if replica.path is None:
-            return OnServer(url, self._versioned_name, None, self._versioned_name, is_changed)
-        rollback = self._rollback(replica, flags)
-        return OnServer(url, model(self._name), str(replica.path), model(self._versioned_name), True, rollback)
-
     def _rollback(self, replica: Replica, flags: list[str]) -> tuple[str, ...] | None:
-        """One command for all the servers that had the same adapter before."""
+        """Return one command for all the servers that had the same adapter before."""
         if replica.previous is None:
-            if not replica.replaces_in_place:  # such a server would load the adapter again for the next request
-                return None
-            first_times = (each for each in self._replicas if each.replaces_in_place and not each.previous)
-            requests = [each.server.client.unload_request(self._name) for each in first_times]
-            body = json.dumps(requests[0][1])
-            return ("curl", "-H", "Content-Type: application/json", "-d", body, *(url for url, _ in requests))
+            return self._unload_command(replica)
         if replica.way_back is None:
             return None
         here, there = replica.way_back
-        urls = (each.server.url for each in self._replicas if each.way_back == replica.way_back)
-        servers = (word for url in urls for word in ("--to", url))
-        mount = [] if here == Path(there) else ["--server-path", there]
-        return ("servable-lora", "deploy", f"{self._name}={here}", *servers, *mount, *flags)
+        argv = ["servable-lora", "deploy", f"{self._name}={here}"]
+        for other in self.replicas:
+            if other.way_back == replica.way_back:
+                argv += ["--to", other.session.url]
+        if here != Path(there):
+            argv += ["--server-path", there]
+        return (*argv, *flags)
+
+    def _unload_command(self, replica: Replica) -> tuple[str, ...] | None:
+        if not replica.replaces_in_place:  # such a server would load the adapter again for the next request
+            return None
+        first_times = [each for each in self.replicas if each.replaces_in_place and not each.previous]
+        requests = [each.session.client.unload_request(self._name) for each in first_times]
+        body = json.dumps(requests[0][1])
+        return ("curl", "-H", "Content-Type: application/json", "-d", body, *(url for url, _ in requests))

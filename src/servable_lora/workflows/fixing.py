@@ -1,8 +1,9 @@
 """`fix`: from a broken adapter to a new folder that is servable."""
 
+import contextlib
+import dataclasses
 import os
-import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -10,36 +11,37 @@ import msgspec
 from servable_lora.artifacts.adapter import WEIGHTS_FILES, Adapter, read_back
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import weights_files
+from servable_lora.artifacts.copying import copy_files
 from servable_lora.artifacts.discovery import Location, locate_last, state_of
+from servable_lora.artifacts.evidence import RepairKind, find_repair
+from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.folder_names import guarding_paths
 from servable_lora.artifacts.manifest import PUBLISHED_LAST, write_manifest
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.artifacts.report import Report
-from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.protocol import Check
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import ReadError, RefusalError, UsageError
 from servable_lora.formats import tokenizer_files
 from servable_lora.formats.scanning import digest
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.merge import Merge
+from servable_lora.repair.repair_options import RepairOptions
 from servable_lora.repair.rounding import DTYPES
-from servable_lora.rules import CheckInput
-from servable_lora.rules.conventions import key_of
-from servable_lora.rules.inputs import Second
-from servable_lora.rules.judging import errors_on_any
-from servable_lora.storage import atomic, temporary
+from servable_lora.rules import Check
+from servable_lora.rules.check import errors_on_any
+from servable_lora.storage import temporary
 from servable_lora.storage.object_storage import Bucket, is_url
 from servable_lora.storage.paths import StrPath, as_names, expanded
 from servable_lora.storage.permissions import no_more_open_than
 from servable_lora.storage.store import LocalStore, is_empty
 from servable_lora.text import choices_hint
-from servable_lora.workflows.base_values import with_base_values
+from servable_lora.workflows.measuring import checks_for, measure
 from servable_lora.workflows.prompts import has_other_prompt_files
 from servable_lora.workflows.reading import Reader
-from servable_lora.workflows.repair_command import RepairCommands, RepairOptions
+from servable_lora.workflows.repair_command import RepairCommands
 from servable_lora.workflows.repair_plan import initial_adapter, recover
-from servable_lora.workflows.reporting import manifest_of, reports_of
+from servable_lora.workflows.reporting import manifest_of, report_of
 
 
 def fix(
@@ -53,7 +55,6 @@ def fix(
     shards: StrPath | None = None,
     config: StrPath | None = None,
     initial_adapter: StrPath | None = None,
-    trust_remote_code: bool = False,
     stack: Sequence[StrPath] | StrPath | None = None,
     dtype: str | None = None,
     sglang: str | None = None,
@@ -72,7 +73,6 @@ def fix(
         shards: A DeepSpeed or FSDP checkpoint of the same step, if `path` has no shards of its own.
         config: The `adapter_config.json` that training used, if the one in `path` is missing or wrong.
         initial_adapter: The adapter as it was before the first step, for an initialization such as PiSSA.
-        trust_remote_code: Has no effect, since no repair runs any of the base model's code.
         stack: The adapters that were merged into the base model before this one was trained, the first one first.
         dtype: With `merge`, the type of the weights. By default the base model's, or float32 if that loses the update.
         sglang: As for `verify`. Beside vLLM, the result is one adapter that both serve.
@@ -87,51 +87,76 @@ def fix(
         raise UsageError(
             f"--dtype is the type of a merged model, and needs --merge. {choices_hint(str(dtype), [*DTYPES])}"
         )
-    shards, config, initial = (None if each is None else expanded(each) for each in (shards, config, initial_adapter))
-    options = RepairOptions(merge, shards, config, initial, as_names("stack", stack), dtype)
-    reader, bucket = Reader(base, TargetOptions.of(vllm, vllm_args, sglang, sglang_args)), _empty_bucket(out)
-    out = bucket.local_place(os.urandom(12).hex()) if bucket else expanded(out)
-    location, earlier = (
-        locate_last(path, or_checkpoint=False),
-        [locate_last(p, or_checkpoint=True) for p in options.stack],
+    options = RepairOptions(
+        merge=merge,
+        shards=_optional_path(shards),
+        config=_optional_path(config),
+        initial_adapter=_optional_path(initial_adapter),
+        stack=as_names("stack", stack),
+        dtype=dtype,
     )
-    for source in (location, *earlier):
-        _check_paths(out, options, source.folder)
-    if len({os.path.realpath(source.folder) for source in (location, *earlier)}) <= len(earlier):
-        raise UsageError("An adapter is named twice. --stack takes the adapters that were merged before this one.")
-    reader = reader.on_base(reader.read_one(earlier[0]).base) if earlier else reader
-    found = _for_this_base(reader.read_one(location)).updated(repairs=())
-    try:
-        for folder in (out, out.absolute().parent):
-            temporary.remove_abandoned(folder)
-        with (
-            LocalStore(out.absolute().parent).publish(out.absolute().name, PUBLISHED_LAST) as stage,
-            no_more_open_than(_sources(found, [location, *earlier], options), stage),
-        ):
-            result = _repair(reader, found, location, options, stage)
-            written = result.folder == stage
-            result = result.updated(folder=out) if written else result
-            rows = reports_of(result, convert=merge, merge=not merge)
-            if written:
-                write_manifest(stage, manifest_of(result, rows))
-    except OSError as error:
-        raise UsageError(f"{out} cannot be written ({error.strerror or error}). Nothing was changed.") from error
-    if bucket and written:
-        try:
-            bucket.upload(out, "", PUBLISHED_LAST)
-        except OSError as error:
-            raise UsageError(f"The result is in {out}, but was not uploaded. {error.strerror or error}") from None
+    choices = EngineChoices.of(vllm=vllm, vllm_args=vllm_args, sglang=sglang, sglang_args=sglang_args)
+    bucket = _empty_bucket(out)
+    out = bucket.local_place(os.urandom(12).hex()) if bucket else expanded(out)
+    location = locate_last(path, or_checkpoint=False)
+    earlier = [locate_last(each, or_checkpoint=True) for each in options.stack]
+    _check_paths(out, options, [location, *earlier])
+
+    reader = Reader(base)
+    if earlier:
+        reader = reader.on_base(reader.read_one(earlier[0]).base)
+    facts = _for_this_base(reader.read_one(location))
+    found = [check.with_facts(dataclasses.replace(facts, repairs=())) for check in checks_for(facts, choices)]
+
+    with _staged(out, _sources(facts, [location, *earlier], options)) as stage:
+        result = _repair(reader, found, location, options, stage)
+        is_written = result[0].folder == stage
+        if is_written:
+            result = [check.in_folder(out) for check in result]
+        rows = [report_of(check, convert=merge, merge=not merge) for check in result]
+        if is_written:
+            write_manifest(stage, manifest_of(result, rows))
+    if bucket and is_written:
+        _upload(out, bucket)
     return Report(RepairCommands(reader, base, options).add_to(rows, found, failed=options))
 
 
-def _sources(found: Check, adapters: Sequence[Location], options: RepairOptions) -> list[Path]:
-    """The files and folders whose content goes into the result."""
-    paths = [path for each in adapters for path in guarding_paths(each.folder, WEIGHTS_FILES)]
+def _optional_path(path: StrPath | None) -> Path | None:
+    return None if path is None else expanded(path)
+
+
+@contextlib.contextmanager
+def _staged(out: Path, sources: list[Path]) -> Iterator[Path]:
+    """Give an empty folder, whose content then appears in `out` all at once."""
+    parent = out.absolute().parent
+    try:
+        temporary.remove_abandoned(out)
+        temporary.remove_abandoned(parent)
+        with (
+            LocalStore(parent).publish(out.absolute().name, PUBLISHED_LAST) as stage,
+            no_more_open_than(sources, stage),
+        ):
+            yield stage
+    except OSError as error:
+        raise UsageError(f"{out} cannot be written ({error.strerror or error}). Nothing was changed.") from error
+
+
+def _upload(out: Path, bucket: Bucket) -> None:
+    try:
+        bucket.upload(out, "", PUBLISHED_LAST)
+    except OSError as error:
+        raise UsageError(f"The result is in {out}, but was not uploaded. {error.strerror or error}") from None
+
+
+def _sources(facts: AdapterFacts, adapters: Sequence[Location], options: RepairOptions) -> list[Path]:
+    """Return the files and folders whose content goes into the result."""
+    paths = [path for adapter in adapters for path in guarding_paths(adapter.folder, WEIGHTS_FILES)]
     if options.shards:
         paths += guarding_paths(options.shards, ())
-    base = local_folder(found.base.id, found.base.revision) if options.merge and found.base else None
-    if base:
-        paths += [base, *weights_files(base)]
+    if options.merge and facts.base:
+        base = local_folder(facts.base.id, facts.base.revision)
+        if base:
+            paths += [base, *weights_files(base)]
     return paths
 
 
@@ -148,94 +173,113 @@ def _empty_bucket(out: StrPath) -> Bucket | None:
     return bucket
 
 
-def _for_this_base(check: Check) -> Check:
+def _for_this_base(facts: AdapterFacts) -> AdapterFacts:
     """The prompt was recorded against training's base model. On another, the saved tokenizer can stand for it."""
-    record, has_tokenizer = check.prompt, check.adapter.tokenizer is not None
-    if record and not record.flags and record.saved_template_agrees and has_tokenizer and has_other_prompt_files(check):
-        return with_base_values(check.updated(prompt=None))
-    return check
+    record = facts.prompt
+    if record is None or record.flags or not record.saved_template_agrees:
+        return facts
+    if facts.adapter.tokenizer and has_other_prompt_files(facts):
+        return dataclasses.replace(facts, prompt=None)
+    return facts
 
 
-def _check_paths(out: Path, options: RepairOptions, folder: Path) -> None:
+def _check_paths(out: Path, options: RepairOptions, adapters: Sequence[Location]) -> None:
     try:
         if os.path.lexists(out) and not (out.is_dir() and is_empty(out)):
             raise UsageError(f"{out} already holds something. Pass a new or empty folder with --out.")
-        if out.resolve().is_relative_to(folder.resolve()) or not out.absolute().name:
+        is_inside = any(out.resolve().is_relative_to(adapter.folder.resolve()) for adapter in adapters)
+        if is_inside or not out.absolute().name:
             raise UsageError(f"{out} is inside the adapter's folder, which fix never changes. Choose another --out.")
     except (OSError, RuntimeError) as error:
         raise UsageError(f"{out} cannot be opened ({error}).") from error
-    for given in filter(None, [options.shards, options.config, options.initial_adapter]):
-        if not os.path.exists(given):  # noqa: PTH110
+    for given in (options.shards, options.config, options.initial_adapter):
+        if given and not os.path.exists(given):  # noqa: PTH110
             raise UsageError(f"{given} does not exist.")
+    if len({os.path.realpath(adapter.folder) for adapter in adapters}) < len(adapters):
+        raise UsageError("An adapter is named twice. --stack takes the adapters that were merged before this one.")
 
 
-def _repair(reader: Reader, found: Check, location: Location, options: RepairOptions, stage: Path) -> Check:
-    """The result, in `stage`. If there is none, `stage` stays empty and this gives what is still wrong."""
+def _repair(reader: Reader, found: list[Check], location: Location, options: RepairOptions, stage: Path) -> list[Check]:
+    """Write the result into `stage`. If there is none, `stage` stays empty, and the checks say what is still wrong."""
     adapter = None
     refusal = RefusalError("The adapter's files changed during the repair.", "Run fix again when the save is done.")
     try:
         adapter = recover(reader, found, options)
-        result = _merged(adapter, options, stage) if options.merge else _converted(adapter, found, options, stage)
+        if options.merge:
+            result = _merged(adapter, options, stage)
+        else:
+            result = _converted(adapter, found, options, stage)
         if state_of(location.home) == location.state:
             return result
     except (RefusalError, ReadError) as error:
         if state_of(location.home) == location.state:
             refusal = _as_refusal(error)
+
     for path in stage.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    return (adapter.check if adapter and adapter.repairs else found).updated(refusal=refusal)
+        temporary.remove(path)
+    so_far = adapter.checks if adapter and adapter.repairs else found
+    return [check.with_refusal(refusal) for check in so_far]
 
 
 def _as_refusal(error: RefusalError | ReadError) -> RefusalError:
-    remedy = "Correct that file, or copy it again from where it was saved."
-    return error if isinstance(error, RefusalError) else RefusalError(f"{error}.", remedy)
+    if isinstance(error, RefusalError):
+        return error
+    return RefusalError(f"{error}.", "Correct that file, or copy it again from where it was saved.")
 
 
-def _converted(adapter: EditableAdapter, found: Check, options: RepairOptions, stage: Path) -> Check:
+def _converted(adapter: EditableAdapter, found: list[Check], options: RepairOptions, stage: Path) -> list[Check]:
     """Rebuilt weights are written whatever else is wrong. Any other result that is not servable would only mislead."""
-    rebuilt, refusal = any(repair.name == "rebuild" for repair in adapter.repairs), None
+    is_rebuilt = find_repair(adapter.repairs, RepairKind.REBUILD) is not None
+    refusal = None
     try:
         convert(adapter, initial_adapter(adapter, options))
     except (RefusalError, ReadError) as error:
-        if not rebuilt:
+        if not is_rebuilt:
             raise
         refusal = _as_refusal(error)
-    if not rebuilt and errors_on_any(result := adapter.check if adapter.repairs else found):
+    result = adapter.checks if adapter.repairs else found
+    if not is_rebuilt and errors_on_any(result):
         return result
+
     _name_the_base(adapter)
     adapter.save(stage)
     saved = read_back(stage, _copy_tokenizer_files(found, stage))
-    return with_base_values(
-        adapter.check.updated(folder=stage, adapter=saved, refusal=refusal, repairs=tuple(adapter.repairs))
-    )
+    facts = dataclasses.replace(adapter.check.facts, folder=stage, adapter=saved, repairs=tuple(adapter.repairs))
+    return [measure(check.with_facts(facts).with_refusal(refusal)) for check in adapter.checks]
 
 
-def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> Check:
+def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> list[Check]:
     _name_the_base(adapter)
     merge = Merge(adapter, initial_adapter(adapter, options), options.dtype)
     weights = merge.write(stage)
-    files = weights | {path.name: digest(path) for path in sorted(stage.iterdir()) if path.name not in weights}
-    source, model = adapter.source, Adapter(files=files, file_names=tuple(files))
-    base = source.base and msgspec.structs.replace(source.base, dtype=merge.dtype or source.base.dtype)
-    check = CheckInput(stage, model, source.target, source.step, base=base, training=source.training)
-    return check.updated(repairs=tuple(adapter.repairs), second=source.second and Second(source.second.target))
+    others = {path.name: digest(path) for path in sorted(stage.iterdir()) if path.name not in weights}
+    files = weights | others
+
+    source = adapter.facts
+    base = source.base
+    if base and merge.dtype:
+        base = msgspec.structs.replace(base, dtype=merge.dtype)
+    model = Adapter(files=files, file_names=tuple(files))
+    facts = AdapterFacts(stage, model, source.step, base=base, training=source.training, repairs=tuple(adapter.repairs))
+    return [Check(facts, check.engine) for check in adapter.found]
 
 
 def _name_the_base(adapter: EditableAdapter) -> None:
-    base, named = adapter.source.base, adapter.check.config.base_model_name_or_path
-    if base and base.id != named:
-        adapter.fields |= {"base_model_name_or_path": base.id, "revision": base.revision}
-        former = f", instead of {named}" if named else ""
-        adapter.record(
-            "base-name", f"Named {base.id} as the base model{former}. It must have the weights that were trained on."
-        )
+    base = adapter.facts.base
+    named = adapter.check.config.base_model_name_or_path
+    if base is None or base.id == named:
+        return
+    adapter.fields |= {"base_model_name_or_path": base.id, "revision": base.revision}
+    former = f", instead of {named}" if named else ""
+    detail = f"Named {base.id} as the base model{former}. It must have the weights that were trained on."
+    adapter.record(RepairKind.BASE_NAME, detail)
 
 
-def _copy_tokenizer_files(found: Check, stage: Path) -> list[str]:
-    """Returns those among them that the serve command may point to. SGLang may reject `added_tokens.json`."""
-    folder, is_for_sglang = found.folder, any(key_of(each.target) == "sglang" for each in found.on_each())
+def _copy_tokenizer_files(found: Sequence[Check], stage: Path) -> list[str]:
+    """Copy them, and return those that the serve command may point to."""
+    folder = found[0].folder
+    unwanted = {name for check in found for name in check.engine.unwanted_files}
     serving = [f"{SERVING_FOLDER}/{name}" for name in (*tokenizer_files.FILES, "generation_config.json")]
     present = [name for name in (*tokenizer_files.FILES, *serving) if (folder / name).is_file()]
-    for name in (name for name in present if not (is_for_sglang and name == "added_tokens.json")):
-        atomic.copy(folder / name, stage / name)
+    copy_files(folder, [name for name in present if name not in unwanted], stage)
     return [name for name in present if name in serving]

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from servable_lora.engines.protocol import Container
+from servable_lora.engines.launcher import Container
 
 _HUB_CACHE = "/root/.cache/huggingface"
 _START_SECONDS = 1800  # a large model may have to be downloaded first
@@ -50,8 +50,10 @@ def compose(container: Container, names: Sequence[str]) -> str:
 
 
 def kubernetes(container: Container, names: Sequence[str]) -> str:
-    name, url = _label(container, names), urlsplit(container.health_url)
-    labels, volumes = {"app.kubernetes.io/name": name}, list(enumerate(container.volumes, 1))
+    name = _label(container, names)
+    url = urlsplit(container.health_url)
+    labels = {"app.kubernetes.io/name": name}
+    volumes = list(enumerate(container.volumes, 1))
     probe = {"httpGet": {"path": url.path, "port": "http", "scheme": url.scheme.upper()}, "periodSeconds": 10}
     server = {
         "name": container.command[0],

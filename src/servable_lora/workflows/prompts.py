@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servable_lora.artifacts.base_lookup import local_folder
-from servable_lora.artifacts.base_model import stop_ids
+from servable_lora.artifacts.base_model import BaseModel, stop_ids
+from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.prompt_record import (
     FLAG_PATHS,
     SERVING_FOLDER,
@@ -15,11 +16,11 @@ from servable_lora.artifacts.prompt_record import (
     PromptFlag,
     PromptOptions,
 )
-from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError
 from servable_lora.formats import chat_templates
 from servable_lora.formats.small_files import read_small
 from servable_lora.formats.tokenizer_files import Tokenizer, read_tokenizer, read_vocabulary, template_digest
+from servable_lora.rules import Check
 from servable_lora.storage import hub
 from servable_lora.text import some
 
@@ -29,57 +30,96 @@ class _Files(NamedTuple):
     tokenizer: Tokenizer
 
 
-def has_other_prompt_files(check: Check) -> bool:
+def with_prompts_compared(check: Check) -> Check:
+    if check.base is None or check.facts.is_merged:
+        return check
+    check = _with_differences(check.with_prompts(PromptComparison()), check.base)
+    return _with_served_template(check)
+
+
+def has_other_prompt_files(facts: AdapterFacts) -> bool:
     """Whether the base model's tokenizer, template or stop tokens are not those that it had in training."""
-    return _has_other_template(check) or _has_other_tokenizer(check)
+    return _has_other_template(facts) or _has_other_tokenizer(facts)
 
 
-def _has_other_template(check: Check) -> bool:
-    bases = (each for each in (check.base, check.recorded_base) if each)
-    return len({(base.chat_templates, base.eos_token, base.stop_ids) for base in bases}) > 1
+def _has_other_template(facts: AdapterFacts) -> bool:
+    now = facts.base
+    then = facts.recorded_base
+    if now is None or then is None:
+        return False
+    return (now.chat_templates, now.eos_token, now.stop_ids) != (then.chat_templates, then.eos_token, then.stop_ids)
 
 
-def _has_other_tokenizer(check: Check) -> bool:
-    return len({base.tokenizer_sha256 for base in (check.base, check.recorded_base) if base} - {None}) > 1
+def _has_other_tokenizer(facts: AdapterFacts) -> bool:
+    hashes = {base.tokenizer_sha256 for base in (facts.base, facts.recorded_base) if base}
+    return len(hashes - {None}) > 1
 
 
-def with_prompts(check: Check) -> Check:
-    check = _with_served_template(_with_comparison(check))
-    if check.second:
-        check = _with_served_template(_with_comparison(check.swapped())).swapped()
-    return check
+def _with_differences(check: Check, base: BaseModel) -> Check:
+    record = check.facts.prompt
+    options = check.engine.prompt_options
+    has_changed = has_other_prompt_files(check.facts)
+    has_only_saved_tokenizer = check.adapter.tokenizer is not None and record is None
+    if not (options or has_changed or has_only_saved_tokenizer):
+        return check
+
+    own = _read(local_folder(base.id, base.revision))
+    saved = _Files(check.folder, check.adapter.tokenizer) if check.adapter.tokenizer else None
+    if record is None and saved and own and _other_tokens(saved, own):
+        check = check.with_prompts(PromptComparison(other_vocabulary=True))
+    if options is None and not has_changed:  # the serve command has whatever is needed
+        return check
+
+    options = options or _as_printed(check)
+    differences = []
+    unchecked = [f"the effect of {flag} is not known" for flag in options.unchecked]
+    try:
+        for flag, reason in _Comparison(check, options, own, saved, has_changed).differences():
+            if check.task.depends_on(flag):
+                differences.append((flag, reason))
+    except ReadError as error:
+        unchecked.append(str(error))
+    prompts = check.evidence.prompts._replace(differences=tuple(differences), unchecked=tuple(unchecked))
+    return check.with_prompts(prompts)
 
 
 def _with_served_template(check: Check) -> Check:
     """Look at the template and the tokenizer that the server gets, whatever training used."""
-    if check.base is None or check.is_merged or not check.task.depends_on("--chat-template"):
+    assert check.base is not None
+    if not check.task.depends_on("--chat-template"):
         return check
-    options = check.target.prompt_options or _as_printed(check)
-    is_recorded = check.prompt is not None and check.target.prompt_options is None  # training has rendered it
-    if not check.scores_before_eos and (is_recorded or not (options.chat_template or options.tokenizer)):
+    options = check.engine.prompt_options or _as_printed(check)
+    training_rendered_it = check.facts.prompt is not None and check.engine.prompt_options is None
+    gets_own_files = options.chat_template or options.tokenizer
+    if not check.facts.scores_before_eos and (training_rendered_it or not gets_own_files):
         return check
 
-    prompts = check.prompts
+    prompts = check.evidence.prompts
     with contextlib.suppress(ReadError):  # the comparison reports what is not on this machine
-        served = (
-            _given(options.tokenizer) if options.tokenizer else _read(local_folder(check.base.id, check.base.revision))
-        )
-        template = _template(options.chat_template) or (served.tokenizer.template if served else None)
+        if options.tokenizer:
+            served: _Files | None = _given(options.tokenizer)
+        else:
+            served = _read(local_folder(check.base.id, check.base.revision))
+        template = _template(options.chat_template)
+        if served and not template:
+            template = served.tokenizer.template
         if template:
             prompts = prompts._replace(syntax_error=chat_templates.syntax_error(template))
-        if served and check.scores_before_eos:
+        if served and check.facts.scores_before_eos:
             prompts = _with_final_eos(prompts, check, served, template)
-    return check.updated(prompts=prompts)
+    return check.with_prompts(prompts)
 
 
 def _with_final_eos(prompts: PromptComparison, check: Check, served: _Files, template: str | None) -> PromptComparison:
-    trained = check.prompt or check.adapter.tokenizer
+    """Note whether the server's tokenizer or template ends a text with the EOS that training did not score."""
+    trained = check.facts.prompt or check.adapter.tokenizer
     if trained is None or trained.eos_token is None:
         return prompts
     vocabulary = read_vocabulary(served.folder)
     prompts = prompts._replace(appends_eos=vocabulary is not None and vocabulary.appended == trained.eos_token)
     if template is None:
         return prompts
+
     shorter = chat_templates.without_final(template, trained.eos_token)
     variables = {**served.tokenizer.special_tokens, "add_generation_prompt": False}
     chats = [{"messages": [chat_templates.QUESTION, chat_templates.ANSWER]}]
@@ -89,33 +129,9 @@ def _with_final_eos(prompts: PromptComparison, check: Check, served: _Files, tem
 
 
 def _as_printed(check: Check) -> PromptOptions:
-    """Those of the serve command."""
+    """Return the options that the serve command has."""
     needed = {need.flag: str(check.folder / need.path) for need in check.prompt_needs if need.path}
     return PromptOptions(needed.get("--tokenizer"), needed.get("--chat-template"), needed.get("--generation-config"))
-
-
-def _with_comparison(check: Check) -> Check:
-    base, record, options = check.base, check.prompt, check.target.prompt_options
-    if base is None or check.is_merged:
-        return check
-    check = check.updated(prompts=PromptComparison())
-    has_changed = has_other_prompt_files(check)
-    if not (options or has_changed or (check.adapter.tokenizer and not record)):
-        return check
-    own = _read(local_folder(base.id, base.revision))
-    saved = _Files(check.folder, check.adapter.tokenizer) if check.adapter.tokenizer else None
-    check = check.updated(prompts=PromptComparison(bool(not record and saved and own and _other_tokens(saved, own))))
-    if options is None and not has_changed:  # the serve command has whatever is needed
-        return check
-    options = options or _as_printed(check)
-    differences, unchecked = [], [f"the effect of {flag} is not known" for flag in options.unchecked]
-    try:
-        for difference in _Comparison(check, options, own, saved, has_changed).differences():
-            differences.append(difference)
-    except ReadError as error:
-        unchecked.append(str(error))
-    relevant = tuple(each for each in differences if check.task.depends_on(each[0]))
-    return check.updated(prompts=check.prompts._replace(differences=relevant, unchecked=tuple(unchecked)))
 
 
 class _Comparison(NamedTuple):
@@ -126,19 +142,19 @@ class _Comparison(NamedTuple):
     base_has_changed: bool
 
     def differences(self) -> Iterator[tuple[PromptFlag, str]]:
-        """Raises `ReadError` for what cannot be compared."""
-        check, options, record = self.check, self.options, self.check.prompt
-        is_unmatched = record is not None and record.lacks_template
-        if (
-            options._replace(unchecked=()) == PromptOptions()
-            and not self.base_has_changed
-            and (record or self.base is None)
-        ):
-            yield from ((need.flag, need.reason) for need in check.prompt_needs)
-            if is_unmatched:
+        """Yield each flag that the server needs, with the reason. Raises `ReadError` for what cannot be compared."""
+        check = self.check
+        record = check.facts.prompt
+        lacks_template = record is not None and record.lacks_template
+        uses_base_files = self.options._replace(unchecked=()) == PromptOptions() and not self.base_has_changed
+        if uses_base_files and (record or self.base is None):  # which have been compared already
+            for need in check.prompt_needs:
+                yield need.flag, need.reason
+            if lacks_template:
                 yield "--chat-template", "The base model's chat template gives other tokens than training used."
             return
-        served = self.base if options.tokenizer in (None, check.base and check.base.id) else _given(options.tokenizer)
+
+        served = self._served_tokenizer()
         trained = self._trained_tokenizer()
         if served is None or trained is None:
             raise ReadError("the base model's tokenizer is not on this machine")
@@ -146,84 +162,128 @@ class _Comparison(NamedTuple):
             yield "--tokenizer", "The server's tokenizer has other tokens than training's."
         elif record and record.needs_own_tokenizer and served.tokenizer.sha256 != trained.tokenizer.sha256:
             yield "--tokenizer", "The server's tokenizer makes other token ids of a text than training did."
-        if stop := self._missed_stop_token(served):
+
+        stop = self._missed_stop_token(served)
+        if stop:
             yield "--generation-config", f"Training ended answers with {stop}, and the server does not stop there."
-        if is_unmatched and check.task.depends_on("--chat-template"):
-            raise ReadError("training used no chat template that the server's could be compared with")
-        if check.task.depends_on("--chat-template") and (names := self._other_prompts(trained, served)):
-            yield (
-                "--chat-template",
-                f"The server's chat template gives another prompt than training's for {some(names)}.",
-            )
-        known = [trained, *([self.base] if self.base and not _has_other_tokenizer(check) else [])]
+
+        if check.task.depends_on("--chat-template"):
+            if lacks_template:
+                raise ReadError("training used no chat template that the server's could be compared with")
+            names = self._other_prompts(trained, served)
+            if names:
+                reason = f"The server's chat template gives another prompt than training's for {some(names)}."
+                yield "--chat-template", reason
+
+        known = [trained]
+        if self.base and not _has_other_tokenizer(check.facts):
+            known.append(self.base)
         if served not in known and _steps(served) not in map(_steps, known):
             raise ReadError("the server's tokenizer may split text in another way than training's")
 
+    def _served_tokenizer(self) -> _Files | None:
+        assert self.check.base is not None
+        if self.options.tokenizer is None or self.options.tokenizer == self.check.base.id:
+            return self.base
+        return _given(self.options.tokenizer)
+
     def _trained_tokenizer(self) -> _Files | None:
-        record, saved = self.check.prompt, self.saved if self.saved and self.saved.tokenizer.has_vocabulary else None
+        record = self.check.facts.prompt
         if record and "--tokenizer" in record.flags:
             return _read(self.check.folder / SERVING_FOLDER)
-        if not _has_other_tokenizer(self.check):
-            return self.base if record else saved or self.base
-        if saved is None:
-            raise ReadError("the base model has another tokenizer.json than in training, and the adapter has no copy")
-        return saved
+        saved = self.saved if self.saved and self.saved.tokenizer.has_vocabulary else None
+        if _has_other_tokenizer(self.check.facts):
+            if saved is None:
+                raise ReadError(
+                    "the base model has another tokenizer.json than in training, and the adapter has no copy"
+                )
+            return saved
+        if record:
+            return self.base
+        return saved or self.base
 
     def _missed_stop_token(self, served: _Files) -> str | None:
-        check, given = self.check, self.options.generation_config
-        assert check.base is not None
+        base = self.check.base
+        assert base is not None
+        given = self.options.generation_config
         if given and not os.path.isdir(given):  # noqa: PTH112
             raise ReadError(f"the folder {given} (--generation-config) is not on this machine")
-        stop = check.prompt.stop_token if check.prompt else self.saved and self.saved.tokenizer.eos_token
-        stop, stops = stop or check.base.eos_token, stop_ids(Path(given)) if given else check.base.stop_ids
-        is_missed = served.tokenizer.eos_token not in (None, stop) and served.tokenizer.added_tokens.get(
-            stop or ""
-        ) not in (*stops, *self.options.stop_ids)
-        return stop if is_missed else None
+        stops = stop_ids(Path(given)) if given else base.stop_ids
+
+        stop = None
+        if self.check.facts.prompt:
+            stop = self.check.facts.prompt.stop_token
+        elif self.saved:
+            stop = self.saved.tokenizer.eos_token
+        stop = stop or base.eos_token
+
+        if served.tokenizer.eos_token in (None, stop):
+            return None
+        if served.tokenizer.added_tokens.get(stop or "") in (*stops, *self.options.stop_ids):
+            return None
+        return stop
 
     def _other_prompts(self, trained: _Files, served: _Files) -> list[str]:
-        check, options, record = self.check, self.options, self.check.prompt
-        ours, theirs = self._trained_template(trained), _template(options.chat_template) or served.tokenizer.template
-        tokens = (self.saved if self.saved and not record else trained).tokenizer.special_tokens
-        variables = {**served.tokenizer.special_tokens, **options.variables}
+        """Return the names of the conversations that the server renders in another way."""
+        record = self.check.facts.prompt
+        ours = self._trained_template(trained)
+        theirs = _template(self.options.chat_template) or served.tokenizer.template or ""
         if ours is None:
             return []
-        differing = {name for name in {*tokens, *variables} if tokens.get(name) != variables.get(name) and name in ours}
-        if template_digest(ours) == template_digest(theirs or "") and not differing:
+
+        tokens = trained.tokenizer.special_tokens
+        if self.saved and not record:
+            tokens = self.saved.tokenizer.special_tokens
+        variables = {**served.tokenizer.special_tokens, **self.options.variables}
+        used = (name for name in {*tokens, *variables} if name in ours)
+        has_same_variables = all(tokens.get(name) == variables.get(name) for name in used)
+        if template_digest(ours) == template_digest(theirs) and has_same_variables:
             return []
-        chats = chat_templates.with_own(check.chats)
+
+        chats = chat_templates.with_own(self.check.facts.chats)
         wanted = chat_templates.render(ours, {**served.tokenizer.special_tokens, **tokens}, list(chats.values()))
-        got = chat_templates.render(theirs or "", variables, list(chats.values()))
-        names = [name for name, a, b in zip(chats, wanted, got, strict=True) if a and a != b]
+        got = chat_templates.render(theirs, variables, list(chats.values()))
         if not any(wanted):
             raise ReadError("the chat template of training could not be rendered")
-        if names and not (record or (self.saved and self.saved.tokenizer.template)):
-            raise ReadError(
-                f"the server's chat template gives other prompts than the base model's for {some(names)}, and no file "
-                "shows which one training used"
-            )
-        unmatched = set(record.unmatched if record else ())
-        differing_now = [name for name in names if name not in unmatched]
-        if differing_now:
-            return differing_now
-        if record and any(name in unmatched and record.data_has(name) is not False for name in names):
+        names = [name for name, one, other in zip(chats, wanted, got, strict=True) if one and one != other]
+        return self._known_to_differ(names)
+
+    def _known_to_differ(self, names: list[str]) -> list[str]:
+        """Keep the conversations whose prompt in training is known. Raises `ReadError` if only others are left."""
+        record = self.check.facts.prompt
+        if record is None:
+            if names and not (self.saved and self.saved.tokenizer.template):
+                raise ReadError(
+                    f"the server's chat template gives other prompts than the base model's for {some(names)}, and no "
+                    "file shows which one training used"
+                )
+            return names
+
+        differing = [name for name in names if name not in record.unmatched]
+        if differing:
+            return differing
+        if any(record.data_has(name) is not False for name in names):
             raise ReadError(f"no chat template is known to give the prompts of training for {some(names)}")
-        if record and not names and len(record.chats_sha256) > len(check.chats):
+        if not names and len(record.chats_sha256) > len(self.check.facts.chats):
             raise ReadError("the server has another chat template, and the manifest has only hashes of your chats")
         return []
 
     def _trained_template(self, trained: _Files) -> str | None:
-        """One that renders as training did."""
-        record, saved = self.check.prompt, self.saved and self.saved.tokenizer.template
+        """Return a template that renders as training did."""
+        record = self.check.facts.prompt
+        saved = self.saved.tokenizer.template if self.saved else None
         if record is None:
-            return saved or trained.tokenizer.template or (self.base and self.base.tokenizer.template) or None
+            for files in (self.saved, trained, self.base):
+                if files and files.tokenizer.template:
+                    return files.tokenizer.template
+            return None
         if "--chat-template" in record.flags:
             return _template(str(self.check.folder / FLAG_PATHS["--chat-template"]))
         if not any(record.token_ids):
             return None
         if record.base_template_agrees and "--tokenizer" in record.flags:
             return trained.tokenizer.template
-        if record.base_template_agrees and not _has_other_template(self.check):
+        if record.base_template_agrees and not _has_other_template(self.check.facts):
             return (self.base or trained).tokenizer.template
         if saved and record.saved_template_agrees:
             return saved
@@ -231,42 +291,54 @@ class _Comparison(NamedTuple):
 
 
 def _read(folder: Path | None) -> _Files | None:
-    tokenizer = read_tokenizer(folder) if folder else None
-    return _Files(folder, tokenizer) if folder and tokenizer and not tokenizer.error else None
+    if folder is None:
+        return None
+    tokenizer = read_tokenizer(folder)
+    if tokenizer is None or tokenizer.error:
+        return None
+    return _Files(folder, tokenizer)
 
 
-def _given(name: str | None) -> _Files:
-    assert name is not None
-    if found := _read(Path(name) if os.path.isdir(name) else hub.cached(name, None, "tokenizer_config.json")):  # noqa: PTH112
-        return found
-    raise ReadError(f"the tokenizer {name} (--tokenizer) is not on this machine, or cannot be read")
+def _given(name: str) -> _Files:
+    """Read the tokenizer that a flag names, by its folder or its Hub id."""
+    folder = Path(name) if os.path.isdir(name) else hub.cached(name, None, "tokenizer_config.json")  # noqa: PTH112
+    files = _read(folder)
+    if files is None:
+        raise ReadError(f"the tokenizer {name} (--tokenizer) is not on this machine, or cannot be read")
+    return files
 
 
 def _template(given: str | None) -> str | None:
     """The flag takes a file or the template itself (vllm/entrypoints/chat_utils.py, `_load_chat_template`)."""
-    if given is None or (not os.path.isfile(given) and any(character in given for character in "{}\n")):  # noqa: PTH113
+    if given is None:
+        return None
+    if os.path.isfile(given):  # noqa: PTH113
+        return read_small(Path(given)).decode(errors="replace") or " "
+    if any(character in given for character in "{}\n"):
         return given
-    if not os.path.isfile(given):  # noqa: PTH113
-        raise ReadError(f"the file {given} (--chat-template) is not on this machine")
-    return read_small(Path(given)).decode(errors="replace") or " "
+    raise ReadError(f"the file {given} (--chat-template) is not on this machine")
 
 
 def _other_tokens(trained: _Files, served: _Files) -> bool:
-    """A padding token that training added is in no prompt."""
+    """Whether some token has another id. A padding token that training added is in no prompt, and does not count."""
     if trained.folder == served.folder:
         return False
     special = trained.tokenizer.special_tokens
     padding = {special.get("pad_token")} - {special.get("eos_token"), special.get("bos_token")}
-    ours, theirs = (
-        {t: n for t, n in each.tokenizer.added_tokens.items() if t not in padding} for each in (trained, served)
-    )
-    if (a := read_vocabulary(trained.folder)) and (b := read_vocabulary(served.folder)):
-        return a.ids | ours != b.ids | theirs
-    return bool(theirs) and any(
-        theirs.get(token, n) != n or n >= (served.tokenizer.token_count or 0) for token, n in ours.items()
-    )
+    ours = {token: number for token, number in trained.tokenizer.added_tokens.items() if token not in padding}
+    theirs = {token: number for token, number in served.tokenizer.added_tokens.items() if token not in padding}
+
+    our_vocabulary = read_vocabulary(trained.folder)
+    their_vocabulary = read_vocabulary(served.folder) if our_vocabulary else None
+    if our_vocabulary and their_vocabulary:
+        return our_vocabulary.ids | ours != their_vocabulary.ids | theirs
+    if not theirs:
+        return False
+    size = served.tokenizer.token_count or 0
+    return any(theirs.get(token, number) != number or number >= size for token, number in ours.items())
 
 
 def _steps(files: _Files) -> str:
+    """Return a value that is the same for two tokenizers that split text alike."""
     vocabulary = read_vocabulary(files.folder)
     return vocabulary.steps if vocabulary else os.path.realpath(files.folder)

@@ -1,25 +1,26 @@
 """One server's part in a deployment, step by step, and how each step is undone."""
 
 import contextlib
+import dataclasses
+import enum
 import ipaddress
 import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from servable_lora.artifacts.adapter import read_adapter
-from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.evidence import Reference
 from servable_lora.artifacts.folder_names import COPY_NAME, copy_of, plain_name
 from servable_lora.artifacts.manifest import Manifest
-from servable_lora.engines.protocol import TEMPORARY_PREFIX, Activity, Check, Server
+from servable_lora.engines.server_client import TEMPORARY_PREFIX, Activity, Client
 from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError, UsageError
-from servable_lora.rules import live_rules
-from servable_lora.rules.conventions import conventions
+from servable_lora.rules import Check, live_rules
 from servable_lora.rules.rule import Observation
-from servable_lora.rules.smoke_rules import evidence_of
+from servable_lora.smoke.server_session import ServerSession
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.storage.deadlines import DeadlineError, within
 from servable_lora.workflows.copies import Copies
-from servable_lora.workflows.live_server import LiveServer
+from servable_lora.workflows.on_server import check_for_server
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.server_paths import ServerPaths
 from servable_lora.workflows.switching import Spelling, wait_for_requests, was_idle
@@ -33,189 +34,165 @@ class StoppedError(Exception):
         self.observation = observation
 
 
+class NameState(enum.Enum):
+    """What this deployment has done to the name that clients use."""
+
+    UNTOUCHED = enum.auto()
+    """It is as it was: nothing was sent yet, it was restored, or another deployment has taken it."""
+    ALREADY_CURRENT = enum.auto()
+    """It meant this adapter from the start."""
+    SWITCHING = enum.auto()
+    """The new adapter has been sent under it, and may be in use."""
+    SWITCHED = enum.auto()
+
+
+class TrialState(enum.Enum):
+    """What this deployment has done to the versioned name, under which the adapter is tried."""
+
+    NOT_SENT = enum.auto()
+    LOADED = enum.auto()
+    """It is this deployment's to unload."""
+    RELEASED = enum.auto()
+    """It was sent, so the server may read the copy. It has been unloaded since, or is another deployment's."""
+
+
 class Replica:
-    def __init__(self, server: LiveServer, check: Check, name: str, paths: ServerPaths, own_copy: str | None) -> None:
+    """The steps are `inspect`, `try_adapter`, `begin_switch`, `finish_switch` and `conclude`, in this order.
+
+    After any of them, `begin_undo`, `finish_undo` and `unload_versioned_name` restore the server.
+    """
+
+    def __init__(
+        self, session: ServerSession, check: Check, name: str, paths: ServerPaths, own_copy: str | None
+    ) -> None:
         """`own_copy` is where the server has the adapter, if it turns out not to share our folders."""
-        self.server, self.check, self.name, self.paths = server, check, name, paths
-        self._own_copy = own_copy
+        self.session = session
+        self.check = check
+        self.name = name
+        self.paths = paths
+        self.state = NameState.UNTOUCHED
+        self.trial = TrialState.NOT_SENT
         self.before: dict[str, str] = {}
         """Its adapters, as they were at the start."""
         self.path: Spelling | None = None
-        """What `name` has been given, or is being given."""
-        self.is_current = False
-        """Whether `name` already meant this adapter."""
+        """Where the name points while this deployment holds it."""
         self.way_back: WayBack | None = None
-        self._no_way_back: Observation | None = None
         self.why_no_switch: str | None = None
+
+        self._own_copy = own_copy
+        self._uses_own_copy = False
+        self._versioned_name = ""
         self._copy_there = ""
         """Where the server sees the copy that is tried under the versioned name."""
-        self._versioned_name, self._uses_own_copy, self._is_balanced = "", False, False
-        self._has_loaded = self._was_sent = self._is_overwritten = False
+        self._no_way_back: Observation | None = None
+        self._is_overwritten = False
+        """Whether the new adapter was saved into the folder from which the name is served."""
+        self._unload_attempts = 1
         self._activity: list[Activity | None] = []
         """As it was at the start, just before the switch, and after each load that has replaced an adapter."""
         self._test: ServerTest
 
     @property
-    def _client(self) -> Server:
-        return self.server.client
+    def _client(self) -> Client:
+        return self.session.client
 
     @property
     def replaces_in_place(self) -> bool:
         """Then old and new weights can mix, and a switch takes the two loads that `switching.py` describes."""
-        return conventions(self.server.engine).replaces_in_place
+        return self.session.engine.under_load.replaces_in_place
 
     @property
     def previous(self) -> Spelling | None:
-        return Spelling.of(self.before[self.name]) if self.name in self.before else None
+        if self.name not in self.before:
+            return None
+        return Spelling.of(self.before[self.name])
+
+    @property
+    def holds_name(self) -> bool:
+        return self.state in (NameState.SWITCHING, NameState.SWITCHED)
 
     @property
     def has_changed(self) -> bool:
-        return bool(self.path or self._has_loaded or (self._is_overwritten and self._was_sent))
+        if self.holds_name or self.trial is TrialState.LOADED:
+            return True
+        return self._is_overwritten and self.trial is TrialState.RELEASED
+
+    @property
+    def has_failed(self) -> bool:
+        return self.check.judgement.verdict != "servable"
+
+    def note(self, observation: Observation) -> None:
+        self.check = self.check.noting(observation)
 
     def may_read(self, copy: Path) -> bool:
-        return self._was_sent or any(Spelling.of(p).folder == self.paths.on_server(copy) for p in self.before.values())
+        if self.trial is not TrialState.NOT_SENT:
+            return True
+        return any(Spelling.of(path).folder == self.paths.on_server(copy) for path in self.before.values())
 
     def inspect(self, manifest: Manifest | None, urls: int) -> None:
-        """It changes nothing."""
-        self.server.connect()
-        if self.name == self.server.base_name:
+        """Connect, and check the adapter for this server. It changes nothing."""
+        self.session.connect()
+        if self.name == self.session.base_name:
             raise UsageError(f"{self.name} is the name of the server's base model. Name the adapter: NAME=PATH.")
-        self.check, self.before = self.server.check(self.check, manifest), self._client.adapters()
-        self._activity = [activity := self._client.activity()]
-        if evidence := self.server.engine.hidden_replicas(urls) or _several_addresses(self.server.url):
-            raise StoppedError(live_rules.several_replicas(evidence))
-        if activity and activity.engines > 1:
-            raise StoppedError(live_rules.several_replicas(f"its metrics show {activity.engines} data-parallel ranks"))
-        if self.previous or (activity and any(self.name in names for names in activity.batches)):
-            prefix_cache, is_loaded = not activity or activity.prefix_cache, self.previous is not None
-            self.why_no_switch = self.server.engine.why_no_switch(prefix_cache=prefix_cache, is_loaded=is_loaded)
+        self.check = check_for_server(self.session, self.check.facts, manifest)
+        self.before = self._client.adapters()
+        activity = self._client.activity()
+        self._activity = [activity]
+
+        sign = _sign_of_several_replicas(self.session, activity, urls)
+        if sign:
+            raise StoppedError(live_rules.several_replicas(sign))
+        self.why_no_switch = self._obstacle_to_a_switch(activity)
 
     def probe_ids(self) -> list[int]:
         return ServerTest(self._client, None).probe_ids()
 
-    def try_adapter(self, copies: Copies, copy: Path, scratch: Path, reference: Probe | str, reader: Reader) -> None:
-        """Under its versioned name, which no client knows yet."""
-        self._versioned_name, previous = copies.versioned_name, self.previous
+    def try_adapter(self, copies: Copies, copy: Path, scratch: Path, reference: Reference, reader: Reader) -> None:
+        """Test it under its versioned name, which no client knows yet."""
+        self._versioned_name = copies.versioned_name
+        previous = self.previous
         known = Spelling.of(self.before.get(self._versioned_name, "")).folder
         self._uses_own_copy = known == self._own_copy
-        if previous and not previous.is_passing:
-            self.is_current = copies.includes(previous.folder) or previous.folder == known
+        if previous and not previous.is_passing and (copies.includes(previous.folder) or previous.folder == known):
+            self.state = NameState.ALREADY_CURRENT
         self._refuse_missing_folders()
-        if previous and not self.is_current:
+        if previous and self.state is not NameState.ALREADY_CURRENT:
             self._keep_way_back(previous.folder, copies, reader)
+
         self._test = ServerTest(
             self._client, scratch, loaded_as=lambda: self._load(copy), server_path=self.paths.on_server
         )
-        folder = self.check.folder
-        self.check = self.server.test(self._test, self.check.updated(folder=copy), reference).updated(folder=folder)
+        tested = self.session.examine(self._test, self.check.in_folder(copy), reference)
+        self.check = self.check.with_evidence(tested.evidence)
         if self._uses_own_copy and self._own_copy:
-            seen = live_rules.server_copy if evidence_of(self.check) == "parity" else live_rules.uncompared_copy
-            self.check = self.check.noting(seen(self._own_copy))
-
-    def _keep_way_back(self, folder: str, copies: Copies, reader: Reader) -> None:
-        if copies.includes(folder):  # from an earlier, unfinished run
-            folder = next(reversed(self._other_versions().values()), "")
-        if not folder or "\0" in folder:
-            return
-        if self.paths.from_server(folder).resolve() == self.check.folder.resolve():
-            self._is_overwritten = True
-            self.check = self.check.noting(live_rules.overwritten_folder(self.name, folder))
-            return
-        try:
-            self.way_back = WayBackKeeper(self.server, self.paths, reader, copies.place).keep(self.name, folder)
-        except NoWayBackError as error:
-            self._no_way_back = live_rules.no_way_back(self.name, folder, str(error))
-
-    def _other_versions(self) -> dict[str, str]:
-        """The versioned names of earlier deployments, with their folders."""
-        return {
-            name: path
-            for name, path in self.before.items()
-            if name != self._versioned_name
-            and name.rpartition("-")[0] == self.name
-            and Path(path).name.startswith(plain_name(name))
-            and copy_of(self.paths.from_server(path)) == plain_name(self.name)
-        }
-
-    def _load(self, copy: Path) -> str:
-        if self.is_current:
-            return self.name
-        self._copy_there = self._copy_there or self.paths.on_server(copy)
-        if self._has_loaded or self._versioned_name in self._client.adapters():  # from an earlier, unfinished run
-            return self._versioned_name
-        self._has_loaded = self._was_sent = True
-        try:
-            self._send(self._versioned_name, self.paths.on_server(copy))
-        except NotVisibleError:
-            self._load_own_copy(self.paths.on_server(copy))
-        except KeyRefusedError:  # so there is nothing to undo, and an unload would be refused too
-            self._has_loaded = self._was_sent = False
-            raise
-        except HttpError as error:
-            if not (error.from_api and self._versioned_name in self._client.adapters()):
-                raise
-            self._has_loaded = False  # another deployment has just loaded the same adapter
-        if not all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS)):
-            self._is_balanced = True
-            raise StoppedError(live_rules.several_replicas("only some of its answers list the adapter after the load"))
-        return self._versioned_name
-
-    def _load_own_copy(self, unseen: str) -> None:
-        with contextlib.suppress(NotVisibleError):
-            if self._own_copy:
-                self._send(self._versioned_name, self._own_copy)
-                self._uses_own_copy, self._copy_there = True, self._own_copy
-                return
-        raise NotRunError(
-            f"The server cannot see {' or '.join(filter(None, [unseen, self._own_copy]))}.",
-            "Pass a folder that the server shares with --copy-to. If it has another path there, add --server-path.",
-        )
-
-    def _refuse_missing_folders(self) -> None:
-        """Only the server can tell whether a path that is gone here is gone there too."""
-        for name, path in self.before.items():
-            is_read_again = self.replaces_in_place or name == self.name  # by vLLM at any time, and by an undo
-            if is_read_again and self.paths.may_have_gone(path) and not name.startswith(TEMPORARY_PREFIX):
-                try:
-                    with self._client.adapter(path, fused_experts=False):
-                        pass
-                except NotVisibleError:
-                    raise StoppedError(live_rules.missing_folder(name, path)) from None
+            if self.check.evidence_level == "parity":
+                self.note(live_rules.server_copy(self._own_copy))
+            else:
+                self.note(live_rules.uncompared_copy(self._own_copy))
 
     def confirm_unchanged(self) -> None:
         if self._client.adapters().get(self.name) != self.before.get(self.name):
             raise self._overtaken()
 
-    def _overtaken(self) -> NotRunError:
-        return NotRunError(f"Something else has just changed {self.name}.", "Name each server once, and try again.")
-
-    def _is_overtaken(self) -> bool:
-        """Whether the name now has an adapter that is neither the one of this run nor the one from before."""
-        listed = self._client.adapters().get(self.name)
-        own = [spelling.folder for spelling in (self.path, self.previous) if spelling]
-        return listed is not None and Spelling.of(listed).folder not in own
-
     def begin_switch(self, copy: Path) -> None:
         """`copy` is a folder that no request has been served from under this name."""
-        path = Spelling(self.paths.on_server(copy))
-        if self._uses_own_copy and self._own_copy:
-            number = COPY_NAME.fullmatch(copy.name)
-            path = Spelling(self._own_copy, 2 * int((number and number[2]) or 1) - 2)
-            if self.previous and self.previous.folder == path.folder:
-                path = max(path, self.previous.unused)
+        path = self._new_path(copy)
         self._activity.append(self._client.activity() if self.previous else None)
-        if len({each.started for each in self._activity if each}) > 1:
+        if len({activity.started for activity in self._activity if activity}) > 1:
             raise StoppedError(live_rules.several_replicas("its metrics come from more than one process"))
         self.confirm_unchanged()
+
         self.path = path
-        is_twice = bool(self.previous) and self.replaces_in_place
+        self.state = NameState.SWITCHING
+        takes_two_loads = self.previous is not None and self.replaces_in_place
         try:
-            self._send(self.name, str(path.passing if is_twice else path), replace=bool(self.previous))
+            self._send(self.name, str(path.passing if takes_two_loads else path), replace=self.previous is not None)
         except (HttpError, NotVisibleError) as error:
-            if getattr(error, "from_api", True) and (is_twice or not self.previous):  # it has kept what it had
-                self.path = None
+            was_refused = isinstance(error, NotVisibleError) or error.from_api
+            if was_refused and (takes_two_loads or not self.previous):  # it has kept what it had
+                self._release_name()
             raise
-        if is_twice:
+        if takes_two_loads:
             self._mark_requests()
 
     def finish_switch(self) -> None:
@@ -227,45 +204,169 @@ class Replica:
         is_listed = self._client.adapters().get(self.name) == str(self.path)
         if not (is_listed and self._test.answers_alike(self.check, self.name)):
             raise StoppedError(live_rules.not_switched(self.name))
+        self.state = NameState.SWITCHED
 
     def conclude(self) -> None:
         """Unload older versioned names. The one that has just been replaced stays, for the clients that ask for it."""
         if self.previous:
             self._warn_if_slow(self._versioned_name)
         if self._no_way_back:
-            self.check = self.check.noting(self._no_way_back)
+            self.note(self._no_way_back)
         if self._is_overtaken():  # the versioned names are now the later deployment's concern
             return
-        listed, kept = self._client.adapters(), Path(self.way_back.there).name if self.way_back else ""
-        if self._versioned_name not in listed:  # another deployment of this adapter had loaded it, and was undone
+        if self._versioned_name not in self._client.adapters():  # another deployment had loaded it, and was undone
             self._send(self._versioned_name, self._copy_there)
+        kept = Path(self.way_back.there).name if self.way_back else ""
         for name in self._other_versions():
             if not kept.startswith(plain_name(name)):
                 self._client.unload(name)
 
     def begin_undo(self) -> None:
         """An undo touches only what this run has made and still holds."""
-        if self.path and self._is_overtaken():
-            self.path = None
-        elif self.path and self.previous:
-            self._send(self.name, str(self.previous.passing if self.replaces_in_place else self.previous), replace=True)
-        elif self.path and self._client.unload(self.name) and not self.replaces_in_place:
-            self.check = self.check.noting(live_rules.name_not_retired(self.server.model(self.name)))
+        if not self.holds_name:
+            return
+        previous = self.previous
+        if self._is_overtaken():
+            self._release_name()
+        elif previous:
+            self._send(self.name, str(previous.passing if self.replaces_in_place else previous), replace=True)
+        else:
+            was_loaded = self._client.unload(self.name)
+            if was_loaded and not self.replaces_in_place:
+                self.note(live_rules.name_not_retired(self.session.model(self.name)))
 
     def finish_undo(self) -> None:
         """Requests that ran during the switch may have left the new weights in the cache of the old path."""
-        if self.path and (previous := self.previous) and self.replaces_in_place:
+        if not self.holds_name:
+            return
+        previous = self.previous
+        if previous and self.replaces_in_place:
             self._mark_requests()
-            if self._send_when_drained(str(previous if was_idle(*self._activity[1:3]) else previous.unused)):
+            path = previous if was_idle(*self._activity[1:3]) else previous.unused
+            if self._send_when_drained(str(path)):
                 self._warn_if_slow(None)
-        self.path = None
+        self._release_name()
 
     def unload_versioned_name(self) -> None:
-        if self._has_loaded and not self._is_adopted():
-            for _ in range(4 * _LISTINGS if self._is_balanced else 1):
+        if self.trial is not TrialState.LOADED:
+            return
+        if not self._is_adopted():
+            for _ in range(self._unload_attempts):
                 if self._client.unload(self._versioned_name):
                     break
-        self._has_loaded = False
+        self.trial = TrialState.RELEASED
+
+    def _obstacle_to_a_switch(self, activity: Activity | None) -> str | None:
+        """Return why a name that has been in use cannot be given to another adapter, if it cannot."""
+        engine = self.session.engine
+        if self.previous and engine.under_load.fails_requests_in_a_switch:
+            return f"{engine} cannot replace an adapter without failing requests"
+        was_used = self.previous or (activity and any(self.name in names for names in activity.batches))
+        has_prefix_cache = activity is None or activity.prefix_cache
+        if was_used and has_prefix_cache and engine.under_load.caches_by_name_alone:
+            return f"the prefix cache of {engine} would go on answering with the old weights"
+        return None
+
+    def _refuse_missing_folders(self) -> None:
+        """Only the server can tell whether a path that is gone here is gone there too."""
+        for name, path in self.before.items():
+            is_read_again = self.replaces_in_place or name == self.name  # at any time, or by an undo
+            if is_read_again and self.paths.may_have_gone(path) and not name.startswith(TEMPORARY_PREFIX):
+                try:
+                    with self._client.adapter(path, fused_experts=False):
+                        pass
+                except NotVisibleError:
+                    raise StoppedError(live_rules.missing_folder(name, path)) from None
+
+    def _keep_way_back(self, folder: str, copies: Copies, reader: Reader) -> None:
+        if copies.includes(folder):  # from an earlier, unfinished run
+            folder = next(reversed(self._other_versions().values()), "")
+        if not folder or "\0" in folder:
+            return
+        if self.paths.from_server(folder).resolve() == self.check.folder.resolve():
+            self._is_overwritten = True
+            self.note(live_rules.overwritten_folder(self.name, folder))
+            return
+        try:
+            self.way_back = WayBackKeeper(self.session, self.paths, reader, copies.place).keep(self.name, folder)
+        except NoWayBackError as error:
+            self._no_way_back = live_rules.no_way_back(self.name, folder, str(error))
+
+    def _other_versions(self) -> dict[str, str]:
+        """Return the versioned names of earlier deployments, with their folders."""
+        versions = {}
+        for name, path in self.before.items():
+            if name == self._versioned_name or name.rpartition("-")[0] != self.name:
+                continue
+            is_named_alike = Path(path).name.startswith(plain_name(name))
+            if is_named_alike and copy_of(self.paths.from_server(path)) == plain_name(self.name):
+                versions[name] = path
+        return versions
+
+    def _load(self, copy: Path) -> str:
+        """Return a name under which the server has the adapter. It is loaded at the first call."""
+        if self.state is NameState.ALREADY_CURRENT:
+            return self.name
+        there = self.paths.on_server(copy)
+        self._copy_there = self._copy_there or there
+        if self.trial is TrialState.LOADED or self._versioned_name in self._client.adapters():  # from an earlier run
+            return self._versioned_name
+
+        self.trial = TrialState.LOADED
+        try:
+            self._send(self._versioned_name, there)
+        except NotVisibleError:
+            self._load_own_copy(there)
+        except KeyRefusedError:  # so there is nothing to undo, and an unload would be refused too
+            self.trial = TrialState.NOT_SENT
+            raise
+        except HttpError as error:
+            if not (error.from_api and self._versioned_name in self._client.adapters()):
+                raise
+            self.trial = TrialState.RELEASED  # another deployment has just loaded the same adapter
+
+        if not all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS)):
+            self._unload_attempts = 4 * _LISTINGS
+            raise StoppedError(live_rules.several_replicas("only some of its answers list the adapter after the load"))
+        return self._versioned_name
+
+    def _load_own_copy(self, unseen: str) -> None:
+        if self._own_copy:
+            with contextlib.suppress(NotVisibleError):
+                self._send(self._versioned_name, self._own_copy)
+                self._uses_own_copy = True
+                self._copy_there = self._own_copy
+                return
+            unseen += f" or {self._own_copy}"
+        raise NotRunError(
+            f"The server cannot see {unseen}.",
+            "Pass a folder that the server shares with --copy-to. If it has another path there, add --server-path.",
+        )
+
+    def _new_path(self, copy: Path) -> Spelling:
+        """Return a path for the adapter that the server's prefix cache has not seen under this name."""
+        if not (self._uses_own_copy and self._own_copy):
+            return Spelling(self.paths.on_server(copy))
+        # The server has one folder for all our copies, so each gets a spelling of its own.
+        parts = COPY_NAME.fullmatch(copy.name)
+        number = int(parts[2]) if parts and parts[2] else 1
+        path = Spelling(self._own_copy, 2 * (number - 1))
+        if self.previous and self.previous.folder == path.folder:
+            return max(path, self.previous.unused)
+        return path
+
+    def _release_name(self) -> None:
+        self.state = NameState.UNTOUCHED
+        self.path = None
+
+    def _overtaken(self) -> NotRunError:
+        return NotRunError(f"Something else has just changed {self.name}.", "Name each server once, and try again.")
+
+    def _is_overtaken(self) -> bool:
+        """Whether the name now has an adapter that is neither the one of this run nor the one from before."""
+        listed = self._client.adapters().get(self.name)
+        own = [spelling.folder for spelling in (self.path, self.previous) if spelling]
+        return listed is not None and Spelling.of(listed).folder not in own
 
     def _is_adopted(self) -> bool:
         """Whether another deployment has given the name to this same adapter, and needs its versioned name."""
@@ -275,34 +376,52 @@ class Replica:
         return False
 
     def _send(self, name: str, path: str, *, replace: bool = False) -> None:
-        check, folder = self.check, Spelling.of(path).folder
+        check = self.check
+        folder = Spelling.of(path).folder
         if check.base and check.base.experts and self.previous and folder == self.previous.folder:
             old = read_adapter(self.paths.from_server(folder))  # its experts may be in the other layout
-            check = check.updated(adapter=old) if old.config and old.tensors else check
+            if old.config and old.tensors:
+                check = check.with_facts(dataclasses.replace(check.facts, adapter=old))
         self._client.load(name, path, fused_experts=check.layers.has_fused_experts, replace=replace)
 
-    def _mark_requests(self) -> None:
-        self._test.queue_behind(self.check, self.name)
-        self._activity.append(self._client.activity())
-
-    def _warn_if_slow(self, faster: str | None) -> None:
-        if not self.server.engine.switches_at_full_speed:
-            self.check = self.check.noting(live_rules.slow_after_switch(self.name, faster))
-
     def _send_when_drained(self, path: str) -> bool:
-        """False if another deployment has taken the name meanwhile."""
-        if reason := wait_for_requests(self._client, self.name, self._activity[-1], self.server.timeout / 2):
-            self.check = self.check.noting(live_rules.earlier_requests(reason))
+        """Wait for the earlier requests, and load the path. Return False if another deployment has taken the name."""
+        doubt = wait_for_requests(self._client, self.name, self._activity[-1], self.session.clock.timeout / 2)
+        if doubt:
+            self.note(live_rules.earlier_requests(doubt))
         if self._is_overtaken():
             return False
         self._send(self.name, path, replace=True)
         return True
 
+    def _mark_requests(self) -> None:
+        self._test.queue_behind(self.check, self.name)
+        self._activity.append(self._client.activity())
 
-def _several_addresses(url: str) -> str | None:
-    host = urlsplit(url).hostname
+    def _warn_if_slow(self, faster_name: str | None) -> None:
+        engine = self.session.engine
+        if engine.under_load.slow_after_switch:
+            self.note(live_rules.slow_after_switch(engine, self.name, faster_name))
+
+
+def _sign_of_several_replicas(session: ServerSession, activity: Activity | None, urls: int) -> str | None:
+    """Return what shows that the URL stands for more processes than a deployment would reach, if anything does."""
+    behaviour = session.engine.under_load
+    if behaviour.separate_adapter_lists:
+        return behaviour.separate_adapter_lists
+    if behaviour.replicas > urls:
+        return f"--data-parallel-size is {behaviour.replicas}, which is more than the URLs"
+    host = urlsplit(session.url).hostname
+    addresses = _addresses_of(host)
+    if len(addresses) > 1:
+        return f"{host} has {len(addresses)} addresses"
+    if activity and activity.engines > 1:
+        return f"its metrics show {activity.engines} data-parallel ranks"
+    return None
+
+
+def _addresses_of(host: str | None) -> set[str | int]:
     with contextlib.suppress(OSError, ValueError, DeadlineError):
         found = within(10, lambda: socket.getaddrinfo(host, None, socket.AF_INET))
-        addresses = {address for *_, (address, *_) in found if not ipaddress.ip_address(address).is_loopback}
-        return f"{host} has {len(addresses)} addresses" if len(addresses) > 1 else None
-    return None
+        return {address for *_, (address, *_) in found if not ipaddress.ip_address(address).is_loopback}
+    return set()

@@ -1,105 +1,105 @@
-"""From an adapter that has been read to its report, its serve command and its manifest."""
+"""From a check to its report, its serve command and its manifest."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.findings import verdict_of
 from servable_lora.artifacts.folder_names import may_be_rotated, name_by_folder
-from servable_lora.artifacts.manifest import Manifest, SglangRecord, TargetRecord
-from servable_lora.artifacts.report import AdapterReport, Checks, OnServer, Report, Serve
+from servable_lora.artifacts.manifest import EngineRecord, Manifest, engine_fields
+from servable_lora.artifacts.report import AdapterReport, Checks, Report, Serve
 from servable_lora.artifacts.versions import installed_version
-from servable_lora.engines.choice import DEFAULT_ENGINE
-from servable_lora.engines.protocol import Check, ServedAdapter
-from servable_lora.rules import live_rules
-from servable_lora.rules.conventions import key_of
-from servable_lora.rules.judging import judge
-from servable_lora.rules.smoke_rules import evidence_of
+from servable_lora.engines import registry
+from servable_lora.engines.launcher import ServedAdapter
+from servable_lora.rules import Check, EngineModel
+from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.object_storage import url_of
 from servable_lora.workflows.example_request import example_request
 
 
-def reports_of(check: Check, **fixes_to_mention: bool) -> tuple[AdapterReport, ...]:
-    """One for each engine."""
-    return tuple(_report(each, **fixes_to_mention) for each in check.on_each())
+def reports_of(checks: Sequence[Check]) -> tuple[AdapterReport, ...]:
+    return tuple(map(report_of, checks))
 
 
-def report_of(check: Check) -> AdapterReport:
-    """For the first engine."""
-    return _report(check.on_each()[0])
-
-
-def _report(check: Check, **fixes_to_mention: bool) -> AdapterReport:
+def report_of(check: Check, *, convert: bool = True, merge: bool = True) -> AdapterReport:
+    """Judge the check. `convert` and `merge` say which forms of `fix` the remedies may mention."""
     if check.task.kind in ("classify", "embed"):
-        fixes_to_mention["merge"] = False
-    findings = tuple(result.finding(**fixes_to_mention) for result in judge(check))
+        merge = False
+    findings = tuple(result.finding(convert=convert, merge=merge) for result in check.judgement.results)
     verdict = verdict_of(findings)
-    is_servable = verdict == "servable"
+    serve = None
+    request = None
+    if verdict == "servable":
+        serve = serve_command(check)
+        request = example_request(as_served(check))
     return AdapterReport(
         path=url_of(check.folder) or str(check.folder),
         verdict=verdict,
-        target=str(check.target.version),
-        evidence=evidence_of(check),
+        target=str(check.engine.version),
+        evidence=check.evidence_level,
         findings=findings,
-        serve=serve_command(check) if is_servable else None,
-        request=example_request(as_served(check)) if is_servable else None,
-        step=check.step,
-        smoke=check.smoke,
-        repairs=check.repairs,
-        engine=key_of(check.target),
-        checks=_checks(check),
+        serve=serve,
+        request=request,
+        step=check.facts.step,
+        smoke=check.evidence.smoke,
+        repairs=check.facts.repairs,
+        engine=check.engine.key,
+        checks=_what_was_compared(check),
     )
 
 
-def observed_only(check: Check, place: OnServer) -> AdapterReport:
-    """For a server or an adapter of which there are no files to check."""
-    findings = tuple(each.finding() for each in judge(check) if each.rule in live_rules.rules)
-    version = str(check.target.version) if check.target.source == "smoke" else "unknown"
-    path, engine = place.path or place.url, key_of(check.target)
-    return AdapterReport(path, verdict_of(findings), version, "static", findings, None, engine=engine, server=place)
-
-
-def _checks(check: Check) -> Checks:
+def _what_was_compared(check: Check) -> Checks:
+    facts = check.facts
     is_read = bool(check.adapter.config and check.adapter.tensors)
-    saved, base = check.adapter.tokenizer, check.base
-    has_prompts = (check.prompt and check.prompt.base_template_agrees is not None) or (
-        saved and not saved.error and base and base.chat_templates is not None and not base.tokenizer_error
+    compared = {"file hashes": facts.recorded_files is not None or bool(facts.training or facts.repairs)}
+    if not facts.is_merged:
+        compared["tensors"] = is_read
+        compared["base layers"] = is_read and check.layers.layout is not None
+        compared["base weights"] = facts.base_weights is not None
+        compared["base config"] = bool(facts.base and facts.recorded_base and facts.recorded_base.settings)
+        compared["prompt"] = _prompt_was_compared(check)
+    if check.engine.args is not None:
+        compared["server flags"] = is_read or facts.is_merged
+    compared["served output"] = check.evidence_level == "parity"
+    return Checks(
+        compared=tuple(name for name, done in compared.items() if done),
+        not_compared=tuple(name for name, done in compared.items() if not done),
     )
-    made: dict[str, object] = {"file hashes": check.recorded_files is not None or check.training or check.repairs}
-    if not check.is_merged:
-        made |= {
-            "tensors": is_read,
-            "base layers": is_read and check.layers.layout,
-            "base weights": check.base_weights,
-            "base config": base and check.recorded_base and check.recorded_base.settings,
-            "prompt": (check.smoke and check.smoke.same_prompts)
-            or (base and has_prompts and not check.prompts.unchecked),
-        }
-        if check.prompt and check.prompt.unmatched and not check.prompt.in_data:  # an earlier release read no data
-            made["prompt"] = False
-    if check.target.args is not None:
-        made["server flags"] = is_read or check.is_merged
-    made["served output"] = evidence_of(check) == "parity"
-    return Checks(*(tuple(name for name, done in made.items() if bool(done) == wanted) for wanted in (True, False)))
+
+
+def _prompt_was_compared(check: Check) -> bool:
+    record = check.facts.prompt
+    if record and record.unmatched and not record.in_data:  # an earlier release read no data
+        return False
+    if check.evidence.smoke and check.evidence.smoke.same_prompts:
+        return True
+    base = check.base
+    if base is None or check.evidence.prompts.unchecked:
+        return False
+    if record and record.base_template_agrees is not None:
+        return True
+    saved = check.adapter.tokenizer
+    return saved is not None and not saved.error and base.chat_templates is not None and not base.tokenizer_error
 
 
 def serve_command(check: Check, path: str | None = None, *, for_copy: bool = False) -> Serve:
     """A manifest gives the `path` from its own folder, and gets a command that works on any machine."""
     served = as_served(check, path=path)
-    if not (for_copy or check.is_merged) and may_be_rotated(check.folder, check.training):
+    if not (for_copy or check.facts.is_merged) and may_be_rotated(check.folder, check.facts.training):
         return Serve(tuple(_from_a_copy(served)))
-    return Serve(tuple(check.target.serve_command([served], portable=path is not None)))
+    return Serve(tuple(registry.launcher_for(check.engine).serve_command([served], portable=path is not None)))
 
 
 def _from_a_copy(served: ServedAdapter) -> list[str]:
     """A server ends when it cannot read an adapter's folder again. Our own `serve` gives it a copy of a checkpoint."""
-    check, engine = served.check, served.check.target
+    check = served.check
+    engine = check.engine
     argv = ["servable-lora", "serve", f"{served.name}={served.path}"]
-    trained_on = check.recorded_base.id if check.recorded_base else check.config.base_model_name_or_path
+    recorded = check.facts.recorded_base
+    trained_on = recorded.id if recorded else check.config.base_model_name_or_path
     if check.base and check.base.id != trained_on:
         argv += ["--base", check.base.id]
-    if engine.source == "given" or engine.name != DEFAULT_ENGINE.name:
-        argv += [f"--{key_of(engine)}", str(engine.version)]
+    if engine.source == "given" or engine.key != registry.DEFAULT_KEY:
+        argv += [f"--{engine.key}", str(engine.version)]
     if engine.args:
         argv += ["--", *engine.args]
     return argv
@@ -108,18 +108,25 @@ def _from_a_copy(served: ServedAdapter) -> list[str]:
 def as_served(
     check: Check, name: str | None = None, path: str | None = None, naming: Callable[[Path], str] = name_by_folder
 ) -> ServedAdapter:
+    """Give the adapter a path for the server, and a name that the server does not have for another model."""
     folder = check.folder.resolve()
-    default = naming(folder)
-    default += "-lora" * (check.base is not None and default == check.base.id)
-    # A server reads the folder again after evicting the adapter, and by then a link such as `latest` may have moved.
-    absolute = folder if check.folder.is_symlink() and not check.is_merged else check.folder.absolute()
-    path, taken = path or str(absolute), check.target.served_names
-    names = itertools.chain([default], (f"{default}-{number}" for number in itertools.count(2)))
-    return ServedAdapter(check, name or next(each for each in names if taken.get(each, path) == path), path)
+    if not path:
+        # A server reads the folder again after evicting the adapter, and a link such as `latest` may have moved.
+        is_link = check.folder.is_symlink() and not check.facts.is_merged
+        path = str(folder if is_link else check.folder.absolute())
+    if name:
+        return ServedAdapter(check, name, path)
+
+    stem = naming(folder)
+    if check.base and stem == check.base.id:
+        stem += "-lora"
+    taken = dict(check.engine.flags.served_names) if check.engine.flags else {}
+    name = NumberedNames(stem).free_name(lambda candidate: taken.get(candidate, path) != path)
+    return ServedAdapter(check, name, path)
 
 
 def manifest_of(
-    check: Check,
+    checks: Sequence[Check],
     reports: Sequence[AdapterReport],
     adapter_path: str = ".",
     libraries: dict[str, str] | None = None,
@@ -127,34 +134,34 @@ def manifest_of(
     for_copy: bool = False,
 ) -> Manifest:
     """With `for_copy`, it is for a copy of the adapter that checkpoint rotation cannot delete."""
-    views = {key_of(each.target): each for each in check.on_each()}
-    commands = {
-        row.engine: row.serve and serve_command(views[row.engine], adapter_path, for_copy=for_copy) for row in reports
-    }
-    vllm, sglang = views["vllm"].target if "vllm" in views else DEFAULT_ENGINE, None
-    if own := views.get("sglang"):
-        target, verdict = own.target, reports[-1].verdict
-        sglang = SglangRecord(str(target.version), target.source, target.args, verdict, commands["sglang"], own.smoke)
+    records = {}
+    for check, report in zip(checks, reports, strict=True):
+        record = _record_of(check.engine)._replace(verdict=report.verdict, smoke=check.evidence.smoke)
+        if report.serve:
+            record = record._replace(serve=serve_command(check, adapter_path, for_copy=for_copy))
+        records[check.engine.key] = record
+
+    facts = checks[0].facts
     return Manifest(
         schema_version=1,
         verdict=Report(tuple(reports)).verdict,
         evidence=reports[0].evidence,
-        findings=tuple(finding for row in reports for finding in row.findings),
+        findings=tuple(finding for report in reports for finding in report.findings),
         adapter_path=adapter_path,
-        files=check.adapter.files,
-        target=TargetRecord(str(vllm.version), vllm.source, vllm.args, vllm.is_cpu_build),
-        serve=commands[reports[0].engine],
-        repairs=check.repairs,
-        training=check.training,
-        lora=check.adapter.config,
-        prompt=check.prompt,
-        pooling=check.pooling,
-        smoke=check.smoke if "vllm" in views else None,
-        probe=check.probe,
+        files=facts.adapter.files,
+        repairs=facts.repairs,
+        training=facts.training,
+        lora=facts.adapter.config,
+        prompt=facts.prompt,
+        pooling=facts.pooling,
+        probe=facts.probe,
         libraries=libraries or {"servable-lora": installed_version("servable-lora")},
-        base=check.base,
-        base_weights=check.base_weights,
-        fingerprint=check.fingerprint,
-        sglang=sglang,
-        only_sglang="vllm" not in views,
+        base=facts.base,
+        base_weights=facts.base_weights,
+        fingerprint=facts.fingerprint,
+        **engine_fields(records, _record_of(registry.newest(registry.DEFAULT_KEY))),
     )
+
+
+def _record_of(engine: EngineModel) -> EngineRecord:
+    return EngineRecord(str(engine.version), engine.source, engine.args, engine.is_cpu_build)

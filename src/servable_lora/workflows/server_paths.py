@@ -20,7 +20,8 @@ class ServerPaths:
         """`otherwise` is the folder for a `path` that is a file or a download."""
         if server_path is None:
             return cls()
-        here, there = expanded(path).absolute(), Path(posixpath.normpath(server_path))
+        here = expanded(path).absolute()
+        there = Path(posixpath.normpath(server_path))
         here = here if here.is_dir() else otherwise.absolute()
         is_same_link = here.is_symlink() and here.name == there.name
         return cls(here.parent.resolve() / here.name if is_same_link else here.resolve(), there.as_posix())

@@ -10,17 +10,19 @@ from servable_lora.artifacts.discovery import Location, locate_last
 from servable_lora.artifacts.folder_names import may_be_rotated, name_by_folder
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, PromptOptions
 from servable_lora.artifacts.report import Report, Request
-from servable_lora.engines.choice import TargetOptions
-from servable_lora.engines.protocol import Check, Container, Engine, ServedAdapter
+from servable_lora.engines import registry
+from servable_lora.engines.choice import EngineChoices
+from servable_lora.engines.launcher import Container, ServedAdapter
 from servable_lora.errors import UsageError
-from servable_lora.formats.scanning import digest
-from servable_lora.rules.conventions import conventions, flag_name
-from servable_lora.rules.judging import errors_of
+from servable_lora.formats.scanning import Digest, digest
+from servable_lora.rules import Check, EngineModel
+from servable_lora.rules.check import errors_on_any
 from servable_lora.storage.object_storage import is_url
 from servable_lora.text import shell_command
 from servable_lora.workflows import copies
 from servable_lora.workflows.example_request import example_request
-from servable_lora.workflows.prompts import with_prompts
+from servable_lora.workflows.measuring import checks_for
+from servable_lora.workflows.prompts import with_prompts_compared
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
 from servable_lora.workflows.reporting import as_served, report_of, serve_command
@@ -65,33 +67,32 @@ def plan_serving(
     adapters: Sequence[NamedAdapter],
     more: Sequence[str],
     base: str | None,
-    options: TargetOptions,
+    choices: EngineChoices,
     progress: NamedProgress | None = None,
     naming: Callable[[Path], str] = name_by_folder,
 ) -> ServePlan:
     """`more` are the user's own flags, which come last and so win."""
-    reader = Reader(base, TargetOptions(options.each), progress)
-    given = options.engine().with_args(more)
-    checks = [check.on_each()[0] for each in adapters for check in reader.read_found(each.path, [each.location])]
-    report = Report(tuple(map(report_of, checks)))
-    if merged := next((check for check in checks if check.is_merged), None):
-        command = shell_command(serve_command(merged).argv)
-        raise UsageError(f"{merged.folder} is a merged model, which needs no LoRA flags. Run: {command}")
-    errors = [each.rule for check in checks for each in errors_of(check)]
-    if not all(more and rule.server_setting for rule in errors) or not all(check.base for check in checks):
-        commands, rows = RepairCommands(reader, base), zip(report.adapters, checks, strict=True)
-        return ServePlan(Report(tuple(commands.add_to([row], check)[0] for row, check in rows)))
+    choice = choices.each[0]
+    choice.engine().with_args(more)  # a malformed flag is refused before any adapter is read
+    reader = Reader(base, progress)
+    checks = []
+    for adapter in adapters:
+        (facts,) = reader.read_found(adapter.path, [adapter.location])
+        checks += checks_for(facts, EngineChoices((choice,)))
+    _refuse_merged_models(checks)
+
+    if not _may_be_served(checks, has_own_flags=bool(more)):
+        commands = RepairCommands(reader, base)
+        rows = (row for check in checks for row in commands.add_to([report_of(check)], [check]))
+        return ServePlan(Report(tuple(rows)))
 
     _check_one_base(checks)
-    given = checks[0].target.with_args(more)  # the manifest may name another version
+    given = checks[0].engine.with_args(more)  # the manifest may name another version
     served = [
-        as_served(check.updated(target=given), each.name, naming=naming)
-        for check, each in zip(checks, adapters, strict=True)
+        as_served(check.with_engine(given), adapter.name, naming=naming)
+        for check, adapter in zip(checks, adapters, strict=True)
     ]
-    names = [adapter.name for adapter in served]
-    taken = [name for name, path in given.served_names.items() if (name, path) not in [each[1:] for each in served]]
-    if twice := next((name for name in names if [*names, *taken].count(name) > 1), None):
-        raise UsageError(f"Two models would be called {twice}. Name the adapters: NAME=PATH.")
+    _check_names(served, given)
 
     # Check again for exactly this server: the user's flags, or another adapter's, may not suit.
     engine = _with_needed_flags(given, checks)
@@ -101,75 +102,133 @@ def plan_serving(
 
     served = [_from_a_lasting_folder(adapter) for adapter in served]
     engine = _with_needed_flags(given, [adapter.check for adapter in served])
-    shown, secrets = engine.serve_command(served), engine.secret_flags(more)
-    requests = [example_request(each._replace(check=each.check.updated(target=engine))) for each in served]
-    return ServePlan(report, names, [*shown, *secrets], shown, partial(engine.container, served, secrets), requests)
-
-
-def _with_needed_flags(given: Engine, checks: Sequence[Check]) -> Engine:
-    own = given.args or ()
-    return given.with_args([*given.required_flags(checks), *_prompt_flags(checks, own), *own])
-
-
-def _from_a_lasting_folder(adapter: ServedAdapter) -> ServedAdapter:
-    """A server reads the folder again after evicting the adapter, and ends if rotation has deleted it."""
-    if not may_be_rotated(adapter.check.folder, adapter.check.training):
-        return adapter
-    copy = copies.lasting_copy(adapter.name, adapter.check)
-    return ServedAdapter(adapter.check.updated(folder=copy), adapter.name, str(copy))
-
-
-def _on_server(check: Check, engine: Engine, given: Engine) -> Check:
-    """A smoke test says nothing about flags that it did not run with."""
-    found = with_prompts(check.updated(target=engine, smoke=check.smoke if given.has_only_irrelevant_flags else None))
-    is_as_verified = given.prompt_options == PromptOptions()  # then `_prompt_flags` has compared the adapters' files
-    return found.updated(prompts=check.prompts) if is_as_verified else found
+    launcher = registry.launcher_for(engine)
+    shown = launcher.serve_command(served)
+    secrets = engine.command_line.secrets_in(more)
+    return ServePlan(
+        report=report,
+        names=[adapter.name for adapter in served],
+        argv=[*shown, *secrets],
+        shown=shown,
+        container=partial(launcher.container, served, secrets),
+        requests=[example_request(adapter._replace(check=adapter.check.with_engine(engine))) for adapter in served],
+    )
 
 
 def split_name(word: str) -> tuple[str | None, str]:
+    """Split `[NAME=]PATH`. A path or a URL may have a `=` in it too."""
     name, equals, path = word.partition("=")
-    is_name = "/" not in name or (not is_url(word) and (os.path.lexists(path) or is_url(path)))
-    return (name, path) if equals and name and is_name and not os.path.lexists(word) else (None, word)
+    if not (equals and name) or os.path.lexists(word):
+        return None, word
+    if "/" not in name:
+        return name, path
+    if not is_url(word) and (os.path.lexists(path) or is_url(path)):
+        return name, path
+    return None, word
+
+
+def _refuse_merged_models(checks: Sequence[Check]) -> None:
+    for check in checks:
+        if check.facts.is_merged:
+            command = shell_command(serve_command(check).argv)
+            raise UsageError(f"{check.folder} is a merged model, which needs no LoRA flags. Run: {command}")
+
+
+def _may_be_served(checks: Sequence[Check], *, has_own_flags: bool) -> bool:
+    """Whether they have no errors, apart from those that the user's own flags may remove."""
+    if any(check.base is None for check in checks):
+        return False
+    return all(has_own_flags and error.rule.server_setting for error in errors_on_any(checks))
 
 
 def _check_one_base(checks: Sequence[Check]) -> None:
-    bases = {
-        (os.path.realpath(base.id) if os.path.isabs(base.id) else base.id, base.revision)  # noqa: PTH117
-        for base in (check.base for check in checks)
-        if base
-    }
-    if gone := next((name for name, _ in bases if os.path.isabs(name) and not os.path.isdir(name)), None):  # noqa: PTH112, PTH117
-        raise UsageError(f"The base model's folder {gone} is not on this machine. Pass its new place with --base.")
-    if any(check.config_overrides != checks[0].config_overrides for check in checks):
+    bases = set()
+    for check in checks:
+        assert check.base is not None
+        name = check.base.id
+        if os.path.isabs(name):  # noqa: PTH117
+            name = os.path.realpath(name)
+            if not os.path.isdir(name):  # noqa: PTH112
+                raise UsageError(
+                    f"The base model's folder {name} is not on this machine. Pass its new place with --base."
+                )
+        bases.add(f"{name} at {check.base.revision}" if check.base.revision else name)
+
+    if any(check.facts.config_overrides != checks[0].facts.config_overrides for check in checks):
         raise UsageError(
             "These adapters were trained with different changes to the model's config. Serve them separately."
         )
     if len({(check.task.kind, check.task.pooling) for check in checks}) > 1:
         raise UsageError("These adapters are for different tasks or kinds of pooling. Serve them separately.")
     if len(bases) > 1:
-        names = ", ".join(sorted(f"{name} at {revision}" if revision else name for name, revision in bases))
+        names = ", ".join(sorted(bases))
         raise UsageError(
             f"A server has one base model, and these adapters are for {names}. If those are the same, pass --base."
         )
 
 
+def _check_names(served: Sequence[ServedAdapter], given: EngineModel) -> None:
+    assert given.flags is not None
+    names = [adapter.name for adapter in served]
+    ours = [(adapter.name, adapter.path) for adapter in served]
+    taken = [name for name, path in dict(given.flags.served_names).items() if (name, path) not in ours]
+    for name in names:
+        if names.count(name) > 1 or name in taken:
+            raise UsageError(f"Two models would be called {name}. Name the adapters: NAME=PATH.")
+
+
+def _with_needed_flags(given: EngineModel, checks: Sequence[Check]) -> EngineModel:
+    own = given.args or ()
+    required = registry.launcher_for(given).required_flags(checks)
+    return given.with_args([*required, *_prompt_flags(checks, own), *own])
+
+
 def _prompt_flags(checks: Sequence[Check], own: Sequence[str]) -> list[str]:
     """These apply to the whole server, so every adapter must need the same."""
-    flags, engine = [], checks[0].target
-    for flag in (flag for flag in FLAG_PATHS if flag_name(engine, flag) not in own):
-        paths = [
-            next((check.folder.absolute() / n.path for n in check.prompt_needs if n.flag == flag and n.path), None)
-            for check in checks
-        ]
-        contents = {
-            path and tuple(digest(path / name) for name in _PROMPT_FILES[flag] if (path / name).is_file())
-            for path in paths
-        }
-        if len(contents) > 1:
-            name = flag_name(engine, flag)
+    engine = checks[0].engine
+    flags = []
+    for flag in FLAG_PATHS:
+        name = engine.command_line.own_name(flag)
+        if name in own:
+            continue
+        paths = [_needed_path(check, flag) for check in checks]
+        if len({_content(path, flag) for path in paths}) > 1:
             raise UsageError(
                 f"These adapters need different values of {name}, and a server has only one. "
                 f"Serve them separately, or choose it yourself: -- {name} PATH."
             )
-        flags += conventions(engine).prompt_flag(flag, str(paths[0])) if paths[0] else []
+        if paths[0]:
+            flags += engine.command_line.prompt_flag(flag, str(paths[0]))
     return flags
+
+
+def _needed_path(check: Check, flag: str) -> Path | None:
+    for need in check.prompt_needs:
+        if need.flag == flag and need.path:
+            return check.folder.absolute() / need.path
+    return None
+
+
+def _content(path: Path | None, flag: str) -> tuple[Digest, ...] | None:
+    if path is None:
+        return None
+    files = (path / name for name in _PROMPT_FILES[flag])
+    return tuple(digest(file) for file in files if file.is_file())
+
+
+def _on_server(check: Check, engine: EngineModel, given: EngineModel) -> Check:
+    assert given.flags is not None
+    check = check.with_engine(engine)
+    if given.flags.relevant:  # a smoke test says nothing about flags that it did not run with
+        check = check.with_smoke(None)
+    if given.prompt_options == PromptOptions():  # then `_prompt_flags` has compared the adapters' files
+        return check
+    return with_prompts_compared(check)
+
+
+def _from_a_lasting_folder(adapter: ServedAdapter) -> ServedAdapter:
+    """A server reads the folder again after evicting the adapter, and ends if rotation has deleted it."""
+    if not may_be_rotated(adapter.check.folder, adapter.check.facts.training):
+        return adapter
+    copy = copies.lasting_copy(adapter.name, adapter.check)
+    return ServedAdapter(adapter.check.in_folder(copy), adapter.name, str(copy))

@@ -5,11 +5,10 @@ running, old and new weights can mix. So the adapter is loaded twice: first unde
 `/.` at the end, and when those requests have ended, under a spelling that no request has used.
 """
 
-import re
 import time
 from typing import NamedTuple
 
-from servable_lora.engines.protocol import Activity, Server
+from servable_lora.engines.server_client import Activity, Client
 
 UNSEEN_REQUEST_SECONDS = 10.0
 """How long earlier requests are given on a server that shows no metrics."""
@@ -23,11 +22,15 @@ class Spelling(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "Spelling":
-        dots = len(re.match(r"(\./)*", path[::-1])[0]) // 2  # type: ignore[index]
-        return cls(path[: len(path) - 2 * dots], dots)
+        end = len(path)
+        while path.endswith("/.", 0, end):
+            end -= 2
+        return cls(path[:end], (len(path) - end) // 2)
 
     def __str__(self) -> str:
-        return self.folder + "/." * self.dots * self.folder.startswith("/")  # a Hub id has only one spelling
+        if not self.folder.startswith("/"):  # a Hub id has only one spelling
+            return self.folder
+        return self.folder + "/." * self.dots
 
     @property
     def is_passing(self) -> bool:
@@ -42,15 +45,17 @@ class Spelling(NamedTuple):
         return Spelling(self.folder, self.passing.dots + 1)
 
 
-def wait_for_requests(server: Server, name: str, first: Activity | None, seconds: float) -> str | None:
-    """Until the requests for `name` that were running at `first` have ended. Gives the reason if that is not known.
+def wait_for_requests(server: Client, name: str, first: Activity | None, seconds: float) -> str | None:
+    """Wait for the requests for `name` that were running at `first`. Return a reason if they may not have ended.
 
     Metrics do not tell requests apart. Where they never stop, the wait is for as long as nearly any of them has taken.
     """
     if first is None:
         time.sleep(min(UNSEEN_REQUEST_SECONDS, seconds))
         return "the server does not show its /metrics"
-    started, now, since = time.monotonic(), first, max(first.batches.values(), default=0.0)
+    started = time.monotonic()
+    now = first
+    since = max(first.batches.values(), default=0.0)
     while now.in_flight and not any(name not in names and last >= since for names, last in now.batches.items()):
         waited = time.monotonic() - started
         if now.finished - first.finished >= first.in_flight and waited >= now.longest_seconds:
@@ -64,6 +69,6 @@ def wait_for_requests(server: Server, name: str, first: Activity | None, seconds
 
 def was_idle(before: Activity | None, after: Activity | None) -> bool:
     """Whether our own single request was the only one between the two."""
-    return bool(
-        before and after and not (before.in_flight or after.in_flight) and after.finished <= before.finished + 1
-    )
+    if before is None or after is None or before.in_flight or after.in_flight:
+        return False
+    return after.finished <= before.finished + 1

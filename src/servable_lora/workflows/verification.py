@@ -3,11 +3,15 @@
 import contextlib
 from collections.abc import Iterable
 
-from servable_lora.artifacts.report import Report
-from servable_lora.engines.choice import TargetOptions
+from servable_lora.artifacts.facts import AdapterFacts
+from servable_lora.artifacts.report import AdapterReport, Report
+from servable_lora.engines import registry
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, UsageError
+from servable_lora.rules import Check
 from servable_lora.smoke.settings import Smoke, as_smoke, find_python
 from servable_lora.storage.paths import StrPath
+from servable_lora.workflows.measuring import checks_for
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
 from servable_lora.workflows.reporting import reports_of
@@ -48,21 +52,57 @@ def verify(
     Raises:
         UsageError: A path does not exist, or an argument is malformed. A bad adapter raises nothing.
     """
-    options, smoke = TargetOptions.of(vllm, vllm_args, sglang, sglang_args), as_smoke(smoke)
-    for key, python in ((k, p) for k, p in {"vllm": vllm_python, "sglang": sglang_python}.items() if p):
-        from servable_lora.smoke.children import find_installation
+    choices = EngineChoices.of(vllm=vllm, vllm_args=vllm_args, sglang=sglang, sglang_args=sglang_args)
+    smoke = as_smoke(smoke)
+    choices = with_pythons(choices, vllm_python=vllm_python, sglang_python=sglang_python)
+    return verify_on(choices, path, base=base, smoke=smoke, trust_remote_code=trust_remote_code, progress=progress)
+
+
+def verify_on(
+    choices: EngineChoices,
+    path: StrPath | Iterable[StrPath],
+    *,
+    base: StrPath | None = None,
+    smoke: Smoke | None = None,
+    trust_remote_code: bool = False,
+    progress: NamedProgress | None = None,
+) -> Report:
+    """Do the work of `verify` for any engines."""
+    reader = Reader(base, progress)
+    adapters: Iterable[list[Check]]
+    if smoke:
+        adapters = _smoke_tested(reader.read(path), choices, smoke, trust_remote_code)
+    else:
+        adapters = (checks_for(facts, choices) for facts in reader.read(path))
+
+    commands = RepairCommands(reader, base)
+    rows: list[AdapterReport] = []
+    for checks in adapters:
+        rows += commands.add_to(reports_of(checks), checks)
+    return Report(tuple(rows))
+
+
+def with_pythons(choices: EngineChoices, **arguments: StrPath | None) -> EngineChoices:
+    """Add the engine in each `KEY_python` that is given, in the version that it has."""
+    for engine in registry.registered():
+        python = arguments.get(f"{engine.key}_python")
+        if not python:
+            continue
+        from servable_lora.smoke.children import find_installation  # a static check should start quickly
 
         try:
-            options = options.with_installation(find_installation(find_python(python), key))
+            choices = choices.with_installation(engine.key, find_installation(find_python(python), engine.key))
         except NotRunError as error:
             raise UsageError(f"{error.detail} {error.remedy}") from None
-    with contextlib.ExitStack() as stack:
-        if smoke:
-            from servable_lora.smoke.tester import SmokeTester  # a static check should start quickly
+    return choices
 
-            tester = stack.enter_context(contextlib.closing(SmokeTester(smoke, trust_remote_code=trust_remote_code)))
-            options = tester.with_its_version(options)
-        reader = Reader(base, options, progress)
-        checks = tester.test([each.with_smokes() for each in reader.read(path)]) if smoke else reader.read(path)
-        commands = RepairCommands(reader, base)
-        return Report(tuple(row for check in checks for row in commands.add_to(reports_of(check), check)))
+
+def _smoke_tested(
+    adapters: Iterable[AdapterFacts], choices: EngineChoices, smoke: Smoke, trust_remote_code: bool
+) -> list[list[Check]]:
+    from servable_lora.smoke.tester import SmokeTester  # a static check should start quickly
+
+    with contextlib.closing(SmokeTester(smoke, trust_remote_code=trust_remote_code)) as tester:
+        choices = tester.with_its_version(choices)
+        untested = [[check.with_smoke(None) for check in checks_for(facts, choices)] for facts in adapters]
+        return tester.test(untested)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from servable_lora.artifacts.discovery import Location, look
 from servable_lora.artifacts.folder_names import copy_of
 from servable_lora.errors import HttpError, NotVisibleError, ReadError
+from servable_lora.smoke.server_session import ServerSession, may_be_asked
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.workflows import copies
-from servable_lora.workflows.live_server import LiveServer, may_be_asked
+from servable_lora.workflows.on_server import check_for_server
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.server_paths import ServerPaths
 
@@ -27,20 +28,21 @@ class WayBack(NamedTuple):
 
 
 class WayBackKeeper(NamedTuple):
-    server: LiveServer
+    session: ServerSession
     paths: ServerPaths
     reader: Reader
     place: Path
     """The folder for copies."""
 
     def keep(self, name: str, there: str) -> WayBack:
-        """For the adapter that the server has loaded from `there`. Raises `NoWayBackError` if there is no way back.
+        """Copy the adapter that the server has loaded from `there`. Raises `NoWayBackError` if there is no way back.
 
         Any folder but our own copies may have been saved again since, or may be later. Call it before any other load,
         which could make the server read that folder again.
         """
         here = self.paths.from_server(there)
-        here = here if os.path.isdir(here) else Path(there)  # noqa: PTH112
+        if not os.path.isdir(here):  # noqa: PTH112
+            here = Path(there)
         if not (here.is_absolute() and os.path.isdir(here)):  # noqa: PTH112
             raise NoWayBackError("that folder is not on this machine")
         if copy_of(here):
@@ -49,15 +51,15 @@ class WayBackKeeper(NamedTuple):
         location = look(here, (), None)
         if location.folder != here:  # the server reads this very folder, whatever a manifest in it points to
             location = Location(here, here)
-        check = self.server.check(self.reader.read_one(location), location.manifest)
+        check = check_for_server(self.session, self.reader.read_one(location), location.manifest)
         if not may_be_asked(check):
             raise NoWayBackError("what that folder holds now is not servable")
 
         versions = copies.Copies(self.place, copies.versioned_name(name, check), check)
-        test = ServerTest(self.server.client, None, server_path=self.paths.on_server)
+        test = ServerTest(self.session.client, None, server_path=self.paths.on_server)
         try:
             copy = versions.find() or versions.add()
-            is_live = test.is_loaded_as(check.updated(folder=copy), name)
+            is_live = test.is_loaded_as(check.in_folder(copy), name)
         except (OSError, ReadError, NotVisibleError, HttpError):
             raise NoWayBackError("no copy of that folder could be tried on the server") from None
         if not is_live:

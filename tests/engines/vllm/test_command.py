@@ -3,14 +3,16 @@ from pathlib import Path
 
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.choice import TargetOptions
-from servable_lora.rules import CheckInput
+from servable_lora.artifacts.facts import AdapterFacts
+from servable_lora.engines.choice import EngineChoices
+from servable_lora.rules import Check
 from servable_lora.workflows.reporting import serve_command
 
 
 def command(path="/out/run", flags="--enable-lora", **fields):
-    engine = TargetOptions.of(None, flags).engine()
-    return list(serve_command(CheckInput(Path(path), Adapter(), engine, base=BaseModel(id="tiny", **fields))).argv[3:])
+    engine = EngineChoices.of(vllm_args=flags).first_engine()
+    facts = AdapterFacts(Path(path), Adapter(), base=BaseModel(id="tiny", **fields))
+    return list(serve_command(Check(facts, engine)).argv[3:])
 
 
 def test_the_command_pins_the_revision():

@@ -3,13 +3,13 @@ import codecs
 import pytest
 
 from servable_lora import UsageError
-from servable_lora.engines.choice import TargetOptions
+from servable_lora.engines.choice import EngineChoices
 from servable_lora.engines.vllm import records
 from servable_lora.engines.vllm.flag_classes import CLASSES, HARMLESS_VALUES
 
 
 def argv(text):
-    return " ".join(TargetOptions.of("0.35", text).engine().args)
+    return " ".join(EngineChoices.of(vllm="0.35", vllm_args=text).first_engine().args)
 
 
 def test_every_recorded_flag_has_a_class_and_no_other_has():

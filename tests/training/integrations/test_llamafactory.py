@@ -230,7 +230,10 @@ def test_the_command_line_gets_advice_in_the_config_s_words(base, tmp_path, caps
 def test_values_as_yaml_gives_them():
     assert callback_from(False) is callback_from(None) is None
     callback = callback_from({"preflight": False, "vllm": 0.32})
-    assert (callback._options.preflight, str(callback._options.target.engine().version)) == ("off", "0.32.0")
+    assert (callback._run.options.preflight, str(callback._run.options.engines.first_engine().version)) == (
+        "off",
+        "0.32.0",
+    )
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def cannot_attach(base, output, mode):
     """On the writing rank alone, as training begins."""
     trainer = build(base, output, mode, [ServableLoRA()], max_steps=2)
     error = OSError() if scenarios.rank() == 0 else None
-    with mock.patch.object(callback, "TrainingRun", wraps=callback.TrainingRun, side_effect=error):
+    with mock.patch.object(callback, "RunState", wraps=callback.RunState, side_effect=error):
         checkpoints = witnessed(trainer)
     return outcome(trainer, checkpoints=checkpoints)
 

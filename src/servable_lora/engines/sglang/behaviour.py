@@ -4,20 +4,17 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
-
-from packaging.version import Version
+from typing import Any
 
 from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.prompt_record import PromptOptions
-from servable_lora.artifacts.versions import VersionSource
-from servable_lora.engines.command_line import Option
 from servable_lora.engines.sglang import layers, records
-from servable_lora.engines.sglang.flags import OVERRIDES, ServerFlags
-from servable_lora.rules import CheckInput, RuleGroup, Target
-from servable_lora.rules.conventions import Conventions
+from servable_lora.engines.sglang.flags import COMMAND_LINE, ServerFlags
+from servable_lora.rules import Check
+from servable_lora.rules.engine_model import Advice, EngineModel, Releases, UnderLoad
+from servable_lora.rules.placement import LayerMap
 
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(?!(?:weight|bias)$)[^.]+(?=\.weight$|$)")
 _STRICT = "--lora-strict-loading"
@@ -25,40 +22,32 @@ _HAS_WINDOWS = re.compile(r"Gemma[23]|Cohere2")
 _NORM = re.compile(r"norm\.(weight|bias)$")
 _WHOLE_EMBEDDING = re.compile(r"(?<=\.)(embed_tokens|lm_head)\.weight$")
 
+_ENDS = "SGLang loads the adapter without an error, and the server ends at the first request for it."
+_MAY_END = "SGLang loads the adapter without an error. It then ignores them, or ends at the first request for it."
+_EFFECTS = {
+    "empty-tensor": _ENDS,
+    "flat-tensor": _ENDS,
+    "extra-dimension": _ENDS,
+    "rank-mismatch": _ENDS,
+    "shape-mismatch": _ENDS,
+    "unpaired-tensor": _MAY_END,
+    "extra-tensor": _MAY_END,
+    "no-tensors": "SGLang loads the adapter, and answers as the base model does.",
+    "unmatched-module": "SGLang rejects a layer past the model's last, and ignores the others or misplaces them.",
+    "rejected-module": "It fails as it starts, or at the first request for the adapter.",
+}
 
-@dataclasses.dataclass(frozen=True)
-class SglangTarget(Conventions):
-    version: Version
-    source: VersionSource
-    options: tuple[Option, ...] | None = None
-    """The given server's flags, or None if a server will be started with the flags that the adapter needs."""
-    is_cpu_build: bool = False
-    rule_groups: tuple[RuleGroup, ...] = ()
-    is_running: bool = False
-    """Whether its flags are final. Otherwise it can still take the rank and the modules from the adapter."""
 
+class Sglang(EngineModel):
+    key = "sglang"
     name = "SGLang"
-    default_port = 30000
-    replaces_in_place = False
+    releases = Releases(records.KNOWN_VERSIONS, list(records.SHIPPED), significant_numbers=3)
+    command_line = COMMAND_LINE
+    effects = _EFFECTS
     joined_projections = tuple(layers.PACKED.values())
     optional_projections = ("k_proj", "up_proj")
-    flag_names: ClassVar[Mapping[str, str]] = {
-        "--tokenizer": "--tokenizer-path",
-        "--generation-config": OVERRIDES,
-        "--lora-modules": "--lora-paths",
-    }
-
-    def __str__(self) -> str:
-        return f"SGLang {self.version}"
-
-    @cached_property
-    def known(self) -> Version | None:
-        """The recorded version that stands for this one, or None if this one is older than all records."""
-        return records.nearest_known(self.version)
-
-    @property
-    def is_recorded(self) -> bool:
-        return self.known is not None and self.known.release == self.version.release
+    unwanted_files = ("added_tokens.json",)
+    advice = Advice(test_in_float32="Test it with SGLang on a CPU, where it can run LoRA in float32.")
 
     @cached_property
     def flags(self) -> ServerFlags | None:
@@ -67,8 +56,12 @@ class SglangTarget(Conventions):
         return ServerFlags(self.options, records.flags(self.known or records.KNOWN_VERSIONS[0]))
 
     @property
-    def quantization(self) -> str | None:
-        return self.flags.value("--quantization") if self.flags else None
+    def under_load(self) -> UnderLoad:
+        """Its prefix cache goes by an id that each load makes anew, so a switch is safe."""
+        if self.flags and self.flags.http_workers > 1:
+            reason = "with --tokenizer-worker-num above 1, each worker has its own list of adapters"
+            return UnderLoad(separate_adapter_lists=reason)
+        return UnderLoad()
 
     @property
     def prompt_options(self) -> PromptOptions | None:
@@ -121,24 +114,18 @@ class SglangTarget(Conventions):
         """
         return _NORM.search(key) is not None and not _loads_strictly(self)
 
-    def request_model(self, base_name: str, name: str) -> str:
-        return f"{base_name}:{name}"
+    def followed_settings(self, overrides: Mapping[str, Any]) -> set[str]:
+        return {model_config.LENGTH}
 
-    def prompt_flag(self, flag: str, path: str) -> list[str]:
-        """Return the words that point the server to this path.
+    def supports_quantization(self, method: str) -> bool:
+        return method in ("fp8", "awq", "gptq", "compressed-tensors")
 
-        SGLang does not read the stop tokens from a folder, so they are among the required flags instead.
-        """
-        if flag == "--generation-config":
-            return []
-        return super().prompt_flag(flag, path)
-
-    def may_end_server(self, check: CheckInput[Target]) -> bool:
+    def may_end_server(self, layer_map: LayerMap) -> bool:
         """Whether the adapter may crash the server.
 
         SGLang compares a tensor with its layer only at the first request, and does so in an assertion.
         """
-        return any(placed.support is None or placed.size is None for placed in check.layers.placements)
+        return any(placed.support is None or placed.size is None for placed in layer_map.placements)
 
 
 def _key_as_read(key: str) -> str:
@@ -154,23 +141,23 @@ def _adapter_name_in(key: str) -> str:
     return match[0].rpartition(".")[2]
 
 
-def _loads_strictly(target: object) -> bool:
-    return isinstance(target, SglangTarget) and target.flags is not None and target.flags.has(_STRICT)
+def _loads_strictly(engine: object) -> bool:
+    return isinstance(engine, Sglang) and engine.flags is not None and engine.flags.has(_STRICT)
 
 
-def layout_of(check: CheckInput[Target]) -> layers.SglangLayout | None:
+def layout_of(check: Check) -> layers.SglangLayout | None:
     layout = check.layers.layout
     return layout if isinstance(layout, layers.SglangLayout) else None
 
 
-def ignored_window_size(check: CheckInput[Target]) -> int | None:
+def ignored_window_size(check: Check) -> int | None:
     """Return the base model's sliding window, if SGLang's code for the model has none and a text can be longer."""
     if check.base is None or check.layers.layout is None:
         return None
     if _HAS_WINDOWS.match(check.base.architecture or ""):
         return None
 
-    settings = check.base.settings | model_config.settings(check.config_overrides)
+    settings = check.base.settings | model_config.settings(check.facts.config_overrides)
     window = settings.get("sliding_window")
     if type(window) is not int or window <= 0 or not settings.get("use_sliding_window", True):
         return None
@@ -181,7 +168,7 @@ def ignored_window_size(check: CheckInput[Target]) -> int | None:
     return window
 
 
-def listed_targets(check: CheckInput[Target]) -> set[str]:
+def listed_targets(check: Check) -> set[str]:
     """Return the targets that the adapter's config asks the server to have prepared."""
     listed = check.config.target_modules
     if not isinstance(listed, list):
@@ -189,7 +176,7 @@ def listed_targets(check: CheckInput[Target]) -> set[str]:
     return layers.targets(listed)
 
 
-def used_targets(check: CheckInput[Target]) -> set[str]:
+def used_targets(check: Check) -> set[str]:
     """Return the targets that the server must have prepared to apply the adapter's tensors."""
     layout = layout_of(check)
     placements = check.layers.placements
@@ -199,7 +186,7 @@ def used_targets(check: CheckInput[Target]) -> set[str]:
         targets = layers.targets(placed.pair.module for placed in used)
     else:
         targets = {layout.target_of(placed.served_name) for placed in used}
-        rejects_other_tensors = _loads_strictly(check.target) or not layout.skips_others
+        rejects_other_tensors = _loads_strictly(check.engine) or not layout.skips_others
         if rejects_other_tensors and isinstance(check.config.target_modules, str):
             copied_modules = [keys.copied_module(key) for key in check.tensors]
             targets |= layers.targets(module for module in copied_modules if module)

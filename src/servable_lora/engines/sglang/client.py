@@ -28,7 +28,7 @@ _SHOWN = """
 _as_sglang = partial(answering_as, "SGLang")
 
 
-class SglangServer:
+class SglangClient:
     adapter = loaded_for_a_test
 
     def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:

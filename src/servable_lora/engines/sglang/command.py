@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
-from servable_lora.engines.base_location import base_and_flags
-from servable_lora.engines.command_line import with_entries, without
-from servable_lora.engines.mounts import with_mounts
-from servable_lora.engines.overrides import needs_bfloat16, precision_flags
-from servable_lora.engines.protocol import Container, Installation, ServedAdapter
+from servable_lora.engines.command_parts import base_and_flags, prompt_flags, with_mounts, without_lora_flags
+from servable_lora.engines.launcher import Container, Installation, ServedAdapter
 from servable_lora.engines.sglang import layers, records
 from servable_lora.engines.sglang.behaviour import (
-    SglangTarget,
+    Sglang,
     ignored_window_size,
     layout_of,
     listed_targets,
@@ -22,14 +19,17 @@ from servable_lora.engines.sglang.behaviour import (
 )
 from servable_lora.engines.sglang.flags import OVERRIDES
 from servable_lora.errors import ReadError, UsageError
+from servable_lora.formats.command_line import with_entries, without
 from servable_lora.formats.small_files import read_object
-from servable_lora.rules import CheckInput, Target
+from servable_lora.rules import Check
+from servable_lora.rules.overrides import needs_bfloat16, precision_flags
 
+DEFAULT_PORT = 30000
 UNFUSED = "--disable-shared-experts-fusion"
 _READ_FILES = ("--tokenizer-path", "--chat-template", "--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs")
 
 
-def on_shared_experts(check: CheckInput[Target]) -> bool:
+def on_shared_experts(check: Check) -> bool:
     """Whether the adapter changes a shared expert.
 
     On a GPU, SGLang may join a shared expert with the other experts, and its LoRA then finds no layer.
@@ -37,8 +37,8 @@ def on_shared_experts(check: CheckInput[Target]) -> bool:
     return any(".shared_expert" in placed.served_name and not placed.zero for placed in check.layers.placements)
 
 
-def stop_token_id(check: CheckInput[Target]) -> int | None:
-    prompt = check.prompt
+def stop_token_id(check: Check) -> int | None:
+    prompt = check.facts.prompt
     if not prompt:
         return None
 
@@ -48,8 +48,8 @@ def stop_token_id(check: CheckInput[Target]) -> int | None:
     return prompt.stop_token_id
 
 
-def needed_overrides(check: CheckInput[Target]) -> dict[str, Any]:
-    overrides = dict(check.config_overrides)
+def needed_overrides(check: Check) -> dict[str, Any]:
+    overrides = dict(check.facts.config_overrides)
     needs_stop_token = any(need.flag == "--generation-config" for need in check.prompt_needs)
     if needs_stop_token:
         stop_id = stop_token_id(check)
@@ -58,7 +58,7 @@ def needed_overrides(check: CheckInput[Target]) -> dict[str, Any]:
     return overrides
 
 
-def target_words(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+def target_words(sglang: Sglang, checks: Sequence[Check]) -> list[str]:
     """Return the values for `--lora-target-modules`. They are just `all` if it has no word for a needed layer."""
     needed: set[str] = set()
     for check in checks:
@@ -75,19 +75,19 @@ def target_words(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> 
     return ["all"]
 
 
-def _other_ranks(sglang: SglangTarget) -> Iterator[int]:
+def _other_ranks(sglang: Sglang) -> Iterator[int]:
     """Yield the rank of each adapter that is already in `--lora-paths`.
 
     The server starts even if the rank of one is too high, and then crashes at the first request for it.
     """
     if sglang.flags is None:
         return
-    for _, path in sglang.flags.adapters:
+    for _, path in sglang.flags.served_names:
         with contextlib.suppress(ReadError):
             yield parse_config(read_object(Path(path, CONFIG_FILE))).r
 
 
-def required_flags(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+def required_flags(sglang: Sglang, checks: Sequence[Check]) -> list[str]:
     first = checks[0]
     overrides = needed_overrides(first)
     ranks = [*_other_ranks(sglang), *(check.config.r for check in checks)]
@@ -105,7 +105,7 @@ def required_flags(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -
     return flags + _within_window(first)
 
 
-def _within_window(check: CheckInput[Target]) -> list[str]:
+def _within_window(check: Check) -> list[str]:
     """Return the flag that keeps texts within a sliding window that SGLang ignores, if the model has one."""
     window = ignored_window_size(check)
     if not window:
@@ -113,40 +113,29 @@ def _within_window(check: CheckInput[Target]) -> list[str]:
     return ["--context-length", str(window)]
 
 
-def serve_command(sglang: SglangTarget, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
+def serve_command(sglang: Sglang, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
     """Return the command with the given server's flags, or else with those that the first adapter needs."""
     check, _, path = adapters[0]
-    if check.is_merged:
+    if check.facts.is_merged:
         return ["sglang", "serve", "--model-path", path, *_flags_for_merged_model(sglang, check)]
     assert check.base is not None
 
     if sglang.flags is None:
-        argv = required_flags(sglang, [check]) + _prompt_flags(sglang, check, path)
+        argv = required_flags(sglang, [check]) + prompt_flags(check, path)
         listed = []
     else:
         argv = list(sglang.flags.argv)
-        listed = sglang.flags.adapters
+        listed = sglang.flags.served_names
     model, argv = base_and_flags(check.base, argv, portable=portable)
 
     entries = [_entry(adapter) for adapter in adapters if (adapter.name, adapter.path) not in listed]
     return ["sglang", "serve", "--model-path", model, *with_entries(argv, "--lora-paths", entries)]
 
 
-def _flags_for_merged_model(sglang: SglangTarget, check: CheckInput[Target]) -> list[str]:
+def _flags_for_merged_model(sglang: Sglang, check: Check) -> list[str]:
     if sglang.flags is None:
         return [*precision_flags(check), *_within_window(check)]
-    lora_flags = [word for word in sglang.flags.argv if word.startswith("--") and "lora" in word]
-    return without(sglang.flags.argv, ("--revision", *lora_flags))
-
-
-def _prompt_flags(sglang: SglangTarget, check: CheckInput[Target], adapter_path: str) -> list[str]:
-    """Return the flags that point the server to files in the adapter's folder, such as its chat template."""
-    relative_paths = {need.flag: need.path for need in check.prompt_needs if need.path}
-    argv = []
-    for flag, relative_path in relative_paths.items():
-        path = adapter_path if relative_path == "." else f"{adapter_path}/{relative_path}"
-        argv += sglang.prompt_flag(flag, path)
-    return argv
+    return without_lora_flags(sglang.flags.argv)
 
 
 def _entry(adapter: ServedAdapter) -> str:
@@ -160,7 +149,7 @@ def command_in(installation: Installation, serve_command: Sequence[str]) -> list
     return [installation.python, "-m", "sglang.launch_server", *serve_command[2:]]
 
 
-def container(sglang: SglangTarget, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
+def container(sglang: Sglang, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
     flags = sglang.flags
     assert flags is not None
     if sglang.version.is_devrelease:
@@ -173,17 +162,17 @@ def container(sglang: SglangTarget, adapters: Sequence[ServedAdapter], secret_fl
 
     _, _, _, model, *argv = serve_command(sglang, adapters, portable=True)
     adapter_paths = [adapter.path for adapter in adapters]
-    listed_paths = [path for _, path in flags.adapters]
+    listed_paths = [path for _, path in flags.served_names]
     argv, volumes = with_mounts(argv, _READ_FILES, [model, *adapter_paths, *listed_paths])
 
-    port = flags.number("--port") or sglang.default_port
+    port = flags.number("--port") or DEFAULT_PORT
     scheme = "https" if flags.has("--ssl-certfile") else "http"
     return Container(
         image=f"lmsysorg/sglang:v{sglang.version.public}",
         command=["sglang", "serve", "--model-path", model, *without(argv, ("--host",)), "--host", "0.0.0.0"],
         port=port,
         host=flags.value("--host"),
-        gpus=flags.tensor_parallel * flags.pipeline_parallel * flags.data_parallel,
+        gpus=flags.gpu_count * flags.data_parallel,
         volumes=volumes,
         secrets=[] if model.startswith("/") else ["HF_TOKEN"],
         health_url=f"{scheme}://127.0.0.1:{port}/health",

@@ -1,90 +1,71 @@
-"""SGLang as an `Engine`."""
+"""SGLang's parts, as the registry gets them."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
-from servable_lora.engines.diagnosis import KnownError
-from servable_lora.engines.protocol import Check
+from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.launcher import Container, GpuChoice, Installation, Launch, Launcher, ServedAdapter
+from servable_lora.engines.registry import Engine
+from servable_lora.engines.rule_book import with_shared_rules
+from servable_lora.engines.server_client import Client
 from servable_lora.engines.sglang import command, smoke_setup
-from servable_lora.engines.sglang.behaviour import SglangTarget
-from servable_lora.engines.sglang.flags import COMMAND_LINE
+from servable_lora.engines.sglang.behaviour import Sglang
 from servable_lora.engines.sglang.known_errors import KNOWN_ERRORS
-from servable_lora.engines.sglang.records import KNOWN_VERSIONS
-from servable_lora.engines.sglang.rules import adapter_rules, flag_rules, general_rules, model_rules
-from servable_lora.errors import NotRunError
-from servable_lora.rules import RuleGroup
+from servable_lora.engines.sglang.rules import adapter_rules, flag_rules, model_rules
+from servable_lora.rules import Check
 
 if TYPE_CHECKING:
-    from servable_lora.engines.sglang.client import SglangServer
-
-_RULE_GROUPS = (*general_rules.FIRST, adapter_rules.rules, model_rules.rules, flag_rules.rules, *general_rules.LAST)
+    from servable_lora.engines.record_files import Recorder
 
 
-@dataclasses.dataclass(frozen=True)
-class Sglang(SglangTarget):
-    rule_groups: tuple[RuleGroup, ...] = dataclasses.field(default=_RULE_GROUPS, repr=False)
-    distributions: ClassVar[Sequence[str]] = ("sglang", "sglang-cpu")
-    known_errors: ClassVar[Sequence[KnownError]] = KNOWN_ERRORS
-    accepts_both_expert_layouts = False
-    switches_at_full_speed = keeps_base_requests_apart = True
+class SglangWithRules(Sglang):
+    """The rules import `Sglang`, so they are added here."""
 
-    required_flags = command.required_flags
-    serve_command = command.serve_command
-    container = command.container
-    launch = smoke_setup.launch
-    lora_bytes = smoke_setup.lora_bytes
-    command_in = staticmethod(command.command_in)
-    secret_flags = COMMAND_LINE.secrets_in
+    rule_groups = with_shared_rules(adapter_rules.rules, model_rules.rules, flag_rules.rules)
 
-    @property
-    def args(self) -> tuple[str, ...] | None:
-        return self.flags.argv if self.flags else None
 
-    @property
-    def has_only_irrelevant_flags(self) -> bool:
-        return not (self.flags and self.flags.relevant)
+class SglangLauncher(Launcher[Sglang]):
+    distributions = ("sglang", "sglang-cpu")
+    default_port = command.DEFAULT_PORT
+    follows_torch_build = True
 
-    @property
-    def served_names(self) -> dict[str, str]:
-        return dict(self.flags.adapters) if self.flags else {}
+    def required_flags(self, checks: Sequence[Check]) -> list[str]:
+        return command.required_flags(self.engine, checks)
 
-    @property
-    def gpu_count(self) -> int:
-        return self.flags.tensor_parallel * self.flags.pipeline_parallel if self.flags else 1
+    def serve_command(self, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
+        return command.serve_command(self.engine, adapters, portable=portable)
 
-    def hidden_replicas(self, urls: int) -> str | None:
-        if self.flags and self.flags.http_workers > 1:
-            return "with --tokenizer-worker-num above 1, each worker has its own list of adapters"
-        return None
+    def request_model(self, base_name: str, name: str) -> str:
+        return f"{base_name}:{name}"
 
-    def why_no_switch(self, *, prefix_cache: bool, is_loaded: bool) -> None:
-        """Its prefix cache goes by an id that each load makes anew."""
+    def command_in(self, installation: Installation, serve_command: Sequence[str]) -> list[str]:
+        return command.command_in(installation, serve_command)
 
-    def with_args(self, args: Sequence[str]) -> "Sglang":
-        engine = dataclasses.replace(self, options=COMMAND_LINE.public_options(args))
-        _ = engine.flags  # so that a malformed value is refused at once
-        return engine
+    def container(self, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
+        return command.container(self.engine, adapters, secret_flags)
 
-    def as_cpu_build(self) -> "Sglang":
-        return dataclasses.replace(self, is_cpu_build=True)
+    def smoke_flags(self, checks: Sequence[Check]) -> list[str]:
+        return smoke_setup.flags_for(self.engine, checks)
 
-    def recorded_versions(self) -> list["Sglang"]:
-        return [dataclasses.replace(self, version=version) for version in KNOWN_VERSIONS]
+    def lora_bytes(self, base: BaseModel) -> int:
+        return smoke_setup.lora_bytes(self.engine, base)
 
-    def for_smoke_test(self, checks: Sequence[Check], *, trust_remote_code: bool) -> "Sglang":
-        return self.with_args([*smoke_setup.flags_for(self, checks), *["--trust-remote-code"] * trust_remote_code])
+    def launch(
+        self, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
+    ) -> Launch:
+        return smoke_setup.launch(self.engine, installation, base, gpus, port, key)
 
-    def loader_job(self, checks: Sequence[Check]) -> tuple[Path, object]:
-        raise NotRunError(
-            "SGLang's loader alone shows little, since it uses the tensors only at the first request.",
-            "Run `servable-lora verify --smoke engine`.",
-        )
 
-    def connect(
-        self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool = True
-    ) -> "SglangServer":
-        from servable_lora.engines.sglang.client import SglangServer  # a static check should start quickly
+def _client(url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> Client:
+    from servable_lora.engines.sglang.client import SglangClient  # a static check should start quickly
 
-        return SglangServer(url, key, seconds_left, is_shared=is_shared)
+    return SglangClient(url, key, seconds_left, is_shared=is_shared)
+
+
+def _recorder() -> "Recorder":
+    from servable_lora.engines.sglang.recording import RECORDER
+
+    return RECORDER
+
+
+ENGINE = Engine(SglangWithRules, SglangLauncher, _client, KNOWN_ERRORS, _recorder)

@@ -1,17 +1,25 @@
 """The flags of an SGLang server, and which of them can change what an adapter serves."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from servable_lora.engines.command_line import CommandLine, Flag, Option, ParsedFlags, dtype_name, json_or_text
+from servable_lora.formats.command_line import CommandLine, Flag, Option, ParsedFlags, json_or_text
 
+OVERRIDES = "--json-model-override-args"
 COMMAND_LINE = CommandLine(
     "SGLang",
     ("--model-path", "--model"),
     ("--api-key", "--admin-api-key", "--ssl-keyfile-password"),
     is_plain_argparse=True,
+    flag_names={
+        "--tokenizer": "--tokenizer-path",
+        "--generation-config": OVERRIDES,
+        "--hf-overrides": OVERRIDES,
+        "--lora-modules": "--lora-paths",
+    },
+    prompt_flags_without_path=("--generation-config",),  # the stop tokens are among the overrides instead
 )
-OVERRIDES = "--json-model-override-args"
 
 # The rules read these.
 _MODELLED = f"""
@@ -52,25 +60,28 @@ _HARMLESS_VALUES = {
 class ServerFlags(ParsedFlags):
     def __init__(self, options: Sequence[Option], known: Mapping[str, Flag]) -> None:
         super().__init__(COMMAND_LINE, options, known)
-        self.adapters = list(self._adapters())
-        """The name and the path of each entry of `--lora-paths`."""
-        self.enable_lora = self.has("--enable-lora") or bool(self.adapters)
+        self.served_names = list(self._adapters())
+        self.enable_lora = self.has("--enable-lora") or bool(self.served_names)
         self.max_lora_rank = self.number("--max-lora-rank")
         self.target_modules = self._values.get("--lora-target-modules") or None
         self.tensor_parallel = self.number("--tp-size") or 1
         self.pipeline_parallel = self.number("--pp-size") or 1
         self.data_parallel = self.number("--dp-size") or 1
         self.http_workers = self.number("--tokenizer-worker-num") or 1
-        self.dtype = dtype_name(self.value("--dtype"))
         self.overrides = self._object(OVERRIDES)
         self.template_variables = self._object("--default-chat-template-kwargs")
         length = self.value("--context-length") or ""
         self.context_length = int(length) if length.isdecimal() else None
 
         self.number("--port")  # raises a UsageError if the value is not valid
-        self.rejected += self._conflicts()
+        self.rejected += self._refusals()
 
-    def _conflicts(self) -> Iterator[str]:
+    def conflicts(self) -> Iterator[str]:
+        for name, uses in Counter(name for name, _ in self.served_names).items():
+            if uses > 1:
+                yield f"--lora-paths has {name} twice."
+
+    def _refusals(self) -> Iterator[str]:
         """Yield each reason for which SGLang rejects this combination of flags (srt/arg_groups/lora_hook.py)."""
         # Before 1.0, each of the two limits had the second of these names.
         on_device = self.number("--max-device-loras") or self.number("--max-loras-per-batch") or 8
@@ -80,7 +91,7 @@ class ServerFlags(ParsedFlags):
         if "all" in targets and len(targets) > 1:
             yield "In --lora-target-modules, `all` must stand alone."
 
-        needed_on_host = max(on_device, len(self.adapters))
+        needed_on_host = max(on_device, len(self.served_names))
         if on_host and on_host < needed_on_host:
             yield f"The limit on loaded adapters must be at least {needed_on_host}."
 

@@ -70,6 +70,7 @@ KNOWN_ERRORS = (
         ("incompatible with the current LoRA memory pool", "not included in the specified --lora-target-modules"),
         "The server was started for a lower rank, or for other modules, than the adapter has.",
         "Start it with the --max-lora-rank and --lora-target-modules that `servable-lora verify --sglang` prints.",
+        needs_lora_flags=True,
     ),
     KnownError(
         "sglang-no-shapes",
@@ -77,6 +78,7 @@ KNOWN_ERRORS = (
         ("you need to specify both --max-lora-rank and --lora-target-modules",),
         "Without an adapter at the start, SGLang does not know for which ranks and modules to keep memory.",
         "Add --max-lora-rank and --lora-target-modules.",
+        needs_lora_flags=True,
     ),
     KnownError(
         "sglang-unknown-module",

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts import keys
-from servable_lora.engines.record_files import Record
-from servable_lora.engines.recorder import Recorder
+from servable_lora.engines.record_files import Record, Recorder
 from servable_lora.engines.sglang import layers, records
 
 

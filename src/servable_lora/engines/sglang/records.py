@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 from packaging.version import Version
 
-from servable_lora.engines.command_line import Flag
 from servable_lora.engines.record_files import decode, flags_file, releases_in
 from servable_lora.engines.sglang.layers import SglangLayout
+from servable_lora.formats.command_line import Flag
 from servable_lora.storage.paths import cache_folder
 
 SHIPPED = releases_in(Path(__file__).parent / "facts")
@@ -21,14 +21,6 @@ KNOWN_VERSIONS = sorted(_FILES)
 
 class _Release(msgspec.Struct, frozen=True):
     architectures: dict[str, SglangLayout]
-
-
-def nearest_known(version: Version) -> Version | None:
-    """Return this version if it is recorded, or else the recorded one before it, or None if there is none."""
-    for known in reversed(KNOWN_VERSIONS):
-        if known.release <= version.release:
-            return known
-    return None
 
 
 @cache

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.base_location import base_and_flags
-from servable_lora.engines.command_line import without
-from servable_lora.engines.protocol import GpuChoice, Installation, Launch
+from servable_lora.engines.command_parts import base_and_flags
+from servable_lora.engines.launcher import GpuChoice, Installation, Launch
 from servable_lora.engines.sglang import command
-from servable_lora.engines.sglang.behaviour import SglangTarget
-from servable_lora.rules import CheckInput, Target
+from servable_lora.engines.sglang.behaviour import Sglang
+from servable_lora.formats.command_line import without
+from servable_lora.rules import Check
 
 # A smoke test leaves out the given flags that say where a server listens, what it serves and how much memory it takes.
 _REPLACED = (
@@ -58,7 +58,7 @@ _ON_A_CPU = [
 _SLOTS = 8  # the default of --max-device-loras
 
 
-def flags_for(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+def flags_for(sglang: Sglang, checks: Sequence[Check]) -> list[str]:
     """Return the flags for a smoke test of these adapters.
 
     The adapters are loaded after the start, so the server cannot take the rank and the modules from them.
@@ -75,7 +75,7 @@ def flags_for(sglang: SglangTarget, checks: Sequence[CheckInput[Target]]) -> lis
     return argv
 
 
-def lora_bytes(sglang: SglangTarget, base: BaseModel) -> int:
+def lora_bytes(sglang: Sglang, base: BaseModel) -> int:
     """Return the most GPU memory that SGLang sets aside for adapters.
 
     At most, every layer and expert gets 16-bit slots of the highest rank (srt/lora/mem_pool.py).
@@ -90,7 +90,7 @@ def lora_bytes(sglang: SglangTarget, base: BaseModel) -> int:
 
 
 def launch(
-    sglang: SglangTarget, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
+    sglang: Sglang, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
 ) -> Launch:
     flags = sglang.flags
     assert flags is not None

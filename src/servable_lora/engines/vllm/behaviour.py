@@ -1,22 +1,20 @@
 """How vLLM's handling of LoRA depends on its version. This is what its rules look at."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any, ClassVar
 
 import msgspec
-from packaging.version import Version
 
-from servable_lora.artifacts import keys
+from servable_lora.artifacts import keys, model_config
 from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.layout import Layout
 from servable_lora.artifacts.prompt_record import PromptOptions
-from servable_lora.artifacts.versions import VersionSource
-from servable_lora.engines.command_line import Option
 from servable_lora.engines.vllm import records
 from servable_lora.engines.vllm.flag_classes import FlagClass
-from servable_lora.engines.vllm.flags import ServerFlags
-from servable_lora.rules import RuleGroup
+from servable_lora.engines.vllm.flags import COMMAND_LINE, ServerFlags
+from servable_lora.rules.engine_model import Advice, EngineModel, Releases, UnderLoad
 
 _POOLING_CLASS = re.compile(r"(ForSequenceClassification|Model)$")
 
@@ -26,16 +24,18 @@ def _since(*release: int) -> "cached_property[bool]":
     return cached_property(lambda target: (target.known or target.version).release >= release)
 
 
-@dataclass(frozen=True)
-class VllmTarget:
-    version: Version
-    source: VersionSource
-    options: tuple[Option, ...] | None = None
-    """The given server's flags, or None if a server will be started with the flags that the adapter needs."""
-    is_cpu_build: bool = False
-    """Whether this vLLM is known to be a CPU build."""
-    rule_groups: tuple[RuleGroup, ...] = ()
+class Vllm(EngineModel):
+    key = "vllm"
     name = "vLLM"
+    releases = Releases(records.KNOWN_VERSIONS, list(records.SHIPPED))
+    command_line = COMMAND_LINE
+    vocabulary_padding = 64
+    advice = Advice(
+        find_cause="Run `servable-lora verify --smoke loader` to see which modules are used, and check the server's "
+        "flags.",
+        test_in_float32="Test it on a CPU build of vLLM, which can run LoRA in float32.",
+    )
+    effects: ClassVar[Mapping[str, str]] = {"unknown-quantization": "vLLM cannot load that without a plugin."}
 
     # Each comment names the place in vLLM's source that shows it.
     reads_rope_parameters = _since(0, 12)  # in --hf-overrides (transformers_utils/config.py)
@@ -56,14 +56,6 @@ class VllmTarget:
     keeps_base_requests_apart = _since(0, 33)  # from LoRA in their batch, on a CPU (lora/ops/torch_ops/lora_ops.py)
     embeddings_need_flag = _since(0, 35)  # LoRA on embeddings is off by default (config/lora.py)
 
-    def __str__(self) -> str:
-        return f"vLLM {self.version}"
-
-    @cached_property
-    def known(self) -> Version | None:
-        """The recorded version that stands for this one, or None if this one is older than all records."""
-        return records.nearest_known(self.version)
-
     @cached_property
     def flags(self) -> ServerFlags | None:
         if self.options is None:
@@ -71,8 +63,32 @@ class VllmTarget:
         return ServerFlags(self.options, records.flags(self.known or records.KNOWN_VERSIONS[0]))
 
     @property
-    def quantization(self) -> str | None:
-        return self.flags.quantization if self.flags else None
+    def accepts_both_expert_layouts(self) -> bool:
+        return self.flags is not None and self.flags.mixed_experts
+
+    @property
+    def under_load(self) -> UnderLoad:
+        separate_adapter_lists = None
+        if self.flags and (self.flags.number("--api-server-count") or 1) > 1:
+            separate_adapter_lists = "with --api-server-count above 1, each API process has its own list of adapters"
+        return UnderLoad(
+            replaces_in_place=True,
+            fails_requests_in_a_switch=not self.loads_in_place,
+            caches_by_name_alone=not self.caches_by_path,
+            slow_after_switch=None if self.switches_at_full_speed else "0.33",
+            mixes_up_base_requests=not self.keeps_base_requests_apart,
+            separate_adapter_lists=separate_adapter_lists,
+            replicas=self.flags.data_parallel if self.flags else 1,
+        )
+
+    def followed_settings(self, overrides: Mapping[str, Any]) -> set[str]:
+        rope_type = overrides.get(model_config.ROPE, {}).get("rope_type")
+        if self.reads_rope_parameters and rope_type in ("default", "linear", "yarn", "llama3"):
+            return {model_config.ROPE, model_config.LENGTH}
+        return set()
+
+    def supports_quantization(self, method: str) -> bool:
+        return self.known is None or method in records.release(self.known).quantizations
 
     @property
     def prompt_options(self) -> PromptOptions | None:

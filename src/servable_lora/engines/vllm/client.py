@@ -10,8 +10,8 @@ from typing import Any
 
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
-from servable_lora.engines.protocol import REPEATABLE_TOKENS, Activity
 from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
+from servable_lora.engines.server_client import REPEATABLE_TOKENS, Activity
 from servable_lora.engines.vllm.metrics import read_activity
 from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
 from servable_lora.formats.chat_templates import Chat
@@ -27,13 +27,13 @@ _POOLING_ROUTES: dict[Output, tuple[str, str]] = {
 }
 
 
-class VllmServer:
+class VllmClient:
     adapter = loaded_for_a_test
 
     def __init__(self, url: str, key: str | None, seconds_left: Callable[[], float], *, is_shared: bool) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         self._seconds_left = seconds_left
-        self._http = HttpClient(self._url, key)
+        self._http = HttpClient(self._url, key, "VLLM_API_KEY")
         self.is_shared = is_shared
         self._reads_prompts = not is_shared
         self.left_loaded = False
@@ -51,6 +51,9 @@ class VllmServer:
         with _as_vllm():
             reply = json.loads(self.request("/version", 30))
             return self._http.without_key(str(reply["version"]))[:100]
+
+    def shown_flags(self) -> None:
+        """vLLM does not show its flags."""
 
     def base_model(self) -> tuple[str, str]:
         with _as_vllm():

@@ -1,23 +1,39 @@
-"""The `vllm serve` command for adapters."""
+"""The `vllm serve` command for adapters, here and in vLLM's official image."""
 
 import json
+import os
 from collections.abc import Sequence
 
-from servable_lora.engines.base_location import base_and_flags
-from servable_lora.engines.command_line import with_entries, without
-from servable_lora.engines.overrides import needs_bfloat16, precision_flags
-from servable_lora.engines.protocol import Installation, ServedAdapter
+from servable_lora.engines.command_parts import base_and_flags, prompt_flags, with_mounts, without_lora_flags
+from servable_lora.engines.launcher import Container, Installation, ServedAdapter
 from servable_lora.engines.vllm import pooling_flags
-from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.engines.vllm.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS, rank_limit
-from servable_lora.rules import CheckInput, Target
+from servable_lora.errors import UsageError
+from servable_lora.formats.command_line import with_entries, without
+from servable_lora.rules import Check
+from servable_lora.rules.overrides import needs_bfloat16, precision_flags
+
+_READ_FILES = (
+    "--tokenizer",
+    "--chat-template",
+    "--generation-config",
+    "--hf-config-path",
+    "--allowed-local-media-path",
+    "--ssl-keyfile",
+    "--ssl-certfile",
+    "--ssl-ca-certs",
+    "--tool-parser-plugin",
+    "--reasoning-parser-plugin",
+    "--log-config-file",
+)
 
 
-def needs_embedding_flag(vllm: VllmTarget, check: CheckInput[Target]) -> bool:
+def needs_embedding_flag(vllm: Vllm, check: Check) -> bool:
     return vllm.embeddings_need_flag and bool(check.layers.nonzero("embedding"))
 
 
-def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+def required_flags(vllm: Vllm, checks: Sequence[Check]) -> list[str]:
     flags = ["--enable-lora"]
 
     rank = max(check.config.max_rank for check in checks)
@@ -31,21 +47,21 @@ def required_flags(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> li
         flags.append("--enable-mixed-moe-lora-format")
     if any(needs_bfloat16(check) for check in checks):
         flags += ["--dtype", "bfloat16"]
-    if checks[0].config_overrides:
-        flags += ["--hf-overrides", json.dumps(checks[0].config_overrides)]
+    if checks[0].facts.config_overrides:
+        flags += ["--hf-overrides", json.dumps(checks[0].facts.config_overrides)]
 
     return flags + pooling_flags.required(vllm, checks)
 
 
-def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
+def serve_command(vllm: Vllm, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
     """Return the command with the given server's flags, or else with those that the first adapter needs."""
     check, _, path = adapters[0]
-    if check.is_merged:
+    if check.facts.is_merged:
         return ["vllm", "serve", path, *_flags_for_merged_model(vllm, check)]
     assert check.base is not None
 
     if vllm.flags is None:
-        argv = required_flags(vllm, [check]) + _prompt_flags(check, path)
+        argv = required_flags(vllm, [check]) + prompt_flags(check, path)
         listed = []
     else:
         argv = list(vllm.flags.argv)
@@ -57,21 +73,10 @@ def serve_command(vllm: VllmTarget, adapters: Sequence[ServedAdapter], *, portab
     return ["vllm", "serve", model, *with_entries(argv, "--lora-modules", entries)]
 
 
-def _flags_for_merged_model(vllm: VllmTarget, check: CheckInput[Target]) -> list[str]:
+def _flags_for_merged_model(vllm: Vllm, check: Check) -> list[str]:
     if vllm.flags is None:
         return precision_flags(check)
-    lora_flags = [word for word in vllm.flags.argv if word.startswith("--") and "lora" in word]
-    return without(vllm.flags.argv, ("--revision", *lora_flags))
-
-
-def _prompt_flags(check: CheckInput[Target], adapter_path: str) -> list[str]:
-    """Return the flags that point the server to files in the adapter's folder, such as its chat template."""
-    relative_paths = {need.flag: need.path for need in check.prompt_needs if need.path}
-    argv = []
-    for flag, relative_path in relative_paths.items():
-        path = adapter_path if relative_path == "." else f"{adapter_path}/{relative_path}"
-        argv += [flag, path]
-    return argv
+    return without_lora_flags(vllm.flags.argv)
 
 
 def _entry(adapter: ServedAdapter, mixed: bool) -> str:
@@ -99,3 +104,42 @@ def command_in(installation: Installation, serve_command: Sequence[str]) -> list
     else:
         entry_point = ["vllm.entrypoints.openai.api_server", "--model"]
     return [installation.python, "-m", *entry_point, *serve_command[2:]]
+
+
+def container(vllm: Vllm, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
+    flags = vllm.flags
+    assert flags is not None
+    assert adapters[0].check.base is not None
+
+    if vllm.version.is_devrelease:
+        raise UsageError(f"{vllm} is not a release, so it has no image. Pass the version to run with --vllm.")
+    if flags.has("--uds") or flags.has("--headless"):
+        raise UsageError("A container's readiness probe needs a port. Leave out --uds and --headless.")
+    listed_paths = [path for _, path in flags.served_names]
+    for path in listed_paths:
+        if os.path.exists(path) and not path.startswith("/"):  # noqa: PTH110
+            raise UsageError(f"{path} in --lora-modules must be an absolute path, to be mounted in a container.")
+
+    _, _, model, *argv = serve_command(vllm, adapters, portable=True)
+    adapter_paths = [adapter.path for adapter in adapters]
+    argv, volumes = with_mounts(argv, _READ_FILES, [model, *adapter_paths, *listed_paths])
+
+    secrets = []
+    if any(word.startswith("--api") for word in secret_flags):
+        secrets.append("VLLM_API_KEY")
+    is_on_hub = not model.startswith("/")
+    if is_on_hub or any(word.startswith("--hf") for word in secret_flags):
+        secrets.append("HF_TOKEN")
+
+    port = flags.number("--port") or 8000
+    scheme = "https" if flags.has("--ssl-certfile") else "http"
+    return Container(
+        image=f"vllm/vllm-openai:v{vllm.version.public}",
+        command=["vllm", "serve", model, *without(argv, ("--host",)), "--host", "0.0.0.0"],
+        port=port,
+        host=flags.value("--host"),
+        gpus=flags.gpu_count * flags.data_parallel,
+        volumes=volumes,
+        secrets=secrets,
+        health_url=f"{scheme}://127.0.0.1:{port}/health",
+    )

@@ -1,20 +1,29 @@
 """The flags of a vLLM server that already exists, as one version of vLLM understands them."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from servable_lora.engines.command_line import Flag, Option, ParsedFlags, dtype_name, json_or_text
 from servable_lora.engines.vllm.flag_classes import CLASSES, HARMLESS_VALUES, FlagClass
-from servable_lora.engines.vllm.flag_words import COMMAND_LINE
 from servable_lora.errors import UsageError
+from servable_lora.formats.command_line import (
+    CommandLine,
+    Flag,
+    Option,
+    ParsedFlags,
+    dtype_name,
+    json_or_text,
+    options_of,
+)
 
 RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vllm/config/lora.py, `MaxLoRARanks` (0.11 to 0.35)
 DEFAULT_RANK_LIMIT = 16
+
+COMMAND_LINE = CommandLine("vLLM", ("--model",), ("--api-key", "--hf-token"))
 
 
 class ServerFlags(ParsedFlags):
     def __init__(self, options: Sequence[Option], known: Mapping[str, Flag]) -> None:
         super().__init__(COMMAND_LINE, options, known)
-        self.enable_lora = self.has("--enable-lora")
         self.embedding_modules = self.has("--enable-lora-embedding-modules")
         self.towers = self.has("--enable-tower-connector-lora")
         self.language_model_only = self.has("--language-model-only")
@@ -30,16 +39,13 @@ class ServerFlags(ParsedFlags):
         self.max_cpu_loras = self.number("--max-cpu-loras")
         self.target_modules = self._values.get("--lora-target-modules")
         self.model_impl = self.value("--model-impl") or "auto"
-        self.dtype = dtype_name(self.value("--dtype"))
         self.lora_dtype = dtype_name(self.value("--lora-dtype"))
-        self.revision = self.value("--revision")
-        self.hf_overrides = self._object("--hf-overrides")
+        self.overrides = self._object("--hf-overrides")
         self.pooler = self._object("--pooler-config")
         self.template_variables = self._object("--default-chat-template-kwargs")
 
         base_names = [(name, "") for name in self._values.get("--served-model-name", ())]
         self.served_names = [*base_names, *self._adapters()]
-        """Each name that requests can give as their model, with the adapter's path, or "" for the base model."""
 
         if self.max_lora_rank not in RANK_LIMITS:
             raise UsageError(f"The vLLM flags are not valid: --max-lora-rank must be one of {RANK_LIMITS}.")
@@ -66,6 +72,16 @@ class ServerFlags(ParsedFlags):
             return "bitsandbytes"
         return None
 
+    @property
+    def relevant(self) -> list[str]:
+        return self.of_class(*(set(FlagClass) - {FlagClass.IRRELEVANT}))
+
+    def conflicts(self) -> Iterator[str]:
+        if self.enable_lora and (self.max_cpu_loras or self.max_loras) < self.max_loras:
+            yield "--max-cpu-loras is below --max-loras."
+        if self.enable_lora and (self.max_expert_rank or 0) > self.max_lora_rank:
+            yield "--max-expert-lora-rank is above --max-lora-rank."
+
     def _adapters(self) -> Iterator[tuple[str, str]]:
         """Yield the name and the path of each entry of `--lora-modules`, as vLLM's `LoRAParserAction` reads them."""
         for word in self._values.get("--lora-modules", ()):
@@ -86,3 +102,17 @@ class ServerFlags(ParsedFlags):
 def rank_limit(rank: int) -> int | None:
     """Return the lowest value of `--max-lora-rank` that allows this rank, or None if no value does."""
     return next((limit for limit in RANK_LIMITS if limit >= rank), None)
+
+
+def server_flags(argv: Sequence[str]) -> list[str] | None:
+    """Return the flags in the command line of vLLM's own process, without the model, or None for another program."""
+    is_vllm = list(argv[1:2]) == ["serve"] or "/vllm/entrypoints/" in argv[0]
+    if not is_vllm:
+        return None
+
+    from_first_flag = list(itertools.dropwhile(lambda word: not word.startswith("-"), argv[1:]))
+    words: list[str] = []
+    for option in options_of(from_first_flag):
+        if option[0] != "--model":
+            words += option
+    return words

@@ -120,6 +120,7 @@ KNOWN_ERRORS = [
         ("is greater than max_lora_rank", "above the MoE expert LoRA slot rank"),
         "The adapter's rank is above the server's limit, which is 16 by default.",
         "Start vLLM with a higher --max-lora-rank. `servable-lora serve` works it out.",
+        needs_lora_flags=True,
     ),
     KnownError(
         "unexpected-module",

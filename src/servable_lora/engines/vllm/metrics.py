@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 
-from servable_lora.engines.protocol import Activity
+from servable_lora.engines.server_client import Activity
 
 _SAMPLE = re.compile(r"^(?:vllm:|process_)(\w+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
 _LABEL = re.compile(r'(?:^|,)(\w+)="([^"]*)"')

@@ -13,15 +13,16 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
 
 from servable_lora.artifacts.versions import parse_version
-from servable_lora.engines.protocol import Engine, ServedAdapter
-from servable_lora.engines.vllm.engine import Vllm
-from servable_lora.engines.vllm.flag_words import COMMAND_LINE, server_flags
+from servable_lora.engines.launcher import ServedAdapter
+from servable_lora.engines.vllm.engine import VllmWithRules
+from servable_lora.engines.vllm.flags import COMMAND_LINE, server_flags
 from servable_lora.errors import RefusalError, UsageError
+from servable_lora.rules import EngineModel
 from servable_lora.text import printable
 
 FLAGS_VARIABLE = "SERVABLE_LORA_VLLM_ARGS"
 
-Admit = Callable[[str, str, Engine], "Future[ServedAdapter | None]"]
+Admit = Callable[[str, str, EngineModel], "Future[ServedAdapter | None]"]
 """A function that decides on an adapter. It takes the requested name, the base model and the engine."""
 
 logger = init_logger("vllm.servable_lora")
@@ -48,16 +49,16 @@ class Resolver(LoRAResolver):  # type: ignore[misc]
             return None
 
         options = {}
-        if adapter.check.target.accepts_both_expert_layouts and adapter.check.layers.has_fused_experts:
+        if adapter.check.engine.accepts_both_expert_layouts and adapter.check.layers.has_fused_experts:
             options["is_3d_lora_weight"] = True
         return LoRARequest(adapter.name, 1, adapter.path, **options)  # vLLM replaces the 1 by a number of its own
 
 
-def _this_engine() -> Engine:
+def _this_engine() -> EngineModel:
     from vllm.platforms import current_platform
 
     flags = _flags_of_this_server()
-    engine = Vllm(parse_version(vllm.__version__), "installed", is_cpu_build=current_platform.is_cpu())
+    engine = VllmWithRules(parse_version(vllm.__version__), "installed", is_cpu_build=current_platform.is_cpu())
     return engine.with_args(flags)
 
 

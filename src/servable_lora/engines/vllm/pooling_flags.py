@@ -4,12 +4,12 @@ import json
 from collections.abc import Sequence
 
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.engines.vllm.flags import ServerFlags
-from servable_lora.rules import CheckInput, Target
+from servable_lora.rules import Check
 
 
-def required(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+def required(vllm: Vllm, checks: Sequence[Check]) -> list[str]:
     """Return the flags that set a server up for the task of these adapters, which must all have the same task."""
     task = checks[0].task
     base = checks[0].base
@@ -27,8 +27,8 @@ def required(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str
         flags += ["--max-lora-cls-labels", str(most_labels)]
 
     for check in checks:
-        if check.prompts.scoring_template:
-            flags += ["--chat-template", check.prompts.scoring_template]
+        if check.evidence.prompts.scoring_template:
+            flags += ["--chat-template", check.evidence.prompts.scoring_template]
             break
 
     pooler: dict[str, object] = {}
@@ -45,7 +45,7 @@ def required(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str
 
 def served_task(flags: ServerFlags, base: BaseModel) -> str | None:
     """Return the task of a server with these flags, or None if settings that are not checked may change it."""
-    if flags.has("--config") or flags.has("--task") or "architectures" in flags.hf_overrides:
+    if flags.has("--config") or flags.has("--task") or "architectures" in flags.overrides:
         return None
     if base.pooling and base.pooling.unknown:
         return None
@@ -81,17 +81,17 @@ def label_limit(flags: ServerFlags, base: BaseModel) -> int:
     if limit:
         return limit
 
-    label_names = flags.hf_overrides.get("id2label")
+    label_names = flags.overrides.get("id2label")
     if isinstance(label_names, dict):
         return len(label_names)
 
-    label_count = flags.hf_overrides.get("num_labels")
+    label_count = flags.overrides.get("num_labels")
     if isinstance(label_count, int):
         return label_count
     return base.labels
 
 
-def modelled(flags: ServerFlags, check: CheckInput[Target]) -> set[str]:
+def modelled(flags: ServerFlags, check: Check) -> set[str]:
     """Return the flags that the rules on pooling models account for."""
     if check.task.kind not in ("classify", "embed"):
         return set()

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from servable_lora.engines.record_files import Record
-from servable_lora.engines.recorder import Recorder
+from servable_lora.engines.record_files import Record, Recorder
 from servable_lora.engines.vllm import records
 
 

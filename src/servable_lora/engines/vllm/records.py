@@ -7,8 +7,8 @@ import msgspec
 from packaging.version import Version
 
 from servable_lora.artifacts.layout import Layout
-from servable_lora.engines.command_line import Flag
 from servable_lora.engines.record_files import decode, flags_file, releases_in
+from servable_lora.formats.command_line import Flag
 from servable_lora.storage.paths import cache_folder
 
 SHIPPED = releases_in(Path(__file__).parent / "facts")
@@ -32,33 +32,6 @@ class Architecture(msgspec.Struct, frozen=True):
 class Release(msgspec.Struct, frozen=True):
     quantizations: list[str]
     architectures: dict[str, msgspec.Raw]
-
-
-def nearest_known(version: Version) -> Version | None:
-    """Return the recorded version of the same minor release, or else the one before it.
-
-    Return None for a version that is older than all records.
-    """
-    if version.release < KNOWN_VERSIONS[0].release:
-        return None
-    return next(known for known in reversed(KNOWN_VERSIONS) if known.release[:2] <= version.release[:2])
-
-
-def other_side(version: Version) -> Version | None:
-    """For a version between two recorded ones, return the one that `nearest_known` does not return."""
-    known = nearest_known(version)
-    if known is None:
-        return None
-
-    is_same_minor = known.release[:2] == version.release[:2]
-    if is_same_minor and known.release <= version.release:
-        return None
-
-    step = 1 if known.release < version.release else -1
-    index = KNOWN_VERSIONS.index(known) + step
-    if index >= len(KNOWN_VERSIONS):
-        return None
-    return KNOWN_VERSIONS[index]
 
 
 @cache

@@ -6,13 +6,13 @@ from pathlib import Path
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.base_location import base_and_flags
-from servable_lora.engines.command_line import without
-from servable_lora.engines.protocol import GpuChoice, Installation, Launch
+from servable_lora.engines.command_parts import base_and_flags
+from servable_lora.engines.launcher import GpuChoice, Installation, Launch
 from servable_lora.engines.vllm import command
-from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.engines.vllm.flags import ServerFlags
-from servable_lora.rules import CheckInput, Target
+from servable_lora.formats.command_line import without
+from servable_lora.rules import Check
 
 # A smoke test leaves out the given flags that say where a server listens, what it serves and how much memory it takes.
 _REPLACED = (
@@ -52,7 +52,7 @@ _ON_A_CPU = ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization"
 _VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
 
-def flags_for(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[str]:
+def flags_for(vllm: Vllm, checks: Sequence[Check]) -> list[str]:
     if vllm.flags:
         return list(vllm.flags.argv)
 
@@ -64,11 +64,11 @@ def flags_for(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> list[st
     return argv
 
 
-def _has_tower_lora(check: CheckInput[Target]) -> bool:
+def _has_tower_lora(check: Check) -> bool:
     return any(keys.is_tower(pair.module) for pair in check.adapter.pairs)
 
 
-def lora_bytes(vllm: VllmTarget, base: BaseModel) -> int:
+def lora_bytes(vllm: Vllm, base: BaseModel) -> int:
     """Return the GPU memory that vLLM sets aside for adapters.
 
     Every layer and expert gets 16-bit slots of the highest rank, whatever the adapters target (lora/layers/).
@@ -82,7 +82,7 @@ def lora_bytes(vllm: VllmTarget, base: BaseModel) -> int:
 
 
 def launch(
-    vllm: VllmTarget, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
+    vllm: Vllm, installation: Installation, base: BaseModel, gpus: GpuChoice | None, port: int, key: str
 ) -> Launch:
     flags = vllm.flags or ServerFlags((), {})
     argv = [*without(flags.argv, _REPLACED), *_SMALL, "--host", "127.0.0.1", "--port", str(port)]
@@ -111,13 +111,13 @@ def launch(
     )
 
 
-def loader_job(vllm: VllmTarget, checks: Sequence[CheckInput[Target]]) -> tuple[Path, object]:
+def loader_job(vllm: Vllm, checks: Sequence[Check]) -> tuple[Path, object]:
     flags = vllm.flags or ServerFlags((), {})
     base = checks[0].base
     assert base is not None
     folder = local_folder(base.id, base.revision)
 
-    hf_overrides = dict(flags.hf_overrides)
+    hf_overrides = dict(flags.overrides)
     if base.quantization:
         # Quantized layers need a GPU's kernels, and have the same names as plain ones.
         hf_overrides["quantization_config"] = None

@@ -56,7 +56,7 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
         else:
             prompts = "unknown"
 
-        callback._framework = Framework(
+        callback._run.framework = Framework(
             loading={"revision": cfg.revision_of_model},
             add_lora="Set adapter: lora, or remove the plugin.",
             train_anyway=f"To train anyway, set preflight: warn under {ENTRY}.",
@@ -90,8 +90,8 @@ class _Callback(ServableLoRA):
     def verify_if_missed(self, folder: Path, *, is_checkpoint: bool) -> None:
         """Verify the adapter in the folder, unless a manifest already records its files."""
         with log_failure(f"verify {folder}"):
-            training = self._training
-            if not training or not training.info.writes:
+            training = self._run.state
+            if not training or not training.info.settings.writes:
                 return
             files = digests_in(folder)
             if not files:

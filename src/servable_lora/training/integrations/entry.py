@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from servable_lora.engines import registry
 from servable_lora.errors import NotServableError, PreflightError, UsageError
 from servable_lora.smoke.settings import Smoke
 from servable_lora.text import choices_hint
@@ -49,14 +50,20 @@ def arguments_from(entry: object) -> dict[str, Any] | None:
         deployment_options.setdefault("to", ())
         options["deploy_to"] = Deployment(**deployment_options)
 
-    version = options.get("vllm")
-    if isinstance(version, float):
-        if round(version, 1) == version:
-            raise UsageError(f'YAML read vllm as the number {version}. Put it in quotes, as in "{version}0".')
-        options["vllm"] = str(version)
-    if isinstance(options.get("sglang"), float):
-        raise UsageError(f"YAML read sglang as the number {options['sglang']}. Give all three parts, as in 1.0.1.")
+    for engine in registry.registered():
+        if isinstance(options.get(engine.key), float):
+            options[engine.key] = _version_from_number(engine.key, options[engine.key])
     return options
+
+
+def _version_from_number(key: str, number: float) -> str:
+    """YAML reads a version without quotes as a number, which drops the last digit of one such as 0.30."""
+    newest = registry.newest(key)
+    if newest.releases.significant_numbers > 2:
+        raise UsageError(f"YAML read {key} as the number {number}. Give all three parts, as in {newest.version}.")
+    if round(number, 1) == number:
+        raise UsageError(f'YAML read {key} as the number {number}. Put it in quotes, as in "{number}0".')
+    return str(number)
 
 
 def _checked(options: Mapping[str, Any], owner: type) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def run_with_entry(
         callback = callback_from(entry)
         if callback and not any(isinstance(other, ServableLoRA) for other in callbacks):
             settings = config if isinstance(config, dict) else _as_settings(config)
-            callback._framework = Framework(
+            callback._run.framework = Framework(
                 loading={"cache_dir": settings.get("cache_dir"), "revision": settings.get("model_revision")},
                 add_lora=f"Set finetuning_type: lora, or remove the {ENTRY} entry.",
                 train_anyway=f"To train anyway, set {ENTRY}.preflight=warn.",
@@ -38,8 +38,8 @@ def run_with_entry(
         try:
             return run_exp(config, callbacks)
         finally:
-            if callback and callback._training:
-                callback._training.history.log_final_adapter()
+            if callback and callback._run.state:
+                callback._run.state.history.log_final_adapter()
 
 
 def callback_from(entry: object) -> ServableLoRA | None:

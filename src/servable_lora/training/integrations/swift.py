@@ -22,7 +22,7 @@ def register_with_swift(**arguments: Any) -> None:
                 "`servable-lora verify` on the output folder."
             )
         callback = ServableLoRA(**checked)
-        callback._framework = Framework(
+        callback._run.framework = Framework(
             add_lora=f"Pass --tuner_type lora, or leave {ENTRY} out of --callbacks.",
             train_anyway='To train anyway, give register_with_swift() preflight="warn".',
         )

@@ -1,5 +1,6 @@
 """Reading a saved adapter back, and writing a converted copy if the engine needs another form than resuming does."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,20 +8,21 @@ import numpy as np
 
 from servable_lora.artifacts.adapter import Adapter, read_back
 from servable_lora.artifacts.evidence import Repair
+from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
-from servable_lora.engines.protocol import Check
 from servable_lora.errors import ReadError, RefusalError
 from servable_lora.repair import inits, names, recovery, stack, value_head
 from servable_lora.repair.arrays import LazyArray, as_float
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
-from servable_lora.rules.judging import conversions_for, errors_on_any
+from servable_lora.rules import Check
+from servable_lora.rules.check import errors_on_any
 from servable_lora.rules.tensor_rules import zero_update
 from servable_lora.storage import atomic
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_record import RunRecord
-from servable_lora.workflows.base_values import with_base_values
+from servable_lora.workflows.measuring import measure
 
 _OTHER_BASE = ReadError("PEFT converted it for the original model, and this run has only seen PiSSA's residual model")
 _OTHER_INITIAL = RefusalError(
@@ -31,24 +33,31 @@ _OTHER_INITIAL = RefusalError(
 
 def read_in_servable_form(
     record: RunRecord, folder: Path, name: str, converted_against: Path | None, head: Mapping[str, LazyArray]
-) -> Check:
-    """`head` is the value head of a reward model."""
+) -> list[Check]:
+    """Return the adapter's check on each engine. `head` is the value head of a reward model."""
     initial = record.initial_adapters.get(name)
-    converted = converted_against is not None and initial is not None and _holds(converted_against, initial)
-    saved = read_as_saved(record, folder, name, converted=converted)
-    if converted_against is not None and not converted:
+    is_converted = converted_against is not None and initial is not None and _holds(converted_against, initial)
+    facts = read_as_saved(record, folder, name, converted=is_converted)
+    saved = record.checks_of(facts)
+
+    if converted_against is not None and not is_converted:
         if changes_base(record.inits.get(name)):
-            return saved.updated(refusal=_OTHER_INITIAL)
-        return saved.updated(base=None, base_error=_OTHER_BASE, fingerprint={}, base_weights=None, recorded_base=None)
+            return [check.with_refusal(_OTHER_INITIAL) for check in saved]
+        without_base = dataclasses.replace(
+            facts, base=None, base_error=_OTHER_BASE, fingerprint={}, base_weights=None, recorded_base=None
+        )
+        return [check.with_facts(without_base) for check in saved]
+
     with log_failure(f"convert {folder}"):
-        return _converted(record, saved, name, head)
+        if _needs_conversion(record, saved):
+            return _converted(record, saved, name, head)
     return saved
 
 
-def read_as_saved(record: RunRecord, folder: Path, name: str, *, converted: bool = False) -> Check:
+def read_as_saved(record: RunRecord, folder: Path, name: str, *, converted: bool = False) -> AdapterFacts:
     adapter = _read(record, folder)
     converted = converted or _is_converted(adapter, record.initial_adapters.get(name), folder)
-    return with_base_values(record.check_input(folder, adapter, name, converted=converted))
+    return record.facts_of(folder, adapter, name, converted=converted)
 
 
 def _is_converted(adapter: Adapter, initial: Mapping[str, LazyArray] | None, folder: Path) -> bool:
@@ -79,26 +88,38 @@ def _read(record: RunRecord, folder: Path) -> Adapter:
     return read_back(folder, record.prompt_files)
 
 
-def _converted(record: RunRecord, saved: Check, name: str, head: Mapping[str, LazyArray]) -> Check:
+def _needs_conversion(record: RunRecord, saved: list[Check]) -> bool:
+    first = saved[0]
+    if not (first.adapter.config and first.adapter.tensors and first.base):
+        return False
+    if record.earlier or first.layers.has_other_expert_layout:
+        return True
+    if any(check.judgement.conversions for check in saved):
+        return True
+    return bool(errors_on_any(saved) and names.moves(first))
+
+
+def _converted(record: RunRecord, saved: list[Check], name: str, head: Mapping[str, LazyArray]) -> list[Check]:
     """The trainer's files stay, for resuming. The copy goes two levels down, where `Trainer` does not load it."""
-    if not (saved.adapter.config and saved.adapter.tensors and saved.base):
-        return saved
-    has_other_form = saved.layers.has_other_expert_layout or any(map(conversions_for, saved.on_each()))
-    if not (record.earlier or has_other_form or (errors_on_any(saved) and names.moves(saved))):
-        return saved
+    facts = saved[0].facts
     repairs: list[Repair] = []
-    fields = recovery.read_fields(saved.folder, None, repairs)
-    adapter = EditableAdapter(saved, fields, recovery.read_tensors(saved.folder, saved.adapter, None, repairs), repairs)
+    fields = recovery.read_fields(facts.folder, None, repairs)
+    tensors = recovery.read_tensors(facts.folder, facts.adapter, None, repairs)
+    adapter = EditableAdapter(saved, fields, tensors, repairs)
     try:
         stack.join(adapter, record.earlier, record.initial_adapters.get(name))
         if value_head.is_needed(adapter):
             value_head.add(adapter, head)
         convert(adapter, record.initial_adapters.get(name))
     except RefusalError as error:
-        return saved.updated(refusal=error.with_traceback(None))
-    if not repairs or any(not (e.rule.server_setting or e.rule is zero_update) for e in errors_on_any(adapter.check)):
+        return [check.with_refusal(error.with_traceback(None)) for check in saved]
+
+    if not repairs:
         return saved
-    adapter.save(folder := saved.folder / SERVING_FOLDER / name)
-    return with_base_values(
-        adapter.source.updated(folder=folder, adapter=_read(record, folder), repairs=tuple(repairs))
-    )
+    for left in errors_on_any(adapter.checks):
+        if not (left.rule.server_setting or left.rule is zero_update):
+            return saved
+    folder = facts.folder / SERVING_FOLDER / name
+    adapter.save(folder)
+    written = dataclasses.replace(adapter.facts, folder=folder, adapter=_read(record, folder), repairs=tuple(repairs))
+    return [measure(check.with_facts(written)) for check in adapter.found]

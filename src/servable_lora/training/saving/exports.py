@@ -4,26 +4,24 @@ An export's files are never changed or removed, because a server reads an adapte
 For a bucket, each is made in the output folder first, and uploaded from there in the background.
 """
 
-import bisect
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from servable_lora.artifacts.folder_names import EXPORTS_FOLDER, guarding_paths
+from servable_lora.artifacts.copying import copy_to_new_folder
+from servable_lora.artifacts.folder_names import EXPORTS_FOLDER
 from servable_lora.artifacts.manifest import (
     MANIFEST_FILE,
     PUBLISHED_LAST,
     Manifest,
     decode_manifest,
     encode_manifest,
-    write_manifest,
 )
 from servable_lora.errors import ReadError
-from servable_lora.storage import atomic, temporary
+from servable_lora.storage import temporary
+from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.object_storage import Bucket
-from servable_lora.storage.permissions import no_more_open_than
 from servable_lora.storage.store import LATEST, LocalStore, Store
 from servable_lora.training.background import Background
 from servable_lora.training.log import log_failure, logger
@@ -45,7 +43,7 @@ class Exports:
         self._is_ending = False
 
     def check_bucket(self) -> str | None:
-        """Why nothing can be uploaded, if that is so."""
+        """Return why nothing can be uploaded, if that is so."""
         try:
             if isinstance(self._destination, Bucket):
                 self._destination.check_writable()
@@ -56,9 +54,13 @@ class Exports:
     def prepare(self, *, is_resumed: bool) -> None:
         temporary.remove_abandoned(self._folder)
         destination = self._destination
-        if not is_resumed and (
-            any(destination.glob("step-*")) if isinstance(destination, Path) else destination.read(LATEST)
-        ):
+        if is_resumed:
+            return
+        if isinstance(destination, Path):
+            has_exports = any(destination.glob("step-*"))
+        else:
+            has_exports = bool(destination.read(LATEST))
+        if has_exports:
             logger.warning(
                 "%s holds the exports of an earlier run. They are kept, and this run's are added beside them. Until "
                 "its first servable save, `latest` is still the earlier run's. To keep the runs apart, use a new "
@@ -75,9 +77,10 @@ class Exports:
 
             def write(name: str) -> None:
                 with store.publish(name, PUBLISHED_LAST) as folder:
-                    copy_out_of_run(saved, folder)
+                    copy_to_new_folder(saved.folder, saved.manifest.files, folder, saved.manifest)
 
-            saved = saved._replace(export=store.root / (name := _publish(store, saved, write)))
+            name = _publish(store, saved, write)
+            saved = saved._replace(export=store.root / name)
             if saved.report.verdict == "servable":
                 with log_failure(f"point {store.root / LATEST} to {name}"):  # some file systems have no links
                     store.link(LATEST, name)
@@ -107,7 +110,9 @@ class Exports:
 
     def _bucket_for(self, export: Path) -> Bucket:
         assert isinstance(self._destination, Bucket)
-        return self._destination if export.parent == self._folder else self._destination / export.parent.name
+        if export.parent == self._folder:
+            return self._destination
+        return self._destination / export.parent.name
 
     def _upload_in_turn(self, saved: SavedAdapter) -> None:
         assert saved.export is not None
@@ -116,12 +121,16 @@ class Exports:
             self._upload(saved.export)
 
     def _try_again(self) -> None:
-        all(map(self._upload, list(reversed(self._missing))))
+        for folder in reversed(list(self._missing)):
+            if not self._upload(folder):
+                return
 
     def _upload(self, folder: Path) -> bool:
-        bucket, saved = self._bucket_for(folder), self._missing[folder]
+        bucket = self._bucket_for(folder)
+        saved = self._missing[folder]
         try:
-            name = self._uploaded[folder] = _publish(bucket, saved, partial(bucket.upload, folder, last=PUBLISHED_LAST))
+            name = _publish(bucket, saved, partial(bucket.upload, folder, last=PUBLISHED_LAST))
+            self._uploaded[folder] = name
             link = folder.with_name(LATEST)  # which a smoke test may have moved back
             is_newest = not (self._is_ending and link.is_symlink()) or link.resolve() == folder
             if saved.report.verdict == "servable" and is_newest:
@@ -142,24 +151,20 @@ class Exports:
 
 def _publish(store: Store, saved: SavedAdapter, write: Callable[[str], None]) -> str:
     """A step can be saved with other weights again: after resuming, by another run, or at the user's call."""
-
-    def name(number: int) -> str:
-        return f"step-{saved.report.step}" + f".{number}" * (number > 1)
-
-    def is_free(number: int) -> bool:
-        return not store.exists(name(number))
-
-    checked = 0
+    names = NumberedNames(f"step-{saved.report.step}", ".")
+    last_tried = 0
     for _ in range(_ATTEMPTS):
-        limit = next(2**power for power in itertools.count() if is_free(2**power))
-        free = bisect.bisect_left(range(limit), True, lo=1, key=is_free)
-        since = range(checked or max(free - 1, 1), free)  # what other writers have added meanwhile, or else the last
-        if same := next((n for n in (1, *since) if _holds(store, name(n), saved.manifest)), None):
-            return name(same)
+        free = names.free_number(store.exists)
+        recent = range(last_tried or max(free - 1, 1), free)  # what other writers have added, or else the last
+        for number in (1, *recent):
+            if _holds(store, names.name(number), saved.manifest):
+                return names.name(number)
+
+        last_tried = free
         with contextlib.suppress(FileExistsError):
-            write(name(checked := free))
-        if _holds(store, name(free), saved.manifest):
-            return name(free)
+            write(names.name(free))
+        if _holds(store, names.name(free), saved.manifest):
+            return names.name(free)
     raise OSError(f"other writers took each of {_ATTEMPTS} names first")
 
 
@@ -170,21 +175,9 @@ def _holds(store: Store, name: str, manifest: Manifest) -> bool:
     return False
 
 
-def copy_out_of_run(saved: SavedAdapter, destination: Path) -> None:
-    """Into a new folder, which is as private as the run's."""
-    with no_more_open_than(guarding_paths(saved.check.folder, saved.manifest.files), destination):
-        copy_served_files(saved.check.folder, saved.manifest, destination)
-
-
-def copy_served_files(folder: Path, manifest: Manifest, destination: Path) -> None:
-    for name in manifest.files:
-        atomic.copy(folder / name, destination / name)
-    write_manifest(destination, manifest)
-
-
 def _update(store: Store, exported: dict[str, SavedAdapter], latest: str) -> None:
     for name, each in exported.items():
-        if any(each.check.smokes) or each.check.probe:
+        if each.manifest.probe or any(row.smoke for row in each.rows):
             store.write(f"{name}/{MANIFEST_FILE}", encode_manifest(each.manifest))
     if latest in exported and exported[latest].report.verdict == "unservable":
         good = [name for name, each in exported.items() if each.report.verdict == "servable"]

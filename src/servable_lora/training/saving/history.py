@@ -2,22 +2,19 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import transformers
+from typing import NamedTuple
 
 from servable_lora.artifacts.findings import Finding, Verdict
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
-from servable_lora.engines.protocol import Check
+from servable_lora.engines import registry
 from servable_lora.errors import NotServableError
-from servable_lora.rules.conventions import key_of
-from servable_lora.rules.judging import errors_of
+from servable_lora.rules import Check
 from servable_lora.rules.tensor_rules import zero_update
 from servable_lora.text import as_argument, count, printable, shell_command
 from servable_lora.training.arguments import Options
 from servable_lora.training.log import format_findings, log_failure, logger
-from servable_lora.training.patching import calling_trainer, replaced
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.saving.manifests import SavedAdapter
 from servable_lora.training.sharding.ranks import from_every_rank
@@ -45,7 +42,7 @@ class _Kept(NamedTuple):
     @classmethod
     def of(cls, saved: SavedAdapter) -> "_Kept":
         findings = (finding for row in saved.rows for finding in row.findings if finding.severity != "note")
-        return cls(saved.check.folder, saved.export, saved.report.verdict, format_findings(dict.fromkeys(findings)))
+        return cls(saved.folder, saved.export, saved.report.verdict, format_findings(dict.fromkeys(findings)))
 
     @property
     def place(self) -> Path | None:
@@ -55,9 +52,10 @@ class _Kept(NamedTuple):
 
 class SaveHistory:
     def __init__(self, info: RunInfo, options: Options) -> None:
-        self._info, self._on_failure, self._merges = info, options.on_failure, options.merge
-        engine = options.target.engine()
-        self._engine_flags = [] if key_of(engine) == "vllm" else [f"--{key_of(engine)}", str(engine.version)]
+        self._info = info
+        self._on_failure = options.on_failure
+        self._merges = options.merge
+        self._engine = options.engines.first_engine()
         self.halted = False
         """Whether a bad checkpoint has ended the run. The same on every rank."""
         self.logged: set[Finding | str] = set()
@@ -71,8 +69,12 @@ class SaveHistory:
 
     def add(self, saved: list[SavedAdapter], *, is_checkpoint: bool) -> None:
         """Called on the writing ranks, right after a save. For a checkpoint, that is before its push and rotation."""
-        rows = (row for each in saved for row in zip(each.check.on_each(), each.rows, strict=True))
-        failures = [failure for row in rows if (failure := self._log(*row))]
+        failures = []
+        for adapter in saved:
+            for check, row in zip(adapter.checks, adapter.rows, strict=True):
+                failure = self._log(check, row)
+                if failure:
+                    failures.append(failure)
         if not is_checkpoint or not saved:
             return
         while self._late_failures:
@@ -84,8 +86,7 @@ class SaveHistory:
         self._saved[saved[0].report.step] = _Kept.of(saved[0])
         if failures and self._on_failure != "warn":
             # The checkpoint completes, so that it resumes, but it must not displace a good one here or on the Hub.
-            self._changed_arguments.enter_context(replaced(self._info.args, "save_total_limit", None))
-            self._changed_arguments.enter_context(replaced(self._info.args, "push_to_hub", False))
+            self._changed_arguments.enter_context(self._info.loop.keeping_earlier_checkpoints())
 
     def add_final(self, saved: SavedAdapter) -> None:
         """For a save after training. A framework that goes on logging calls `log_final_adapter` when it has ended."""
@@ -93,43 +94,44 @@ class SaveHistory:
         if not self._info.saves_at_end:
             self.log_final_adapter()
 
-    def add_smoke_result(self, check: Check, *, while_training: bool) -> None:
-        """For an earlier checkpoint. A failure counts for `on_failure` at the next one."""
-        for each in (each for each in check.on_each() if each.smoke):
-            self._add_smoke_result(each, while_training=while_training)
+    def add_smoke_results(self, checks: Sequence[Check], *, while_training: bool) -> None:
+        """Log the results of an earlier checkpoint. A failure counts for `on_failure` at the next one."""
+        for check in checks:
+            if check.evidence.smoke:
+                self._add_smoke_result(check, while_training=while_training)
 
     def _add_smoke_result(self, check: Check, *, while_training: bool) -> None:
         report = report_of(check)
-        if failure := self._log(check, report):
+        failure = self._log(check, report)
+        if failure:
             self._late_failures.append(failure)
         is_final = failure or not while_training  # what is inconclusive now is tried again when training ends
         if is_final and report.verdict != "servable" and self._checkpoints[report.step].verdict != "unservable":
             self._checkpoints[report.step] = _Checkpoint(report.verdict, len(_errors(report)), _headline(check, report))
 
-    def act_on_checkpoint(self, control: Any) -> None:
-        """Called on every rank once a checkpoint is complete, so that they log it and end together."""
+    def act_on_checkpoint(self) -> bool:
+        """Log a complete checkpoint, and return whether training must stop. Every rank calls it, to end together."""
         shared = [each for each in from_every_rank(self._unshared) if each]
         self._unshared = None
         if not shared:
-            return
+            return False
         metrics = {
             "servable": float(all(each.verdict == "servable" for each in shared)),
             "servable_errors": float(max(each.errors for each in shared)),
         }
         with log_failure("log the verdict"):
-            if self._info.has_trainer:
-                transformers.Trainer.log(calling_trainer(), metrics)  # TRL's own `log` would flush its running averages
+            self._info.loop.log(metrics)
         failure = next((each.failure for each in shared if each.failure), None)
         if failure is None or self._on_failure == "warn":
-            return
+            return False
         self.halted = True
         if self._on_failure == "raise":
             with log_failure("sum up the checkpoints"):
                 self.finish(None)
             raise NotServableError(failure)
-        control.should_training_stop = True
-        if self._info.writes:
+        if self._info.settings.writes:
             logger.error('Training stops at this checkpoint (on_failure="stop").')
+        return True
 
     def finish(self, best_step: int | None) -> None:
         """`best_step` is that of the checkpoint that `load_best_model_at_end` has loaded."""
@@ -154,16 +156,20 @@ class SaveHistory:
             sentences.append(f"The {'best' if chosen == best_step else 'newest'} is {where}.")
         elif any(each.verdict == "servable" for each in self._checkpoints.values()):
             sentences.append("Checkpoint rotation has deleted the servable ones.")
-        if unsure := sum(each.verdict == "inconclusive" for each in existing.values()):
+        unsure = sum(each.verdict == "inconclusive" for each in existing.values())
+        if unsure:
             sentences.append(f"No error was found in {unsure}, but something could not be checked.")
         if places and not self._info.saves_at_end:
             sentences.append(self._how_to_serve(places[chosen]))
-        level = logging.WARNING if any(each.failure for each in existing.values()) or not places else logging.INFO
-        logger.log(level, "%s", " ".join(sentences))
+        if places and not any(each.failure for each in existing.values()):
+            logger.info("%s", " ".join(sentences))
+        else:
+            logger.warning("%s", " ".join(sentences))
 
     def log_final_adapter(self) -> None:
         """The run's last lines: what is wrong with the adapter that was saved after training, and its command."""
-        saved, self._final = self._final, None
+        saved = self._final
+        self._final = None
         if saved is None:
             return
         if saved.verdict == "servable":
@@ -173,41 +179,54 @@ class SaveHistory:
             logger.log(_LEVELS[saved.verdict], "The final adapter, %s, is %s.%s", saved.folder, verdict, saved.warnings)
 
     def _how_to_serve(self, saved: _Kept) -> str:
-        command = ["servable-lora", "serve", as_argument(saved.place), *self._engine_flags]
+        command = ["servable-lora", "serve", as_argument(saved.place)]
+        if self._engine.key != registry.DEFAULT_KEY:
+            command += [f"--{self._engine.key}", str(self._engine.version)]
         return f"Serve it with: {shell_command(command)}{saved.warnings}"
 
     def warn_once(self, message: str) -> None:
-        if self._info.writes and message not in self.logged:
+        if self._info.settings.writes and message not in self.logged:
             self.logged.add(message)
             logger.warning("%s", message)
 
     def _log(self, check: Check, report: AdapterReport) -> str | None:
-        """One line for the save, and why it counts as a failure. A finding is written out only the first time."""
+        """Log one line for the save, and return why it counts as a failure. A finding is written out only once."""
+        errors = check.judgement.errors
         if self._is_warming_up(check):
             logger.info("%s has a zero update, as is usual during warm-up", report.path)
             return None
-        if self._merges and (errors := errors_of(check)) and all(each.problem.remedy.fix.merge for each in errors):
+        if self._merges and errors and all(error.problem.remedy.fix.merge for error in errors):
             logger.info("%s is not servable as an adapter. Use the merged model from the end of the run.", report.path)
             return None
-        rules = ", ".join(dict.fromkeys(finding.rule for finding in report.findings))
-        parity = report.smoke and report.smoke.parity
-        evidence = f"{report.evidence} check{f': {parity.in_words()}' if parity else ''}"
+
         news = [finding for finding in report.findings if finding not in self.logged]
         self.logged.update(news)
-        summary = "; ".join(filter(None, [evidence, rules])) if report.verdict == "servable" else rules
-        logger.log(_LEVELS[report.verdict], "%s (%s)%s", _headline(check, report), summary, format_findings(news))
-        return f"{_headline(check, report)}:{format_findings(_errors(report))}" if _errors(report) else None
+        headline = _headline(check, report)
+        logger.log(_LEVELS[report.verdict], "%s (%s)%s", headline, _summary(report), format_findings(news))
+        if not errors:
+            return None
+        return f"{headline}:{format_findings(_errors(report))}"
 
     def _is_warming_up(self, check: Check) -> bool:
         """The learning rate starts at zero, and in 16 bits the first small updates can round to nothing."""
-        args, state = self._info.args, self._info.state
-        only_zero = [each.rule for each in errors_of(check)] == [zero_update]
-        return only_zero and bool(state.global_step <= args.get_warmup_steps(state.max_steps))
+        only_zero = [error.rule for error in check.judgement.errors] == [zero_update]
+        return only_zero and self._info.progress.global_step <= self._info.settings.warmup_steps
 
 
 def _headline(check: Check, report: AdapterReport) -> str:
-    return f"{printable(report.path)} is {VERDICT_WORDS[report.verdict]} on {check.target}"
+    return f"{printable(report.path)} is {VERDICT_WORDS[report.verdict]} on {check.engine}"
 
 
 def _errors(report: AdapterReport) -> list[Finding]:
     return [finding for finding in report.findings if finding.severity == "error"]
+
+
+def _summary(report: AdapterReport) -> str:
+    """Return the rules that have reported, after the evidence if it is servable."""
+    rules = ", ".join(dict.fromkeys(finding.rule for finding in report.findings))
+    if report.verdict != "servable":
+        return rules
+    evidence = f"{report.evidence} check"
+    if report.smoke and report.smoke.parity:
+        evidence += f": {report.smoke.parity.in_words()}"
+    return f"{evidence}; {rules}" if rules else evidence

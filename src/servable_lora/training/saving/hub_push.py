@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from servable_lora.artifacts.copying import copy_files
 from servable_lora.artifacts.folder_names import MERGED_FOLDER
 from servable_lora.artifacts.manifest import MANIFEST_FILE, read_manifest, write_manifest
 from servable_lora.storage import temporary
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, invoke, replaced, wrap_method
-from servable_lora.training.saving.exports import copy_served_files
 from servable_lora.training.upstream import Trainer
 
 _PUSH = "_push_from_checkpoint"  # transformers/trainer.py, 4.55 to 5.27
@@ -38,11 +38,13 @@ def _push(trainer: Trainer, push: Callable[..., Any], original: Callable[..., An
     if running is not None and not running.is_done() and not trainer.args.hub_always_push:
         return None  # as Trainer decides too. Asking it would leave a moment in which it could push without us
     with log_failure("add the manifest to the Hub push"):
-        checkpoint, root = Path(call.args[0]), Path(trainer.args.output_dir)
+        checkpoint = Path(call.args[0])
+        root = Path(trainer.args.output_dir)
         (root / MANIFEST_FILE).unlink(missing_ok=True)
         manifest = read_manifest(checkpoint)
-        if manifest and (inner := read_manifest(checkpoint / manifest.adapter_path)):
-            copy_served_files(checkpoint / manifest.adapter_path, inner, root / manifest.adapter_path)
+        inner = read_manifest(checkpoint / manifest.adapter_path) if manifest else None
+        if manifest and inner:
+            copy_files(checkpoint / manifest.adapter_path, inner.files, root / manifest.adapter_path, inner)
             write_manifest(root, manifest)
     return push(original, call)
 

@@ -11,7 +11,7 @@ from servable_lora.artifacts.discovery import look
 from servable_lora.artifacts.manifest import Manifest, write_manifest
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.artifacts.report import AdapterReport
-from servable_lora.engines.protocol import Check
+from servable_lora.rules import Check
 from servable_lora.storage import atomic
 from servable_lora.training.log import log_failure
 from servable_lora.workflows.reporting import manifest_of, reports_of
@@ -19,14 +19,18 @@ from servable_lora.workflows.reporting import manifest_of, reports_of
 
 class SavedAdapter(NamedTuple):
     name: str
-    check: Check
-    rows: tuple[AdapterReport, ...]
+    checks: Sequence[Check]
     """One for each engine."""
+    rows: tuple[AdapterReport, ...]
     manifest: Manifest
     """For a copy of it."""
     parents: Sequence[Path]
     """The folders above its own that have a manifest that points to it."""
     export: Path | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.checks[0].folder
 
     @property
     def report(self) -> AdapterReport:
@@ -36,19 +40,24 @@ class SavedAdapter(NamedTuple):
     @property
     def place(self) -> Path | None:
         """Where its files still are."""
-        return next((path for path in (self.export, self.check.folder) if path and path.is_dir()), None)
+        return next((path for path in (self.export, self.folder) if path and path.is_dir()), None)
 
 
 def write_all(
-    folder: Path, subfolders: Mapping[str, str], checks: Mapping[str, Check], libraries: dict[str, str]
+    folder: Path, subfolders: Mapping[str, str], adapters: Mapping[str, Sequence[Check]], libraries: dict[str, str]
 ) -> list[SavedAdapter]:
-    """Beside each adapter, and in each folder that a user might give for it."""
-    has_own = any(subfolders[name] == "." for name in checks) or (holds_adapter(folder) and _has_own_manifest(folder))
-    first = None if has_own else next(iter(checks), None)
-    places = {name: [folder / subfolders[name], *[folder] * (name == first)] for name in checks}
-    return [
-        write(name, check, [p for p in places[name] if p != check.folder], libraries) for name, check in checks.items()
-    ]
+    """Write a manifest beside each adapter, and in each folder that a user might give for it."""
+    is_saved_here = any(subfolders[name] == "." for name in adapters)
+    needs_pointer = not is_saved_here and not (holds_adapter(folder) and _has_own_manifest(folder))
+    saved = []
+    for name, checks in adapters.items():
+        places = [folder / subfolders[name]]
+        if needs_pointer:  # it points to the first adapter
+            places.append(folder)
+            needs_pointer = False
+        parents = [place for place in places if place != checks[0].folder]
+        saved.append(write(name, checks, parents, libraries))
+    return saved
 
 
 def _has_own_manifest(folder: Path) -> bool:
@@ -57,19 +66,20 @@ def _has_own_manifest(folder: Path) -> bool:
     return manifest is not None and manifest.adapter_path in (".", f"{SERVING_FOLDER}/default")
 
 
-def rewrite(old: SavedAdapter, check: Check) -> SavedAdapter:
-    """For an earlier checkpoint, of which more is known now."""
-    with atomic.keeping_times([old.check.folder, *old.parents]):
-        return write(old.name, check, old.parents, old.manifest.libraries)._replace(export=old.export)
+def rewrite(old: SavedAdapter, checks: Sequence[Check]) -> SavedAdapter:
+    """Write the manifests of an earlier checkpoint again, of which more is known now."""
+    with atomic.keeping_times([old.folder, *old.parents]):
+        return write(old.name, checks, old.parents, old.manifest.libraries)._replace(export=old.export)
 
 
-def write(name: str, check: Check, parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:
-    rows = reports_of(check)
-    manifest = manifest_of(check, rows, ".", libraries, for_copy=True)
-    with log_failure(f"write the manifest in {check.folder}"):
-        if check.folder.is_dir():  # unless checkpoint rotation has deleted it since it was read
-            write_manifest(check.folder, manifest_of(check, rows, ".", libraries))
+def write(name: str, checks: Sequence[Check], parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:
+    folder = checks[0].folder
+    rows = reports_of(checks)
+    manifest = manifest_of(checks, rows, ".", libraries, for_copy=True)
+    with log_failure(f"write the manifest in {folder}"):
+        if folder.is_dir():  # unless checkpoint rotation has deleted it since it was read
+            write_manifest(folder, manifest_of(checks, rows, ".", libraries))
             for parent in parents:
-                pointer = manifest_of(check, rows, check.folder.relative_to(parent).as_posix(), libraries)
+                pointer = manifest_of(checks, rows, folder.relative_to(parent).as_posix(), libraries)
                 write_manifest(parent, msgspec.structs.replace(pointer, beside=digests_in(parent)))
-    return SavedAdapter(name, check, rows, manifest, parents)
+    return SavedAdapter(name, checks, rows, manifest, parents)

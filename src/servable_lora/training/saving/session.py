@@ -17,13 +17,12 @@ from servable_lora.storage import temporary
 from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, argument, invoke, replaced
-from servable_lora.training.saving import manifests
+from servable_lora.training.run_state import RunState
+from servable_lora.training.saving import manifests, peft_options
 from servable_lora.training.saving.conversion import read_in_servable_form
-from servable_lora.training.saving.peft_writer import is_stock
 from servable_lora.training.saving.staging import EmptyWeightsError, save_staged
 from servable_lora.training.sharding.ranks import RankError
 from servable_lora.training.smoke_scheduler import time_to_spare
-from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import StateDict
 
 T = TypeVar("T")
@@ -40,7 +39,7 @@ _NO_COPY = (
 class SaveSession:
     """All the state that a save has."""
 
-    training: TrainingRun
+    training: RunState
     folder: Path
     is_checkpoint: bool = False
     stock_gathers: Sequence[tuple[object, str]] = ()
@@ -72,43 +71,48 @@ class SaveSession:
             return write()
 
     def verify(self) -> None:
-        """For the ranks that write files. It does not communicate, and its failure does not fail the save."""
-        training, probes, smoke = self.training, self.training.probes, self.training.smoke
-        if not training.info.writes:
-            return
-        with log_failure(f"verify {self.folder}"):
-            record, folders = training.record, live_model.adapter_folders(training.info.model)
-            trained = [name for name in folders if name not in record.frozen_adapters]
-            names = [name for name in trained if self._has_saved(name, self.folder / folders[name])]
+        """Do the rest on the ranks that write files. It does not communicate, and a failure does not fail the save."""
+        if self.training.info.settings.writes:
+            with log_failure(f"verify {self.folder}"):
+                self._verify()
 
-            # 2. Read each adapter back, check it, and convert it if the engine needs another form.
-            checks = {
-                n: read_in_servable_form(record, self.folder / folders[n], n, self.converted_against, self.value_head)
-                for n in names
-            }
+    def _verify(self) -> None:
+        training = self.training
+        record = training.record
+        folders = live_model.adapter_folders(training.info.model)
+        trained = [name for name in folders if name not in record.frozen_adapters]
 
-            # 3. Add the live model's log-probabilities. After training, also run the smoke test.
-            if probes and probes.adapter in checks:
-                probe = self.probe if self.is_checkpoint else probes.final(training.current_weights)
-                checks[probes.adapter] = record.with_probe(checks[probes.adapter], probe)
-            if smoke and training.has_ended:
-                checks = dict(zip(checks, smoke.test_now(list(checks.values())), strict=True))
+        # 2. Read each adapter back, check it, and convert it if an engine needs another form.
+        adapters = {}
+        for name in trained:
+            folder = self.folder / folders[name]
+            if self._has_saved(name, folder):
+                adapters[name] = read_in_servable_form(record, folder, name, self.converted_against, self.value_head)
 
-            # 4. Write the manifests, 5. export, and 6. deploy.
-            saved = manifests.write_all(self.folder, folders, checks, record.libraries)
-            if training.exports:
-                saved = [training.exports.add(each, is_first=each.name == trained[0]) for each in saved]
+        # 3. Add the live model's log-probabilities. After training, also run the smoke test.
+        probes = training.probes
+        if probes and probes.adapter in adapters:
+            probe = self.probe if self.is_checkpoint else probes.final(training.current_weights)
+            adapters[probes.adapter] = record.with_probe(adapters[probes.adapter], probe)
+        if training.smoke and training.has_ended:
+            adapters = dict(zip(adapters, training.smoke.test_now(list(adapters.values())), strict=True))
 
-            self.saved = saved
-            training.history.add(saved, is_checkpoint=self.is_checkpoint)
-            if self.is_checkpoint:
-                training.add_checkpoint(saved)
-            for each in (each for each in saved if each.name == trained[0]):
-                training.deploy(each, is_checkpoint=self.is_checkpoint)
-            if training.has_ended and saved:
-                training.wait_for_background()
-                if training.info.has_trainer:
-                    training.history.add_final(saved[0])
+        # 4. Write the manifests, and export.
+        saved = manifests.write_all(self.folder, folders, adapters, record.libraries)
+        if training.exports:
+            saved = [training.exports.add(adapter, is_first=adapter.name == trained[0]) for adapter in saved]
+        self.saved = saved
+
+        # 5. Log the verdict, and deploy.
+        training.history.add(saved, is_checkpoint=self.is_checkpoint)
+        if self.is_checkpoint:
+            training.add_checkpoint(saved)
+        if saved and saved[0].name == trained[0]:
+            training.deploy(saved[0], is_checkpoint=self.is_checkpoint)
+        if saved and training.has_ended:
+            training.wait_for_background()
+            if training.info.loop.saves_final_adapter:
+                training.history.add_final(saved[0])
 
     def _has_saved(self, name: str, folder: Path) -> bool:
         """An earlier save's files must not get this one's manifest. A checkpoint without an adapter is reported."""
@@ -137,21 +141,26 @@ class SaveSession:
         finally:
             self._gathered = True
         # The stock trainer only hands the result to `save_pretrained`. Others may need the whole model.
-        return adapters if self.training.info.saves_only_adapters else stock(*args, **kwargs)
+        if self.training.info.saves_only_adapters:
+            return adapters
+        return stock(*args, **kwargs)
 
     def gather_if_every_rank_saves(self, call: Call) -> Call:
         """Under FSDP, PEFT's own `save_pretrained` gathers if every rank calls it, so ours must too.
 
         It gives the call to go on with, in which a state dict of shards has been replaced by the whole tensors.
         """
-        training, info, given = self.training, self.training.info, argument(call, "state_dict")
+        training = self.training
+        info = self.training.info
+        given = argument(call, "state_dict")
         if training.shards is None or not info.sharding.startswith("fsdp"):
             return call
         from torch.distributed.tensor import DTensor  # not every build of torch has it
 
         from servable_lora.training.sharding.fsdp import Fsdp1
 
-        names, step = training.saved_names(), info.state.global_step
+        names = training.saved_names()
+        step = info.progress.global_step
         wanted = {name: tensor for name, tensor in (given or {}).items() if name in names}
         has_shards = any(isinstance(tensor, DTensor) for tensor in wanted.values())
         if given is not None and not has_shards:  # the caller has gathered
@@ -159,10 +168,10 @@ class SaveSession:
         if isinstance(training.shards, Fsdp1) and training.shards.is_summoned(names):  # in the same way
             return call
 
-        if given is None and info.args.process_index == 0 and training.shards.whole(names) is not None:
+        if given is None and info.settings.rank == 0 and training.shards.whole(names) is not None:
             training.roll_call.call_off(step)
             return call
-        if not training.roll_call.everyone_is_here(step, time_to_spare(info.args)):
+        if not training.roll_call.everyone_is_here(step, time_to_spare(info.settings)):
             return call
 
         self._gathered = True
@@ -186,41 +195,41 @@ class SaveSession:
 
         is_given = False
         with log_failure("inspect the state dict"):
-            is_given = bool(self.training.shards) and _is_whole(
-                argument(call, "state_dict"), self.training.saved_names()
-            )
+            if self.training.shards:
+                is_given = _is_whole(argument(call, "state_dict"), self.training.saved_names())
         with log_failure(f"save to {self.folder} through a hidden folder", unless=stock_errors):
-            return self._write_staged(stock, call, changes, may_repeat=is_stock(save_pretrained))
+            return self._write_staged(stock, call, changes)
         # A fault of ours must not cost the save.
         if self.training.shards and not (is_given or self._gathered or changes.get("state_dict")):
             return self._refuse(_NO_COPY)
         self.written = True
         return stock()
 
-    def _write_staged(self, stock: Callable[..., Any], call: Call, changes: dict[str, Any], *, may_repeat: bool) -> Any:
+    def _write_staged(self, stock: Callable[..., Any], call: Call, changes: dict[str, Any]) -> Any:
         """`changes` gets the arguments that `stock` must add to the user's call."""
-        training, names = self.training, self.training.saved_names()
+        training = self.training
+        names = self.training.saved_names()
         is_main = argument(call, "is_main_process", True)
         self.verifies &= bool(is_main)
-        changes |= training.writer.embedding_choice(
-            call, resized=training.base_vocab_size is None or names.has_embeddings
-        )
+        may_be_resized = training.base_vocab_size is None or names.has_embeddings
+        changes |= peft_options.embedding_choice(training.info.model, call, resized=may_be_resized)
 
         if training.shards and not _is_whole(argument(call, "state_dict"), names):
-            if not (is_main and training.info.writes):
-                return self._report_if_left_stale() if is_main and not self._gathered else None
+            if not (is_main and training.info.settings.writes):
+                if is_main and not self._gathered:
+                    self._report_if_left_stale()
+                return None
             changes["state_dict"] = training.shards.whole(names)
             if changes["state_dict"] is None:
                 return self._refuse(_NO_COPY)
         if not is_main:
             return stock()
-        options = {**call.arguments, **call.kwargs, **changes} if may_repeat and training.shards else None
         try:
-            with training.writer.sorted_sets() if training.info.args.world_size > 1 else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if training.info.settings.world_size > 1:
+                    stack.enter_context(peft_options.sorted_sets(training.info.model))
                 save_staged(
-                    self.folder,
-                    functools.partial(training.writer.write, stock, options),
-                    is_writer=training.info.writes,
+                    self.folder, lambda stage: stock(save_directory=str(stage)), is_writer=training.info.settings.writes
                 )
         except EmptyWeightsError:
             return self._refuse("the adapter's tensors were empty or missing")

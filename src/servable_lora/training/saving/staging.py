@@ -2,8 +2,6 @@
 
 import contextlib
 import filecmp
-import itertools
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +11,8 @@ from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.manifest import MANIFEST_FILE
 from servable_lora.formats.headers import read_header
 from servable_lora.storage import atomic, temporary
+from servable_lora.storage.free_names import NumberedNames
+from servable_lora.storage.store import LocalStore
 from servable_lora.training.log import logger
 
 
@@ -48,7 +48,8 @@ def _is_empty(path: Path) -> bool:
 def _publish(files: list[Path], folder: Path, is_writer: bool) -> None:
     """In an order that never shows new weights beside an old config, or the reverse, if the process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
-    config, manifest = files[0].with_name(CONFIG_FILE), folder / MANIFEST_FILE
+    config = files[0].with_name(CONFIG_FILE)
+    manifest = folder / MANIFEST_FILE
     manifest_then = _identity(manifest)
     changed = [path for path in files if is_writer or not _is_same(path, folder / path.name)]
     if is_writer and config in files and not _is_same(config, folder / CONFIG_FILE):
@@ -67,8 +68,7 @@ def _publish(files: list[Path], folder: Path, is_writer: bool) -> None:
 def _set_aside(folder: Path, names: tuple[str, ...]) -> None:
     """PEFT and the engines would load these files of an earlier save, and not the new one."""
     for name in names:
-        endings = itertools.chain([".old"], (f".old.{number}" for number in itertools.count(2)))
-        free = next(name + ending for ending in endings if not os.path.lexists(folder / (name + ending)))
+        free = NumberedNames(f"{name}.old", ".").free_name(LocalStore(folder).exists)
         with contextlib.suppress(FileNotFoundError):
             shutil.move(folder / name, folder / free)
             logger.warning(
@@ -84,5 +84,6 @@ def _is_same(new: Path, old: Path) -> bool:
 
 def _identity(path: Path) -> object:
     with contextlib.suppress(OSError):
-        return (status := path.stat()).st_ino, status.st_mtime_ns
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
     return None

@@ -14,14 +14,14 @@ from servable_lora.artifacts.base_model import MODEL_FILES
 from servable_lora.repair import value_head
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, argument, invoke, replaced, wrap_method
+from servable_lora.training.run_state import RunState
 from servable_lora.training.saving import hub_push
 from servable_lora.training.saving.session import SaveSession
-from servable_lora.training.training_run import TrainingRun
 from servable_lora.training.upstream import Trainer
 
 
 class SaveWrappers:
-    def __init__(self, trainer: Trainer, training: TrainingRun) -> None:
+    def __init__(self, trainer: Trainer, training: RunState) -> None:
         self._training = training
         self._open: dict[Path, SaveSession] = {}  # by folder, while `save_model` runs
         self._unfinished: SaveSession | None = None
@@ -36,10 +36,11 @@ class SaveWrappers:
         folder = Path(argument(call, "output_dir") or trainer.args.output_dir)
         by_trainer = argument(call, "_internal_call", False)
         is_checkpoint = by_trainer and trainer.is_in_train and folder.name == f"checkpoint-{trainer.state.global_step}"
-        if outer := self._open.get(folder):
-            outer.verifies = False  # with push_to_hub, `save_model` calls itself again before it uploads
+        if folder in self._open:  # with push_to_hub, `save_model` calls itself again before it uploads
+            self._open[folder].verifies = False
         gathers = training.shards.stock_gathers(trainer) if training.shards else []
-        session = self._open[folder] = SaveSession(training, folder, is_checkpoint, gathers)
+        session = SaveSession(training, folder, is_checkpoint, gathers)
+        self._open[folder] = session
 
         def write() -> Any:
             if training.shards and not gathers:
@@ -51,7 +52,9 @@ class SaveWrappers:
             if training.history.halted and trainer.args.push_to_hub and not by_trainer:
                 logger.warning("This save is not pushed to the Hub, because a bad checkpoint ended the run.")
                 stack.enter_context(replaced(trainer.args, "push_to_hub", False))
-            return self._begin_reward_model(session, write) if training.info.has_value_head else session.run(write)
+            if training.info.has_value_head:
+                return self._begin_reward_model(session, write)
+            return session.run(write)
 
     def _begin_reward_model(self, session: SaveSession, write: Callable[[], Any]) -> Any:
         """LLaMA-Factory's `save_model` writes the value head as if it were the model.
@@ -59,18 +62,20 @@ class SaveWrappers:
         Afterwards it deletes that file, calls `save_pretrained`, and only then gives the head its own file.
         """
         result = session.save(write)
-        if self._training.info.writes and session.verifies:
+        if self._training.info.settings.writes and session.verifies:
             with log_failure("read the value head"):
-                session.value_head, self._unfinished = value_head.read(session.folder, MODEL_FILES), session
+                session.value_head = value_head.read(session.folder, MODEL_FILES)
+                self._unfinished = session
         return result
 
     def _save_pretrained(self, original: Callable[..., Any], call: Call) -> Any:
         if not self._training.enabled or argument(call, "push_to_hub"):  # with which transformers uploads the folder
             return invoke(original, call)
         folder = Path(argument(call, "save_directory"))
-        if session := self._open.get(folder):
-            return session.write_adapters(original, call)
-        if (session := self._unfinished) and session.folder == folder:
+        if folder in self._open:
+            return self._open[folder].write_adapters(original, call)
+        session = self._unfinished
+        if session and session.folder == folder:
             self._unfinished = None
             result = session.write_adapters(original, call)
             session.verify()
@@ -80,7 +85,7 @@ class SaveWrappers:
             self._training,
             folder,
             selected_adapters=argument(call, "selected_adapters"),
-            converted_against=initial and Path(initial),
+            converted_against=Path(initial) if initial else None,
             verifies=not (is_pissa_helper(folder) or _is_weight_sync(folder, call)),
         )
         with log_failure(f"gather the adapter for {folder}"):
@@ -99,7 +104,7 @@ def _save_what_stock_omits(trainer: Trainer, session: SaveSession) -> None:
     with log_failure(f"save the adapter to {session.folder}"):
         if session.is_checkpoint:
             session.training.gather()
-        if session.training.info.writes:
+        if session.training.info.settings.writes:
             session.training.info.model.save_pretrained(str(session.folder))
             if trainer.processing_class is not None and session.verifies:
                 trainer.processing_class.save_pretrained(str(session.folder))

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from servable_lora.training.sharding.ranks import Failures
-from servable_lora.training.upstream import LoraModel, StateDict, Trainer
+from servable_lora.training.upstream import StateDict, Trainer
 
 
 class Gather(Protocol):
@@ -36,25 +36,6 @@ class Gather(Protocol):
 
     def release(self) -> None:
         """Drop the copy that `gather` made."""
-
-
-def gather_for(trainer: Trainer, model: LoraModel, sharding: str) -> Gather | None:
-    """Return the `Gather` for this kind of sharding, or None if every rank has the whole model.
-
-    Each library is imported only if it is in use.
-    """
-    if sharding == "zero3":
-        from servable_lora.training.sharding import zero3
-
-        if not zero3.can_gather(trainer):
-            return None
-        return zero3.Zero3(model, trainer.args.device, trainer.deepspeed)
-
-    if sharding.startswith("fsdp"):
-        from servable_lora.training.sharding import fsdp
-
-        return fsdp.gather_for(trainer.model_wrapped, model, trainer.args.device)
-    return None
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -3,37 +3,46 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import replace
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.task import VALUE_HEAD_FILES
 from servable_lora.engines.sglang import layers
-from servable_lora.engines.sglang.behaviour import SglangTarget, layout_of, listed_targets
-from servable_lora.engines.sglang.records import KNOWN_VERSIONS, SHIPPED
-from servable_lora.engines.start_rules import between_records
-from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.engines.sglang.behaviour import Sglang, layout_of, listed_targets
+from servable_lora.rules import (
+    CheckOn,
+    Conversion,
+    Fix,
+    Problem,
+    Problems,
+    Remedy,
+    RuleGroup,
+    Topic,
+    file_rules,
+    module_rules,
+    release_rules,
+    variant_rules,
+)
 from servable_lora.rules.module_rules import NO_TEXT_LORA, among_modules
 from servable_lora.rules.projections import missing_projections
-from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
-from servable_lora.rules.variant_rules import changed_base_weights, convertible_variants
+from servable_lora.rules.variant_rules import changed_base_weights
 from servable_lora.text import some
 
-rules = RuleGroup("Adapters in SGLang")
+rules = RuleGroup("Adapters in SGLang", Topic.MODULES)
 
 _NOT_WEIGHTS = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
 _INDEX = "model.safetensors.index.json"
 _REWRITE = Remedy(fix=Fix(Conversion.REWRITE_FILES))
 
 
-def _files_read(check: CheckInput[SglangTarget]) -> list[str]:
+def _files_read(check: CheckOn[Sglang]) -> list[str]:
     """Return the files that SGLang takes for the adapter's weights.
 
     It reads every file of the first kind that the folder has (model_loader/loader.py, `_prepare_weights`).
     """
     present = [name for name in check.adapter.file_names if not name.startswith(".")]
-    flags = check.target.flags
+    flags = check.engine.flags
     if flags and flags.value("--load-format") == "safetensors":
         suffixes = [".safetensors"]
     else:
@@ -46,15 +55,15 @@ def _files_read(check: CheckInput[SglangTarget]) -> list[str]:
     return []
 
 
-@rules.rule("unchecked", unless=["not-lora", "shadowed-weights"], needs_config=False)
-def misnamed_weights(check: CheckInput[SglangTarget]) -> Problems:
-    """The LoRA weights are in a file of another name than `adapter_model`. SGLang reads it, but it was not checked."""
+@rules.part_of(file_rules.misnamed_weights, kind="unchecked", unless=["shadowed-weights"])
+def misnamed_weights(check: CheckOn[Sglang]) -> Problems:
+    """SGLang reads that file, but it was not checked."""
     if check.adapter.misnamed:
         yield Problem(f"The LoRA weights are in {check.adapter.misnamed.file}, and were not checked.", _REWRITE)
 
 
 @rules.rule("error", needs_config=False)
-def shadowed_weights(check: CheckInput[SglangTarget]) -> Problems:
+def shadowed_weights(check: CheckOn[Sglang]) -> Problems:
     """SGLang takes every `.safetensors` file of the folder for the adapter, or if there is none, every pickle."""
     misnamed = check.adapter.misnamed
     if misnamed and misnamed.with_base:
@@ -80,7 +89,7 @@ def shadowed_weights(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("unchecked", unless=["shadowed-weights", "new-vocabulary"])
-def other_weights_file(check: CheckInput[SglangTarget]) -> Problems:
+def other_weights_file(check: CheckOn[Sglang]) -> Problems:
     """The folder has a further file of tensors, which SGLang takes for a part of the adapter."""
     own = check.adapter.weights_file
     if not own:
@@ -92,7 +101,7 @@ def other_weights_file(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("error", unless=["new-vocabulary"])
-def added_tokens_file(check: CheckInput[SglangTarget]) -> Problems:
+def added_tokens_file(check: CheckOn[Sglang]) -> Problems:
     """`added_tokens.json` has a token past the model's vocabulary. SGLang rejects the adapter, even if it is unused.
 
     The tokenizer of Gemma 3 1B is like that.
@@ -106,9 +115,9 @@ def added_tokens_file(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("error", needs_config=False, server_setting=True)
-def pattern_in_path(check: CheckInput[SglangTarget]) -> Problems:
+def pattern_in_path(check: CheckOn[Sglang]) -> Problems:
     """SGLang looks for the weights with `glob`, which takes `[...]` in the folder's path for a pattern."""
-    if not check.is_merged and re.search(r"\[[^/]+\]", str(check.folder.absolute())):
+    if not check.facts.is_merged and re.search(r"\[[^/]+\]", str(check.folder.absolute())):
         yield Problem(
             "The folder's path has square brackets, so SGLang finds no weights in it.",
             Remedy("Move the adapter to a path without them."),
@@ -116,7 +125,7 @@ def pattern_in_path(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("error", unless=[*NO_TEXT_LORA, "unmatched-module"])
-def uneven_names(check: CheckInput[SglangTarget]) -> Problems:
+def uneven_names(check: CheckOn[Sglang]) -> Problems:
     """The keys of projections that SGLang joins differ in more than the projection's name, so it does not pair them."""
     prefixes = defaultdict(set)
     for placed in check.layers.placements:
@@ -135,7 +144,7 @@ def uneven_names(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("error")
-def loose_config(check: CheckInput[SglangTarget]) -> Problems:
+def loose_config(check: CheckOn[Sglang]) -> Problems:
     """The config lacks `peft_type`, or gives the rank as a number such as `8.0`. SGLang fails on both."""
     fields = check.adapter.fields
     if not fields:
@@ -147,18 +156,15 @@ def loose_config(check: CheckInput[SglangTarget]) -> Problems:
         yield Problem(f"The rank is written as {fields['r']}, and SGLang ends at the first request.", _REWRITE)
 
 
-@rules.rule("error", unless=["unsupported-feature"])
-def needs_conversion(check: CheckInput[SglangTarget]) -> Problems:
-    """The adapter has an exact form as plain LoRA, but SGLang does not serve it as it was saved.
-
-    Some initializations (PiSSA, OLoRA, CorDA) change the base weights. SGLang also gives every module the rank `r` and
-    the scale `lora_alpha / r`: it ignores `use_rslora`, `rank_pattern` and `alpha_pattern`.
+@rules.part_of(variant_rules.needs_conversion)
+def needs_conversion(check: CheckOn[Sglang]) -> Problems:
+    """SGLang also gives every module the rank `r` and the scale `lora_alpha / r`: it ignores `use_rslora`,
+    `rank_pattern` and `alpha_pattern`.
     """
     config = check.config
     pairs = check.adapter.pairs
-    if changes_base(check.init):
+    if changes_base(check.facts.init):
         yield changed_base_weights(check)
-    yield from convertible_variants(check)
 
     remedy = Remedy(fix=Fix(Conversion.FOLD_SCALES))
     other_rank = [pair for pair in pairs if config.rank(pair.module) != config.r]
@@ -178,16 +184,13 @@ def needs_conversion(check: CheckInput[SglangTarget]) -> Problems:
         )
 
 
-@rules.rule("error", unless=["classification-head"], stops_preflight=True)
-def saved_module(check: CheckInput[SglangTarget]) -> Problems:
-    """`modules_to_save` stores full modules in the adapter. SGLang serves the base model's in their place.
-
-    That does no harm if training has not changed them.
-    """
+@rules.part_of(variant_rules.saved_module, unless=["classification-head"])
+def saved_module(check: CheckOn[Sglang]) -> Problems:
+    """SGLang serves the base model's in their place. That does no harm if training has not changed them."""
 
     def is_unchanged(module: str) -> bool:
         saved = [key for key in check.tensors if f"{module}." in key]
-        return bool(saved) and all(check.equals_base.get(key) for key in saved)
+        return bool(saved) and all(check.evidence.equals_base.get(key) for key in saved)
 
     copied = [keys.copied_module(key) for key in check.tensors]  # `changed-embedding` compares these
 
@@ -200,23 +203,16 @@ def saved_module(check: CheckInput[SglangTarget]) -> Problems:
             modules.append(name)
 
     if modules:
-        yield Problem(
-            f"The adapter holds the full weights of {some(modules)} (modules_to_save), which SGLang does not apply.",
-            Remedy(
-                "If training changed them and you need an adapter, train again without modules_to_save.",
-                Fix(Conversion.DROP_COPIES, merge=True),
-            ),
-            [key for key in check.tensors if any(f".{module}." in key for module in modules)],
-        )
+        yield variant_rules.full_modules(check, modules, "which SGLang does not apply")
 
 
-@rules.rule("error", stops_preflight=True)
-def classification_head(check: CheckInput[SglangTarget]) -> Problems:
-    """The adapter is for a reward model or a classifier with a head of its own. SGLang does not apply that head."""
-    has_new_head = check.training and check.training.task == "classify" and check.task.kind == "generate"
+@rules.part_of(variant_rules.classification_head, stops_preflight=True)
+def classification_head(check: CheckOn[Sglang]) -> Problems:
+    """SGLang applies no such head."""
+    has_new_head = check.facts.training and check.facts.training.task == "classify" and check.task.kind == "generate"
     lists_head = any(name in keys.HEADS for name in check.config.modules_to_save or ())
     saves_head = lists_head and check.config.task_type != "CAUSAL_LM"
-    if check.adapter.heads or check.value_head == "reward" or has_new_head or saves_head:
+    if check.adapter.heads or check.facts.value_head == "reward" or has_new_head or saves_head:
         yield Problem(
             "The adapter has a classification head, and SGLang applies only its LoRA weights.",
             Remedy("Serve it with vLLM, or merge it with PEFT's merge_and_unload()."),
@@ -224,9 +220,9 @@ def classification_head(check: CheckInput[SglangTarget]) -> Problems:
         )
 
 
-@rules.rule("unchecked", unless=["classification-head"])
-def pooling_task(check: CheckInput[SglangTarget]) -> Problems:
-    """The adapter is for a model that gives vectors or scores. On SGLang, only text generation is checked."""
+@rules.part_of(variant_rules.pooling_task)
+def pooling_task(check: CheckOn[Sglang]) -> Problems:
+    """On SGLang, only text generation is checked."""
     if check.task.kind != "generate":
         yield Problem(
             "The adapter is not for generating text, and what SGLang does with it is not known.",
@@ -234,39 +230,19 @@ def pooling_task(check: CheckInput[SglangTarget]) -> Problems:
         )
 
 
-@rules.rule("unchecked", unless=[*NO_TEXT_LORA, "classification-head"], needs_config=False, settled_by_parity=True)
-def unknown_architecture(check: CheckInput[SglangTarget]) -> Problems:
-    """This architecture has not been compared with its trained model on this version of SGLang."""
-    if check.base is None or check.layers.layout:
-        return
-
-    if check.target.known:
-        advice = "Start SGLang on the merged model to find out." if check.is_merged else RUN_SMOKE_TEST
+@rules.part_of(release_rules.unknown_architecture, needs_config=False)
+def unknown_architecture(check: CheckOn[Sglang]) -> Problems:
+    """On SGLang this holds for a merged model too."""
+    if check.adapter.config is None and check.base and not check.layers.layout:
         yield Problem(
-            f"servable-lora does not know how {check.target} serves {check.base.architecture or 'this model'}.",
-            Remedy(advice),
-        )
-    else:
-        yield Problem(
-            f"servable-lora does not know {check.target}. The oldest version that it knows is {KNOWN_VERSIONS[0]}.",
-            Remedy("If a later version will serve the adapter, pass it with --sglang or sglang=."),
+            f"servable-lora does not know how {check.engine} serves {check.base.architecture or 'this model'}.",
+            Remedy("Start SGLang on the merged model to find out."),
         )
 
 
-@rules.rule("unchecked", unless=["unquantized-base"], settled_by_parity=True)
-def unknown_quantization(check: CheckInput[SglangTarget]) -> Problems:
-    """The base model is quantized by a method with which LoRA on SGLang is not known to work."""
-    if check.base and check.base.quantization not in (None, "fp8", "awq", "gptq", "compressed-tensors"):
-        yield Problem(
-            f"The base model is quantized with {check.base.quantization}, and it is not known whether {check.target} "
-            "applies LoRA to that.",
-            Remedy("Serve the adapter on the unquantized model: pass that to `servable-lora verify` with --base."),
-        )
-
-
-@rules.rule("error", unless=NO_TEXT_LORA)
-def expert_layout(check: CheckInput[SglangTarget]) -> Problems:
-    """The LoRA weights of the experts are fused, as PEFT's `target_parameters` writes them. SGLang ignores those."""
+@rules.part_of(module_rules.expert_layout, unless=NO_TEXT_LORA)
+def expert_layout(check: CheckOn[Sglang]) -> Problems:
+    """SGLang ignores fused ones, which PEFT's `target_parameters` writes."""
     pairs = [placed.pair for placed in check.layers.placements if placed.fused and not placed.zero]
     if pairs:
         conversion = Conversion.EXPERT_LAYOUT if check.layers.expert_layout else None
@@ -278,7 +254,7 @@ def expert_layout(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("error", unless=[*NO_TEXT_LORA, "unmatched-module", "unpaired-tensor", "empty-tensor", "flat-tensor"])
-def missing_projection(check: CheckInput[SglangTarget]) -> Problems:
+def missing_projection(check: CheckOn[Sglang]) -> Problems:
     """SGLang joins `q_proj`, `k_proj` and `v_proj` into one layer, and so `gate_proj` and `up_proj`.
 
     It rejects `q_proj` without `v_proj`. Without an error, it ignores `k_proj` and `v_proj` if there is no `q_proj`,
@@ -302,7 +278,7 @@ def missing_projection(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("error", unless=[*NO_TEXT_LORA, "rejected-module", "ignored-module", "unmatched-module"])
-def target_list(check: CheckInput[SglangTarget]) -> Problems:
+def target_list(check: CheckOn[Sglang]) -> Problems:
     """SGLang reads `target_modules`, which must be `all-linear` or a list of layers that it has in this model.
 
     It also ignores LoRA on the embedding or on `lm_head` if the list does not name it.
@@ -326,36 +302,3 @@ def target_list(check: CheckInput[SglangTarget]) -> Problems:
     unlisted = sorted(on_embeddings - listed_targets(check))
     if unlisted:
         yield Problem(f"target_modules lacks {some(unlisted)}, so SGLang ignores the LoRA weights there.", remedy)
-
-
-@rules.rule("warning")
-def newer_version(check: CheckInput[SglangTarget]) -> Problems:
-    """servable-lora has no record of this release, so the verdict is for the last one before it."""
-    if check.target.known and not check.target.is_recorded:
-        yield Problem(
-            f"servable-lora does not know {check.target}, so the adapter was checked for {check.target.known}.",
-            Remedy("Upgrade servable-lora, or run `servable-lora record --sglang-python PYTHON` with that SGLang."),
-        )
-
-
-@rules.rule("unchecked", settled_by_parity=True)
-def unrecorded_version(check: CheckInput[SglangTarget]) -> Problems:
-    """This version lies between two that servable-lora knows, and only one of them serves the adapter."""
-    target = check.target
-    later = next((known for known in KNOWN_VERSIONS if known.release > target.version.release), None)
-    if target.known and later and not target.is_recorded:
-        yield from between_records(check, replace(target, version=target.known), replace(target, version=later))
-
-
-@rules.rule("note")
-def own_record(check: CheckInput[SglangTarget]) -> Problems:
-    """The verdict rests on what `servable-lora record` saw your installation do with LoRA on a tiny model.
-
-    How SGLang reads an adapter's config, and which settings of a base model it ignores, is taken to be unchanged.
-    """
-    known = check.target.known
-    if known and known not in SHIPPED:
-        yield Problem(
-            f"SGLang {known} is known only from your own record, which has its flags and its models' layers.",
-            Remedy(RUN_SMOKE_TEST),
-        )

@@ -3,12 +3,12 @@
 import math
 import re
 
-from servable_lora.engines.sglang.behaviour import SglangTarget, ignored_window_size
-from servable_lora.rules import CheckInput, Problem, Problems, Remedy, RuleGroup
+from servable_lora.engines.sglang.behaviour import Sglang, ignored_window_size
+from servable_lora.rules import CheckOn, Problem, Problems, Remedy, RuleGroup, Topic
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
 
-rules = RuleGroup("Base models in SGLang", needs_config=False)
+rules = RuleGroup("Base models in SGLang", Topic.MODULES, needs_config=False)
 
 _IGNORES_BIAS = {
     "mlp_bias": re.compile(r"(?!Apertus)"),
@@ -18,13 +18,13 @@ _IGNORES_BIAS = {
 
 
 @rules.rule("error", server_setting=True)
-def ignored_window(check: CheckInput[SglangTarget]) -> Problems:
+def ignored_window(check: CheckOn[Sglang]) -> Problems:
     """The base model attends only to a sliding window of tokens, and SGLang's code for it attends to all of them.
 
     Mistral 7B v0.1, Phi-3 and Starcoder2 are like that. The printed command limits the context to the window, so this
     is reported only for a given server that accepts longer texts.
     """
-    flags = check.target.flags
+    flags = check.engine.flags
     window = ignored_window_size(check)
     if flags and window and (flags.context_length or math.inf) > window:
         yield Problem(
@@ -34,7 +34,7 @@ def ignored_window(check: CheckInput[SglangTarget]) -> Problems:
 
 
 @rules.rule("unchecked", settled_by_parity=True)
-def ignored_bias(check: CheckInput[SglangTarget]) -> Problems:
+def ignored_bias(check: CheckOn[Sglang]) -> Problems:
     """The base model's config adds biases that SGLang's code for this architecture does not ask for."""
     if not (check.base and check.layers.layout):
         return
@@ -47,6 +47,6 @@ def ignored_bias(check: CheckInput[SglangTarget]) -> Problems:
 
     if names:
         yield Problem(
-            f"The base model has {some(names)}, and {check.target} may leave those biases out without an error.",
+            f"The base model has {some(names)}, and {check.engine} may leave those biases out without an error.",
             Remedy(f"Serve it with vLLM. {RUN_SMOKE_TEST}"),
         )

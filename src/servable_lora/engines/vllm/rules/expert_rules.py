@@ -9,38 +9,46 @@ from collections import defaultdict
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import keys_of
 from servable_lora.artifacts.layout import ExpertLayout
-from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.engines.vllm.behaviour import Vllm
+from servable_lora.rules import (
+    CheckOn,
+    Conversion,
+    Fix,
+    Problem,
+    Problems,
+    Remedy,
+    RuleGroup,
+    Topic,
+    module_rules,
+)
 from servable_lora.rules.placement import Placement
 from servable_lora.text import some
 
-rules = RuleGroup("Experts in vLLM")
+rules = RuleGroup("Experts in vLLM", Topic.MODULES)
 
 _OTHER_CAUSES = ("unmatched-module", "unpaired-tensor", "empty-tensor", "flat-tensor", "shape-mismatch")
 
 
-def _expert_keys(check: CheckInput[VllmTarget]) -> list[str]:
+def _expert_keys(check: CheckOn[Vllm]) -> list[str]:
     return keys_of(placed.pair for placed in check.layers.on_experts)
 
 
-@rules.rule("error")
-def expert_layout(check: CheckInput[VllmTarget]) -> Problems:
-    """The LoRA weights of the experts have a layout that this version of vLLM does not support for this architecture.
-
-    They are either *fused*, with one tensor for all experts of a layer, or stored *per expert*. From 0.22,
+@rules.part_of(module_rules.expert_layout)
+def expert_layout(check: CheckOn[Vllm]) -> Problems:
+    """Which one vLLM takes depends on its version and on the architecture. From 0.22,
     `--enable-mixed-moe-lora-format` lets most models take either, and the serve command includes it. Up to 0.13, vLLM
     splits a fused `lora_B` among the experts in another order than PEFT does.
     """
     layers = check.layers
-    target = check.target
+    engine = check.engine
     layout = layers.expert_layout
     if layout is None:
         return
 
-    takes_either_layout = target.mixes_expert_layouts and bool(layout.parts)
-    if layers.has_fused_experts and not target.splits_fused_experts:
+    takes_either_layout = engine.mixes_expert_layouts and bool(layout.parts)
+    if layers.has_fused_experts and not engine.splits_fused_experts:
         yield Problem(
-            f"The LoRA weights of the experts are fused. {target} rejects them, or gives each expert a wrong part.",
+            f"The LoRA weights of the experts are fused. {engine} rejects them, or gives each expert a wrong part.",
             Remedy("vLLM 0.22 and later support this layout.", Fix(Conversion.EXPERT_LAYOUT, merge=True)),
             _expert_keys(check),
         )
@@ -52,14 +60,14 @@ def expert_layout(check: CheckInput[VllmTarget]) -> Problems:
             saved = "stored per expert"
             accepted = "fused"
         yield Problem(
-            f"The LoRA weights of the experts are {saved}, and {target} rejects them unless they are {accepted}.",
+            f"The LoRA weights of the experts are {saved}, and {engine} rejects them unless they are {accepted}.",
             Remedy(fix=Fix(Conversion.EXPERT_LAYOUT)),
             _expert_keys(check),
         )
 
 
 @rules.rule("error", unless=[*_OTHER_CAUSES, "expert-layout"])
-def partial_experts(check: CheckInput[VllmTarget]) -> Problems:
+def partial_experts(check: CheckOn[Vllm]) -> Problems:
     """A layer has LoRA on only some of its experts or projections. vLLM fails with an `AssertionError`."""
     layout = check.layers.expert_layout
     by_layer = defaultdict(list)
@@ -95,7 +103,7 @@ def _needed_modules(layer: str, example: Placement, layout: ExpertLayout | None)
 
 
 @rules.rule("error", unless=["needs-conversion", "expert-layout", "rank-mismatch"])
-def expert_scale(check: CheckInput[VllmTarget]) -> Problems:
+def expert_scale(check: CheckOn[Vllm]) -> Problems:
     """vLLM gives per-expert LoRA another scale than training did.
 
     It uses the rank and scale of a layer's first expert for all of them. From 0.12 to 0.29 it also ignores rsLoRA.
@@ -113,8 +121,8 @@ def expert_scale(check: CheckInput[VllmTarget]) -> Problems:
         return
 
     remedy = Remedy(fix=Fix(Conversion.FOLD_SCALES))
-    if config.use_rslora and config.r > 1 and not check.target.scales_experts_for_rslora:
-        message = f"{check.target} ignores use_rslora on experts, and applies a wrong scale."
+    if config.use_rslora and config.r > 1 and not check.engine.scales_experts_for_rslora:
+        message = f"{check.engine} ignores use_rslora on experts, and applies a wrong scale."
         yield Problem(message, remedy, _expert_keys(check))
         return
 
@@ -128,7 +136,7 @@ def expert_scale(check: CheckInput[VllmTarget]) -> Problems:
 
 
 @rules.rule("warning")
-def quantized_experts(check: CheckInput[VllmTarget]) -> Problems:
+def quantized_experts(check: CheckOn[Vllm]) -> Problems:
     """The base model has quantized experts. Depending on the GPU, vLLM's kernel for them may not support LoRA."""
     if check.base and check.base.quantization and check.base.experts:
         yield Problem(

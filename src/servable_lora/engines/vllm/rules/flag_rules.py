@@ -7,19 +7,29 @@ from itertools import chain
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import LoraPair, keys_of
 from servable_lora.artifacts.layout import Layout
-from servable_lora.engines.overrides import needs_bfloat16
-from servable_lora.engines.vllm.behaviour import VllmTarget
+from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.engines.vllm.command import needs_embedding_flag
 from servable_lora.engines.vllm.flags import RANK_LIMITS, ServerFlags, rank_limit
-from servable_lora.rules import MERGE, CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.rules import (
+    MERGE,
+    CheckOn,
+    Conversion,
+    Fix,
+    Problem,
+    Problems,
+    Remedy,
+    RuleGroup,
+    Topic,
+    start_rules,
+)
 from servable_lora.rules.placement import LayerMap
 from servable_lora.text import some
 
-rules = RuleGroup("vLLM flags")
+rules = RuleGroup("vLLM flags", Topic.SERVER)
 
 
 @rules.rule("error", stops_preflight=True)
-def rank_too_high(check: CheckInput[VllmTarget]) -> Problems:
+def rank_too_high(check: CheckOn[Vllm]) -> Problems:
     """The LoRA rank is above the highest `--max-lora-rank` that vLLM offers."""
     if rank_limit(check.config.max_rank) is None:
         yield Problem(
@@ -28,24 +38,15 @@ def rank_too_high(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
-@rules.rule(
-    "error", unless=["rank-too-high", "non-finite", "expert-layout", "old-version", "invalid-flag"], server_setting=True
-)
-def missing_flag(check: CheckInput[VllmTarget]) -> Problems:
-    """The server given by `--vllm-args` lacks a flag that the adapter needs.
-
-    Without `--vllm-args` this is never reported, because the printed command includes the flag.
-    """
-    flags = check.target.flags
-    if flags is None or flags.has("--config"):  # a file that could not be read may hold any flag
+@rules.part_of(start_rules.missing_flag)
+def missing_flag(check: CheckOn[Vllm]) -> Problems:
+    flags = check.engine.flags
+    if flags is None or not flags.are_all_known:
         return
-
-    if not flags.enable_lora:
-        yield Problem("LoRA is disabled on the server, so it loads no adapter.", Remedy("Start it with --enable-lora."))
 
     yield from _rank_problems(check, flags)
 
-    if needs_embedding_flag(check.target, check) and not flags.embedding_modules and flags.target_modules is None:
+    if needs_embedding_flag(check.engine, check) and not flags.embedding_modules and flags.target_modules is None:
         yield Problem(
             "The adapter has LoRA on the embeddings or on lm_head, which the server ignores.",
             Remedy("Start the server with --enable-lora-embedding-modules."),
@@ -60,10 +61,8 @@ def missing_flag(check: CheckInput[VllmTarget]) -> Problems:
             Remedy("A server with --enable-mixed-moe-lora-format accepts them.", Fix(Conversion.EXPERT_LAYOUT)),
         )
 
-    yield from _overflow_problems(check, flags)
 
-
-def _rank_problems(check: CheckInput[VllmTarget], flags: ServerFlags) -> Problems:
+def _rank_problems(check: CheckOn[Vllm], flags: ServerFlags) -> Problems:
     rank = check.config.max_rank
     if rank > flags.max_lora_rank:
         yield Problem(
@@ -101,21 +100,6 @@ def _tower_problems(layers: LayerMap, flags: ServerFlags) -> Problems:
             )
 
 
-def _overflow_problems(check: CheckInput[VllmTarget], flags: ServerFlags) -> Problems:
-    dtype = flags.dtype if flags.lora_dtype == "auto" else flags.lora_dtype
-    in_float16 = dtype == "float16" or (dtype == "auto" and needs_bfloat16(check))
-    if not in_float16:
-        return
-
-    too_large = check.adapter.beyond_float16
-    if too_large:
-        yield Problem(
-            f"Values in {some([keys.short(key) for key in too_large])} overflow float16, so the server gives NaN.",
-            Remedy("A server with --dtype bfloat16 accepts them.", Fix(Conversion.REBALANCE)),
-            too_large,
-        )
-
-
 def _only_in_towers(layers: LayerMap) -> list[LoraPair]:
     """Return the pairs on towers whose name ends in a part that no layer of the language model has."""
     text_leaves = set()
@@ -130,14 +114,14 @@ def _only_in_towers(layers: LayerMap) -> list[LoraPair]:
     return pairs
 
 
-def _expert_ranks(check: CheckInput[VllmTarget]) -> set[int]:
+def _expert_ranks(check: CheckOn[Vllm]) -> set[int]:
     return {check.config.rank(placed.pair.module) for placed in check.layers.on_experts}
 
 
-@rules.rule("error")
-def excluded_module(check: CheckInput[VllmTarget]) -> Problems:
-    """The server's `--lora-target-modules` leaves out a layer that the adapter changes. vLLM applies only the rest."""
-    flags = check.target.flags
+@rules.part_of(start_rules.excluded_module)
+def excluded_module(check: CheckOn[Vllm]) -> Problems:
+    """vLLM applies only the rest of the adapter."""
+    flags = check.engine.flags
     layout = check.layers.layout
     if flags is None or flags.target_modules is None or layout is None:
         return
@@ -150,7 +134,7 @@ def excluded_module(check: CheckInput[VllmTarget]) -> Problems:
             parent, _, leaf = module.rpartition(".")
             layer, parts = _packed_layer(layout, leaf)
             selecting_names = [layer]
-            if check.target.targets_packed_parts:
+            if check.engine.targets_packed_parts:
                 selecting_names += [f"{parent}.{layer}".lstrip("."), *parts]
             if targeted.isdisjoint(selecting_names):
                 left_out[layer].append(placed.pair)
@@ -172,12 +156,12 @@ def _packed_layer(layout: Layout, leaf: str) -> tuple[str, Sequence[str]]:
 
 
 @rules.rule("error", unless=["invalid-flag"])
-def uneven_sharding(check: CheckInput[VllmTarget]) -> Problems:
+def uneven_sharding(check: CheckOn[Vllm]) -> Problems:
     """Under `--fully-sharded-loras`, a rank or a layer's width is not divisible by the number of GPUs. vLLM fails.
 
     Plain tensor parallelism puts no limit on an adapter.
     """
-    flags = check.target.flags
+    flags = check.engine.flags
     if flags is None or not flags.fully_sharded or flags.tensor_parallel == 1:
         return
 
@@ -193,7 +177,7 @@ def uneven_sharding(check: CheckInput[VllmTarget]) -> Problems:
             return
 
 
-def _sharded_sizes(check: CheckInput[VllmTarget], flags: ServerFlags) -> list[tuple[str, int]]:
+def _sharded_sizes(check: CheckOn[Vllm], flags: ServerFlags) -> list[tuple[str, int]]:
     """Return each size that `--fully-sharded-loras` splits between the GPUs, with its name for a message."""
     sizes = [("--max-lora-rank", flags.max_lora_rank)]
     for rank in sorted(_expert_ranks(check)):

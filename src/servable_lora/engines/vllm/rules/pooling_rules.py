@@ -3,65 +3,75 @@
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.base_model import BaseModel, input_embedding
 from servable_lora.engines.vllm import pooling_flags
-from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
+from servable_lora.engines.vllm.behaviour import Vllm
+from servable_lora.rules import (
+    CheckOn,
+    Conversion,
+    Fix,
+    Problem,
+    Problems,
+    Remedy,
+    RuleGroup,
+    Topic,
+    variant_rules,
+)
 from servable_lora.rules.file_rules import recover_weights
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import shell_command
 
-rules = RuleGroup("Reward, classification and embedding models")
+rules = RuleGroup("Reward, classification and embedding models", Topic.FEATURES)
 
 _LATER_VERSION = "Serve it with vLLM 0.31 or later."
 _VERBS = {"generate": "generates", "classify": "classifies", "embed": "embeds"}
 
 
-def _start_with_flags(check: CheckInput[VllmTarget]) -> Remedy:
-    flags = pooling_flags.required(check.target, [check]) or ["--runner", "pooling", "--convert", "classify"]
+def _start_with_flags(check: CheckOn[Vllm]) -> Remedy:
+    flags = pooling_flags.required(check.engine, [check]) or ["--runner", "pooling", "--convert", "classify"]
     return Remedy(f"Start the server with {shell_command(flags)}.")
 
 
-def _served_task(check: CheckInput[VllmTarget]) -> str | None:
-    flags = check.target.flags
+def _served_task(check: CheckOn[Vllm]) -> str | None:
+    flags = check.engine.flags
     if flags is None or check.base is None:
         return None
     return pooling_flags.served_task(flags, check.base)
 
 
 @rules.rule("error")
-def value_head(check: CheckInput[VllmTarget]) -> Problems:
+def value_head(check: CheckOn[Vllm]) -> Problems:
     """LLaMA-Factory saves a reward model's head in a file of its own, `value_head.safetensors`, which vLLM ignores."""
-    if not check.value_head or check.task.kind != "classify" or check.adapter.heads:
+    if not check.facts.value_head or check.task.kind != "classify" or check.adapter.heads:
         return
 
     remedy = Remedy(_LATER_VERSION)
-    if check.target.serves_pooling_adapters:
+    if check.engine.serves_pooling_adapters:
         remedy = Remedy(fix=Fix(Conversion.VALUE_HEAD))
     yield Problem(
-        f"This is a reward model whose head is in a separate file. {check.target} ignores it, and gives no scores.",
+        f"This is a reward model whose head is in a separate file. {check.engine} ignores it, and gives no scores.",
         remedy,
     )
 
 
 @rules.rule("error", unless=["unsaved-weights"], stops_preflight=True)
-def unsaved_head(check: CheckInput[VllmTarget]) -> Problems:
+def unsaved_head(check: CheckOn[Vllm]) -> Problems:
     """The model in training had a new classification head, which PEFT saves only if `task_type` is `SEQ_CLS`."""
-    trained_to_classify = check.training is not None and check.training.task == "classify"
-    if trained_to_classify and check.task.kind == "generate" and not check.is_merged:
+    trained_to_classify = check.facts.training is not None and check.facts.training.task == "classify"
+    if trained_to_classify and check.task.kind == "generate" and not check.facts.is_merged:
         yield Problem(
             "The model in training classifies text, and its head is not part of the adapter or of the base model.",
             Remedy('Set task_type="SEQ_CLS" in the LoraConfig.'),
         )
 
 
-@rules.rule("error", unless=["saved-module", "value-head", "empty-tensor"])
-def classification_head(check: CheckInput[VllmTarget]) -> Problems:
-    """The adapter's classification head is missing, does not fit the model, or has no place on the given server."""
+@rules.part_of(variant_rules.classification_head, unless=["saved-module", "value-head", "empty-tensor"])
+def classification_head(check: CheckOn[Vllm]) -> Problems:
+    """On vLLM, the head is missing, does not fit the model, or has no place on the given server."""
     heads = check.adapter.heads
     if heads:
         fault = _head_fault(check)
         if fault:
             reason, remedy = fault
-            yield Problem(f"{reason} {check.target} rejects the adapter.", remedy, list(heads))
+            yield Problem(f"{reason} {check.engine} rejects the adapter.", remedy, list(heads))
         return
 
     if check.config.task_type == "CAUSAL_LM":  # such a model has no head that could have been lost
@@ -74,13 +84,13 @@ def classification_head(check: CheckInput[VllmTarget]) -> Problems:
         )
 
 
-def _holds_module(check: CheckInput[VllmTarget], name: str) -> bool:
+def _holds_module(check: CheckOn[Vllm], name: str) -> bool:
     return any(f".{name}." in key for key in check.tensors)
 
 
-def _head_fault(check: CheckInput[VllmTarget]) -> tuple[str, Remedy] | None:
+def _head_fault(check: CheckOn[Vllm]) -> tuple[str, Remedy] | None:
     """Return the first reason for which vLLM rejects the adapter's head, with its remedy, or None if there is none."""
-    target = check.target
+    engine = check.engine
     config = check.config
     heads = check.adapter.heads
 
@@ -89,10 +99,10 @@ def _head_fault(check: CheckInput[VllmTarget]) -> tuple[str, Remedy] | None:
     if other_names or len(shapes) < len(heads):
         remedy = Remedy("Train one head, or merge the adapter with PEFT's merge_and_unload().")
         return "The adapter holds several classification heads.", remedy
-    if not target.serves_pooling_adapters:
+    if not engine.serves_pooling_adapters:
         return "The adapter holds a classification head.", Remedy(_LATER_VERSION)
 
-    is_implied = target.implies_classification_heads and config.task_type in ("SEQ_CLS", "TOKEN_CLS")
+    is_implied = engine.implies_classification_heads and config.task_type in ("SEQ_CLS", "TOKEN_CLS")
     if name not in (config.modules_to_save or ()) and not is_implied:
         return f"The config does not list the head {name}.", Remedy(f'Set modules_to_save to ["{name}"] in it.')
 
@@ -114,8 +124,8 @@ def _head_fault(check: CheckInput[VllmTarget]) -> tuple[str, Remedy] | None:
             f"The head is {name} with {inputs} inputs, and the model's is {own_name} with {own_inputs}.",
             Remedy("Pass the model that was trained on with --base."),
         )
-    if target.flags:
-        limit = pooling_flags.label_limit(target.flags, base)
+    if engine.flags:
+        limit = pooling_flags.label_limit(engine.flags, base)
         if labels > limit:
             return f"The head has {labels} labels, and the server allows {limit}.", _start_with_flags(check)
     return None
@@ -133,18 +143,18 @@ def _own_head(base: BaseModel) -> tuple[str, int | None]:
 
 
 @rules.rule("error", unless=["classification-head", "invalid-flag"], server_setting=True)
-def missing_pooling_flag(check: CheckInput[VllmTarget]) -> Problems:
+def missing_pooling_flag(check: CheckOn[Vllm]) -> Problems:
     """The given server has another task than the adapter, or makes a text's vector in another way than training did.
 
     vLLM ignores the sentence-transformers files in an adapter's folder, and goes by those of the base model.
     """
-    flags = check.target.flags
+    flags = check.engine.flags
     base = check.base
     task = check.task
     served = _served_task(check)
     if flags is None or base is None or served not in _VERBS or task.kind == "other":
         return
-    if task.kind == "generate" and not (base.pooling and pooling_flags.required(check.target, [check])):
+    if task.kind == "generate" and not (base.pooling and pooling_flags.required(check.engine, [check])):
         return
 
     if served != task.kind:
@@ -159,13 +169,13 @@ def missing_pooling_flag(check: CheckInput[VllmTarget]) -> Problems:
             )
 
 
-@rules.rule("unchecked", unless=["saved-module", "classification-head"])
-def pooling_task(check: CheckInput[VllmTarget]) -> Problems:
-    """The adapter is for a kind of pooling model that is not checked, such as one that classifies each token."""
+@rules.part_of(variant_rules.pooling_task, unless=["saved-module"])
+def pooling_task(check: CheckOn[Vllm]) -> Problems:
+    """On vLLM, an example is a model that classifies each token."""
     if check.task.kind != "other":
         return
 
-    if check.value_head == "unknown" and check.config.task_type != "SEQ_CLS":
+    if check.facts.value_head == "unknown" and check.config.task_type != "SEQ_CLS":
         advice = (
             "For a reward model, set task_type to SEQ_CLS in the config and run `servable-lora fix`. For a model "
             "from PPO, move the value head's file out of the folder."
@@ -176,22 +186,22 @@ def pooling_task(check: CheckInput[VllmTarget]) -> Problems:
 
 
 @rules.rule("unchecked", unless=["saved-module", "classification-head", "value-head"], settled_by_parity=True)
-def unchecked_pooling(check: CheckInput[VllmTarget]) -> Problems:
+def unchecked_pooling(check: CheckOn[Vllm]) -> Problems:
     """How this version or this server pools the tokens of a text is not known. Versions before 0.31 were not run."""
-    flags = check.target.flags
+    flags = check.engine.flags
     base = check.base
     task = check.task
-    if task.kind in ("classify", "embed") and not check.target.serves_pooling_adapters:
-        message = f"It is not known whether {check.target} applies LoRA to a model that {_VERBS[task.kind]} text."
+    if task.kind in ("classify", "embed") and not check.engine.serves_pooling_adapters:
+        message = f"It is not known whether {check.engine} applies LoRA to a model that {_VERBS[task.kind]} text."
         yield Problem(message, Remedy(RUN_SMOKE_TEST))
     elif flags and base and task.pooling and pooling_flags.served_pooling_type(flags, base) is None:
         yield Problem("It is not known how the server pools this model's tokens by default.", _start_with_flags(check))
 
 
 @rules.rule("unchecked")
-def unknown_pooling(check: CheckInput[VllmTarget]) -> Problems:
+def unknown_pooling(check: CheckOn[Vllm]) -> Problems:
     """No file shows how training made one vector of a text's tokens, and no flag of the server says it."""
-    flags = check.target.flags
+    flags = check.engine.flags
     is_chosen = flags is not None and ("pooling_type" in flags.pooler or "seq_pooling_type" in flags.pooler)
     if check.task.kind == "embed" and check.task.pooling is None and not is_chosen:
         yield Problem(
@@ -204,7 +214,7 @@ def unknown_pooling(check: CheckInput[VllmTarget]) -> Problems:
 
 
 @rules.rule("error", unless=["saved-module", "classification-head"], server_setting=True)
-def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
+def score_before_eos(check: CheckOn[Vllm]) -> Problems:
     """transformers scores the last token that is no padding, and vLLM the last token.
 
     Those differ if a text ends with the EOS token and that is also the padding token, as TRL sets it for a tokenizer
@@ -212,15 +222,15 @@ def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
     server's template ends with one, or if the tokenizer adds one to every text.
     """
     cause = "The EOS token is also the padding, so training scored the token before a final EOS. vLLM scores the EOS"
-    flags = check.target.flags
-    template_without_eos = check.prompts.scoring_template
-    is_plain_text = check.prompt is not None and check.prompt.is_plain_text
+    flags = check.engine.flags
+    template_without_eos = check.evidence.prompts.scoring_template
+    is_plain_text = check.facts.prompt is not None and check.facts.prompt.is_plain_text
     if flags and template_without_eos and flags.value("--chat-template") != template_without_eos and not is_plain_text:
         yield Problem(
             f"{cause} with which the server's chat template ends.",
             Remedy("Start the server with the --chat-template that `servable-lora verify` prints."),
         )
-    if check.prompts.appends_eos:
+    if check.evidence.prompts.appends_eos:
         yield Problem(
             f"{cause} that the tokenizer adds to every text.",
             Remedy("Train with a padding token of its own, or start the server with a --tokenizer that adds no EOS."),
@@ -228,7 +238,7 @@ def score_before_eos(check: CheckInput[VllmTarget]) -> Problems:
 
 
 @rules.rule("note")
-def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
+def embedded_as_chat(check: CheckOn[Vllm]) -> Problems:
     """If the tokenizer has a chat template, sentence-transformers puts every text into it. vLLM's `input` does not.
 
     The callback writes a tokenizer with which it does. Without that one, the printed request has `messages`.
@@ -241,9 +251,9 @@ def embedded_as_chat(check: CheckInput[VllmTarget]) -> Problems:
 
 
 @rules.rule("error", unless=["classification-head", "missing-pooling-flag", "value-head"], server_setting=True)
-def pooling_activation(check: CheckInput[VllmTarget]) -> Problems:
+def pooling_activation(check: CheckOn[Vllm]) -> Problems:
     """By default the given server turns raw scores into probabilities, or normalizes vectors unlike training."""
-    flags = check.target.flags
+    flags = check.engine.flags
     base = check.base
     task = check.task
     if flags is None or base is None:

@@ -1,54 +1,15 @@
-"""vLLM versions that servable-lora has no record of."""
-
-from dataclasses import replace
+"""What early releases of vLLM get wrong."""
 
 from servable_lora.artifacts import keys
-from servable_lora.engines.start_rules import between_records
-from servable_lora.engines.vllm.behaviour import VllmTarget
-from servable_lora.engines.vllm.records import KNOWN_VERSIONS, SHIPPED, other_side
-from servable_lora.rules import CheckInput, Conversion, Fix, Problem, Problems, Remedy, RuleGroup
-from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
+from servable_lora.engines.vllm.behaviour import Vllm
+from servable_lora.engines.vllm.records import KNOWN_VERSIONS
+from servable_lora.rules import CheckOn, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Topic
 
-rules = RuleGroup("vLLM versions")
-
-
-@rules.rule("warning")
-def newer_version(check: CheckInput[VllmTarget]) -> Problems:
-    """This release is later than all that servable-lora knows, so the verdict is for the newest of those."""
-    if check.target.version.release[:2] > KNOWN_VERSIONS[-1].release[:2]:
-        yield Problem(
-            f"servable-lora does not know {check.target}, so the adapter was checked for {KNOWN_VERSIONS[-1]}.",
-            Remedy("Upgrade servable-lora, or run `servable-lora record` where that vLLM is installed."),
-        )
-
-
-@rules.rule("note")
-def own_record(check: CheckInput[VllmTarget]) -> Problems:
-    """The verdict rests on what `servable-lora record` read from your installation: its flags and its models' layers.
-
-    How vLLM reads an adapter's config and tensors cannot be recorded, and is taken to be unchanged.
-    """
-    known = check.target.known
-    if known and known not in SHIPPED:
-        yield Problem(
-            f"vLLM {known} is known only from your own record, which has its flags and its models' layers.",
-            Remedy(RUN_SMOKE_TEST),
-        )
-
-
-@rules.rule("unchecked", settled_by_parity=True)
-def unrecorded_version(check: CheckInput[VllmTarget]) -> Problems:
-    """This version lies between two that servable-lora knows, and only one of them serves the adapter."""
-    target = check.target
-    if target.known is None:
-        return
-    other = other_side(target.version)
-    if other is not None:
-        yield from between_records(check, replace(target, version=target.known), replace(target, version=other))
+rules = RuleGroup("vLLM versions", Topic.VERSIONS)
 
 
 @rules.rule("error")
-def old_version(check: CheckInput[VllmTarget]) -> Problems:
+def old_version(check: CheckOn[Vllm]) -> Problems:
     """The adapter uses something that an early vLLM gets wrong and later ones serve.
 
     These are rsLoRA, keys without PEFT's prefix or with it twice, `target_modules` as a string, a high rank, LoRA on
@@ -56,7 +17,7 @@ def old_version(check: CheckInput[VllmTarget]) -> Problems:
     """
     config = check.config
     names = check.tensors
-    release = check.target.version.release
+    release = check.engine.version.release
     if release > (0, 11, 2):
         return
 
@@ -81,4 +42,4 @@ def old_version(check: CheckInput[VllmTarget]) -> Problems:
         if applies and release <= last_seen:
             later = next(known for known in KNOWN_VERSIONS if known.release > last_seen)
             remedy = Remedy(f"vLLM {later} and later serve the adapter as it is.", Fix(conversion))
-            yield Problem(f"{check.target} {behaviour}.", remedy)
+            yield Problem(f"{check.engine} {behaviour}.", remedy)

@@ -3,11 +3,9 @@
 import functools
 import time
 from collections.abc import Container
-from pathlib import Path
 
 import torch
 
-from servable_lora.artifacts import keys
 from servable_lora.training import live_base, live_model
 from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
@@ -20,7 +18,6 @@ from servable_lora.training.run_record import RunRecord
 from servable_lora.training.saving.exports import Exports
 from servable_lora.training.saving.history import SaveHistory
 from servable_lora.training.saving.manifests import SavedAdapter
-from servable_lora.training.saving.peft_writer import PeftWriter
 from servable_lora.training.sharding.gather import Gather
 from servable_lora.training.sharding.ranks import RankError, together
 from servable_lora.training.sharding.roll_call import RollCall
@@ -28,20 +25,27 @@ from servable_lora.training.smoke_scheduler import SmokeScheduler, time_to_spare
 from servable_lora.training.upstream import StateDict
 
 
-class TrainingRun:
+class RunState:
     def __init__(self, info: RunInfo, options: Options, shards: Gather | None, outermost: torch.nn.Module) -> None:
-        self.info, self.options, self.shards = info, options, shards
-        self.writer = PeftWriter(info.model)
+        self.info = info
+        self.options = options
+        self.shards = shards
         self.history = SaveHistory(info, options)
         task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
-        self.exports = Exports(options.export_dir, Path(info.args.output_dir)) if options.export_dir else None
-        self.deployer = Deployer(info, options.deployment, options.target) if options.deployment else None
+        self.exports = None
+        if options.export_dir:
+            self.exports = Exports(options.export_dir, info.settings.output_dir)
+        self.deployer = None
+        if options.deployment:
+            self.deployer = Deployer(info, options.deployment, options.engines)
         self.probes_checkpoints = bool(options.smoke or (self.deployer and self.deployer.follows_best))
         """The same on every rank."""
         self.probes = None
         if task and (options.smoke or options.probe or self.deployer):
             self.probes = ProbeRecorder(info, outermost, self.shards, task)
-        self.smoke = SmokeScheduler(info, options.smoke, self.history, self.exports) if options.smoke else None
+        self.smoke = None
+        if options.smoke:
+            self.smoke = SmokeScheduler(info, options.smoke, self.history, self.exports)
         self.recent: list[SavedAdapter] = []
         """The last checkpoint and the best one. Training ends with the weights of one of them, or of none."""
         self.base_starts: dict[str, live_base.Start] = {}
@@ -55,13 +59,13 @@ class TrainingRun:
         self.roll_call = RollCall()
         self._base_sample: BaseSample | None = None
 
-    def sample_base(self, earlier: "TrainingRun | None") -> None:
+    def sample_base(self, earlier: "RunState | None") -> None:
         """A change of the base weights counts from the first `train()` of this model."""
         if earlier and earlier.info.model is self.info.model:
             self._base_sample = earlier.record.base_sample if "record" in vars(earlier) else earlier._base_sample
             self.base_starts = earlier.base_starts
         is_flattened = self.info.sharding == "fsdp1" and self.shards  # the sample from before that is kept
-        if self.info.args.process_index == 0 and not (is_flattened or self._base_sample):
+        if self.info.settings.rank == 0 and not (is_flattened or self._base_sample):
             with log_failure("sample the base model's weights"):
                 self.base_starts = live_base.sample(self.info.model)
 
@@ -70,13 +74,14 @@ class TrainingRun:
         return RunRecord(self.info, self.options, self._base_sample, self.base_starts)
 
     def add_checkpoint(self, saved: list[SavedAdapter]) -> None:
-        self.recent = [each for each in self.recent if each.report.step == self.info.state.best_global_step] + saved
+        best = [earlier for earlier in self.recent if earlier.report.step == self.info.progress.best_global_step]
+        self.recent = best + saved
         if self.smoke:
             self.smoke.add_checkpoint(saved)
 
     def deploy(self, saved: SavedAdapter, *, is_checkpoint: bool) -> None:
-        """A checkpoint, if it is the best so far. After training, the first save that has the final weights."""
-        if self.deployer and self.info.args.process_index == 0 and not self.history.halted:
+        """Deploy a checkpoint if it is the best so far. After training, the first save that has the final weights."""
+        if self.deployer and self.info.settings.rank == 0 and not self.history.halted:
             with log_failure(f"deploy {saved.report.path}"):
                 if is_checkpoint:
                     self.deployer.add_checkpoint(saved)
@@ -84,10 +89,10 @@ class TrainingRun:
                     self.deployer.add_final(saved)
 
     def wait_for_background(self, *, in_default_group: bool = False) -> None:
-        """Once training has ended, so that the program does not exit before its uploads and its deployment."""
+        """Wait once training has ended, so that the program does not exit before its uploads and its deployment."""
         waiting = [each for each in (self.exports, self.deployer) if each]
         for each in waiting:
-            each.wait(time_to_spare(self.info.args, in_default_group=in_default_group) / len(waiting))
+            each.wait(time_to_spare(self.info.settings, in_default_group=in_default_group) / len(waiting))
 
     def saved_names(self) -> SavedNames:
         return SavedNames(self.info.model, self.base_vocab_size)
@@ -100,8 +105,8 @@ class TrainingRun:
         if self.shards is None:
             return self._parameters(names or self.saved_names())
         try:
-            with together(self.info.args.device) as failures:
-                state = self.shards.gather(names or self.saved_names(), failures, keep=self.info.writes)
+            with together(self.info.settings.device) as failures:
+                state = self.shards.gather(names or self.saved_names(), failures, keep=self.info.settings.writes)
         except RankError:
             self.shards.release()
             raise
@@ -110,16 +115,11 @@ class TrainingRun:
     def _parameters(self, names: Container[str]) -> StateDict:
         return {name: tensor for name, tensor in self.info.model.named_parameters() if name in names}
 
-    def prepare_writer(self) -> None:
-        """Let PEFT work out now, and not in the first save, which tensors are an adapter's."""
-        names, is_fsdp = self.saved_names(), self.info.sharding.startswith("fsdp")
-        if self.shards and self.base_vocab_size is not None and not names.has_embeddings:
-            with self.writer.sorted_sets():
-                self.writer.prepare([keys.without_wrappers(n) if is_fsdp else n for n in self._parameters(names)])
-
     def current_weights(self) -> StateDict | None:
-        """The adapters as they are now, if this rank knows them. It does not communicate."""
-        return self.shards.whole(self.saved_names()) if self.shards else self.gather()
+        """Return the adapters as they are now, if this rank knows them. It does not communicate."""
+        if self.shards:
+            return self.shards.whole(self.saved_names())
+        return self.gather()
 
     def release(self) -> None:
         if self.shards:

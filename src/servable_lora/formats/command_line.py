@@ -80,6 +80,19 @@ class CommandLine(NamedTuple):
     secret_flags: tuple[str, ...]
     is_plain_argparse: bool = False
     """Whether the parser is plain argparse. Otherwise it also takes `-O3`, and choices in upper or lower case."""
+    flag_names: Mapping[str, str] = {}
+    """Its own name for each flag that the rest of the package knows under another."""
+    prompt_flags_without_path: tuple[str, ...] = ()
+    """The files of an adapter that it cannot be pointed to, by our name for their flag."""
+
+    def own_name(self, flag: str) -> str:
+        return self.flag_names.get(flag, flag)
+
+    def prompt_flag(self, flag: str, path: str) -> list[str]:
+        """Return the words that give the server a tokenizer, a chat template or a generation config."""
+        if flag in self.prompt_flags_without_path:
+            return []
+        return [self.own_name(flag), path]
 
     def split(self, text: str) -> list[str]:
         if not isinstance(text, str):
@@ -208,6 +221,40 @@ class ParsedFlags:
             words.extend(self._read(*option))
         self.argv = tuple(words)
         """The flags, with their names in full, and without keys and tokens."""
+
+        # What the shared rules read. A subclass sets those for which its engine has flags.
+        self.enable_lora = self.has("--enable-lora")
+        self.dtype = dtype_name(self.value("--dtype"))
+        self.lora_dtype = "auto"
+        self.tensor_parallel = 1
+        self.pipeline_parallel = 1
+        self.overrides: dict[str, Any] = {}
+        """Its changes to the model's config."""
+        self.served_names: list[tuple[str, str]] = []
+        """Each name that requests can give as their model, with the adapter's path, or "" for the base model."""
+
+    @property
+    def are_all_known(self) -> bool:
+        """False if there is a `--config` file that could not be read, which may hold any flag."""
+        return not self.has("--config")
+
+    @property
+    def gpu_count(self) -> int:
+        """The GPUs that one replica takes."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def quantization(self) -> str | None:
+        return self.value("--quantization")
+
+    @property
+    def relevant(self) -> list[str]:
+        """The given flags that can change what is served."""
+        return list(self._values)
+
+    def conflicts(self) -> Iterator[str]:
+        """Yield why no version starts with this combination of flags."""
+        yield from ()
 
     def has(self, flag: str) -> bool:
         return flag in self._values
