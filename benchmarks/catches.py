@@ -49,7 +49,8 @@ class Seen(NamedTuple):
 
 
 def trained(base: Path, folder: Path, template: str | None = None, **lora: Any) -> Case:
-    model, tokenizer = as_if_trained(tiny.lora_model(base, **lora)), transformers.AutoTokenizer.from_pretrained(base)
+    model = as_if_trained(tiny.lora_model(base, **lora))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.chat_template = template or tokenizer.chat_template
     trainer = tiny.trainer(model, folder, [ServableLoRA()], tokenizer, max_steps=1, save_strategy="no")
     trainer.train()
@@ -108,7 +109,8 @@ def on_server(engine: str, server: Server, start: Any) -> Iterator[Seen]:
 def in_kernels(server: Server) -> Iterator[Seen]:
     """The CPU engine runs no experts, so those go through the official wheel's GPU kernels."""
     job = forward.job("qwen3_moe", server.base, [case.adapter for case in server.cases])
-    (_, *replies), untrained = forward.run([job], server.base.parent)[0], tiny.log_probabilities(zoo.load(server.base))
+    (_, *replies) = forward.run([job], server.base.parent)[0]
+    untrained = tiny.log_probabilities(zoo.load(server.base))
     for case, reply in zip(server.cases, replies, strict=True):
         verdict = verify(case.adapter, vllm=test_kernels.VERSION, vllm_args=test_kernels.SERVER).verdict
         got = reply.get("log_probabilities")
@@ -131,7 +133,8 @@ def main(folder: Path) -> None:
                 caught, passed = (
                     sum(e.verdict == v for e in s) for v, s in [("unservable", broken), ("servable", sound)]
                 )
-                errors, is_met = sum(each.has_error for each in broken), all(e.verdict != "servable" for e in broken)
+                errors = sum(each.has_error for each in broken)
+                is_met = all(e.verdict != "servable" for e in broken)
                 ours = f"{caught} caught, {passed} of {len(sound)} correct ones passed"
                 show(f"{engine}: {kind}", f"{len(broken)} broken", f"{errors} gave an error", ours, is_met)
 

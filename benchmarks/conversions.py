@@ -32,7 +32,9 @@ def copy_to_disk(source: Path, copy: Path) -> None:
 
 
 def measure(what: str, adapter: Path) -> None:
-    weights, out, rounds = adapter / "adapter_model.safetensors", adapter.with_name("out"), []
+    weights = adapter / "adapter_model.safetensors"
+    out = adapter.with_name("out")
+    rounds = []
     os.sync()
     for _ in range(3):
         ours, peak = timed(COMMAND, "fix", adapter, "--vllm", "0.31", "--out", out)

@@ -48,17 +48,17 @@ def bytes_read(adapter: Path) -> int:
     def so_far() -> int:
         return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
-    before, (report,) = so_far(), verify(adapter).adapters
-    assert (report.verdict, "base weights" in report.checks.compared) == (
-        "servable",
-        bool(read_manifest(adapter).fingerprint),
-    )
+    before = so_far()
+    (report,) = verify(adapter).adapters
+    assert report.verdict == "servable"
+    assert ("base weights" in report.checks.compared) == bool(read_manifest(adapter).fingerprint)
     return so_far() - before
 
 
 def verification(folder: Path) -> None:
     fix(llama(folder, 1), out=(adapter := folder / "with-manifest"))
-    without, zeros = bytes_read(adapter), bytes(4 * fingerprint.VALUES)
+    without = bytes_read(adapter)
+    zeros = bytes(4 * fingerprint.VALUES)
     samples = {f"{layer}.weight": zeros for layer in shapes.llama_layers(shapes.LLAMA_70B)}
     write_manifest(adapter, msgspec.structs.replace(read_manifest(adapter), fingerprint=samples))
     more = (bytes_read(adapter) - without) / 1e6

@@ -34,7 +34,8 @@ def deployment(folder: Path) -> None:
         server = VllmClient(engine.url, None, lambda: 600, is_shared=True)
 
         def bare(adapter: Path) -> None:
-            name, ids = engine.load(adapter), read_manifest(adapter).probe.token_ids[:33]  # enough in float32
+            name = engine.load(adapter)
+            ids = read_manifest(adapter).probe.token_ids[:33]  # enough in float32
             for model in (str(base), name):
                 server.log_probabilities(model, ids)
             for chat in with_own(()).values():
@@ -42,7 +43,9 @@ def deployment(folder: Path) -> None:
 
         def switch(adapter: Path) -> None:
             (row,) = deploy(adapter, to=engine.url, name="pirate").adapters
-            assert (row.verdict, row.evidence, row.server.changed) == ("servable", "parity", True)
+            assert row.verdict == "servable"
+            assert row.evidence == "parity"
+            assert row.server.changed is True
 
         def audited(count: int) -> float:
             reports = []
@@ -65,7 +68,8 @@ def show_growth(what: str, usual: float, tenfold: float) -> None:
 
 
 def long_run_in_a_bucket(folder: Path) -> None:
-    adapter, times = llama(folder, 4, **SMALL), []
+    adapter = llama(folder, 4, **SMALL)
+    times = []
     with s3.server(folder) as storage:
         os.environ.update(storage.variables, SERVABLE_LORA_CACHE=str(folder / "cache"))
         for count in (50, 500):
@@ -77,7 +81,8 @@ def long_run_in_a_bucket(folder: Path) -> None:
 
 def bucket(folder: Path) -> None:
     adapter = llama(folder, 16, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
-    url, size = f"s3://{s3.BUCKET}/run", 3 * sum(path.stat().st_size for path in adapter.iterdir())
+    url = f"s3://{s3.BUCKET}/run"
+    size = 3 * sum(path.stat().st_size for path in adapter.iterdir())
     with s3.server(folder) as storage, s3.watched(storage) as proxy:
         for step in range(3):
             storage.put_folder(adapter, f"{url}/checkpoint-{step}")

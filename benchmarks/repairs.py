@@ -33,12 +33,11 @@ def size(folder: Path) -> str:
 
 
 def main(scratch: Path) -> None:
-    checkpoint, larger = train(folder := scratch / "usual", 1), train(scratch / "larger", 12)
+    checkpoint = train(folder := scratch / "usual", 1)
+    larger = train(scratch / "larger", 12)
     script = checkpoint / "zero_to_fp32.py"  # which DeepSpeed puts there
-    (ours, memory), (theirs, their_memory) = (
-        fix(folder, checkpoint),
-        timed(sys.executable, script, checkpoint, folder / "fp32"),
-    )
+    (ours, memory) = fix(folder, checkpoint)
+    (theirs, their_memory) = timed(sys.executable, script, checkpoint, folder / "fp32")
     show("A rebuild", f"{ours:.1f} s", f"{theirs:.1f} s", f"{theirs / ours:.1f} times faster", 2 * ours <= theirs)
     share = memory / their_memory
     show("Its memory", f"{memory / 1e6:.0f} MB", f"{their_memory / 1e6:.0f} MB", f"{share:.2f} times", share <= 0.25)

@@ -49,7 +49,8 @@ def unsharded(folder: Path) -> None:
         hashlib.sha256((folder / "0/adapter_model.safetensors").read_bytes())
 
     stock, ours, once = medians(saver([]), saver([ServableLoRA()]), read_and_hash, rounds=15)
-    added, limit = (ours - stock) * 1000, 1.5 * once * 1000 + 50
+    added = (ours - stock) * 1000
+    limit = 1.5 * once * 1000 + 50
     show(
         "Unsharded save", f"{ours:.3f} s", f"{stock:.3f} s", f"{added:+.0f} ms, of {limit:.0f} allowed", added <= limit
     )

@@ -41,7 +41,8 @@ def compare(what: str, build: Callable[[Path, int], list[object]]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             results.append(timed(COMMAND, *build(Path(scratch, "work"), times)))
     (time, memory), (more_time, more_memory) = results
-    ours, usual = f"{more_time:.1f} s, {more_memory / 1e6:.0f} MB", f"{time:.1f} s, {memory / 1e6:.0f} MB"
+    ours = f"{more_time:.1f} s, {more_memory / 1e6:.0f} MB"
+    usual = f"{time:.1f} s, {memory / 1e6:.0f} MB"
     growth = more_time / time, more_memory / memory
     show(what, ours, usual, f"{growth[0]:.1f} and {growth[1]:.1f} times", max(growth) <= 12)
 

@@ -22,7 +22,8 @@ LLAMA_70B = {
 
 
 def llama_layers(config: dict) -> Shapes:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"]
     shared = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
     block = {
         **{
@@ -55,7 +56,8 @@ def save_adapter(folder: Path, base: Path, layers: Shapes, rank: int) -> Path:
 
 
 def _save(path: Path, shapes: Shapes, *, filled: bool) -> None:
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, shape in shapes.items():
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
     text = json.dumps(header).encode()

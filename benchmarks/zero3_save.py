@@ -44,7 +44,9 @@ def loopback_bytes() -> int:
 
 def measure(folder: Path, callbacks: list[Any]) -> tuple[list[float], float, int]:
     """The time of each save, the bytes that one moves, and rank 1's peak memory in one."""
-    times, moved, peaks = [], [], [0, 0]
+    times = []
+    moved = []
+    peaks = [0, 0]
 
     class Saves(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -78,7 +80,9 @@ def main(folder: Path) -> None:
         weights = [folder / name / f"step-{STEPS}/adapter_model.safetensors" for name in ("stock", "ours")]
         assert weights[0].read_bytes() == weights[1].read_bytes()
         assert verify(weights[1]).verdict == "servable"
-        ours, stock, size = statistics.median(times), statistics.median(stock_times), weights[1].stat().st_size
+        ours = statistics.median(times)
+        stock = statistics.median(stock_times)
+        size = weights[1].stat().st_size
         show("ZeRO-3 save", f"{ours:.3f} s", f"{stock:.2f} s", f"{stock / ours:.1f} times faster", stock >= 25 * ours)
         show(
             "The first one",

@@ -92,8 +92,10 @@ def test_exit_statuses(adapter, tmp_path, monkeypatch, line, status):
 
 def test_the_json_report_has_every_released_field(adapter):
     report = verify(adapter.put({Q_B: torch.zeros(64, 7)}).path).to_dict()
-    ((row,), (fields,)) = report["adapters"], CONTRACT["report"]["adapters"]
-    assert (report["schema_version"], report["verdict"]) == (1, "servable")
+    (row,) = report["adapters"]
+    (fields,) = CONTRACT["report"]["adapters"]
+    assert report["schema_version"] == 1
+    assert report["verdict"] == "servable"
     assert row.keys() >= fields.keys()
     assert row["findings"][0].keys() >= fields["findings"][0].keys()
     assert row["serve"].keys() >= {"argv"}

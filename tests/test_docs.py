@@ -105,7 +105,8 @@ def test_a_command(workspace, line, request):
     else:
         words += ["--print"] * (words[0] == "serve" and "--print" not in words)  # `test_serve.py` starts one
         result = CliRunner().invoke(app, words, catch_exceptions=False)
-        assert (program, result.exit_code) == ("servable-lora", 1 if words == ["doctor"] else 0), result.output
+        assert program == "servable-lora", result.output
+        assert result.exit_code == (1 if words == ["doctor"] else 0), result.output
         assert result.output or words[-1] == "--quiet"
 
 
@@ -127,7 +128,8 @@ def test_a_signature(code):
 @pytest.mark.parametrize("code", PROGRAMS, ids=lambda code: code[:40])
 def test_python(workspace, base, monkeypatch, code):
     shutil.rmtree("runs/pirate" if "SFTTrainer" in code else "broken")
-    sft, small = trl.SFTTrainer, functools.partial(trl.SFTConfig, use_cpu=True, bf16=False, max_steps=2, report_to=[])
+    sft = trl.SFTTrainer
+    small = functools.partial(trl.SFTConfig, use_cpu=True, bf16=False, max_steps=2, report_to=[])
 
     def on_the_tiny_base(*_, **given):
         usual = {"train_dataset": tiny.token_rows(), "args": small("runs/pirate"), "peft_config": LoraConfig()}

@@ -51,8 +51,10 @@ def test_a_damaged_file_gives_a_verdict(base, tmp_path, name):
         adapter.pickle()
     if name.endswith("manifest.json"):
         fix(adapter.path.rename(tmp_path / "source"), out=adapter.path)
-    draw, content = random.Random(name), (tmp_path / name).read_bytes()
-    verdicts, sound = set(), dense_updates(adapter) if not name.endswith(".bin") else None
+    draw = random.Random(name)
+    content = (tmp_path / name).read_bytes()
+    verdicts = set()
+    sound = dense_updates(adapter) if not name.endswith(".bin") else None
     for number in range(ROUNDS):
         (tmp_path / name).write_bytes(damaged(draw, name, content))
         both = {"vllm": "0.35", "sglang": "1.0.1"} if number % 2 else {}
@@ -70,14 +72,18 @@ def merges(report):
 
 
 def test_any_names_give_a_verdict_and_a_repair_keeps_every_value(adapter, tmp_path):
-    draw, sound = random.Random(0), {name: tensor for name, tensor in adapter.tensors.items() if "q_proj" in name}
+    draw = random.Random(0)
+    sound = {name: tensor for name, tensor in adapter.tensors.items() if "q_proj" in name}
     parts = ["", "0", "9" * 30, "model", "base_model", "experts", "base_layer", "lora_A", "weight", "module", "\n", "*"]
     for _ in range(ROUNDS):
-        at, cut, added = draw.randrange(9), draw.randrange(3), draw.choices(parts, k=draw.randrange(3))
+        at = draw.randrange(9)
+        cut = draw.randrange(3)
+        added = draw.choices(parts, k=draw.randrange(3))
         chosen = draw.sample(sorted(sound), draw.choice([1, len(sound)]))
         names = {old: ".".join([*old.split(".")[:at], *added, *old.split(".")[at + cut :]]) for old in chosen}
         stored = adapter.store({names.get(name, name): tensor for name, tensor in sound.items()}).tensors
-        found, verdict = adapter.report(), fix(adapter.path, out=tmp_path / "out").verdict
+        found = adapter.report()
+        verdict = fix(adapter.path, out=tmp_path / "out").verdict
         assert (found.verdict == "servable" or bool(found.findings[0].fix)) <= (verdict == "servable" or merges(found))
         if verdict == "servable":
             sums = [
@@ -91,7 +97,8 @@ def save_shards(folder, tensors):
     """As FSDP, and as ZeRO-3 on one rank, would."""
     state = {name.replace(".weight", ".default.weight"): tensor for name, tensor in tensors.items()}
     torch.distributed.checkpoint.save({"model": state}, checkpoint_id=folder / "fsdp")
-    shapes, flat = {name: t.shape for name, t in state.items()}, torch.cat([t.flatten() for t in state.values()])
+    shapes = {name: t.shape for name, t in state.items()}
+    flat = torch.cat([t.flatten() for t in state.values()])
     (folder / "zero").mkdir()
     model = {"module": state, "param_shapes": [shapes], "dp_world_size": 1, "mp_world_size": 1}
     torch.save(model, folder / ZERO.format("model"))
@@ -102,13 +109,16 @@ def save_shards(folder, tensors):
 def test_a_damaged_shard_gives_a_verdict(adapter, tmp_path, name):
     save_shards(tmp_path, {key: tensor for key, tensor in adapter.tensors.items() if "0.self_attn.q_proj" in key})
     adapter.configure(target_modules=["0.self_attn.q_proj"])
-    draw, path, verdicts = random.Random(name), tmp_path / name, []
+    draw = random.Random(name)
+    path = tmp_path / name
+    verdicts = []
     content = path.read_bytes()
     for number in range(ROUNDS):
         path.write_bytes(damaged(draw, name, content, reach=2000) if number else content)
         verdicts.append(fix(adapter.store({}).path, shards=path.parent, out=tmp_path / "out").verdict)
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
-    assert (verdicts[0], "unservable" in verdicts) == ("servable", True)
+    assert verdicts[0] == "servable"
+    assert "unservable" in verdicts
 
 
 def test_any_flags_give_a_verdict_or_a_usage_error(adapter):
@@ -142,7 +152,9 @@ def test_any_flags_give_a_verdict_or_a_usage_error(adapter):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_any_value_of_a_real_flag_gives_a_verdict_or_a_usage_error(adapter, tmp_path, engine, in_a_file):
     records = {"vllm": vllm_records, "sglang": sglang_records}[engine]
-    known, draw, verdicts = sorted(records.flags(records.KNOWN_VERSIONS[-1])), random.Random(engine), set()
+    known = sorted(records.flags(records.KNOWN_VERSIONS[-1]))
+    draw = random.Random(engine)
+    verdicts = set()
     read = [flag for flag in known if re.search("lora|overrid|templ|token|dtype|size$|port$|length|name$|rev", flag)]
     objects = [{key: odd} for odd in ODD for key in ("eos_token_id", "rope_parameters", "name", "text_config")]
     for _ in range(8 * ROUNDS):

@@ -18,7 +18,8 @@ from tests.support import saved, servers, sglang, systems, tiny, vllm
 
 pytestmark = pytest.mark.slow
 
-MODEL, COMMIT = "acme/tiny", "ab" * 20
+MODEL = "acme/tiny"
+COMMIT = "ab" * 20
 TRAIN = f"""
 import sys, transformers
 from servable_lora import ServableLoRA

@@ -86,7 +86,8 @@ def test_the_yaml_entry_and_the_callback_work_as_installed(base, tmp_path, sourc
 
 @pytest.mark.slow
 def test_the_hook_comes_and_goes_with_the_package(tmp_path):
-    venv, python = tmp_path / "venv", tmp_path / "venv/bin/python"
+    venv = tmp_path / "venv"
+    python = tmp_path / "venv/bin/python"
     hooked = "import sys; print(any('Tuner' in type(finder).__name__ for finder in sys.meta_path))"
     succeed("uv", "venv", "--python", "3.11", venv)
     succeed("uv", "pip", "install", "--python", venv, "--no-deps", wheel(tmp_path / "source"))
@@ -94,7 +95,8 @@ def test_the_hook_comes_and_goes_with_the_package(tmp_path):
     assert succeed("env", "SERVABLE_LORA_HOOK=0", python, "-c", hooked, cwd=tmp_path) == "False\n"
     succeed("uv", "pip", "uninstall", "--python", venv, "servable-lora")
     done = sh(python, "-c", hooked, cwd=tmp_path)
-    assert (done.stdout, done.stderr) == ("False\n", "")
+    assert done.stdout == "False\n"
+    assert done.stderr == ""
 
 
 @pytest.mark.slow

@@ -63,10 +63,13 @@ def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base,
     with servers.traffic(second, ("pirate", 4), ("pirate", 30), (str(base), 4)) as answers:
         for number in range(1, times + 1):
             values, cached = second.generate("pirate")
-            assert (vllm.is_close(values, wanted[number - 1]), cached) == (True, 128)
+            assert vllm.is_close(values, wanted[number - 1]) is True
+            assert cached == 128
             assert not vllm.is_close(wanted[number], wanted[number - 1])
             report = deploy(trained[number][0].path, to=second.url, copy_to=tmp_path)
-            assert (report.verdict, report.adapters[0].evidence, rules(report)) == ("servable", "parity", [[]])
+            assert report.verdict == "servable"
+            assert report.adapters[0].evidence == "parity"
+            assert rules(report) == [[]]
             for _ in range(2):
                 values, cached = second.generate("pirate")
                 assert vllm.is_close(values, wanted[number])
@@ -85,7 +88,8 @@ def test_a_switch_that_is_undone_under_traffic_leaves_no_new_weights_in_the_cach
     with servers.relaying(first) as relay, servers.traffic(second, ("pirate", 100), ("other", 4)) as answers:
         relay.alter = lambda route, body: body.get("load_inplace") and (500, "no room")
         report = deploy(trained[3][0].path, to=[second.url, relay.url], copy_to=tmp_path)
-    assert (report.verdict, rules(report)) == ("inconclusive", [["not-deployed"], ["server-failed"]])
+    assert report.verdict == "inconclusive"
+    assert rules(report) == [["not-deployed"], ["server-failed"]]
     assert all(vllm.is_close(each, vllm.generated(trained[5][1])) for each in answers["other", 4])
     assert vllm.is_close(second.generate("pirate", 100)[0], vllm.generated(trained[0][1], 100))
     assert second.adapters()["pirate"] == first.adapters()["pirate"] + "/./."
@@ -100,7 +104,8 @@ def test_a_wrong_adapter_changes_neither_server(both, trained, tmp_path):
     (wrong.path / "servable_manifest.json").write_text(json.dumps(manifest | {"probe": other["probe"]}))
     before = [each.state() for each in both]
     report = deploy(wrong.path, to=[each.url for each in both])
-    assert (report.exit_code(), rules(report)) == (1, [["smoke-parity"]] * 2)
+    assert report.exit_code() == 1
+    assert rules(report) == [["smoke-parity"]] * 2
     assert [each.state() for each in both] == before
 
 
@@ -108,7 +113,8 @@ def test_a_refusal_by_the_second_server_changes_neither(base, both, tmp_path):
     wide, _ = train_adapter(base, tmp_path / "wide/pirate", r=16)
     before = [each.state() for each in both]
     report = deploy(wide.path, to=[each.url for each in both])
-    assert (report.exit_code(), rules(report)) == (1, [["not-deployed"], ["smoke-rejected"]])
+    assert report.exit_code() == 1
+    assert rules(report) == [["not-deployed"], ["smoke-rejected"]]
     assert "--max-lora-rank" in report.adapters[1].findings[0].remedy
     assert [each.state() for each in both] == before
 
@@ -129,7 +135,8 @@ class Interrupted:
                 process.send_signal(sign)
 
         for relay in self.relays:
-            relay.alter, relay.seen[:] = alter, []
+            relay.alter = alter
+            relay.seen[:] = []
         process = subprocess.Popen(self.command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         self.said = process.communicate(timeout=120)[0]
         return process.returncode
@@ -142,7 +149,8 @@ def test_an_interrupt_at_a_load_changes_neither_server(both, trained, tmp_path, 
         command = Interrupted(stack, both, trained[1][0], tmp_path)
         for number in numbers:
             sign = [signal.SIGHUP, signal.SIGTERM, signal.SIGINT][number % 3]
-            assert (command.run(number, sign), "is undone" in command.said) == (128 + sign, True), command.said
+            assert command.run(number, sign) == 128 + sign, command.said
+            assert "is undone" in command.said, command.said
             assert [each.state() for each in both] == before, number
 
 
@@ -155,7 +163,8 @@ def test_an_interrupt_at_any_request_changes_neither_server(both, trained, tmp_p
         """A probe is hundreds of requests in a row, so only some of those count."""
         return route != "/v1/completions" or sum(path == route for r in command.relays for path, _ in r.seen) % 50 == 1
 
-    before, number = answers(), 0
+    before = answers()
+    number = 0
     with contextlib.ExitStack() as stack:
         command = Interrupted(stack, both, trained[1][0], tmp_path)
         while status := command.run(number := number + 1, signal.SIGINT, is_step):
@@ -170,7 +179,8 @@ def test_an_interrupt_at_any_request_changes_neither_server(both, trained, tmp_p
 @pytest.mark.parametrize("numbers", [[5], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
 def test_after_a_kill_at_a_load_the_same_command_finishes_the_job(both, trained, tmp_path, numbers):
     for number in numbers:
-        (adapter, model), previous = trained[number], both[0].adapters()["pirate"].partition(".")[0]
+        (adapter, model) = trained[number]
+        previous = both[0].adapters()["pirate"].partition(".")[0]
         with contextlib.ExitStack() as stack:
             command = Interrupted(stack, both, adapter, tmp_path)
             assert command.run(number, signal.SIGKILL) == -signal.SIGKILL
@@ -187,7 +197,8 @@ def test_a_load_balancer_is_noticed_and_nothing_stays_behind_it(both, trained, t
     before = [each.state() for each in both]
     with servers.relaying(*both) as balancer:
         report = deploy(trained[1][0].path, to=balancer.url, copy_to=tmp_path)
-    assert (report.exit_code(), rules(report)) == (3, [["several-replicas"]])
+    assert report.exit_code() == 3
+    assert rules(report) == [["several-replicas"]]
     assert [each.state() for each in both] == before
 
 
@@ -213,14 +224,17 @@ def test_the_resolver_serves_a_run_s_export_from_a_bucket_and_refuses_a_broken_o
 
 @pytest.mark.sweep
 def test_a_server_in_bfloat16_with_the_resolver_on_a_folder(base, trained, tmp_path):
-    (weak, _), (strong, model) = train_adapter(base, tmp_path / "weak", 0.2), trained[10]
+    (weak, _) = train_adapter(base, tmp_path / "weak", 0.2)
+    (strong, model) = trained[10]
     strong.copy(tmp_path / "served/strong")
     variables = {"SERVABLE_LORA_ADAPTERS": str(tmp_path / "served"), "SERVABLE_LORA_CACHE": str(tmp_path / "cache")}
     command = ["vllm", "serve", str(base), "--enable-lora", "--dtype", "bfloat16"]
     with vllm.engine(command, tmp_path, **variables) as engine:
         assert engine.error("strong", tiny.log_probabilities(model)) < 0.05
         (row,) = deploy(weak.path, to=engine.url, name="strong").adapters
-        assert (row.verdict, row.evidence, row.smoke.parity.gain > 10) == ("servable", "parity", True)
+        assert row.verdict == "servable"
+        assert row.evidence == "parity"
+        assert row.smoke.parity.gain > 10
         assert engine.error("strong", tiny.log_probabilities(model)) > 0.9
         assert [row.verdict for row in audit(engine.url).adapters] == ["servable"] * 2
         assert deploy(strong.path, to=engine.url, name="strong").verdict == "servable"

@@ -69,7 +69,9 @@ def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base,
         for number in range(1, times + 1):
             assert not vllm.is_close(wanted[number], wanted[number - 1])
             report = deploy(trained[number][0].path, to=server.url, copy_to=tmp_path)
-            assert (report.verdict, report.adapters[0].evidence, rules(report)) == ("servable", "parity", [[]])
+            assert report.verdict == "servable"
+            assert report.adapters[0].evidence == "parity"
+            assert rules(report) == [[]]
             for _ in range(2):
                 values, cached = server.generate("pirate")
                 assert vllm.is_close(values, wanted[number])
@@ -90,7 +92,10 @@ def test_an_adapter_that_would_end_the_server_is_never_sent_to_it(server, adapte
 
 def test_a_smoke_test_leaves_nothing_loaded_and_an_audit_finds_what_is_wrong(base, server, trained, tmp_path):
     (row,) = verify(trained[0][0].path, smoke=server.url).adapters
-    assert (row.engine, row.verdict, row.evidence, row.smoke.same_prompts) == ("sglang", "servable", "parity", True)
+    assert row.engine == "sglang"
+    assert row.verdict == "servable"
+    assert row.evidence == "parity"
+    assert row.smoke.same_prompts is True
     assert server.adapters() == {}
     server.load(trained[0][0].path, "sound")
     server.load(save_adapter(base, tmp_path / "scaled", use_rslora=True).path, "scaled")
@@ -101,7 +106,9 @@ def test_a_smoke_test_leaves_nothing_loaded_and_an_audit_finds_what_is_wrong(bas
 def test_without_the_admin_key_nothing_is_known_or_changed(server, trained, monkeypatch):
     monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
     report = deploy(trained[0][0].path, to=server.url)
-    assert (report.verdict, server.adapters(), report.adapters[0].server.changed) == ("inconclusive", {}, False)
+    assert report.verdict == "inconclusive"
+    assert server.adapters() == {}
+    assert report.adapters[0].server.changed is False
     assert "SGLANG_ADMIN_API_KEY" in json.dumps(report.to_dict())
 
 
@@ -109,7 +116,9 @@ def test_without_the_admin_key_nothing_is_known_or_changed(server, trained, monk
 def test_a_server_without_lora_is_left_as_it_was(base, sglang_servers, trained):
     with sglang_servers(sglang.command(base, "--max-running-requests", "4")) as plain:
         (row,) = deploy(trained[0][0].path, to=plain.url).adapters
-        assert (row.verdict, row.server.changed, plain.is_healthy()) == ("unservable", False, True)
+        assert row.verdict == "unservable"
+        assert row.server.changed is False
+        assert plain.is_healthy() is True
     assert "--enable-lora" in row.findings[0].message + row.findings[0].remedy
 
 
@@ -119,7 +128,8 @@ def test_the_repair_that_deploy_prints_can_be_deployed(base, server, tmp_path, m
     repair = deploy(scaled.path, to=server.url).adapters[0].findings[0].fix
     assert CliRunner().invoke(app, repair[1:]).exit_code == 0
     (row,) = deploy(repair[-1], to=server.url).adapters
-    assert (row.verdict, row.evidence) == ("servable", "parity")
+    assert row.verdict == "servable"
+    assert row.evidence == "parity"
 
 
 @pytest.mark.sweep
@@ -129,7 +139,8 @@ def test_a_wrong_adapter_changes_neither_server(both, trained, tmp_path):
     (wrong.path / "servable_manifest.json").write_text(json.dumps(manifest))
     before = [each.state() for each in both]
     report = deploy(wrong.path, to=[each.url for each in both])
-    assert (report.exit_code(), rules(report)) == (1, [["smoke-parity"]] * 2)
+    assert report.exit_code() == 1
+    assert rules(report) == [["smoke-parity"]] * 2
     assert [each.state() for each in both] == before
 
 
@@ -138,7 +149,8 @@ def test_a_refusal_by_the_second_server_changes_neither(base, both, tmp_path):
     wide, _ = train_adapter(base, tmp_path / "wide/pirate", r=16)
     before = [each.state() for each in both]
     report = deploy(wide.path, to=[each.url for each in both])
-    assert (report.exit_code(), rules(report)) == (1, [["not-deployed"], ["missing-flag"]])
+    assert report.exit_code() == 1
+    assert rules(report) == [["not-deployed"], ["missing-flag"]]
     assert [each.state() for each in both] == before
 
 
@@ -181,7 +193,8 @@ def test_an_interrupt_changes_neither_server_and_after_a_kill_the_command_finish
                 assert run(adapter, number) == 130
                 assert [each.state() for each in both] == before, number
             else:
-                assert (run(adapter, number), run(adapter)) == (-sign, 0)
+                assert run(adapter, number) == -sign
+                assert run(adapter) == 0
                 assert all(vllm.is_close(each.generate("pirate")[0], sglang.generated(model)) for each in both)
 
 
@@ -190,7 +203,8 @@ def test_a_load_balancer_is_noticed_and_nothing_stays_behind_it(both, trained, t
     before = [each.state() for each in both]
     with servers.relaying(*both) as balancer:
         report = deploy(trained[1][0].path, to=balancer.url, copy_to=tmp_path)
-    assert (report.exit_code(), rules(report)) == (3, [["several-replicas"]])
+    assert report.exit_code() == 3
+    assert rules(report) == [["several-replicas"]]
     assert [each.state() for each in both] == before
 
 
@@ -224,7 +238,9 @@ def test_the_callback_starts_a_server_of_its_own(base, tmp_path):
     callback = ServableLoRA(sglang=sglang.VERSION, smoke=Smoke("engine", sglang_python=python))
     adapter, _ = train_adapter(base, tmp_path / "run", callback=callback, use_rslora=True)
     row = verify(adapter.path).adapters[0]
-    assert (row.engine, row.verdict, row.evidence) == ("sglang", "servable", "parity"), row
+    assert row.engine == "sglang", row
+    assert row.verdict == "servable", row
+    assert row.evidence == "parity", row
     assert systems.processes_with(f"STARTED_BY={tmp_path}") == []
 
 

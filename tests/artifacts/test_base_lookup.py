@@ -17,8 +17,12 @@ UP_PROJ = "model.layers.1.mlp.up_proj"
 
 def test_a_folder(base):
     found = find_base(str(base), None, None)
-    assert (found.id, found.architecture, found.dtype) == (str(base), "LlamaForCausalLM", "bfloat16")
-    assert (found.vocab_size, found.modules[UP_PROJ], len(found.modules)) == (259, (221, 64), 16)
+    assert found.id == str(base)
+    assert found.architecture == "LlamaForCausalLM"
+    assert found.dtype == "bfloat16"
+    assert found.vocab_size == 259
+    assert found.modules[UP_PROJ] == (221, 64)
+    assert len(found.modules) == 16
 
 
 def test_shards_give_the_same_modules_and_all_are_needed(base, tmp_path):
@@ -31,7 +35,8 @@ def test_shards_give_the_same_modules_and_all_are_needed(base, tmp_path):
 
 def test_a_tied_model_has_the_head_that_its_file_leaves_out(tmp_path):
     found = find_base(str(tiny.save_base(tmp_path, tie_word_embeddings=True)), None, None)
-    assert (found.tied_embeddings, found.modules["lm_head"]) == (True, (259, 64))
+    assert found.tied_embeddings is True
+    assert found.modules["lm_head"] == (259, 64)
 
 
 def test_bitsandbytes_shows_only_the_number_of_values(base, tmp_path):
@@ -43,7 +48,8 @@ def test_bitsandbytes_shows_only_the_number_of_values(base, tmp_path):
 
 
 def test_the_hub_cache_gives_the_commit(base, tmp_path, monkeypatch):
-    commit, repository = "ab" * 20, tmp_path / "models--acme--tiny"
+    commit = "ab" * 20
+    repository = tmp_path / "models--acme--tiny"
     shutil.copytree(base, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
@@ -51,7 +57,9 @@ def test_the_hub_cache_gives_the_commit(base, tmp_path, monkeypatch):
     elsewhere = f"/another/machine/hub/models--acme--tiny/snapshots/{commit}"
     for name, revision in [("acme/tiny", None), ("acme/tiny", "unsloth"), (elsewhere, None)]:
         found = find_base(name, revision, None)
-        assert (found.id, found.revision, found.modules[UP_PROJ]) == ("acme/tiny", commit, (221, 64))
+        assert found.id == "acme/tiny"
+        assert found.revision == commit
+        assert found.modules[UP_PROJ] == (221, 64)
 
 
 def test_pickled_weights_give_the_same_modules(base, tmp_path):
@@ -68,5 +76,7 @@ def test_the_hub_gives_shapes_without_the_weights(tmp_path):
     )
     environment = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path)}
     found = json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
-    assert (found["modules"][UP_PROJ], found["vocab_size"], len(found["revision"])) == ([1536, 576], 49152, 40)
+    assert found["modules"][UP_PROJ] == [1536, 576]
+    assert found["vocab_size"] == 49152
+    assert len(found["revision"]) == 40
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -103,13 +103,15 @@ def test_a_file_that_goes_between_the_listing_and_the_read_is_no_pass(adapter, m
 def test_a_folder_that_never_settles_is_inconclusive(adapter):
     times = itertools.count(1)
     report = adapter.report(progress=lambda *_: os.utime(adapter.path / WEIGHTS, (0, next(times))))
-    assert (report.verdict, report.findings[0].rule) == ("inconclusive", "unread-folder")
+    assert report.verdict == "inconclusive"
+    assert report.findings[0].rule == "unread-folder"
 
 
 @pytest.mark.slow
 def test_writing_and_rotating_raise_no_alarm(adapter, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_WRITE_WAIT_SECONDS", 2)  # a busy machine may hold the writer up
-    run, done = adapter.copy(tmp_path / "run/checkpoint-0").path.parent, threading.Event()
+    run = adapter.copy(tmp_path / "run/checkpoint-0").path.parent
+    done = threading.Event()
 
     def train():
         for step in itertools.takewhile(lambda _: not done.is_set(), itertools.count(1)):

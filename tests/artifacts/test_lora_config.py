@@ -36,7 +36,8 @@ def test_ranks_and_scales_are_peft_s(base, tmp_path, use_rslora):
     layers = {name: layer for name, layer in model.base_model.model.named_modules() if hasattr(layer, "lora_A")}
     assert {config.rank(name) for name in layers} == {3, 5, 7}
     for name, layer in layers.items():
-        assert (config.rank(name), config.scale(name)) == (layer.r["default"], layer.scaling["default"])
+        assert config.rank(name) == layer.r["default"]
+        assert config.scale(name) == layer.scaling["default"]
     assert config.variants == ()
 
 

@@ -46,8 +46,11 @@ def test_what_it_records(trained):
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         content = (trained.path / name).read_bytes()
         assert manifest["files"][name] == {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-    assert (manifest["verdict"], manifest["adapter_path"], manifest["training"]["step"]) == ("servable", ".", 4)
-    assert (manifest["lora"]["r"], manifest["base"]["architecture"]) == (7, "LlamaForCausalLM")
+    assert manifest["verdict"] == "servable"
+    assert manifest["adapter_path"] == "."
+    assert manifest["training"]["step"] == 4
+    assert manifest["lora"]["r"] == 7
+    assert manifest["base"]["architecture"] == "LlamaForCausalLM"
     assert manifest["target"] == {"vllm": "0.33.0", "source": "given", "args": ["--enable-lora"], "cpu_build": False}
     assert manifest["serve"]["argv"][3:] == ["--enable-lora", "--lora-modules", "checkpoint-4=."]
     assert manifest["prompt"]["chat_template_sha256"] == hashlib.sha256(tiny.CHAT_TEMPLATE.encode()).hexdigest()
@@ -62,7 +65,9 @@ def test_it_holds_no_secret_and_no_adapter_path(trained):
 
 def test_a_moved_folder_verifies_without_its_base_and_for_the_recorded_version(moved):
     report = moved.report()
-    assert (report.verdict, report.target, report.step) == ("servable", "0.33.0", 4)
+    assert report.verdict == "servable"
+    assert report.target == "0.33.0"
+    assert report.step == 4
     assert report.serve.argv[-1] == f"moved={moved.path}"
 
 

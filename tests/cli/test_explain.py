@@ -49,7 +49,9 @@ def test_no_signature_hides_behind_another(signature):
 def test_any_encoding_and_any_line_breaks(tmp_path, encoding, mangle):
     (tmp_path / "log").write_bytes(mangle(f"加载模型\n{TRITON}").encode(encoding))
     code, out = explain(tmp_path / "log")
-    assert (code, "in the environment: libcuda" in out, "TRITON_LIBCUDA_PATH" in out) == (0, True, True)
+    assert code == 0
+    assert "in the environment: libcuda" in out
+    assert "TRITON_LIBCUDA_PATH" in out
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
@@ -66,13 +68,15 @@ def test_a_signature_across_two_reads():
 
 def test_it_says_when_it_knows_no_cause():
     code, out = explain("-", "INFO all is well\n" * 50 + "AssertionError")
-    assert (code, out.startswith("No known cause")) == (3, True)
+    assert code == 3
+    assert out.startswith("No known cause")
 
 
 def test_a_rule():
     assert " ".join(rule_book.reference()["empty-tensor"].explanation.split()) in explain("empty-tensor")[1]
     code, out = explain("empty-tensors")
-    assert (code, "Did you mean 'empty-tensor'?" in out) == (2, True)
+    assert code == 2
+    assert "Did you mean 'empty-tensor'?" in out
 
 
 def test_a_common_error_is_not_laid_at_an_adapter_s_door_unless_the_log_speaks_of_one():

@@ -30,7 +30,9 @@ def contents(folder):
 def test_the_repairs_are_listed_and_the_input_is_left_alone(adapter, tmp_path):
     before = contents(adapter.rename("model.layers", "_orig_mod.model.layers").path)
     code, out, _ = run(adapter.path, "--out", tmp_path / "deep/out")
-    assert (code, "clean-names" in out, out.endswith(f"out={tmp_path / 'deep/out'}\n")) == (0, True, True)
+    assert code == 0
+    assert "clean-names" in out
+    assert out.endswith(f"out={tmp_path / 'deep/out'}\n")
     assert contents(adapter.path) == before
     assert [repair["name"] for repair in saved.manifest(tmp_path / "deep/out")["repairs"]] == ["clean-names"]
     assert Folder(tmp_path / "deep/out").outcome() == ("servable",)
@@ -39,7 +41,9 @@ def test_the_repairs_are_listed_and_the_input_is_left_alone(adapter, tmp_path):
 def test_a_rank_that_disagrees_asks_for_the_config(adapter, tmp_path):
     (tmp_path / "true.json").write_text(json.dumps(adapter.config))
     code, out, error = run(adapter.configure(r=14).path, "--out", tmp_path / "out", "--json")
-    assert (code, "--config" in out, error) == (1, True, "Nothing was written.\n")
+    assert code == 1
+    assert "--config" in out
+    assert error == "Nothing was written.\n"
     assert fixed(adapter.path, tmp_path / "out", config=tmp_path / "true.json")[0].config["r"] == 7
 
 
@@ -58,15 +62,18 @@ def test_an_empty_folder_is_filled_and_not_replaced(adapter, tmp_path, monkeypat
     monkeypatch.chdir(out)
     before = out.stat()
     assert run(adapter.path, "--out", spelling)[0] == 0
-    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
-    assert (Folder(out).outcome(), list(out.glob(".*"))) == (("servable",), [])
+    assert out.stat().st_ino == before.st_ino
+    assert out.stat().st_mode == before.st_mode
+    assert Folder(out).outcome() == ("servable",)
+    assert list(out.glob(".*")) == []
 
 
 @pytest.mark.parametrize("merge", [[], ["--merge"]])
 def test_a_mount_of_object_storage(adapter, tmp_path, monkeypatch, merge):
     faults.as_object_storage(monkeypatch, tmp_path / "bucket")
     assert run(adapter.path, "--out", tmp_path / "bucket/out", *merge)[0] == 0
-    assert (Folder(tmp_path / "bucket/out").outcome(), list(tmp_path.rglob(".*"))) == (("servable",), [])
+    assert Folder(tmp_path / "bucket/out").outcome() == ("servable",)
+    assert list(tmp_path.rglob(".*")) == []
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -133,11 +140,15 @@ def test_a_full_disk_leaves_nothing(adapter, tmp_path, monkeypatch):
 
     monkeypatch.setattr(arrays, "write", full)
     code, _, error = run(adapter.path, "--out", tmp_path / "out")
-    assert (code, "No space left" in error, list(tmp_path.iterdir())) == (2, True, [adapter.path])
+    assert code == 2
+    assert "No space left" in error
+    assert list(tmp_path.iterdir()) == [adapter.path]
 
 
 def test_of_two_runs_at_one_destination_one_wins_whole(adapter, tmp_path, monkeypatch):
-    other, both, write = adapter.copy(tmp_path / "other").configure(lora_alpha=3), threading.Barrier(2), arrays.write
+    other = adapter.copy(tmp_path / "other").configure(lora_alpha=3)
+    both = threading.Barrier(2)
+    write = arrays.write
     monkeypatch.setattr(arrays, "write", lambda *args: (both.wait(60), write(*args))[1])
     with ThreadPoolExecutor(2) as pool:
         errors = [pool.submit(fix, each.path, out=tmp_path / "out") for each in (adapter, other)]

@@ -40,12 +40,16 @@ def test_nothing_is_served_if_one_is_broken_or_the_flags_spoil_it(adapter, tmp_p
     broken = adapter.copy(tmp_path / "broken").put({Q_B: torch.empty(0)})
     assert printed(adapter.path, broken.path)[:2] == (1, [])
     code, argv, said = printed(adapter.path, "--", "--max-lora-rank", "1")
-    assert (code, argv, "missing-flag" in said) == (1, [], True)
+    assert code == 1
+    assert argv == []
+    assert "missing-flag" in said
 
 
 def test_what_is_not_checked_is_shown_and_not_run(adapter):
     code, argv, said = printed(adapter.configure(use_something_new=True).path)
-    assert (code, argv, "vllm serve" in said) == (3, [], True)
+    assert code == 3
+    assert argv == []
+    assert "vllm serve" in said
 
 
 @pytest.mark.slow
@@ -80,7 +84,8 @@ def test_adapters_that_cannot_share_a_server(base, adapter, tmp_path):
         (templated, "values of --chat-template"),
     ]:
         code, _, said = printed(adapter.path, second.path)
-        assert (code, reason in said) == (2, True)
+        assert code == 2
+        assert reason in said
     assert str(templated.path / "chat_template.jinja") in printed(f"a={templated.path}", f"b={templated.path}")[1]
 
 
@@ -88,9 +93,11 @@ def test_adapters_that_cannot_share_a_server(base, adapter, tmp_path):
 def test_a_parity_result_is_not_reused_under_flags_that_it_did_not_run_with(base, engine, tmp_path):
     tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(smoke=engine.url)], max_steps=2).train()
     code, _, said = printed(tmp_path, "--", "--port", "9000")
-    assert (code, "parity check" in said) == (0, True)
+    assert code == 0
+    assert "parity check" in said
     code, _, said = printed(tmp_path, "--", "--hf-overrides", '{"rms_norm_eps": 1}')
-    assert (code, "static check" in said) == (3, True)
+    assert code == 3
+    assert "static check" in said
 
 
 @pytest.mark.slow
@@ -137,8 +144,10 @@ def test_the_docs_make_the_calls_of_the_offline_example():
         found = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call))
         return {ast.unparse(call.func): (len(call.args), {k.arg for k in call.keywords} - {None}) for call in found}
 
-    shown, run = calls(block_with("LLM(", "python")), calls((systems.ROOT / "examples/offline.py").read_text())
-    assert (shown["LLM"], shown["LoRARequest"]) == (run["LLM"], run["LoRARequest"])
+    shown = calls(block_with("LLM(", "python"))
+    run = calls((systems.ROOT / "examples/offline.py").read_text())
+    assert shown["LLM"] == run["LLM"]
+    assert shown["LoRARequest"] == run["LoRARequest"]
     assert shown["llm.generate"][1] == run["llm.generate"][1]
 
 
@@ -150,12 +159,14 @@ def test_a_run_stands_for_its_last_checkpoint_and_other_folders_for_none(adapter
         adapter.copy(tmp_path / "named/checkpoint-1" / name)
     for folder in (tmp_path, tmp_path / "named"):
         code, _, said = printed(folder)
-        assert (code, "Name one" in said) == (2, True)
+        assert code == 2
+        assert "Name one" in said
 
 
 def test_the_printed_repair_is_for_the_same_engine_and_its_result_is_served_there(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, _, said = printed(save_adapter(base, tmp_path / "scaled", use_rslora=True).path, "--sglang", "1.0.1")
     repair = shlex.split(said.partition("Repair it with: servable-lora")[2])
-    assert (code, CliRunner().invoke(app, repair).exit_code) == (1, 0)
+    assert code == 1
+    assert CliRunner().invoke(app, repair).exit_code == 0
     assert [printed(repair[-1], *flags)[1][0] for flags in ([], ["--vllm", "0.35"])] == ["sglang", "vllm"]

@@ -36,13 +36,16 @@ def test_a_closed_pipe_is_no_verdict(adapter, words):
     os.close(reader)
     done = run("verify", adapter.path, *words, stdout=writer)
     os.close(writer)
-    assert (done.returncode, done.stderr) == (141, "")
+    assert done.returncode == 141
+    assert done.stderr == ""
 
 
 def test_a_full_disk_under_the_report(adapter):
     with open("/dev/full", "w") as full:  # noqa: PTH123
         done = run("verify", adapter.path, stdout=full)
-    assert (done.returncode, done.stderr.count("\n"), "No space left" in done.stderr) == (2, 1, True)
+    assert done.returncode == 2
+    assert done.stderr.count("\n") == 1
+    assert "No space left" in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -55,7 +58,8 @@ def test_a_signal_ends_a_repair_and_leaves_nothing(adapter, tmp_path, number):
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     eventually(lambda: len(list(tmp_path.iterdir())) == 2)
     process.send_signal(number)
-    assert (process.communicate()[1], process.returncode) == ("", 128 + number)
+    assert process.communicate()[1] == ""
+    assert process.returncode == 128 + number
     assert list(tmp_path.iterdir()) == [adapter.path]
     assert (adapter.path / WEIGHTS).exists()
 

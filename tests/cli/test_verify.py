@@ -47,7 +47,8 @@ def test_bash_runs_the_printed_commands_on_any_path(adapter, tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["/no/such/model", "./nowhere", "a/b/c", "two words", "-x"])
 def test_a_base_that_cannot_exist_is_a_wrong_call(adapter, name):
     code, _, error = run(adapter.path, "--base", name)
-    assert (code, "Check --base" in error) == (2, True)
+    assert code == 2
+    assert "Check --base" in error
 
 
 def test_a_broken_adapter_gets_the_cause_and_no_command(adapter):
@@ -81,15 +82,20 @@ def test_exit_codes(adapter, tmp_path):
 )
 def test_a_wrong_call_is_one_line_on_standard_error(words):
     code, out, error = run(*words, "--json")
-    assert (code, out, error.count("\n")) == (2, "", 1)
+    assert code == 2
+    assert out == ""
+    assert error.count("\n") == 1
 
 
 def test_json_stands_alone(adapter):
     code, out, _ = run(adapter.put({Q_B: torch.zeros(64, 7)}).path, "--json", "--vllm", "0.32")
     report = json.loads(out)
-    assert (code, report) == (0, verify(adapter.path, vllm="0.32").to_dict())
+    assert code == 0
+    assert report == verify(adapter.path, vllm="0.32").to_dict()
     (entry,) = report["adapters"]
-    assert (report["schema_version"], entry["verdict"], entry["target"]) == (1, "servable", "0.32.0")
+    assert report["schema_version"] == 1
+    assert entry["verdict"] == "servable"
+    assert entry["target"] == "0.32.0"
     assert entry.keys() >= {"path", "evidence", "findings", "serve"}
     assert entry["findings"][0].keys() >= {"rule", "severity", "message", "tensors", "remedy"}
 
@@ -119,7 +125,10 @@ def test_a_long_run_names_each_failure_once_and_keeps_a_row_to_a_line(adapter, t
     (folders[3].path / WEIGHTS).unlink()
     code, out, _ = run(folders[0].path.parent, "--quiet")
     assert [line.split()[1] for line in out.splitlines()[1:4]] == [str(folder.path) for folder in folders[1:4]]
-    assert (code, out.count("is missing"), out.count("also in"), "✓" in out) == (1, 2, 1, False)
+    assert code == 1
+    assert out.count("is missing") == 2
+    assert out.count("also in") == 1
+    assert "✓" not in out
     assert out.endswith("2 servable, 3 not servable.\n")
 
 

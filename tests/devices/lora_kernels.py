@@ -25,7 +25,8 @@ from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU  # noqa: E402
 
 def update(lora, inputs):
     """Every second token belongs to a request without an adapter."""
-    x, tokens = inputs.to(DEVICE), [n % 2 for n in range(len(inputs))]
+    x = inputs.to(DEVICE)
+    tokens = [n % 2 for n in range(len(inputs))]
     wrapper = PunicaWrapperGPU(len(x), len(x), DEVICE, lora_config=LoRAConfig(max_loras=1))
     wrapper.update_metadata(LoRAMapping(tokens, tokens, is_prefill=True), [1], 2, 0)
     lora.optimize()  # which multiplies lora_B by the scale

@@ -18,7 +18,8 @@ def launch(tmp_path_factory):
     @functools.cache
     def run(device, *modes):
         names = [f"train@{mode}@{which}" for mode in modes for which in ("stock", "ours")]
-        folder, variables = tmp_path_factory.mktemp(device), devices.variables(device)
+        folder = tmp_path_factory.mktemp(device)
+        variables = devices.variables(device)
         return scenarios.launch("tests.devices.device_ranks", None, 1, base, folder, names, **variables)
 
     return run
@@ -41,5 +42,6 @@ def test_every_save_has_the_live_weights_and_training_is_unchanged(launch, devic
     manifest = saved.manifest(folder)
     assert manifest["training"]["sharding"] == (mode.split("-")[0] if mode.startswith(("zero", "fsdp")) else "none")
     assert manifest["training"]["quantization"] == ("bitsandbytes" if mode == "4-bit" else None)
-    assert (manifest["probe"]["dtype"], manifest["base_weights"]["differing"]) == ("bfloat16", 0)
+    assert manifest["probe"]["dtype"] == "bfloat16"
+    assert manifest["base_weights"]["differing"] == 0
     assert not [line for line in ours["log"] if line.startswith("ERROR")]

@@ -47,7 +47,8 @@ def test_the_kernels_add_what_peft_adds(base, device, tmp_path):
 )
 def test_the_host_is_sound_and_the_engine_shows_parity(device, architecture, kinds, tmp_path, monkeypatch):
     python = str(devices.vllm_python(device, "vllm"))
-    base, known = zoo.save(architecture, tmp_path / "base"), samples.ANY_MODEL | samples.MIXTURE
+    base = zoo.save(architecture, tmp_path / "base")
+    known = samples.ANY_MODEL | samples.MIXTURE
     paths = [each.adapter.path for each in samples.make(base, tmp_path, {kind: known[kind] for kind in kinds})]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices.variables(device).get("CUDA_VISIBLE_DEVICES", ""))
     assert not [check for check in host_checks.examine(python) if check.status == "problem"]

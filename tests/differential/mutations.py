@@ -92,7 +92,8 @@ FLAGS = [
 def a_tensor(random, adapter):
     tensors = adapter.tensors
     key = random.choice(sorted(tensors))
-    module, layer = key.partition(".lora_")[0], key.partition(".mlp")[0].partition(".self_attn")[0]
+    module = key.partition(".lora_")[0]
+    layer = key.partition(".mlp")[0].partition(".self_attn")[0]
     part = random.choice([key, module, module, layer, module.rpartition(".")[2]])
     chosen = [name for name in tensors if part in name]
     kind = random.choice(["removed", "renamed", "renamed", "values", "values", "added"])
@@ -111,7 +112,8 @@ def a_tensor(random, adapter):
 
 
 def _a_field(random, path, choices):
-    fields, name = json.loads(path.read_text()), random.choice(list(choices))
+    fields = json.loads(path.read_text())
+    name = random.choice(list(choices))
     fields[name] = random.choice(choices[name])
     if random.random() < 0.15:
         del fields[name]
@@ -129,7 +131,8 @@ def a_base_file(random, base):
         return _a_field(random, base / "config.json", BASE_FIELDS)
     if kind == "weights":
         weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
-        name, size = random.choice(sorted(weights)), random.choice([0.003, 0.1, None])
+        name = random.choice(sorted(weights))
+        size = random.choice([0.003, 0.1, None])
         tensor = weights.pop(name)
         weights |= {name: (tensor + size * torch.randn(tensor.shape)).to(tensor.dtype)} if size else {}
         save_file(weights, base / "model.safetensors", {"format": "pt"})

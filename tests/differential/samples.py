@@ -39,7 +39,8 @@ def _zero_in_experts(module, part):
 
 def _split_experts(adapter):
     """The per-expert layout of the same update, as transformers 4 models gave it."""
-    tensors, r = adapter.tensors, adapter.config["r"]
+    tensors = adapter.tensors
+    r = adapter.config["r"]
     for key in [key for key in tensors if key.endswith("experts.lora_A.weight")]:
         layer = key.removesuffix(".lora_A.weight")
         for module, parts in [(f"{layer}.base_layer", ["gate_proj", "up_proj"]), (layer, ["down_proj"])]:

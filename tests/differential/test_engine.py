@@ -27,12 +27,15 @@ def test_servable_means_that_vllm_reproduces_the_model(architecture, request, tm
     flags = samples.flags_for(architecture)
     with contextlib.ExitStack() as stack:
         if architecture == "llama":
-            base, engine = request.getfixturevalue("base"), request.getfixturevalue("engine")
+            base = request.getfixturevalue("base")
+            engine = request.getfixturevalue("engine")
         else:
             base = zoo.save(architecture, tmp_path / "base")
             engine = stack.enter_context(vllm.engine(["vllm", "serve", str(base), *flags], tmp_path))
         server = {"vllm": vllm.VERSION, "vllm_args": " ".join(flags)}
-        ours, theirs, repairs = {}, {}, {}
+        ours = {}
+        theirs = {}
+        repairs = {}
         for sample in samples.make(base, tmp_path, samples.kinds_for(architecture, engine=True)):
             ours[sample.name] = sample.adapter.report(**server).verdict
             theirs[sample.name] = "servable" if reproduces(engine, sample.adapter.path, sample) else "unservable"

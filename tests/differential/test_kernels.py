@@ -39,14 +39,17 @@ def kinds_for(name):
 
 def compare(kinds_by_architecture, folder):
     """For each adapter, and for what `fix` makes of it: the verdict, and how far vLLM is from the trained model."""
-    jobs, expected = [], []
+    jobs = []
+    expected = []
     for name, kinds in kinds_by_architecture.items():
-        base, rows = forward.save(name, folder / name / "base"), []
+        base = forward.save(name, folder / name / "base")
+        rows = []
         server = {"vllm": VERSION, "vllm_args": SERVER + " --language-model-only" * (name in forward.MULTIMODAL)}
         has_experts = bool(read_folder(base, name).experts)
         kinds = {k: how for k, how in kinds.items() if has_experts or k not in samples.MIXTURE | samples.ROUTER}
         for sample in samples.make(base, folder / name, kinds):
-            path, out = sample.adapter.path, folder / name / f"fixed {sample.name}"
+            path = sample.adapter.path
+            out = folder / name / f"fixed {sample.name}"
             rows.append((sample.name, path, verdict := sample.adapter.report(**server).verdict, sample))
             if verdict != "servable" and fix(path, out=out, **server).verdict == "servable":
                 rows.append((f"{sample.name}, fixed", out, "servable", sample))

@@ -38,7 +38,9 @@ SERVERS = {
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
     """What vLLM made of each sample on each server, in one process."""
-    folder, jobs, made = tmp_path_factory.mktemp("loader"), {}, {}
+    folder = tmp_path_factory.mktemp("loader")
+    jobs = {}
+    made = {}
     python = os.environ.get("OFFICIAL_PYTHON") or str(systems.python_of("official"))
     known = records.flags(Vllm.releases.nearest(Version(find_installation(python).version)))
     servers = {
@@ -76,7 +78,8 @@ def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, archite
     if (reply := replies.get((architecture, server))) is None:
         pytest.skip(f"{version} does not have these flags")
     assert "error" not in reply, reply["error"]
-    ours, theirs = {}, {}
+    ours = {}
+    theirs = {}
     for sample, seen in zip(made[architecture], reply["adapters"], strict=True):
         report = sample.adapter.report(vllm=version, vllm_args=f"--enable-lora {SERVERS[server][0]}")
         ours[sample.name] = report.verdict

@@ -26,10 +26,14 @@ SERVER = {"vllm": f"{vllm.VERSION}+cpu", "vllm_args": "--enable-lora"}
 
 class SetUp:
     def __init__(self, base, engine, folder):
-        self.base, self.engine, self.network = base, engine, tiny.load(base)
-        self.tokenizer, model = transformers.AutoTokenizer.from_pretrained(base), tiny.lora_model(base)
+        self.base = base
+        self.engine = engine
+        self.network = tiny.load(base)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+        model = tiny.lora_model(base)
         tiny.trainer(model, folder, [ServableLoRA()], self.tokenizer).train()
-        self.adapter, self.trained = Folder(folder / "checkpoint-4"), tiny.log_probabilities(model)
+        self.adapter = Folder(folder / "checkpoint-4")
+        self.trained = tiny.log_probabilities(model)
         self.effect = (self.trained - tiny.log_probabilities(self.network)).norm()
         self.restarts = 0
 
@@ -55,7 +59,8 @@ class SetUp:
 
     def serves_after_a_restart(self, argv, folder):
         self.restarts += 1
-        name, chats = argv[-1].partition("=")[0], [CONVERSATIONS[n]["messages"] for n in ("two turns", "a system turn")]
+        name = argv[-1].partition("=")[0]
+        chats = [CONVERSATIONS[n]["messages"] for n in ("two turns", "a system turn")]
         want = [self.tokenizer.apply_chat_template(c, add_generation_prompt=True, return_dict=False) for c in chats]
         with contextlib.suppress(RuntimeError, urllib.error.HTTPError), vllm.engine(list(argv), folder) as engine:
             same_prompts = [engine.prompt(name, messages) for messages in chats] == want
@@ -69,17 +74,22 @@ class SetUp:
 
 def run(setup, folder, counts, restarts):
     """The count of each verdict by kind, and the false passes. A server is restarted only for a pass."""
-    verdicts, wrong, asked = Counter(), [], {}
+    verdicts = Counter()
+    wrong = []
+    asked = {}
     flags = Random(0).sample(mutations.FLAGS, counts["flag"])
     for kind, number in ((kind, number) for kind, count in counts.items() for number in range(count)):
-        random, place = Random(f"{kind} {number}"), folder / f"{kind}-{number}"
+        random = Random(f"{kind} {number}")
+        place = folder / f"{kind}-{number}"
         torch.manual_seed(number)
         if kind in ("tensor", "config"):
-            adapter, has_manifest = setup.adapter.copy(place), number % 5 == 0  # its hashes catch any change
+            adapter = setup.adapter.copy(place)
+            has_manifest = number % 5 == 0  # its hashes catch any change
             if not has_manifest:
                 (place / "servable_manifest.json").unlink()
             change = (mutations.a_tensor if kind == "tensor" else mutations.a_config_field)(random, adapter)
-            verdict, is_served = adapter.report(**SERVER).verdict, setup.serves_adapter(adapter, has_manifest)
+            verdict = adapter.report(**SERVER).verdict
+            is_served = setup.serves_adapter(adapter, has_manifest)
         else:
             shutil.copytree(setup.base, place)
             change = mutations.a_base_file(random, place) if kind == "base" else flags[number]
@@ -87,7 +97,8 @@ def run(setup, folder, counts, restarts):
             report = setup.adapter.report(**SERVER | server)
             if report.serve and change not in asked and setup.restarts < restarts:
                 asked[change] = setup.serves_after_a_restart(report.serve.argv, place)
-            verdict, is_served = report.verdict, asked.get(change)
+            verdict = report.verdict
+            is_served = asked.get(change)
         verdicts[kind, verdict, is_served] += 1
         wrong += [f"{kind} {number}: {change}"] * (verdict == "servable" and is_served is False)
     return verdicts, wrong
@@ -102,10 +113,12 @@ def test_a_sample(base, engine, tmp_path):
 
 @pytest.mark.sweep
 def test_500_mutations(base, engine, tmp_path):
-    setup, flags = SetUp(base, engine, tmp_path / "run"), len(mutations.FLAGS)
+    setup = SetUp(base, engine, tmp_path / "run")
+    flags = len(mutations.FLAGS)
     verdicts, wrong = run(
         setup, tmp_path, {"tensor": 220 - flags // 2, "config": 200 - flags // 2, "base": 80, "flag": flags}, 40
     )
     print(f"{setup.restarts} restarts", *(f"{shlex.join(map(str, k))}: {n}" for k, n in verdicts.items()), sep="\n")
-    assert (wrong, verdicts.total()) == ([], 500)
+    assert wrong == []
+    assert verdicts.total() == 500
     assert not [key for key in verdicts if key[1:] == ("servable", None)], "a pass was not put to vLLM"

@@ -39,7 +39,8 @@ def test_the_loader_takes_a_head_where_the_verdict_is_servable(name, tmp_path):
 
 
 def test_the_loader_uses_every_tensor_on_each_kind_of_base(base, tmp_path):
-    qwen3, bert = zoo.save("qwen3", tmp_path / "qwen3"), transformers.BertConfig(**tiny.SIZES)
+    qwen3 = zoo.save("qwen3", tmp_path / "qwen3")
+    bert = transformers.BertConfig(**tiny.SIZES)
     tiny.load(qwen3).model.save_pretrained(tmp_path / "headless")
     transformers.AutoModelForSequenceClassification.from_pretrained(base).save_pretrained(tmp_path / "classifier")
     transformers.BertModel(bert).save_pretrained(tmp_path / "bert")

@@ -22,7 +22,8 @@ def test_a_command_is_printed_exactly_where_fix_can_help_and_its_result_is_serva
     base = zoo.save(architecture, tmp_path / "base")
     kinds = samples.kinds_for(architecture, engine=True) | samples.kinds_for(architecture, engine=False)
     kinds["pissa of another base"] = ({"init_lora_weights": "pissa"}, None)
-    repaired, missed = set(), set()
+    repaired = set()
+    missed = set()
     for sample in samples.make(base, tmp_path, kinds):
         call = (sample.adapter.path, "--vllm", version)
         if sample.adapter.report(vllm=version).verdict != "unservable":

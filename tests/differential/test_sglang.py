@@ -93,8 +93,10 @@ def after_listing(kinds):
 
 def compare(serve, name, kinds, folder):
     """For each adapter, and for what `fix` makes of it: the verdict, and what the server did."""
-    base, results = forward.save(name, folder / "base"), {}
-    found, untrained = read_folder(base, name), tiny.log_probabilities(zoo.load(base))
+    base = forward.save(name, folder / "base")
+    results = {}
+    found = read_folder(base, name)
+    untrained = tiny.log_probabilities(zoo.load(base))
     layout = records.layouts(Sglang.releases.nearest(records.Version(VERSION)))[found.architecture]
     targets = layout.targets if layout.fails_with_all else ["all"]
     flags = [
@@ -116,7 +118,8 @@ def compare(serve, name, kinds, folder):
             return "matches" if error < TOLERANCE else "differs"
 
         for sample in samples.make(base, folder, after_listing(kinds)):
-            path, out = sample.adapter.path, folder / f"fixed {sample.name}"
+            path = sample.adapter.path
+            out = folder / f"fixed {sample.name}"
             results[sample.name] = verify(path, **server).verdict, seen(path, sample)
             if results[sample.name][0] != "servable" and fix(path, out=out, **server).verdict == "servable":
                 results[f"{sample.name}, fixed"] = "servable", seen(out, sample)
@@ -153,10 +156,8 @@ def test_a_token_that_the_model_lacks_in_the_base_s_own_tokenizer(sglang_servers
     with sglang_servers(sglang.command(base)) as engine:
         assert engine.outcome(adapter.path) == "rejected"
         odd = shutil.copytree(tmp_path / "fixed", tmp_path / "run[1]")
-        assert (verify(odd, **options).adapters[0].findings[0].rule, engine.outcome(odd)) == (
-            "pattern-in-path",
-            "rejected",
-        )
+        assert verify(odd, **options).adapters[0].findings[0].rule == "pattern-in-path"
+        assert engine.outcome(odd) == "rejected"
         assert not torch.allclose(engine.outcome(tmp_path / "fixed"), engine.log_probabilities())
 
 
@@ -193,7 +194,9 @@ def test_the_printed_command_answers_as_trained_within_a_window_and_refuses_more
 @pytest.mark.sweep
 def test_every_recorded_architecture(sglang_servers, tmp_path):
     kinds = samples.ANY_MODEL | samples.MIXTURE
-    recorded, compared, wrong = records.layouts(Sglang.releases.nearest(records.Version(VERSION))), {}, {}
+    recorded = records.layouts(Sglang.releases.nearest(records.Version(VERSION)))
+    compared = {}
+    wrong = {}
     for name in forward.NAMES:
         base = read_folder(forward.save(name, tmp_path / name / "base"), name)
         if base.architecture in recorded.keys() - compared.keys():

@@ -51,13 +51,15 @@ def dripping(start):
 def test_a_bad_reply(adapter, answer, words):
     with serving(answer) as url:
         report = adapter.report(smoke=Smoke(url, timeout=0.5 if "within" in words else 60))
-    assert (report.verdict, getattr(answer, "was_read", False)) == ("inconclusive", False)
+    assert report.verdict == "inconclusive"
+    assert getattr(answer, "was_read", False) is False
     assert words in report.findings[0].message
 
 
 def test_the_timeout_is_for_all_of_an_adapter_s_requests(adapter, base, monkeypatch):
     monkeypatch.setattr(reference, "_free_memory", lambda: 0)
-    requests, slow = [], slow_vllm(base, 0.05)
+    requests = []
+    slow = slow_vllm(base, 0.05)
     with serving(lambda handler, done: (requests.append(handler.path), slow(handler, done))) as url:
         assert adapter.outcome(smoke=Smoke(url, timeout=0.5)) == ("inconclusive", "smoke-not-run")
     assert requests.count("/v1/completions") <= 8 * 12  # eight at a time

@@ -46,7 +46,8 @@ def test_a_recorded_release_gives_a_conclusive_verdict(older_package, tmp_path):
     assert "New architectures: HeliumForCausalLM" in done.stdout
     assert "--enable-lora-embedding-modules" in done.stdout
     assert outcome() == ("servable", "own-record")
-    own, shipped = Record.read(tmp_path / f"cache/records/vllm/{NEWEST}.json"), Record.read(records.SHIPPED[NEWEST])
+    own = Record.read(tmp_path / f"cache/records/vllm/{NEWEST}.json")
+    shipped = Record.read(records.SHIPPED[NEWEST])
     shipped.architectures = {name: shipped.architectures[name] for name in own.architectures}
     assert list(own.changes(shipped)) == []
 
@@ -80,12 +81,15 @@ def test_a_damaged_record_is_named(older_package, adapter, tmp_path):
     (folder / "notes.json").touch()
     (folder / f"{NEWEST}.json").write_text("{")
     done = older_package("verify", adapter.path)
-    assert (done.returncode, f"{NEWEST}.json cannot be read" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert f"{NEWEST}.json cannot be read" in done.stderr
 
 
 def test_a_python_without_vllm(older_package):
     done = older_package("record")
-    assert (done.returncode, "--vllm-python" in done.stderr, "Traceback" in done.stderr) == (3, True, False)
+    assert done.returncode == 3
+    assert "--vllm-python" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_a_record_is_written_as_it_was_read(tmp_path):

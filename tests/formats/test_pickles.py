@@ -44,7 +44,8 @@ def test_tensors_and_views_are_read_as_torch_reads_them(tmp_path, monkeypatch, d
     for name, entry in read_header(path).items():
         values = stored.as_values(b"".join(stored.chunks(entry)), entry.dtype)
         assert values.tolist() == tensors[name].flatten().tolist()
-        assert (found[name].shape, found[name].max_abs) == (tensors[name].shape, tensors[name].abs().max().item())
+        assert found[name].shape == tensors[name].shape
+        assert found[name].max_abs == tensors[name].abs().max().item()
     assert found.keys() == tensors.keys()
 
 

@@ -80,7 +80,8 @@ def test_a_copy_may_be_cast_but_not_changed(tmp_path):
 
 
 def test_progress_ends_at_the_file_s_size(tmp_path):
-    path, told = saved(tmp_path / "w", t=torch.ones(64)), []
+    path = saved(tmp_path / "w", t=torch.ones(64))
+    told = []
     scanning.scan(path, lambda *both: told.append(both))
     assert told == sorted(told)
     assert told[-1] == (path.stat().st_size,) * 2

@@ -99,7 +99,8 @@ def test_peft_gives_the_trained_model_and_a_second_fix_changes_nothing(repaired,
         tiny.log_probabilities(PeftModel.from_pretrained(tiny.load(base), result.path)), trained, atol=1e-3
     )
     again, repairs = fixed(result.path, tmp_path / "again")
-    assert (repairs, again.config) == ([], result.config)
+    assert repairs == []
+    assert again.config == result.config
     assert (again.path / WEIGHTS).read_bytes() == (result.path / WEIGHTS).read_bytes()
 
 
@@ -112,7 +113,8 @@ def test_vllm_gives_the_trained_model(repaired, engine):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_ranks_scales_and_types_keep_their_update(base, tmp_path, seed):
-    draw, names = random.Random(seed), ["q_proj", "v_proj", "1.mlp.up_proj", r"layers\.0\..*_proj"]
+    draw = random.Random(seed)
+    names = ["q_proj", "v_proj", "1.mlp.up_proj", r"layers\.0\..*_proj"]
     adapter = save_adapter(
         base,
         tmp_path / "adapter",

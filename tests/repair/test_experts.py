@@ -34,7 +34,8 @@ def test_fused_to_per_expert(bases, tmp_path, name, parts, kind):
     result, repairs = fixed(adapter.path, tmp_path / "out")
     assert "expert-layout" in repairs
     assert result.outcome(vllm_args="--enable-lora")[0] == "servable"
-    ours, theirs = dense_updates(result), peft_s_updates(bases[name], adapter)
+    ours = dense_updates(result)
+    theirs = peft_s_updates(bases[name], adapter)
     block = "block_sparse_moe" if name == "mixtral" else "mlp"
     for layer in (0, 1):
         gate, up, down = (
@@ -48,20 +49,24 @@ def test_fused_to_per_expert(bases, tmp_path, name, parts, kind):
 
 def test_per_expert_to_fused_where_gate_and_up_interleave(bases, tmp_path):
     made = sample(bases["gpt_oss"], tmp_path, "per expert")
-    adapter, original = made.adapter, made.adapter.tensors
+    adapter = made.adapter
+    original = made.adapter.tensors
     for gate in (name for name in original if name.endswith("gate_proj.lora_B.weight")):
         up = gate.replace("gate_proj", "up_proj")
-        both, up_a = torch.cat([original[gate], original[up]]), up.replace("lora_B", "lora_A")
+        both = torch.cat([original[gate], original[up]])
+        up_a = up.replace("lora_B", "lora_A")
         adapter.put({gate: both[::2], up: both[1::2] / 2, up_a: original[up_a] * 2})  # so that they share no A
     result, repairs = fixed(adapter.path, tmp_path / "out")
-    assert (repairs, result.config["r"]) == (["expert-layout"], 14)
+    assert repairs == ["expert-layout"]
+    assert result.config["r"] == 14
     served = PeftModel.from_pretrained(zoo.load(bases["gpt_oss"]), result.path)
     assert torch.allclose(tiny.log_probabilities(served), made.log_probabilities, atol=1e-4)
 
 
 def test_missing_experts_become_zeros(bases, tmp_path):
     adapter = sample(bases["qwen3_moe"], tmp_path, "per expert, one missing").adapter
-    before, after = dense_updates(adapter), dense_updates(fixed(adapter.path, tmp_path / "out")[0])
+    before = dense_updates(adapter)
+    after = dense_updates(fixed(adapter.path, tmp_path / "out")[0])
     assert len(after) == len(before) + 6
     torch.testing.assert_close(after, {name: before.get(name, 0 * update) for name, update in after.items()})
 
@@ -75,7 +80,8 @@ def test_experts_that_the_config_targets_were_lost_and_do_not_become_zeros(bases
 
 def test_factors_whose_roles_an_older_peft_swapped(bases, tmp_path):
     adapter = sample(bases["qwen3_moe"], tmp_path, "fused").adapter
-    want, tensors = dense_updates(fixed(adapter.path, tmp_path / "want")[0]), adapter.tensors
+    want = dense_updates(fixed(adapter.path, tmp_path / "want")[0])
+    tensors = adapter.tensors
     for a in (name for name in tensors if ".experts." in name and "lora_A" in name):
         b = a.replace("lora_A", "lora_B")
         by_expert = tensors[b].unflatten(1, (7, 4)).permute(2, 1, 0), tensors[a].unflatten(0, (4, 7)).permute(2, 1, 0)

@@ -37,7 +37,8 @@ def test_mlx_is_converted_by_the_printed_command(base, tmp_path, monkeypatch):
     adapter = save_adapter(base, tmp_path / "peft", target_modules=["q_proj", "down_proj", "embed_tokens"])
     result = Folder(run_printed_repair(as_mlx(adapter, tmp_path / "mlx"))[1])
     saved.assert_holds(result.path, lora_of(adapter))
-    assert (result.config["r"], result.config["lora_alpha"]) == (7, 14)
+    assert result.config["r"] == 7
+    assert result.config["lora_alpha"] == 14
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,8 @@ def test_tinker_s_head(base, tmp_path):
 def test_experts_in_one_tensor(tmp_path, tool):
     base = zoo.save("qwen3_moe", tmp_path / "base")
     (sample,) = samples.make(base, tmp_path, {"per expert": samples.MIXTURE["per expert"]})
-    want, stacked = sample.adapter.tensors, {}
+    want = sample.adapter.tensors
+    stacked = {}
     for key in [key for key in want if ".experts.0." in key]:
         names = [key.replace(".experts.0.", f".experts.{number}.") for number in range(4)]
         is_shared = tool == "tinker" and ("lora_B" in key) == ("down_proj" in key)
@@ -84,4 +86,5 @@ def test_a_format_that_is_not_converted_is_named(tmp_path, file, name):
     (tmp_path / "consolidated").mkdir()
     save_file({"layers.0.attention.wq.lora_A.weight": torch.ones(2, 2)}, tmp_path / file)
     report = Folder(tmp_path).report()
-    assert (report.verdict, name in report.findings[0].message) == ("unservable", True)
+    assert report.verdict == "unservable"
+    assert name in report.findings[0].message

@@ -58,7 +58,9 @@ def test_a_read_that_fails_once_never_condemns_the_result_of_a_repair(adapter, t
 def test_weights_that_only_their_owner_may_read_get_a_note(adapter):
     (adapter.path / WEIGHTS).chmod(0o600)
     (note,) = adapter.report().findings
-    assert (note.rule, note.severity, verify(adapter.path).exit_code(strict=True)) == ("private-file", "note", 0)
+    assert note.rule == "private-file"
+    assert note.severity == "note"
+    assert verify(adapter.path).exit_code(strict=True) == 0
     (adapter.path / WEIGHTS).chmod(0o640)
     assert adapter.report().findings == ()
 

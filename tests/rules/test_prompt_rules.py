@@ -54,7 +54,8 @@ def test_a_template_that_differs_in_one_kind_of_conversation(chat, addition, con
     tokenizer.chat_template = addition + tiny.CHAT_TEMPLATE
     tokenizer.save_pretrained(adapter.path)
     report = adapter.report(vllm_args="--enable-lora")
-    assert (report.verdict, report.findings[0].message.endswith(f" for {conversation}.")) == ("unservable", True)
+    assert report.verdict == "unservable"
+    assert report.findings[0].message.endswith(f" for {conversation}.")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,8 @@ def test_a_tokenizer_that_cannot_be_read(chat, tmp_path, side, damage):
 
 def test_a_new_token_that_fits_in_the_padded_embedding(tmp_path):
     base = tiny.save_base(tmp_path / "base", vocab_size=270)
-    adapter, tokenizer = save_adapter(base, tmp_path / "adapter"), transformers.AutoTokenizer.from_pretrained(base)
+    adapter = save_adapter(base, tmp_path / "adapter")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.add_tokens(["<tool>"])
     tokenizer.save_pretrained(adapter.path)
     assert adapter.report().serve.argv[4:6] == ("--tokenizer", str(adapter.path))
@@ -121,7 +123,8 @@ def test_an_end_token_that_the_base_never_learned(chat):
 
 def test_an_end_token_whose_row_is_nearly_that_of_a_reserved_one(tmp_path):
     base = tiny.save_base(tmp_path / "base", specials=["<end>", "<reserved>"])
-    adapter, tokenizer = save_adapter(base, tmp_path / "adapter"), transformers.AutoTokenizer.from_pretrained(base)
+    adapter = save_adapter(base, tmp_path / "adapter")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.eos_token = "<end>"
     tokenizer.save_pretrained(adapter.path)
     weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}

@@ -85,7 +85,8 @@ def test_torch_is_asked_where_nvidia_smi_shows_no_memory(monkeypatch, tmp_path, 
     (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "[{19 * GIB}, {20 * GIB}]" > "$3"\n')
     python.chmod(0o755)
     monkeypatch.setattr(gpus, "find", lambda: cards)
-    installation, base = Installation(str(python), "vllm", "0.35.0"), BaseModel(id="empty")
+    installation = Installation(str(python), "vllm", "0.35.0")
+    base = BaseModel(id="empty")
     choice = choose_gpus(registry.newest("vllm"), installation, base, Smoke("engine"), 60, only_idle=False)
     assert choice == ((), 0.15)
     with pytest.raises(NoRoomError):

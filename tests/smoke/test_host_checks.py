@@ -73,7 +73,8 @@ def run(*words):
 
 
 def test_a_python_without_vllm():
-    assert (run()[0], run("--vllm-python", "nowhere")[0]) == (1, 2)
+    assert run()[0] == 1
+    assert run("--vllm-python", "nowhere")[0] == 2
 
 
 @pytest.mark.slow
@@ -81,6 +82,8 @@ def test_real_installations(driver, monkeypatch):
     assert run("--vllm-python", systems.python_of("vllm"))[0] == 0
     monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(driver))
     code, out = run("--vllm-python", systems.python_of("official"))
-    assert (code, "✗ GPU" in out, "✓ libcuda" in out) == (1, True, True)
+    assert code == 1
+    assert "✗ GPU" in out
+    assert "✓ libcuda" in out
     (driver / "libcuda.so.1").unlink()
     assert "✗ libcuda" in run("--vllm-python", systems.python_of("official"))[1]

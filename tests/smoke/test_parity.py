@@ -67,7 +67,8 @@ def with_other_weights(network):
 def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, tmp_path):
     with contextlib.ExitStack() as stack:
         if (name, dtype) == ("llama", "float32"):
-            base, engine = request.getfixturevalue("base"), request.getfixturevalue("engine")
+            base = request.getfixturevalue("base")
+            engine = request.getfixturevalue("engine")
         else:
             base = hub.download(name) if name == REAL else zoo.save(name, tmp_path / "base")
             command = ["vllm", "serve", str(base), "--enable-lora", "--dtype", dtype]
@@ -82,11 +83,13 @@ def test_a_sound_adapter_passes_and_every_fault_is_caught(name, dtype, request, 
         def record(model):
             return msgspec.convert(probe.record(model, "default", ids, "cpu"), Probe)
 
-        got, want = {}, {}
+        got = {}
+        want = {}
         for strength, effect in EFFECTS.items():
             model = trained(tiny.load(base), ids, effect)
             model.save_pretrained(tmp_path / strength)
-            sound, recorded = Folder(tmp_path / strength), record(model.to(getattr(torch, dtype)))
+            sound = Folder(tmp_path / strength)
+            recorded = record(model.to(getattr(torch, dtype)))
             results = {"sound": outcome(sound, recorded)}
             for fault, (damage, _) in FAULTS.items():
                 results[fault] = outcome(damage(sound.copy(tmp_path / f"{strength} {fault}")), recorded)

@@ -99,13 +99,16 @@ def test_the_sound_adapter_passes_and_every_large_fault_is_caught(name, task, dt
         def output():
             return probe.outputs(model, ids, "cpu", **options)
 
-        trained, values = output(), [factor.clone() for factor in factors(model)]
+        trained = output()
+        values = [factor.clone() for factor in factors(model)]
         recorded = probe.record(copy.deepcopy(model).to(getattr(torch, dtype)), "default", ids, "cpu", **options)
         reference = Reference(msgspec.convert(recorded, Probe))
         result = trial.run(sound, reference)
-        assert (result.outcome, result.evidence) == ("passed", "parity")
+        assert result.outcome == "passed"
+        assert result.evidence == "parity"
 
-        sizes, effect = {True: {}, False: {}}, None
+        sizes = {True: {}, False: {}}
+        effect = None
         for fault, damage in {"all lost": lambda found: [factor.zero_() for factor in found], **FAULTS}.items():
             damage(factors(model))
             moved = (output() - trained).norm().item()
@@ -114,6 +117,7 @@ def test_the_sound_adapter_passes_and_every_large_fault_is_caught(name, task, dt
             sizes[trial.run(check, reference).outcome != "passed"][fault] = moved / effect
             for factor, value in zip(factors(model), values, strict=True):
                 factor.copy_(value)
-    caught, missed = sizes[True], sizes[False]
+    caught = sizes[True]
+    missed = sizes[False]
     print(f"| {name} | {task} | {dtype} | {min(caught.values()):.0%} | {max(missed.values(), default=0):.0%} |", missed)
     assert {fault: size for fault, size in missed.items() if size > ALWAYS_CAUGHT[dtype]} == {}

@@ -23,13 +23,17 @@ def checkpoint(base, output, loading=None, **options):
 
 
 def test_a_server_with_the_printed_flags_has_the_prompts_and_the_rope_scaling_of_training(base, tmp_path):
-    chats, smoke = [[{"role": "user", "content": "Grüße"}]], Smoke("engine", python=systems.python_of("vllm"))
+    chats = [[{"role": "user", "content": "Grüße"}]]
+    smoke = Smoke("engine", python=systems.python_of("vllm"))
     folder = checkpoint(base, tmp_path, {"rope_parameters": dict(tiny.YARN)}, chats=chats, smoke=smoke)
     result = saved.manifest(folder.path)["smoke"]
-    assert (result["outcome"], result["evidence"], result["same_prompts"]) == ("passed", "parity", True), result
+    assert result["outcome"] == "passed", result
+    assert result["evidence"] == "parity", result
+    assert result["same_prompts"] is True, result
 
 
 def test_a_running_server_with_another_template(base, engine, tmp_path):
     report = checkpoint(base, tmp_path).report(smoke=engine.url)
-    assert (report.verdict, report.findings[0].rule) == ("unservable", "smoke-other-prompt")
+    assert report.verdict == "unservable"
+    assert report.findings[0].rule == "smoke-other-prompt"
     assert "for tools, a reasoning turn, several tools." in report.findings[0].message

@@ -23,9 +23,13 @@ def test_parity_with_peft_asks_for_no_prompt_log_probabilities(adapter, engine, 
     unprefixed = adapter.copy(tmp_path / "unprefixed").rename("base_model.model.", "")
     before = engine.adapters()
     sound, unapplied = verify([adapter.path, unprefixed.path], smoke=relay.url).adapters
-    assert (sound.verdict, sound.evidence, sound.target, sound.findings) == ("servable", "parity", "0.32.0", ())
+    assert sound.verdict == "servable"
+    assert sound.evidence == "parity"
+    assert sound.target == "0.32.0"
+    assert sound.findings == ()
     assert sound.smoke.parity.slope == pytest.approx(1, abs=1e-3)
-    assert (unapplied.verdict, unapplied.evidence) == ("servable", "effect")
+    assert unapplied.verdict == "servable"
+    assert unapplied.evidence == "effect"
     assert "PEFT did not apply 28 of the 28 tensors" in unapplied.findings[0].message
     assert engine.adapters() == before
     assert not any("prompt_logprobs" in body for _, body in relay.seen)
@@ -34,11 +38,13 @@ def test_parity_with_peft_asks_for_no_prompt_log_probabilities(adapter, engine, 
 
 def test_lora_on_the_head_is_measured_on_generated_tokens(base, relay, tmp_path):
     """A GPU applies it to only one position of the prompt. The relay shows none of it there."""
-    model, tokenizer = tiny.lora_model(base, target_modules=["lm_head"]), AutoTokenizer.from_pretrained(base)
+    model = tiny.lora_model(base, target_modules=["lm_head"])
+    tokenizer = AutoTokenizer.from_pretrained(base)
     tiny.trainer(model, tmp_path, [ServableLoRA()], tokenizer, learning_rate=0.1).train()
     relay.alter = lambda route, body: "prompt_logprobs" in body and body.update(model=str(base))
     report = Folder(tmp_path / "checkpoint-4").report(smoke=relay.url)
-    assert (report.verdict, report.evidence) == ("servable", "parity")
+    assert report.verdict == "servable"
+    assert report.evidence == "parity"
     assert report.smoke.parity.slope == pytest.approx(1, abs=1e-3)
 
 
@@ -49,7 +55,8 @@ class TestWithoutAReference:
         assert "refused the API key" in adapter.report(smoke=relay.url).findings[0].message
         monkeypatch.setenv("VLLM_API_KEY", "hush")
         report = adapter.report(smoke=relay.url)
-        assert (report.verdict, report.evidence) == ("servable", "effect")
+        assert report.verdict == "servable"
+        assert report.evidence == "effect"
         assert "was not compared with the trained model" in report.findings[0].message
 
     def test_an_adapter_that_the_server_does_not_apply(self, adapter, base, relay):
@@ -65,7 +72,8 @@ class TestWithoutAReference:
 
     def test_a_rank_that_this_server_rejects(self, base, engine, tmp_path):
         (finding,) = save_adapter(base, tmp_path, r=32).report(smoke=engine.url).findings
-        assert (finding.rule, "--max-lora-rank 32" in finding.remedy) == ("smoke-rejected", True)
+        assert finding.rule == "smoke-rejected"
+        assert "--max-lora-rank 32" in finding.remedy
 
     @pytest.mark.parametrize(
         ("alter", "words"),
@@ -78,7 +86,8 @@ class TestWithoutAReference:
     def test_the_server_s_faults_are_told_apart(self, adapter, relay, alter, words):
         relay.alter = alter
         report = adapter.report(smoke=relay.url)
-        assert (report.verdict, words in report.findings[0].message) == ("inconclusive", True)
+        assert report.verdict == "inconclusive"
+        assert words in report.findings[0].message
 
     @pytest.mark.parametrize("status", [400, 404, 408, 429, 502, 503, 504])
     def test_an_error_on_the_adapter_s_request_is_not_blamed_on_it(self, adapter, base, relay, status):
@@ -96,7 +105,8 @@ class TestWithoutAReference:
     def test_logits_or_processed_log_probabilities(self, adapter, base, value):
         with servers.serving(servers.slow_vllm(base, 0, value)) as url:
             report = adapter.report(smoke=url)
-        assert (report.verdict, "--logprobs-mode" in report.findings[0].remedy) == ("inconclusive", True)
+        assert report.verdict == "inconclusive"
+        assert "--logprobs-mode" in report.findings[0].remedy
 
     def test_nor_is_a_server_that_has_died(self, adapter, relay):
         relay.alter = lambda route, body: (
@@ -106,7 +116,8 @@ class TestWithoutAReference:
 
     def test_a_server_for_another_base(self, engine, tmp_path):
         report = save_adapter(tiny.save_base(tmp_path / "other"), tmp_path / "adapter").report(smoke=engine.url)
-        assert (report.verdict, "another base" in report.findings[0].message) == ("inconclusive", True)
+        assert report.verdict == "inconclusive"
+        assert "another base" in report.findings[0].message
 
     def test_a_failed_request_still_unloads(self, adapter, base, engine, relay):
         relay.alter = lambda route, body: body.get("model", str(base)) != str(base) and (500, "oops")

@@ -51,10 +51,14 @@ def test_the_loader_shows_what_vllm_leaves_unused(tmp_path):
         save_adapter(base, tmp_path / "dora", use_dora=True).path,
     ]
     whole, mlp, dora = verify(paths, smoke=Smoke("loader", python=systems.python_of("official"))).adapters
-    assert (mlp.verdict, mlp.evidence, mlp.target, mlp.findings) == ("servable", "loader", "0.35.0", ())
+    assert mlp.verdict == "servable"
+    assert mlp.evidence == "loader"
+    assert mlp.target == "0.35.0"
+    assert mlp.findings == ()
     assert [finding.rule for finding in whole.findings] == ["ignored-module", "smoke-unused"]
     assert {name.split(".")[-3] for name in whole.smoke.tensors} == {"qkv_proj"}
-    assert (dora.smoke.outcome, "DoRA" in dora.smoke.detail) == ("rejected", True)
+    assert dora.smoke.outcome == "rejected"
+    assert "DoRA" in dora.smoke.detail
 
 
 @pytest.mark.slow
@@ -75,7 +79,8 @@ def test_one_engine_tests_every_checkpoint_and_settles_what_the_files_leave_open
 @pytest.mark.slow
 def test_the_time_limit(adapter, mark):
     report = adapter.report(smoke=Smoke("engine", python=systems.python_of("vllm"), timeout=1))
-    assert (report.verdict, "did not start within 1 s" in report.findings[0].message) == ("inconclusive", True)
+    assert report.verdict == "inconclusive"
+    assert "did not start within 1 s" in report.findings[0].message
     eventually(lambda: not processes_with(mark))
 
 
@@ -96,5 +101,7 @@ def test_without_room_the_callback_falls_back_to_the_loader(base, tmp_path, capl
     callback = ServableLoRA(smoke=Smoke("engine", python=systems.python_of("official")))
     tiny.trainer(tiny.lora_model(base), tmp_path, [callback], max_steps=2).train()
     manifest = json.loads((tmp_path / "checkpoint-2/servable_manifest.json").read_text())
-    assert (manifest["verdict"], manifest["evidence"], bool(manifest["probe"])) == ("servable", "loader", True)
+    assert manifest["verdict"] == "servable"
+    assert manifest["evidence"] == "loader"
+    assert bool(manifest["probe"])
     assert f"servable-lora verify {tmp_path}/checkpoint-2 --smoke engine" in caplog.text

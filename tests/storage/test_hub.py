@@ -22,7 +22,8 @@ COMMIT = "ab" * 20
 @pytest.fixture
 def hub(base, adapter, tmp_path):
     """Runs `verify` against it, and gives the exit status, what was printed, and the files that were sent whole."""
-    repositories, sent = {"acme/tiny": base, "acme/ailing": base, "acme/pirate": adapter.path}, set()
+    repositories = {"acme/tiny": base, "acme/ailing": base, "acme/pirate": adapter.path}
+    sent = set()
     ended = threading.Event()
     repositories["acme/converted"] = tmp_path / "repository"
 
@@ -78,7 +79,8 @@ def test_an_adapter_and_its_base_by_their_ids(hub, adapter):
     adapter.configure(base_model_name_or_path="acme/tiny")
     code, out, sent = hub("acme/pirate")
     argv = json.loads(out)["adapters"][0]["serve"]["argv"]
-    assert (code, argv[2:5]) == (0, ["acme/tiny", "--revision", COMMIT])
+    assert code == 0
+    assert argv[2:5] == ["acme/tiny", "--revision", COMMIT]
     assert argv[-1].startswith("pirate=")
     assert {name for name in sent if name.endswith("safetensors")} == {"acme/pirate/adapter_model.safetensors"}
 
@@ -86,9 +88,11 @@ def test_an_adapter_and_its_base_by_their_ids(hub, adapter):
 @pytest.mark.parametrize(("name", "remedy"), [("acme/gated", "accept its licence"), ("acme/private", "hf auth login")])
 def test_a_repository_out_of_reach(hub, adapter, name, remedy):
     code, out, _ = hub(adapter.path, "--base", name)
-    assert (code, remedy in out) == (3, True)
+    assert code == 3
+    assert remedy in out
     code, out, _ = hub(name)
-    assert (code, remedy in out) == (2, True)
+    assert code == 2
+    assert remedy in out
 
 
 def test_a_converted_adapter_is_fetched_from_where_its_manifest_points(hub, adapter, tmp_path):
@@ -99,13 +103,15 @@ def test_a_converted_adapter_is_fetched_from_where_its_manifest_points(hub, adap
     shutil.copytree(tmp_path / "converted", tmp_path / "repository/servable/default")
     (tmp_path / "repository/servable_manifest.json").write_text(json.dumps(manifest))
     code, out, _ = hub("acme/converted")
-    assert (code, json.loads(out)["adapters"][0]["path"].endswith("servable/default")) == (0, True)
+    assert code == 0
+    assert json.loads(out)["adapters"][0]["path"].endswith("servable/default")
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json", "model.safetensors"])
 def test_a_hub_that_accepts_and_never_answers(hub, adapter, file):
     code, out, _ = hub(adapter.path, "--base", f"acme/silent-{file}")
-    assert (code, "no answer within" in out) == (3, True)
+    assert code == 3
+    assert "no answer within" in out
 
 
 def test_a_base_model_in_shards(hub, adapter, base, tmp_path):
@@ -116,7 +122,8 @@ def test_a_base_model_in_shards(hub, adapter, base, tmp_path):
 
 def test_a_failed_request_is_not_taken_for_a_file_that_does_not_exist(hub, adapter):
     code, out, _ = hub(adapter.path, "--base", "acme/ailing")
-    assert (code, "cannot be reached" in out) == (3, True)
+    assert code == 3
+    assert "cannot be reached" in out
 
 
 def test_the_weights_are_compared_through_range_reads(hub, base, tmp_path):
@@ -124,7 +131,9 @@ def test_the_weights_are_compared_through_range_reads(hub, base, tmp_path):
     trainer.train()
     trainer.model.merge_and_unload().save_pretrained(tmp_path / "repository", max_shard_size="200KB")
     code, out, _ = hub(tmp_path / "run", "--base", "acme/tiny")
-    assert (code, "base weights" in json.loads(out)["adapters"][0]["checks"]["compared"]) == (0, True)
+    assert code == 0
+    assert "base weights" in json.loads(out)["adapters"][0]["checks"]["compared"]
     code, out, sent = hub(tmp_path / "run", "--base", "acme/converted")
-    assert (code, "other-base-weights" in out) == (1, True)
+    assert code == 1
+    assert "other-base-weights" in out
     assert not [name for name in sent if name.endswith("safetensors")]

@@ -111,7 +111,8 @@ def test_a_bucket_that_cannot_be_used_stops_a_run_before_step_1(
 def test_a_failed_upload_keeps_the_local_copy_and_is_tried_again(base, storage, bucket, proxy, tmp_path, caplog):
     proxy.refuses = lambda method, path: method == "PUT" and path.endswith(f"step-2/{FILES[0]}")
     trainer = train(base, tmp_path / "run", bucket)
-    assert (trainer.state.global_step, f"kept in {tmp_path}/run/_exports/step-2" in caplog.text) == (4, True)
+    assert trainer.state.global_step == 4
+    assert f"kept in {tmp_path}/run/_exports/step-2" in caplog.text
     assert verify(tmp_path / "run/_exports/step-2").verdict == "servable"
     assert not any(key.startswith("step-2") for key in storage.keys(bucket))
     proxy.refuses = lambda method, path: False
@@ -144,7 +145,8 @@ def test_a_folder_of_several_runs_is_refused_before_any_download(adapter, storag
 
 
 def test_a_bucket_that_hangs_does_not_hold_up_a_step(base, storage, bucket, proxy, tmp_path):
-    last_step, waited = threading.Event(), []
+    last_step = threading.Event()
+    waited = []
 
     class Releases(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -153,15 +155,18 @@ def test_a_bucket_that_hangs_does_not_hold_up_a_step(base, storage, bucket, prox
 
     proxy.refuses = lambda method, path: "step-2" in path and waited.append(last_step.wait(20))
     train(base, tmp_path / "run", bucket, Releases())
-    assert (set(waited), len(verify(bucket).adapters)) == ({True}, 2)
+    assert set(waited) == {True}
+    assert len(verify(bucket).adapters) == 2
 
 
 def test_fix_from_a_bucket_into_a_bucket(adapter, storage, bucket):
     sound = adapter.tensors
     storage.put_folder(adapter.rename(".mlp.", "._orig_mod.mlp.").path, f"{bucket}/broken")
     result = CliRunner().invoke(app, ["fix", f"{bucket}/broken", "--out", f"{bucket}/fixed", "--json"])
-    assert (result.exit_code, json.loads(result.stdout)["adapters"][0]["path"]) == (0, f"{bucket}/fixed")
-    assert (storage.keys(f"{bucket}/fixed"), result.stderr) == (FILES, "")
+    assert result.exit_code == 0
+    assert json.loads(result.stdout)["adapters"][0]["path"] == f"{bucket}/fixed"
+    assert storage.keys(f"{bucket}/fixed") == FILES
+    assert result.stderr == ""
     repaired = downloaded(verify(f"{bucket}/fixed").adapters[0]).tensors
     assert all(torch.equal(repaired[name], tensor) for name, tensor in sound.items())
     with pytest.raises(UsageError, match="already holds"):
@@ -180,9 +185,11 @@ def test_google_s_protocol(adapter, storage, bucket, proxy, tmp_path, monkeypatc
     storage.allow_anyone(tmp_path.name)
     monkeypatch.setenv("GOOGLE_BASE_URL", proxy.url)
     monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "anything")
-    assert (fix(adapter.path, out=url).verdict, storage.keys(bucket)) == ("servable", FILES)
+    assert fix(adapter.path, out=url).verdict == "servable"
+    assert storage.keys(bucket) == FILES
     (row,) = verify(url).adapters
-    assert (row.path, torch.equal(downloaded(row).tensors[Q_B], adapter.tensors[Q_B])) == (url, True)
+    assert row.path == url
+    assert torch.equal(downloaded(row).tensors[Q_B], adapter.tensors[Q_B])
 
 
 def test_a_merged_model_in_a_bucket(adapter, bucket):
@@ -208,7 +215,8 @@ def test_a_download_that_fails_leaves_nothing_in_the_cache(adapter, storage, buc
     storage.put_folder(adapter.path, bucket)
     monkeypatch.setattr(object_storage, "ANSWER_SECONDS", 2)
     monkeypatch.setattr(object_storage, "SLOWEST_BYTES_PER_SECOND", 1)  # as if the file were huge
-    done, proxy.delivers = threading.Event(), deliver
+    done = threading.Event()
+    proxy.delivers = deliver
     cause = {
         "stalls": "no answer within 2 s",
         "is cut off": "Check the network",

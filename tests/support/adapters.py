@@ -12,7 +12,8 @@ from tests.support import tiny
 
 WEIGHTS = "adapter_model.safetensors"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
-Q_A, Q_B = f"{Q_PROJ}.lora_A.weight", f"{Q_PROJ}.lora_B.weight"
+Q_A = f"{Q_PROJ}.lora_A.weight"
+Q_B = f"{Q_PROJ}.lora_B.weight"
 
 
 def as_if_trained(model):

@@ -26,10 +26,13 @@ def assert_damaged_replies_give_a_verdict(engine, adapters, folder, keep=None):
     """Each round damages one route's replies, from some point on. `keep` can cut a long reply to what is read."""
     with servers.relaying(engine) as relay:
         assert deploy(adapters[0].path, to=relay.url, copy_to=folder).verdict == "servable"
-        routes, verdicts = sorted({route for route, _ in relay.seen}), set()
+        routes = sorted({route for route, _ in relay.seen})
+        verdicts = set()
         for number in range(ROUNDS // 3):
-            draw, seen = random.Random(number), itertools.count()
-            route, first = routes[number % len(routes)], draw.choice([0, 0, 1, 3])
+            draw = random.Random(number)
+            seen = itertools.count()
+            route = routes[number % len(routes)]
+            first = draw.choice([0, 0, 1, 3])
 
             def edit(at, text, route=route, first=first, seen=seen, number=number):
                 if at != route or next(seen) < first:
@@ -39,7 +42,8 @@ def assert_damaged_replies_give_a_verdict(engine, adapters, folder, keep=None):
                 value = keep(at, json.loads(text)) if keep else json.loads(text)
                 return json.dumps(with_odd_value(random.Random(number), value))
 
-            before, relay.edit = engine.state()["pirate"], edit
+            before = engine.state()["pirate"]
+            relay.edit = edit
             reports = [
                 audit(relay.url, timeout=20),
                 deploy(adapters[number % 2].path, to=relay.url, copy_to=folder, timeout=20),

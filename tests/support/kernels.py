@@ -75,12 +75,14 @@ def gated_delta_rule(mixed, b, a, output, layer_name):
     taps = layer.conv1d.weight.float()
     mixed = functional.conv1d(functional.pad(mixed.float().T, (taps.shape[-1] - 1, 0)), taps, groups=len(taps))
     q, k, v = functional.silu(mixed.T).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
-    repeats, v = layer.num_v_heads // layer.num_k_heads, v.unflatten(1, (layer.num_v_heads, -1))
+    repeats = layer.num_v_heads // layer.num_k_heads
+    v = v.unflatten(1, (layer.num_v_heads, -1))
     q, k = (
         functional.normalize(x.unflatten(1, (layer.num_k_heads, -1)), dim=-1).repeat_interleave(repeats, 1)
         for x in (q, k)
     )
-    decay, beta = (-layer.A_log.exp() * functional.softplus(a.float() + layer.dt_bias)).exp(), b.float().sigmoid()
+    decay = (-layer.A_log.exp() * functional.softplus(a.float() + layer.dt_bias)).exp()
+    beta = b.float().sigmoid()
     state = torch.zeros(layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
     for n in range(len(v)):
         state *= decay[n, :, None, None]
@@ -129,14 +131,16 @@ def silu_and_mul(output, both):
 
 
 def swigluoai_and_mul(output, both, alpha=1.702, limit=7.0):
-    gate, up = both[..., ::2].clamp(max=limit), both[..., 1::2].clamp(-limit, limit)
+    gate = both[..., ::2].clamp(max=limit)
+    up = both[..., 1::2].clamp(-limit, limit)
     output.copy_((up + 1) * gate * (alpha * gate).sigmoid())
 
 
 def log_probabilities(config, worker, tokens, path=None, fused_experts=False):
     number = next(numbers) if path else 0
     requests = {LoRARequest(str(number), number, path, is_3d_lora_weight=fused_experts)} if path else set()
-    model, ids = worker._adapter_manager.model, torch.tensor(tokens)
+    model = worker._adapter_manager.model
+    ids = torch.tensor(tokens)
     try:
         worker.set_active_adapters(requests, LoRAMapping([number] * len(ids), [number] * len(ids), is_prefill=True))
     except Exception as error:
@@ -172,13 +176,18 @@ def run(model, options, tokens, adapters):
 
 def main(request, reply):
     type(current_platform).get_punica_wrapper = lambda _: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
-    Attention.forward, MLAAttention.forward = attention, latent_attention
+    Attention.forward = attention
+    MLAAttention.forward = latent_attention
     QwenGatedDeltaNetAttention.forward_cpu = QwenGatedDeltaNetAttention.forward_cuda
-    torch.ops.vllm.qwen_gdn_attention_core, ops.topk_sigmoid = gated_delta_rule, topk_sigmoid
+    torch.ops.vllm.qwen_gdn_attention_core = gated_delta_rule
+    ops.topk_sigmoid = topk_sigmoid
     model_config._FLOAT16_NOT_SUPPORTED_MODELS.clear()  # at this size they do not overflow
-    ops.topk_softmax, ops.moe_align_block_size, ops.moe_lora_align_block_size = topk_softmax, align, align_by_adapter
+    ops.topk_softmax = topk_softmax
+    ops.moe_align_block_size = align
+    ops.moe_lora_align_block_size = align_by_adapter
     ops.moe_sum = lambda parts, output: output.copy_(parts.sum(1))
-    torch.ops._C.silu_and_mul, torch.ops._C.swigluoai_and_mul = silu_and_mul, swigluoai_and_mul
+    torch.ops._C.silu_and_mul = silu_and_mul
+    torch.ops._C.swigluoai_and_mul = swigluoai_and_mul
     init_workspace_manager(CPU)
     replies = []
     for job in json.loads(Path(request).read_text()):

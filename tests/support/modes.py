@@ -73,7 +73,8 @@ class Witness(transformers.TrainerCallback):
     """Keeps the weights that the model held at each checkpoint."""
 
     def __init__(self, get_model):
-        self.weights, self.get_model = {}, get_model
+        self.weights = {}
+        self.get_model = get_model
 
     def on_save(self, args, state, control, **kwargs):
         self.weights[state.global_step] = independent_gather(self.get_model())

@@ -22,7 +22,8 @@ def fixed(folder, out, **options):
 
 def refusal(folder, out, **options):
     (report,) = fix(folder, out=out, **options).adapters
-    assert (report.verdict, out.exists()) == ("unservable", False)
+    assert report.verdict == "unservable"
+    assert not out.exists()
     return " ".join(f"{finding.message} {finding.remedy}" for finding in report.findings)
 
 
@@ -49,10 +50,13 @@ def save_fsdp_shards(adapter, **others):
 
 def dense_updates(adapter):
     """By module. Only for an adapter with plain names, and no fused experts."""
-    config, tensors, updates = adapter.config, adapter.tensors, {}
+    config = adapter.config
+    tensors = adapter.tensors
+    updates = {}
     for key in (key for key in tensors if key.endswith(".lora_A.weight")):
         module = key.removesuffix(".lora_A.weight")
-        a, b = tensors[key].double(), tensors[f"{module}.lora_B.weight"].double()
+        a = tensors[key].double()
+        b = tensors[f"{module}.lora_B.weight"].double()
         alphas = (alpha for name, alpha in config["alpha_pattern"].items() if re.search(rf"\.({name})$", module))
         updates[module] = (
             next(alphas, config["lora_alpha"]) / (math.sqrt(len(a)) if config["use_rslora"] else len(a)) * b @ a

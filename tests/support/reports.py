@@ -12,6 +12,8 @@ def rules(report):
 
 def assert_switches_and_passes_an_audit(adapter, engine, name, copies):
     (row,) = deploy(adapter, to=engine.url, name=name, copy_to=copies).adapters
-    assert (row.verdict, row.evidence, engine.adapters()[name]) == ("servable", "parity", row.server.path), row.findings
+    assert row.verdict == "servable", row.findings
+    assert row.evidence == "parity", row.findings
+    assert engine.adapters()[name] == row.server.path, row.findings
     rows = audit(engine.url).adapters
     assert [(row.verdict, row.evidence) for row in rows] == [("servable", "parity")] * 2, rows

@@ -13,7 +13,8 @@ from examples import cpu_vllm
 from tests.support import systems
 
 BUCKET = "adapters"
-_USER, _PASSWORD = "tester", "not-a-secret"
+_USER = "tester"
+_PASSWORD = "not-a-secret"
 
 
 @dataclass
@@ -81,13 +82,17 @@ def watched(storage):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, content = 507, [("Content-Length", "0")], b""
+            status = 507
+            headers = [("Content-Length", "0")]
+            content = b""
             if not proxy.refuses(self.command, self.path):
                 with contextlib.closing(http.client.HTTPConnection("127.0.0.1", storage.port)) as connection:
                     sent = {name: value for name, value in self.headers.items() if not value.startswith("Bearer")}
                     connection.request(self.command, self.path, body, sent)
                     reply = connection.getresponse()
-                    status, headers, content = reply.status, reply.getheaders(), reply.read()
+                    status = reply.status
+                    headers = reply.getheaders()
+                    content = reply.read()
             proxy.seen.append((self.command, self.path, len(content)))
             self.send_response_only(status)
             for name, value in headers:
@@ -99,7 +104,9 @@ def watched(storage):
         do_PUT = do_POST = do_DELETE = do_HEAD = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
-        proxy.url, proxy.seen, proxy.refuses = f"http://127.0.0.1:{proxy.server_port}", [], lambda method, path: False
+        proxy.url = f"http://127.0.0.1:{proxy.server_port}"
+        proxy.seen = []
+        proxy.refuses = lambda method, path: False
         proxy.delivers = lambda path, content: content
         threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
         try:

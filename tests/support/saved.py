@@ -26,7 +26,8 @@ def assert_bit_equal(got, want):
     assert want
     assert got.keys() == want.keys()
     for name in want:
-        assert (got[name].dtype, got[name].shape) == (want[name].dtype, want[name].shape), name
+        assert got[name].dtype == want[name].dtype, name
+        assert got[name].shape == want[name].shape, name
         assert torch.equal(got[name].view(torch.uint8), want[name].view(torch.uint8)), name
 
 

@@ -16,7 +16,8 @@ from tests.support import systems
 
 class Results:
     def __init__(self, folder, ranks):
-        self.folder, self.ranks = folder, ranks
+        self.folder = folder
+        self.ranks = ranks
 
     def seen(self, scenario, rank=0):
         return torch.load(self.folder / f"{scenario}.{rank}.pt")

@@ -50,11 +50,14 @@ def relaying(*engines):
     `relay.alter(route, body)` may change the body, or return a status and a message in place of the engine's.
     `relay.edit(route, text)` gives the text of a reply.
     """
-    relay, turns = SimpleNamespace(seen=[], authorization=None), itertools.cycle(engines)
-    relay.alter, relay.edit = (lambda route, body: None), (lambda route, text: text)
+    relay = SimpleNamespace(seen=[], authorization=None)
+    turns = itertools.cycle(engines)
+    relay.alter = lambda route, body: None
+    relay.edit = lambda route, text: text
 
     def answer(handler, done):
-        route, body = handler.path, handler.body
+        route = handler.path
+        body = handler.body
         relay.seen.append((route, body))
         try:
             if route.startswith("/v1") and handler.headers["Authorization"] != relay.authorization:
@@ -91,7 +94,8 @@ def slow_vllm(base, seconds, value=-1):
 @contextlib.contextmanager
 def traffic(engine, *requests):
     """A client for each model and number of tokens, which never pauses. A failed request fails the test."""
-    done, answers = threading.Event(), {request: [] for request in requests}
+    done = threading.Event()
+    answers = {request: [] for request in requests}
 
     def client(request):
         while not done.is_set():

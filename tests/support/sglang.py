@@ -29,11 +29,13 @@ def python_for_a_cpu(folder):
 
 def generated(model, tokens=4):
     """What `Engine.generate` should give for this model."""
-    ids, values = list(vllm.LONG_PROMPT), []
+    ids = list(vllm.LONG_PROMPT)
+    values = []
     with torch.no_grad():
         for _ in range(tokens):
             value, token = model.eval()(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(0)
-            ids, values = [*ids, token.item()], [*values, value]
+            ids = [*ids, token.item()]
+            values = [*values, value]
     return torch.stack(values)
 
 

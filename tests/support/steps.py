@@ -27,11 +27,18 @@ class Steps:
     """A step is the nth call of one of the package's functions, or the nth file operation of one."""
 
     def __init__(self):
-        self.seen, self._target, self._kill, self._on = Counter(), None, False, False
+        self.seen = Counter()
+        self._target = None
+        self._kill = False
+        self._on = False
         sys.addaudithook(self._audit)
 
     def start(self, target=None, *, kill=False):
-        self.seen, self._target, self._kill, self._on, self.fired = Counter(), target, kill, True, False
+        self.seen = Counter()
+        self._target = target
+        self._kill = kill
+        self._on = True
+        self.fired = False
         sys.setprofile(self._profile)
 
     def stop(self):

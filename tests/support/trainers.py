@@ -14,13 +14,18 @@ def build(kind, make_model, base, settings, callbacks):
     prompts = Dataset.from_list([{"prompt": text, "chosen": " yes", "rejected": " no"} for text in PROMPTS])
     options = {"train_dataset": tiny.token_rows(), "eval_dataset": tiny.token_rows(4)}
     if kind == "trainer":
-        trainer, args = transformers.Trainer, transformers.TrainingArguments(**settings)
+        trainer = transformers.Trainer
+        args = transformers.TrainingArguments(**settings)
     elif kind == "sft":
-        trainer, args = trl.SFTTrainer, trl.SFTConfig(**settings)
+        trainer = trl.SFTTrainer
+        args = trl.SFTConfig(**settings)
     elif kind == "dpo":
-        trainer, args, options = trl.DPOTrainer, trl.DPOConfig(**settings), {"train_dataset": prompts}
+        trainer = trl.DPOTrainer
+        args = trl.DPOConfig(**settings)
+        options = {"train_dataset": prompts}
     else:
-        trainer, args = trl.GRPOTrainer, trl.GRPOConfig(**settings, num_generations=2, max_completion_length=4)
+        trainer = trl.GRPOTrainer
+        args = trl.GRPOConfig(**settings, num_generations=2, max_completion_length=4)
         options = {"train_dataset": prompts.select_columns("prompt"), "reward_funcs": _reward}
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(base)
     tokenizer.model_input_names = ["input_ids", "attention_mask"]

@@ -19,7 +19,8 @@ FORKED = {
     "OMP_NUM_THREADS": "1",  # which makes a fork safe
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every engine would bind its worker to the same core
 }
-LONG_PROMPT, FORCED = list(range(10, 160)), 50
+LONG_PROMPT = list(range(10, 160))
+FORCED = 50
 
 
 def generated(model, tokens=4):
@@ -44,7 +45,9 @@ def is_close(one, other):
 
 class Engine:
     def __init__(self, server, base):
-        self.server, self.base, self.url = server, base, f"http://127.0.0.1:{server.port}"
+        self.server = server
+        self.base = base
+        self.url = f"http://127.0.0.1:{server.port}"
 
     def text_of(self, route, **body):
         return self.server.request(route, **body)

@@ -48,6 +48,7 @@ def test_a_base_that_is_stored_in_4_bits(tmp_path):
     model = get_peft_model(tiny.load(tmp_path / "packed", device_map="cpu"), tiny.lora_config())
     tiny.trainer(model, tmp_path, [ServableLoRA()]).train()
     recorded = saved.manifest(tmp_path / "checkpoint-4")["base"]
-    assert (recorded["quantization"], recorded["modules"]["model.layers.0.mlp.up_proj"]) == ("bitsandbytes", [128, 64])
+    assert recorded["quantization"] == "bitsandbytes"
+    assert recorded["modules"]["model.layers.0.mlp.up_proj"] == [128, 64]
     assert Folder(tmp_path / "checkpoint-4").outcome() == ("inconclusive", "unknown-quantization")
     assert Folder(tmp_path / "checkpoint-4").outcome(base=base) == ("servable", "quantized-training")

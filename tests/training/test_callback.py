@@ -90,7 +90,8 @@ def test_a_subclass_that_saves_nothing_gets_no_manifest_for_an_older_adapter(bas
     trainer = trained(base, tmp_path)
     trainer.save_model()
     time.sleep(0.05)
-    trainer.state.global_step, trainer._save = 9, lambda *args, **kwargs: None
+    trainer.state.global_step = 9
+    trainer._save = lambda *args, **kwargs: None
     trainer.save_model()
     assert saved.manifest(tmp_path)["training"]["step"] == 4
 
@@ -145,7 +146,8 @@ def test_a_run_resumes_to_the_same_weights(base, tmp_path):
 
 
 def test_a_checkpoint_has_its_manifest_before_rotation(base, tmp_path, monkeypatch):
-    rotate, seen = transformers.trainer.rotate_checkpoints, []
+    rotate = transformers.trainer.rotate_checkpoints
+    seen = []
 
     def watched(**options):
         seen.append(sorted(path.parent.name for path in tmp_path.glob("*/servable_manifest.json")))
@@ -161,7 +163,8 @@ def test_an_adapter_with_a_name_is_found_from_the_checkpoint(base, tmp_path):
     trainer = trained(base, tmp_path, adapter_name="lora")
     saved.assert_servable(tmp_path / "checkpoint-4/lora", live(trainer, "lora"))
     manifest = saved.manifest(tmp_path / "checkpoint-4")
-    assert (manifest["adapter_path"], manifest["serve"]["argv"][-1]) == ("lora", "lora=lora")
+    assert manifest["adapter_path"] == "lora"
+    assert manifest["serve"]["argv"][-1] == "lora=lora"
     assert Folder(tmp_path / "checkpoint-4").report().path == str(tmp_path / "checkpoint-4/lora")
 
 
@@ -203,7 +206,9 @@ def test_a_copy_of_the_model_saves_its_own_weights(base, tmp_path, duplicate):
 
 def test_the_model_does_not_keep_the_trainer_alive(base, tmp_path):
     trainer = trained(base, tmp_path)
-    model, want, reference = trainer.model, live(trainer), weakref.ref(trainer)
+    model = trainer.model
+    want = live(trainer)
+    reference = weakref.ref(trainer)
     del trainer
     gc.collect()
     assert reference() is None

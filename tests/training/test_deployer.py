@@ -33,7 +33,9 @@ def test_the_final_adapter_is_deployed_once_and_training_is_the_same(base, engin
 
 
 def test_each_new_best_is_deployed_in_the_background_and_outlives_rotation(base, engine, relay, tmp_path, caplog):
-    scores, weights, last_step = iter([3, 1, 5, 4]), {}, threading.Event()
+    scores = iter([3, 1, 5, 4])
+    weights = {}
+    last_step = threading.Event()
 
     class Watches(transformers.TrainerCallback):
         def on_evaluate(self, args, state, control, metrics, model, **kwargs):

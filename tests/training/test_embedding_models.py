@@ -39,7 +39,8 @@ def trained(base, tmp_path_factory):
 @pytest.mark.parametrize("place", ["checkpoint-2", ".", "export/latest"])
 def test_every_save_and_export_is_served_with_the_pooling_of_training(trained, place):
     manifest = saved.manifest(trained[0] / place)
-    assert (manifest["verdict"], manifest["findings"][0]["rule"]) == ("servable", "prompt-flag")
+    assert manifest["verdict"] == "servable"
+    assert manifest["findings"][0]["rule"] == "prompt-flag"
     assert '{"pooling_type": "MEAN", "use_activation": true}' in manifest["serve"]["argv"]
     assert "input" in verify(trained[0] / place).adapters[-1].request.body
 
@@ -56,7 +57,8 @@ def test_without_the_manifest_the_printed_request_is_a_chat(trained, tmp_path):
 @pytest.mark.sweep
 def test_the_smoke_test_shows_parity(trained):
     (report,) = verify(trained[0] / "checkpoint-4", smoke=pooling.engine()).adapters
-    assert (report.verdict, report.evidence) == ("servable", "parity")
+    assert report.verdict == "servable"
+    assert report.evidence == "parity"
     print(report.smoke.parity.in_words())
 
 

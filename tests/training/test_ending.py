@@ -48,7 +48,8 @@ def test_dora_is_merged_at_the_end(base, tmp_path, caplog):
     (tmp_path / "merged").mkdir()
     trainer = train(tiny.lora_model(base, use_dora=True), tmp_path, merge=True, on_failure="raise")
     assert verify(tmp_path / "merged-2").verdict == "servable"
-    want, before = tiny.log_probabilities(trainer.model), tiny.log_probabilities(tiny.load(base))
+    want = tiny.log_probabilities(trainer.model)
+    before = tiny.log_probabilities(tiny.load(base))
     assert (tiny.log_probabilities(tiny.load(tmp_path / "merged-2")) - want).norm() < 0.02 * (want - before).norm()
     assert {each.levelname for each in caplog.records if each.name == "servable_lora"} == {"INFO"}
     assert f"vllm serve {tmp_path}/merged-2" in caplog.text
@@ -81,8 +82,10 @@ def test_trained_tokens_are_converted_and_keep_their_probe(tmp_path, name, reque
     base = request.getfixturevalue("base") if name == "llama" else zoo.save(name, tmp_path / "base")
     train(tiny.lora_model(base, trainable_token_indices=list(range(40, 48))), tmp_path, vllm="0.32")
     manifest = saved.manifest(tmp_path / "checkpoint-4")
-    assert (manifest["verdict"], manifest["repairs"][0]["name"]) == ("servable", "token-lora")
+    assert manifest["verdict"] == "servable"
+    assert manifest["repairs"][0]["name"] == "token-lora"
     assert {each.levelname for each in caplog.records if each.name == "servable_lora"} == {"INFO"}
     if name == "llama":
         report = Folder(tmp_path / "checkpoint-4/servable/default").report(smoke=request.getfixturevalue("engine").url)
-        assert (report.verdict, report.evidence) == ("servable", "parity")
+        assert report.verdict == "servable"
+        assert report.evidence == "parity"

@@ -43,7 +43,8 @@ def test_every_architecture_is_recognised_as_itself(name, tmp_path):
     base = zoo.save(name, tmp_path / "base")
     folder = train(zoo.load(base), tmp_path, {"target_modules": r".*layers.*\.(q_proj|qkv_proj)"}, preflight="off")
     manifest = saved.manifest(folder.path)
-    assert (manifest["base_weights"]["differing"], manifest["training"]["config_overrides"]) == (0, {})
+    assert manifest["base_weights"]["differing"] == 0
+    assert manifest["training"]["config_overrides"] == {}
     layers = [layer for layer in manifest["base"]["modules"] if "lm_head" not in layer]
     assert [layer for layer in layers if f"{layer}.weight" not in manifest["fingerprint"]] == []
     assert any("experts" in key for key in manifest["fingerprint"]) == (name in zoo.MIXTURES)
@@ -98,7 +99,8 @@ def test_a_base_that_has_lost_a_tensor(base, trained, tmp_path):
     ],
 )
 def test_a_base_with_another_tokenizer(base, tmp_path, old, new, outcome):
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(base), as_if_trained(tiny.lora_model(base))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    model = as_if_trained(tiny.lora_model(base))
     tiny.trainer(model, tmp_path / "run", [ServableLoRA()], tokenizer).save_model()
     file = shutil.copytree(base, tmp_path / "base") / "tokenizer.json"
     file.write_text(file.read_text().replace(old, new))
@@ -112,12 +114,15 @@ def test_a_base_that_was_overwritten_and_one_that_is_gone(base, tmp_path):
     assert folder.outcome() == ("unservable", "other-base-weights")
     shutil.rmtree(own)
     report = folder.report()
-    assert (report.verdict, report.findings, "base weights" in report.checks.not_compared) == ("servable", (), True)
+    assert report.verdict == "servable"
+    assert report.findings == ()
+    assert "base weights" in report.checks.not_compared
 
 
 def test_without_a_fingerprint_the_weights_are_listed_as_not_compared(adapter):
     report = adapter.report()
-    assert (report.verdict, report.findings) == ("servable", ())
+    assert report.verdict == "servable"
+    assert report.findings == ()
     assert report.checks.compared == ("tensors", "base layers")
     assert report.checks.not_compared == ("file hashes", "base weights", "base config", "prompt", "served output")
 

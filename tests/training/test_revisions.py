@@ -9,7 +9,8 @@ from peft import get_peft_model
 from servable_lora import ServableLoRA, verify
 from tests.support import saved, tiny
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 
 
 @pytest.fixture
@@ -49,7 +50,8 @@ def test_commits_that_share_their_weights_are_no_obstacle(snapshots, tmp_path):
 def test_among_other_weights_none_is_guessed(snapshots, tmp_path):
     tiny.save_base(snapshots / NEW, initializer_range=0.2)
     manifest = trained(tmp_path)
-    assert (manifest["verdict"], "`revision`" in manifest["findings"][0]["message"]) == ("inconclusive", True)
+    assert manifest["verdict"] == "inconclusive"
+    assert "`revision`" in manifest["findings"][0]["message"]
     assert verify(tmp_path / "out").verdict == "inconclusive"
     assert trained(tmp_path, revision=OLD)["base"]["revision"] == OLD
     assert trained(tmp_path, {"revision": OLD})["base"]["revision"] == OLD

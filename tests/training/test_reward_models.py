@@ -59,11 +59,13 @@ def without_callback(trained, tmp_path):
 def test_training_goes_on_and_each_save_gets_a_copy_without_the_name(trained):
     for place in (trained[0] / "checkpoint-2", trained[0]):
         manifest = saved.manifest(place)
-        original, copy = Folder(place), Folder(place / manifest["adapter_path"])
+        original = Folder(place)
+        copy = Folder(place / manifest["adapter_path"])
         assert "pre_classifier" in original.config["modules_to_save"]
         assert copy.config["modules_to_save"] == ["score"]
         torch.testing.assert_close(copy.tensors, original.tensors, atol=0, rtol=0)
-        assert (manifest["verdict"], manifest["findings"]) == ("servable", [])
+        assert manifest["verdict"] == "servable"
+        assert manifest["findings"] == []
 
 
 @pytest.mark.parametrize("has_manifest", [True, pytest.param(False, marks=pytest.mark.sweep)])
@@ -111,7 +113,8 @@ def test_a_model_of_which_only_the_head_was_trained(base, tmp_path):
 @pytest.mark.sweep
 def test_vllm_gives_the_scores_of_such_a_model(base, tmp_path):
     report = head_only(base, tmp_path).report(smoke=pooling.engine())
-    assert (report.verdict, report.evidence) == ("servable", "parity"), report.findings
+    assert report.verdict == "servable", report.findings
+    assert report.evidence == "parity", report.findings
 
 
 @pytest.mark.sweep
@@ -144,7 +147,8 @@ class WithValueHead(torch.nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        self.pretrained_model, self.v_head = model, torch.nn.Sequential(OrderedDict(summary=torch.nn.Linear(64, 1)))
+        self.pretrained_model = model
+        self.v_head = torch.nn.Sequential(OrderedDict(summary=torch.nn.Linear(64, 1)))
 
     def forward(self, input_ids, labels=None):
         states = self.pretrained_model(input_ids=input_ids, output_hidden_states=True).hidden_states[-1]
@@ -159,7 +163,8 @@ def test_a_value_head_is_converted_when_the_push_saves_a_second_time(base, tmp_p
     trainer = tiny.trainer(model, tmp_path, [ServableLoRA()], save_strategy="no")
     trainer.finetuning_args = SimpleNamespace(stage="rm")
     trainer.train()
-    trainer.args.push_to_hub, trainer.push_to_hub = True, lambda **_: trainer.save_model(_internal_call=True)
+    trainer.args.push_to_hub = True
+    trainer.push_to_hub = lambda **_: trainer.save_model(_internal_call=True)
     trainer.save_model()
     (tmp_path / "model.safetensors").unlink()
     model.pretrained_model.save_pretrained(tmp_path)
@@ -169,7 +174,8 @@ def test_a_value_head_is_converted_when_the_push_saves_a_second_time(base, tmp_p
 def test_fix_removes_the_name(without_callback, tmp_path):
     assert without_callback.outcome() == ("unservable", "saved-module")
     (report,) = fix(without_callback.path, out=tmp_path / "out").adapters
-    assert (report.verdict, Folder(tmp_path / "out").config["modules_to_save"]) == ("servable", ["score"])
+    assert report.verdict == "servable"
+    assert Folder(tmp_path / "out").config["modules_to_save"] == ["score"]
 
 
 def test_fix_does_not_hide_that_the_head_was_lost(without_callback, tmp_path):
@@ -179,9 +185,12 @@ def test_fix_does_not_hide_that_the_head_was_lost(without_callback, tmp_path):
 def test_the_smoke_test_compares_the_scores_with_the_live_models(trained):
     output, score = trained
     probe = saved.manifest(output)["probe"]
-    assert (probe["task"], probe["trained"][0]) == ("classify", pytest.approx(score, abs=1e-5))
+    assert probe["task"] == "classify"
+    assert probe["trained"][0] == pytest.approx(score, abs=1e-5)
     (report,) = verify(output / "servable/default", smoke=pooling.engine()).adapters
-    assert (report.verdict, report.evidence, report.smoke.same_prompts) == ("servable", "parity", True)
+    assert report.verdict == "servable"
+    assert report.evidence == "parity"
+    assert report.smoke.same_prompts is True
     print(report.smoke.parity.in_words())
 
 

@@ -24,7 +24,8 @@ def _only_the_recorded_probe(monkeypatch):
 
 class Times(transformers.TrainerCallback):
     def __init__(self, output):
-        self.output, self.seen = output, {}
+        self.output = output
+        self.seen = {}
 
     def on_save(self, args, state, control, **kwargs):
         self.seen = self.now()
@@ -69,7 +70,8 @@ def test_an_update_that_the_files_do_not_hold_fails_and_leaves_latest(base, engi
 
 
 def test_in_the_background_training_goes_on_and_rotation_takes_nothing(base, engine, tmp_path, monkeypatch, caplog):
-    released, run = threading.Event(), ServerTest.run
+    released = threading.Event()
+    run = ServerTest.run
     monkeypatch.setattr(ServerTest, "run", lambda *args: released.wait(300) and run(*args))
 
     class Releases(transformers.TrainerCallback):
@@ -112,7 +114,8 @@ def test_qlora_s_gap_is_reported_and_is_no_failure(base, engine, tmp_path):
     model = get_peft_model(tiny.load(base, quantization_config=four_bits, device_map="cpu"), tiny.lora_config())
     tiny.trainer(model, tmp_path, [ServableLoRA(smoke=engine.url)], max_steps=2).train()
     manifest = saved.manifest(tmp_path / "checkpoint-2")
-    assert (manifest["verdict"], manifest["smoke"]["parity"]["floor"] > 0.01) == ("servable", True)
+    assert manifest["verdict"] == "servable"
+    assert manifest["smoke"]["parity"]["floor"] > 0.01
     assert "Quantization changes" in manifest["smoke"]["detail"] + manifest["smoke"]["remedy"]
 
 

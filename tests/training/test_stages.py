@@ -54,13 +54,13 @@ def test_told_of_the_earlier_adapter_the_callback_joins_the_two(base, sft, engin
         assert manifest["training"]["merged_adapters"] == [
             saved.manifest(sft)["files"]["adapter_model.safetensors"]["sha256"]
         ]
-        assert (manifest["adapter_path"], manifest["lora"]["r"], bool(manifest["probe"])) == (
-            "servable/default",
-            11,
-            True,
-        )
+        assert manifest["adapter_path"] == "servable/default"
+        assert manifest["lora"]["r"] == 11
+        assert bool(manifest["probe"])
         report = Folder(place / "servable/default").report(smoke=engine.url)
-        assert (report.verdict, report.evidence, report.findings) == ("servable", "parity", ())
+        assert report.verdict == "servable"
+        assert report.evidence == "parity"
+        assert report.findings == ()
     assert engine.error(engine.load(tmp_path / "servable/default"), trained) < 1e-3
     assert Folder(tmp_path).config["r"] == 4  # for resuming
 
@@ -79,7 +79,8 @@ def test_fix_joins_three_stages_after_the_fact(base, sft, tmp_path):
     assert "does not have the" in refusal(third, tmp_path / "out", stack=[sft])
     words = ["fix", third, "--stack", sft, second, "--out", tmp_path / "out"]
     assert CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).exit_code == 0
-    assert (Folder(tmp_path / "out").config["r"], Folder(tmp_path / "out").outcome()) == (21, ("servable",))
+    assert Folder(tmp_path / "out").config["r"] == 21
+    assert Folder(tmp_path / "out").outcome() == ("servable",)
     assert_gives(base, tmp_path / "out", trained)
 
 
@@ -89,7 +90,8 @@ def test_an_adapter_for_a_saved_merged_model_moves_to_the_original_one(base, sft
     trained = run("trainer", tiny.load(tmp_path / "merged"), base, tmp_path / "run")
     shutil.rmtree(tmp_path / "merged")
     result, repairs = fixed(tmp_path / "run", tmp_path / "out", stack=sft)
-    assert (repairs, result.report().serve.argv[2]) == (["stack", "base-name"], str(base))
+    assert repairs == ["stack", "base-name"]
+    assert result.report().serve.argv[2] == str(base)
     assert_gives(base, result.path, trained, tolerance=0.03)  # the merge was rounded to bfloat16
 
 

@@ -43,7 +43,9 @@ def test_the_base_s_own_prompt_needs_nothing(base, tokenizer, tmp_path):
     folder = checkpoint(base, tmp_path, tokenizer)
     prompt = saved.manifest(folder.path)["prompt"]
     assert tokenizer.decode(prompt["token_ids"][0]) == "<s>user\nWhat is two plus two?</s><s>assistant\n"
-    assert (folder.outcome(), flags(folder), prompt["stop_token"]) == (("servable",), {}, "</s>")
+    assert folder.outcome() == ("servable",)
+    assert flags(folder) == {}
+    assert prompt["stop_token"] == "</s>"
     assert not (folder.path / "servable").exists()
 
 
@@ -191,6 +193,8 @@ def test_preflight_names_a_stop_token_that_cannot_be_learned(tmp_path):
     tiny.trainer(model, tmp_path, [ServableLoRA(merge=True)], tokenizer, max_steps=2).train()
     assert Folder(tmp_path / "merged").outcome() == ("servable",)
 
-    tokenizer.eos_token, tokenizer.chat_template = "</s>", tiny.CHAT_TEMPLATE.replace("</s>", "<end>")
+    tokenizer.eos_token = "</s>"
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("</s>", "<end>")
     report = checkpoint(base, tmp_path / "plain", tokenizer).report()  # its rows never have the template's <end>
-    assert (report.verdict, report.request.route) == ("servable", "/v1/completions")
+    assert report.verdict == "servable"
+    assert report.request.route == "/v1/completions"

@@ -33,10 +33,13 @@ def admit(base, adapter, tmp_path, monkeypatch):
 def test_the_server_gets_a_copy_of_the_last_step(admit, adapter, tmp_path):
     for step in (2, 10):
         adapter.configure(lora_alpha=step).copy(tmp_path / f"root/team/run/checkpoint-{step}")
-    found, again = admit("team/run"), admit("team/run")
+    found = admit("team/run")
+    again = admit("team/run")
     shutil.rmtree(tmp_path / "root/team")
     served = Folder(Path(found.path))
-    assert (found.name, again.path, served.config["lora_alpha"]) == ("team/run", found.path, 10)
+    assert found.name == "team/run"
+    assert again.path == found.path
+    assert served.config["lora_alpha"] == 10
     assert torch.equal(served.tensors[Q_B], adapter.tensors[Q_B])
 
 
@@ -69,7 +72,8 @@ def test_a_refusal_is_remembered_for_a_while(admit, adapter, tmp_path, monkeypat
         with pytest.raises(UsageError, match="does not exist"):
             admit(name)
         adapter.copy(tmp_path / "root" / name)
-    assert (admit("soon").name, admit("later")) == ("soon", None)
+    assert admit("soon").name == "soon"
+    assert admit("later") is None
 
 
 def test_a_full_disk_leaves_no_part_of_a_copy(admit, adapter, monkeypatch):

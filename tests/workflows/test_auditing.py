@@ -33,13 +33,15 @@ def test_a_sound_server_passes_without_torch_and_without_a_load(adapter, engine,
     code = "import sys; sys.modules['torch'] = None; from servable_lora.__main__ import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "audit", relay.url, "--json"], capture_output=True)
     rows = {row["server"]["name"]: (row["verdict"], row["evidence"]) for row in json.loads(done.stdout)["adapters"]}
-    assert (done.returncode, rows) == (0, {"pirate": ("servable", "parity"), "plain": ("servable", "effect")})
+    assert done.returncode == 0
+    assert rows == {"pirate": ("servable", "parity"), "plain": ("servable", "effect")}
     assert not any("lora_adapter" in route for route, _ in relay.seen)
 
 
 def test_files_that_changed_after_the_load_are_not_asked_about(relay, served):
     served.put({Q_B: torch.ones(64, 7)})
-    assert (rules(audit(relay.url)), asked(relay)) == ([["manifest-mismatch"]], set())
+    assert rules(audit(relay.url)) == [["manifest-mismatch"]]
+    assert asked(relay) == set()
 
 
 def test_a_folder_that_was_saved_again_with_its_manifest(base, engine, served):
@@ -54,7 +56,8 @@ def test_an_adapter_without_effect_with_a_manifest_and_without(adapter, base, en
         engine.unload_all()
         engine.load(each.rename(".layers.", "._orig_mod.layers.").path, name)
         relay.seen.clear()
-        assert (audit(relay.url).verdict, asked(relay)) == ("unservable", set())
+        assert audit(relay.url).verdict == "unservable"
+        assert asked(relay) == set()
         (each.path / "adapter_model.safetensors").write_bytes(sound)
         assert rules(audit(relay.url)) == [["smoke-no-effect"]]
 
@@ -86,9 +89,13 @@ def test_files_are_found_under_adapters_and_a_server_s_text_leads_nowhere_else(r
 
 
 def test_a_dead_or_empty_server_is_not_ready(engine):
-    dead, empty = audit(f"http://127.0.0.1:{free_port()}"), audit(engine.url)
-    assert (dead.exit_code(), rules(dead), dead.adapters[0].target) == (3, [["server-failed"]], "unknown")
-    assert (empty.exit_code(), rules(empty)) == (3, [["nothing-served"]])
+    dead = audit(f"http://127.0.0.1:{free_port()}")
+    empty = audit(engine.url)
+    assert dead.exit_code() == 3
+    assert rules(dead) == [["server-failed"]]
+    assert dead.adapters[0].target == "unknown"
+    assert empty.exit_code() == 3
+    assert rules(empty) == [["nothing-served"]]
 
 
 def test_a_server_that_lists_its_adapters_and_then_hangs_is_not_waited_for_once_for_each(engine, relay, served):
@@ -98,5 +105,6 @@ def test_a_server_that_lists_its_adapters_and_then_hangs_is_not_waited_for_once_
     relay.alter = lambda route, body: route == "/v1/completions" and (done.wait(60), (503, "late"))[1]
     report = audit(relay.url, timeout=2)
     done.set()
-    assert (report.verdict, rules(report)) == ("inconclusive", [["server-failed"]] * 6)
+    assert report.verdict == "inconclusive"
+    assert rules(report) == [["server-failed"]] * 6
     assert ["no more were tried" in row.findings[0].message for row in report.adapters] == [False] * 2 + [True] * 4

@@ -53,13 +53,21 @@ def command(*words):
 
 def test_the_printed_commands_go_back_and_a_repeat_changes_nothing(engine, relay, old, new, tmp_path):
     status, first = command("deploy", old[0].path, "--to", engine.url)
-    assert (status, "pirate is now this adapter on 1 server." in first, answers(engine, old[1])) == (0, True, True)
+    assert status == 0
+    assert "pirate is now this adapter on 1 server." in first
+    assert answers(engine, old[1]) is True
     _, second = command("deploy", tmp_path / "pirate", "--to", engine.url)
     assert answers(engine, new[1])
-    listed, files = engine.adapters(), sorted(tmp_path.rglob("*"))
+    listed = engine.adapters()
+    files = sorted(tmp_path.rglob("*"))
     (row,) = deploy(new[0].path, to=relay.url).adapters
-    assert (row.verdict, row.evidence, row.server.changed, row.server.rollback) == ("servable", "parity", False, None)
-    assert (loads(relay), engine.adapters(), sorted(tmp_path.rglob("*"))) == ([], listed, files)
+    assert row.verdict == "servable"
+    assert row.evidence == "parity"
+    assert row.server.changed is False
+    assert row.server.rollback is None
+    assert loads(relay) == []
+    assert engine.adapters() == listed
+    assert sorted(tmp_path.rglob("*")) == files
 
     served_before = next(path for path in listed.values() if "/old/" in path)
     shutil.rmtree(old[0].path)
@@ -83,14 +91,17 @@ def test_the_server_reads_a_copy_that_outlives_the_run_and_its_links(engine, old
 def test_an_adapter_without_a_manifest_is_compared_with_peft_and_can_then_be_audited(adapter, engine):
     assert adapter.configure(use_something_new=True).outcome()[0] == "inconclusive"
     status, said = command("deploy", f"team/x={adapter.path}", "--to", engine.url)
-    assert (status, "parity check" in said, "team/x" in engine.adapters()) == (0, True, True)
+    assert status == 0
+    assert "parity check" in said
+    assert "team/x" in engine.adapters()
     assert {(each.verdict, each.evidence) for each in audit(engine.url).adapters} == {("servable", "parity")}
 
 
 def test_without_parity_an_unchecked_adapter_gets_no_name(adapter, engine, monkeypatch):
     monkeypatch.setattr(reference, "_free_memory", lambda: 0)
     report = deploy(adapter.configure(use_something_new=True).path, to=engine.url)
-    assert (report.exit_code(), engine.adapters()) == (3, {})
+    assert report.exit_code() == 3
+    assert engine.adapters() == {}
 
 
 def test_what_fails_the_static_check_for_this_server_is_never_sent(base, adapter, relay, old, tmp_path):
@@ -153,7 +164,8 @@ def test_a_folder_that_was_saved_again_has_nothing_to_go_back_to(engine, relay, 
     relay.alter = lambda route, body: body.get("model", "").startswith("pirate-") and (503, "busy")
     assert "It has changed" in command("deploy", old[0].path, "--to", relay.url)[1]
     report = deploy(old[0].path, to=engine.url)
-    assert (rules(report), report.adapters[0].server.rollback) == ([["overwritten-folder"]], None)
+    assert rules(report) == [["overwritten-folder"]]
+    assert report.adapters[0].server.rollback is None
 
 
 def test_going_back_gives_the_weights_that_were_live_although_their_folder_is_saved_again(engine, old, new):
@@ -193,18 +205,21 @@ def mounted(relay, here, there):
         if path := body.get("lora_path"):
             body["lora_path"] = path.replace(there, str(here), 1) if path.startswith(there) else f"/unseen{path}"
 
-    relay.alter, relay.edit = alter, lambda route, text: text.replace(f'"{here}', f'"{there}')
+    relay.alter = alter
+    relay.edit = lambda route, text: text.replace(f'"{here}', f'"{there}')
 
 
 def test_a_server_that_has_mounted_the_run_somewhere_else(engine, relay, old, new, tmp_path):
     mounted(relay, tmp_path / "pirate", "/mnt/run")
     assert "--server-path" in deploy(new[0].path, to=relay.url).adapters[0].findings[0].remedy
     (first,) = deploy(new[0].path, to=relay.url, server_path="/mnt/run/checkpoint-12").adapters
-    assert (first.verdict, first.server.path) == ("servable", f"/mnt/run/_deployed/{first.server.versioned_name}")
+    assert first.verdict == "servable"
+    assert first.server.path == f"/mnt/run/_deployed/{first.server.versioned_name}"
     options = {"name": "pirate", "copy_to": tmp_path / "pirate/_deployed", "server_path": "/mnt/run/_deployed"}
     (second,) = deploy(old[0].path, to=relay.url, **options).adapters
     assert answers(engine, old[1])
-    assert (command(*second.server.rollback[1:])[0], answers(engine, new[1])) == (0, True)
+    assert command(*second.server.rollback[1:])[0] == 0
+    assert answers(engine, new[1]) is True
 
 
 def test_a_folder_that_has_gone_is_noticed_through_a_mount(engine, relay, old, new, tmp_path):
@@ -224,7 +239,8 @@ def test_a_server_that_has_a_copy_of_its_own(engine, relay, old, new, tmp_path):
 
 def test_a_name_that_does_not_answer_with_the_new_adapter_is_switched_back(engine, relay, old, new):
     engine.load(old[0].path, "pirate")
-    stale, before = engine.load(old[0].path), engine.state()
+    stale = engine.load(old[0].path)
+    before = engine.state()
     relay.alter = lambda route, body: body.get("model") == "pirate" and body.update(model=stale)
     assert rules(deploy(new[0].path, to=relay.url)) == [["not-switched"]]
     assert engine.state() == before
@@ -235,7 +251,9 @@ def test_a_server_that_fails_halfway_is_named(engine, relay, old, new, monkeypat
     engine.load(old[0].path, "pirate")
     relay.alter = lambda route, body: (route == "/metrics" or len(loads(relay)) > 4) and (503, "gone")
     status, said = command("deploy", new[0].path, "--to", relay.url)
-    assert (status, "not-restored" in said, "It has changed" in said) == (1, True, True)
+    assert status == 1
+    assert "not-restored" in said
+    assert "It has changed" in said
     relay.alter = lambda route, body: route == "/metrics" and (403, "hidden")
     assert rules(deploy(new[0].path, to=relay.url)) == [["earlier-requests"]]
     assert answers(engine, new[1])
@@ -245,17 +263,21 @@ def test_a_server_that_fails_halfway_is_named(engine, relay, old, new, monkeypat
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/load_lora_adapter"])
 def test_a_server_that_hangs_is_left_as_it_was(engine, relay, old, new, route):
     engine.load(old[0].path, "pirate")
-    before, done = engine.adapters(), threading.Event()
+    before = engine.adapters()
+    done = threading.Event()
     relay.alter = lambda asked, body: asked == route and (done.wait(60), (503, "late"))[1]
     report = deploy(new[0].path, to=relay.url, timeout=5)
     done.set()
-    assert (report.verdict, engine.adapters(), answers(engine, old[1])) == ("inconclusive", before, True)
+    assert report.verdict == "inconclusive"
+    assert engine.adapters() == before
+    assert answers(engine, old[1]) is True
 
 
 def test_a_full_disk_leaves_no_part_of_a_copy(engine, new, tmp_path):
     with full_disk(), pytest.raises(UsageError, match="--copy-to"):
         deploy(new[0].path, to=engine.url)
-    assert (engine.adapters(), [*tmp_path.glob("_deployed/*")]) == ({}, [])
+    assert engine.adapters() == {}
+    assert [*tmp_path.glob("_deployed/*")] == []
 
 
 def test_one_dead_server_keeps_the_others_from_being_touched(relay, old):
@@ -263,7 +285,8 @@ def test_one_dead_server_keeps_the_others_from_being_touched(relay, old):
         "deploy", old[0].path, "--to", relay.url, "--to", f"http://127.0.0.1:{free_port()}", "--json"
     )
     assert [row["findings"][0]["rule"] for row in json.loads(said)["adapters"]] == ["not-deployed", "server-failed"]
-    assert (status, loads(relay)) == (3, [])
+    assert status == 3
+    assert loads(relay) == []
 
 
 def test_a_stop_token_that_the_server_lacks_is_found_without_its_flags(engine, old):

@@ -27,15 +27,11 @@ def checkpoint(even_adapter, tmp_path):
 
 
 def test_json_has_the_shell_s_command_under_the_run_s_name(even_base, checkpoint):
-    found, shell = (
-        json.loads(printed("json", checkpoint, "--", *FLAGS)),
-        shlex.split(printed("shell", checkpoint, "--", *FLAGS)),
-    )
-    assert (found["argv"][:-1], found["argv"][-1], shell[-1]) == (
-        shell[:-1],
-        f"Pirate_2={checkpoint}",
-        f"step-12={checkpoint}",
-    )
+    found = json.loads(printed("json", checkpoint, "--", *FLAGS))
+    shell = shlex.split(printed("shell", checkpoint, "--", *FLAGS))
+    assert found["argv"][:-1] == shell[:-1]
+    assert found["argv"][-1] == f"Pirate_2={checkpoint}"
+    assert shell[-1] == f"step-12={checkpoint}"
     assert found["container"] == {
         "image": "vllm/vllm-openai:v0.34.0",
         "command": [*found["argv"], "--host", "0.0.0.0"],
@@ -56,10 +52,12 @@ def test_docker_compose_accepts_the_file_and_reads_the_same_command(checkpoint, 
     read = subprocess.check_output(command, env={"VLLM_API_KEY": "key", "HOME": str(tmp_path)}, text=True)
     service = json.loads(read.replace("$$", "$"))["services"]["vllm-pirate-2"]  # it escapes what it prints
     wanted = json.loads(printed("json", checkpoint, "--", *FLAGS))["container"]
-    assert (service["image"], service["entrypoint"] + service["command"]) == (wanted["image"], wanted["command"])
+    assert service["image"] == wanted["image"]
+    assert service["entrypoint"] + service["command"] == wanted["command"]
     assert [each["source"] for each in service["volumes"] if each.get("read_only")] == wanted["volumes"]
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 2
-    assert (service["ports"][0]["host_ip"], service["ports"][0]["target"]) == ("127.0.0.1", 9000)
+    assert service["ports"][0]["host_ip"] == "127.0.0.1"
+    assert service["ports"][0]["target"] == 9000
 
 
 @pytest.mark.slow
@@ -68,7 +66,8 @@ def test_the_health_check_of_compose_tells_a_running_server_from_none(checkpoint
         service = yaml.safe_load(printed("compose", checkpoint, "--", "--port", port))["services"]["vllm-pirate-2"]
         return subprocess.run(service["healthcheck"]["test"][1:], capture_output=True).returncode
 
-    assert (status(engine.server.port), status(systems.free_port())) == (0, 1)
+    assert status(engine.server.port) == 0
+    assert status(systems.free_port()) == 1
 
 
 @pytest.mark.slow
@@ -80,18 +79,15 @@ def test_the_kubernetes_objects_fit_their_schemas(checkpoint):
         kubernetes_validate.validate(each, "1.34", strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(next(yaml.safe_load_all(text.replace("mountPath", "path"))), "1.34", strict=True)
-    pod, wanted = (
-        deployment["spec"]["template"]["spec"],
-        json.loads(printed("json", checkpoint, "--", *FLAGS))["container"],
-    )
+    pod = deployment["spec"]["template"]["spec"]
+    wanted = json.loads(printed("json", checkpoint, "--", *FLAGS))["container"]
     (server,) = pod["containers"]
     assert [word.replace("$$", "$") for word in server["command"] + server["args"]] == wanted["command"]
-    assert ("$$(X)" in text, '"1e3"' in text) == (True, True)
+    assert "$$(X)" in text
+    assert '"1e3"' in text
     assert [each["hostPath"]["path"] for each in pod["volumes"] if "hostPath" in each] == wanted["volumes"]
-    assert (server["resources"]["limits"], server["readinessProbe"]["httpGet"]["path"]) == (
-        {"nvidia.com/gpu": "2"},
-        "/health",
-    )
+    assert server["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+    assert server["readinessProbe"]["httpGet"]["path"] == "/health"
 
 
 def test_files_that_flags_and_links_name_are_mounted(adapter, base, tmp_path, monkeypatch):

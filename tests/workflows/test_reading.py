@@ -22,7 +22,8 @@ def four_cores(monkeypatch):
 
 
 def test_reading_ahead_gives_the_same_reports_and_calls_progress_on_the_caller_s_thread(run, monkeypatch):
-    one_by_one, calls = verify(run), []
+    one_by_one = verify(run)
+    calls = []
     monkeypatch.setattr(reading, "_READ_AHEAD_BYTES", 0)
     ahead = verify(run, progress=lambda path, done, total: calls.append((path, done == total, threading.get_ident())))
     assert ahead == one_by_one

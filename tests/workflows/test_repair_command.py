@@ -23,17 +23,20 @@ def test_it_repeats_the_call_s_arguments_and_picks_a_new_folder(adapter, base, m
     (adapter.path.parent / "fixed").mkdir()
     words, result = run_printed_repair(adapter.path, "--base", base, "--vllm-args", "--enable-lora --api-key hush")
     assert "hush" not in str(words)
-    assert (result.resolve(), verify(result).verdict) == (adapter.path.parent / "fixed-2", "servable")
+    assert result.resolve() == adapter.path.parent / "fixed-2"
+    assert verify(result).verdict == "servable"
 
 
 @pytest.mark.parametrize("saved_as", ["modules_to_save", "a plain tensor"])
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_full_lm_head_is_merged_only_if_it_was_trained(base, tmp_path, saved_as, trained):
-    adapter, key = save_adapter(base, tmp_path / "a", modules_to_save=["lm_head"]), "base_model.model.lm_head.weight"
+    adapter = save_adapter(base, tmp_path / "a", modules_to_save=["lm_head"])
+    key = "base_model.model.lm_head.weight"
     adapter.put({key: adapter.tensors[key] + 0.01 * trained})
     adapter.configure(**{} if saved_as == "modules_to_save" else {"modules_to_save": None})
     words, result = run_printed_repair(adapter.path)
-    assert ("--merge" in words, verify(result).verdict) == (trained, "servable")
+    assert ("--merge" in words) == trained
+    assert verify(result).verdict == "servable"
 
 
 def test_a_changed_copy_of_an_embedding_is_merged(base, tmp_path):
@@ -56,7 +59,8 @@ def test_a_changed_copy_of_an_embedding_is_merged(base, tmp_path):
     ids=["no such layer", "rank", "no shards", "no initial adapter", "no magnitudes", "lost head", "no base"],
 )
 def test_no_command_is_printed_that_would_fail(adapter, tmp_path, damage):
-    assert (damage(adapter).report().verdict, printed_repair(adapter.path)) == ("unservable", None)
+    assert damage(adapter).report().verdict == "unservable"
+    assert printed_repair(adapter.path) is None
     assert {fix(adapter.path, out=tmp_path / "out", merge=merge).verdict for merge in (False, True)} == {"unservable"}
 
 

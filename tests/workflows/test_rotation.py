@@ -14,7 +14,8 @@ from tests.support.vllm import engine_command
 
 class ServesTheFirstCheckpoint(transformers.TrainerCallback):
     def __init__(self, engine):
-        self.engine, self.trained = engine, None
+        self.engine = engine
+        self.trained = None
 
     def on_save(self, args, state, control, model, **kwargs):
         if self.trained is None:
@@ -27,7 +28,8 @@ class ServesTheFirstCheckpoint(transformers.TrainerCallback):
 @pytest.mark.parametrize("exports", [False, True])
 def test_a_server_outlives_the_checkpoint_and_the_last_lines_are_true(base, empty_engine, tmp_path, caplog, exports):
     caplog.set_level(logging.INFO, "servable_lora")
-    user, run = ServesTheFirstCheckpoint(empty_engine), tmp_path / "run"
+    user = ServesTheFirstCheckpoint(empty_engine)
+    run = tmp_path / "run"
     callback = ServableLoRA(export_dir=tmp_path / "exports" if exports else None, vllm="0.99")
     trainer = tiny.trainer(as_if_trained(tiny.lora_model(base)), run, [callback, user], save_total_limit=1)
     trainer.train()

@@ -27,11 +27,13 @@ def test_the_wait(monkeypatch, at, least, most, is_known):
     slept = []
     monkeypatch.setattr(switching, "time", SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append))
     reason = switching.wait_for_requests(SimpleNamespace(activity=lambda: at(sum(slept))), "pirate", BUSY, 100)
-    assert (least <= sum(slept) <= most, reason is None) == (True, is_known)
+    assert least <= sum(slept) <= most
+    assert (reason is None) == is_known
 
 
 def test_no_spelling_of_a_path_comes_back():
-    first, interrupted = Spelling.of("/a"), Spelling.of("/a/.")
+    first = Spelling.of("/a")
+    interrupted = Spelling.of("/a/.")
     later = [first.passing, first.unused, interrupted.passing, interrupted.unused]
     assert list(map(str, later)) == ["/a" + "/." * dots for dots in (1, 2, 3, 4)]
     assert str(Spelling.of("owner/adapter").passing) == "owner/adapter"
@@ -42,4 +44,6 @@ def test_one_slow_first_request_does_not_set_the_wait():
     text = "".join(f'vllm:e2e_request_latency_seconds_bucket{{le="{le}"}} {n}.0\n' for le, n in buckets.items())
     assert read_activity(text) is None
     found = read_activity(text + 'vllm:num_requests_running{engine="0"} 2.0\nvllm:num_requests_waiting{engine="0"} 1.0')
-    assert (found.finished, found.longest_seconds, found.in_flight) == (40, 1.0, 3)
+    assert found.finished == 40
+    assert found.longest_seconds == 1.0
+    assert found.in_flight == 3

@@ -29,7 +29,9 @@ class Race:
     """The first deployment stops before its nth request that lists, loads or unloads, and `meanwhile` runs."""
 
     def __init__(self, monkeypatch):
-        self.number, self.meanwhile, self.is_cancelled = 0, None, False
+        self.number = 0
+        self.meanwhile = None
+        self.is_cancelled = False
         self._seen = 0
         monkeypatch.setattr(replica, "_LISTINGS", 1)
         for name in ("adapters", "load", "unload"):
@@ -39,7 +41,8 @@ class Race:
         def paused(server, *args, **options):
             self._seen += self.meanwhile is not None
             if self.meanwhile and self._seen == self.number:
-                meanwhile, self.meanwhile = self.meanwhile, None
+                meanwhile = self.meanwhile
+                self.meanwhile = None
                 meanwhile()
                 if self.is_cancelled:
                     raise KeyboardInterrupt
@@ -49,7 +52,9 @@ class Race:
 
     def run(self, first, number, meanwhile, *, is_cancelled):
         """The first one's report. None if it was cancelled."""
-        self.number, self.meanwhile, self.is_cancelled = number, meanwhile, is_cancelled
+        self.number = number
+        self.meanwhile = meanwhile
+        self.is_cancelled = is_cancelled
         self._seen = 0
         try:
             return first()
@@ -84,7 +89,8 @@ def cases(*sample):
 def test_on_one_machine_the_second_waits_for_the_first(
     engine, runs, tmp_path, monkeypatch, is_new_name, is_same, is_cancelled, numbers
 ):
-    race, (second, wanted) = Race(monkeypatch), runs[1 if is_same else 2]
+    race = Race(monkeypatch)
+    (second, wanted) = runs[1 if is_same else 2]
     options = {"to": engine.url, "name": "pirate", "copy_to": tmp_path}
     for number in numbers:
         start_again(engine, runs[0][0], tmp_path, is_new_name=is_new_name)
@@ -109,7 +115,8 @@ def test_on_one_machine_the_second_waits_for_the_first(
 def test_from_two_machines_an_undo_leaves_the_other_s_work_alone(
     engine, relay, runs, tmp_path, monkeypatch, is_new_name, is_same, is_cancelled, numbers
 ):
-    race, (second, wanted) = Race(monkeypatch), runs[1 if is_same else 2]
+    race = Race(monkeypatch)
+    (second, wanted) = runs[1 if is_same else 2]
     options = {"name": "pirate", "copy_to": tmp_path}
     for number in numbers:
         start_again(engine, runs[0][0], tmp_path, is_new_name=is_new_name)

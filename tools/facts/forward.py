@@ -34,7 +34,8 @@ def _confirm(layout: dict, called: dict[str, bool]) -> None:
     kinds = defaultdict(set)
     for name, was_called in called.items():
         kinds[keys.any_layer(name)].add(was_called)
-    modules, unconfirmed = layout["modules"], layout.pop("unconfirmed", [])
+    modules = layout["modules"]
+    unconfirmed = layout.pop("unconfirmed", [])
     for name in (name for name in [*modules["applied"], *unconfirmed] if name in kinds):
         (modules["applied"] if name in modules["applied"] else unconfirmed).remove(name)
         if len(kinds[name]) == 1:  # otherwise it depends on the block, and stays unknown

@@ -57,7 +57,8 @@ def test_versions(adapter, version, verdict):
 
 
 def test_a_minor_version_stands_for_its_newest_release(adapter):
-    assert (adapter.report(sglang="1.0").target, adapter.outcome(sglang="1.0")) == ("1.0.1", ("servable",))
+    assert adapter.report(sglang="1.0").target == "1.0.1"
+    assert adapter.outcome(sglang="1.0") == ("servable",)
 
 
 def test_a_pickle_under_a_load_format_that_does_not_read_it(adapter):
@@ -105,7 +106,8 @@ def test_an_architecture_without_a_record_is_inconclusive(tmp_path):
     ids=str,
 )
 def test_fix_writes_one_adapter_for_both_engines(base, tmp_path, lora):
-    adapter, both = save_adapter(base, tmp_path / "adapter", **lora), {"vllm": "0.35", "sglang": "1.0.1"}
+    adapter = save_adapter(base, tmp_path / "adapter", **lora)
+    both = {"vllm": "0.35", "sglang": "1.0.1"}
     rows = verify(adapter.path, **both).adapters
     assert [row.engine for row in rows] == ["vllm", "sglang"]
     assert rows[1].verdict == "unservable"

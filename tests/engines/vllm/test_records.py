@@ -12,7 +12,8 @@ def test_every_recorded_version_knows_the_common_architectures(version, family):
 
 
 def test_the_newest_record_covers_nine_in_ten_architectures_and_the_docs_name_the_rest():
-    version, page = records.KNOWN_VERSIONS[-1], (systems.ROOT / "docs/support.md").read_text()
+    version = records.KNOWN_VERSIONS[-1]
+    page = (systems.ROOT / "docs/support.md").read_text()
     found = {name: records.architecture(version, name) for name in records.release(version).architectures}
     with_lora = {name: each for name, each in found.items() if each.lora is not False and not each.draft}
     unknown = [name for name, each in with_lora.items() if each.layout is None]

@@ -24,7 +24,8 @@ if __name__ == "__main__":
     with mock.patch.dict(sys.modules, {f"flash_attn{name}": mock.MagicMock() for name in kernels}):
         from openrlhf.utils.deepspeed import DeepspeedStrategy
     strategy = DeepspeedStrategy.__new__(DeepspeedStrategy)
-    strategy.stage, strategy.ds_tensor_parallel_size = 3, 1
+    strategy.stage = 3
+    strategy.ds_tensor_parallel_size = 1
     strategy.args = SimpleNamespace(ds=SimpleNamespace(zero_stage=3, tensor_parallel_size=1))
     with mock.patch("torch.cuda.synchronize"):
         strategy.save_model(engine, transformers.AutoTokenizer.from_pretrained(base), str(folder / "out"))

@@ -98,7 +98,8 @@ def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     )
     assert manifest["target"]["vllm"] == ("0.32.0" if "vllm=" in RUNS[name] else "0.35.0")
     prompt = manifest["prompt"]
-    assert (prompt["source"], prompt["stop_token"]) == ("llamafactory", SPECIALS[name[:5]][2])
+    assert prompt["source"] == "llamafactory"
+    assert prompt["stop_token"] == SPECIALS[name[:5]][2]
     assert prompt["flags"] == ["--chat-template", "--generation-config"]
     assert (folder / "log").read_text().count("is servable on vLLM") == 3
 
@@ -122,12 +123,15 @@ def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
         for chat, ids in zip(CONVERSATIONS.values(), manifest["prompt"]["token_ids"], strict=True):
             assert tool_chats.served_prompt(engine, chat) == ids
 
-        first, second = checkpoint.parent, trained("qwen2-second") / "out"
+        first = checkpoint.parent
+        second = trained("qwen2-second") / "out"
         network = PeftModel.from_pretrained(tiny.load(bases["qwen2"]), first).merge_and_unload()
         want = tiny.log_probabilities(PeftModel.from_pretrained(network, second))
         assert engine.error(engine.load(second / "servable/default"), want) < 0.05  # it merges in bfloat16
         (report,) = verify(second / "servable/default", smoke=engine.url).adapters
-        assert (report.verdict, report.evidence, report.repairs[0].name) == ("servable", "parity", "stack")
+        assert report.verdict == "servable"
+        assert report.evidence == "parity"
+        assert report.repairs[0].name == "stack"
         assert engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_end|>"))
         assert not engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_start|>"))
 
@@ -173,7 +177,9 @@ def test_a_reward_model_gets_a_copy_with_its_value_head(trained, name, tmp_path)
 def test_vllm_gives_the_scores_of_the_live_reward_model(trained):
     folders = [trained(name) / "out/servable/default" for name in REWARD_RUNS]
     for report in verify(folders, smoke=pooling.engine()).adapters:
-        assert (report.verdict, report.evidence, report.smoke.same_prompts) == ("servable", "parity", True)
+        assert report.verdict == "servable"
+        assert report.evidence == "parity"
+        assert report.smoke.same_prompts is True
         print(report.smoke.parity.in_words())
 
 
@@ -230,10 +236,8 @@ def test_the_command_line_gets_advice_in_the_config_s_words(base, tmp_path, caps
 def test_values_as_yaml_gives_them():
     assert callback_from(False) is callback_from(None) is None
     callback = callback_from({"preflight": False, "vllm": 0.32})
-    assert (callback._run.options.preflight, str(callback._run.options.engines.first_engine().version)) == (
-        "off",
-        "0.32.0",
-    )
+    assert callback._run.options.preflight == "off"
+    assert str(callback._run.options.engines.first_engine().version) == "0.32.0"
 
 
 @pytest.mark.parametrize(

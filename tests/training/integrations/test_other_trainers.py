@@ -56,12 +56,10 @@ def assert_served_as_trained(folder, sglang_servers, monkeypatch, cwd):
         argv = vllm.engine_command(verify(folder, **{engine: version}).adapters[-1].serve.argv)
         with serve(argv, cwd) as server:
             row = verify(folder, smoke=server.url).adapters[-1]
-            assert (row.engine, row.verdict, row.evidence, row.smoke.same_prompts) == (
-                engine,
-                "servable",
-                "parity",
-                True,
-            ), row
+            assert row.engine == engine, row
+            assert row.verdict == "servable", row
+            assert row.evidence == "parity", row
+            assert row.smoke.same_prompts is True, row
             (name,) = server.adapters()
             assert server.stops_at(name, prompt["stop_token_id"])
 
@@ -139,7 +137,8 @@ def test_swift(qwen, tmp_path, sglang_servers, monkeypatch):
     saved.assert_servable(folder, saved.as_saved(torch.load(tmp_path / "live")))
     assert not (folder / "tokenizer.json").exists()
     prompt = saved.manifest(folder)["prompt"]
-    assert (prompt["source"], prompt["flags"]) == ("ms-swift", ["--chat-template", "--generation-config"])
+    assert prompt["source"] == "ms-swift"
+    assert prompt["flags"] == ["--chat-template", "--generation-config"]
     assert trained_prompt(folder, qwen).startswith("<|im_start|>system\nYou are Qwen")
     assert trained_prompt(folder, qwen).endswith("two?<|im_end|>\n<|im_start|>assistant\n")
     assert_served_as_trained(folder, sglang_servers, monkeypatch, tmp_path)
@@ -304,16 +303,19 @@ def test_llamafactory_s_flag_and_its_export(qwen, tmp_path):
     assert "Welcome to the CLI" in run("llamafactory", ["llamafactory-cli", "chat", config], tmp_path, succeeds=False)
     run("llamafactory", ["llamafactory-cli", "export", config, f"export_dir={tmp_path}/whole"], tmp_path)
     (row,) = verify(tmp_path / "whole", vllm=vllm.VERSION).adapters
-    assert (row.verdict, [finding.rule for finding in row.findings]) == ("servable", ["whole-model"])
+    assert row.verdict == "servable"
+    assert [finding.rule for finding in row.findings] == ["whole-model"]
     trained = tiny.log_probabilities(PeftModel.from_pretrained(tiny.load(qwen), tmp_path / "out"))
     with vllm.engine(row.serve.argv, tmp_path) as engine:
-        served, untrained = engine.log_probabilities(engine.base), tiny.log_probabilities(tiny.load(qwen))
+        served = engine.log_probabilities(engine.base)
+        untrained = tiny.log_probabilities(tiny.load(qwen))
     assert (served - trained).norm() < 0.05 * (trained - untrained).norm()  # it merges in the base model's bfloat16
 
 
 def test_what_verl_s_model_merger_writes(base, tmp_path, engine):
     """The checkpoint has the files of verl's FSDP worker, for one rank."""
-    model, actor = adapters.as_if_trained(tiny.lora_model(base)), tmp_path / "actor"
+    model = adapters.as_if_trained(tiny.lora_model(base))
+    actor = tmp_path / "actor"
     model.config.save_pretrained(actor / "huggingface")
     tiny.save_tokenizer(actor / "huggingface")
     torch.save(model.state_dict(), actor / "model_world_size_1_rank_0.pt")
@@ -336,7 +338,8 @@ def test_what_verl_s_model_merger_writes(base, tmp_path, engine):
 def test_what_openrlhf_writes_under_zero3(base, tmp_path, engine, sglang_servers):
     ranks = [*systems.torchrun("rl", 2)[1:], "-m", "tests.training.integrations.openrlhf_ranks", base, tmp_path]
     run("rl", ["python", *ranks], tmp_path)
-    out, trained = tmp_path / "out", tiny.lora_model(base)
+    out = tmp_path / "out"
+    trained = tiny.lora_model(base)
     assert [(out / name).exists() for name in ("adapter_model.bin", "config.json", adapters.WEIGHTS)] == [1, 1, 0]
     trained.load_state_dict(live := torch.load(tmp_path / "live"), strict=False)
     assert verify(out, vllm=vllm.VERSION, sglang=sglang.VERSION).verdict == "servable"

@@ -87,11 +87,13 @@ def test_an_earlier_run_s_conversion_does_not_stand_for_a_later_adapter(base, tm
     trainer.train()
     trainer.save_model()
     save_adapter(base, tmp_path, use_dora=True)
-    assert (verify(tmp_path).adapters[-1].path, verify(tmp_path).verdict) == (str(tmp_path), "unservable")
+    assert verify(tmp_path).adapters[-1].path == str(tmp_path)
+    assert verify(tmp_path).verdict == "unservable"
 
 
 def test_pissa_that_has_not_moved_yet_is_warming_up(base, tmp_path):
-    model, callback = tiny.lora_model(base, init_lora_weights="pissa"), ServableLoRA(on_failure="raise")
+    model = tiny.lora_model(base, init_lora_weights="pissa")
+    callback = ServableLoRA(on_failure="raise")
     tiny.trainer(model, tmp_path, [callback], max_steps=2, save_steps=1, warmup_steps=1).train()
     assert [[each.rule for each in report.findings] for report in verify(tmp_path).adapters] == [["zero-update"], []]
 
@@ -121,5 +123,6 @@ def test_experts_get_the_layout_that_a_plain_server_takes(tmp_path, caplog, name
     callback = ServableLoRA(vllm_args="--enable-lora")
     tiny.trainer(tiny.lora_model(base, lora_dropout=0, **targets), tmp_path, [callback], max_steps=2).train()
     manifest = saved.manifest(tmp_path / "checkpoint-2")
-    assert (manifest["verdict"], manifest["adapter_path"]) == ("servable", "servable/default")
+    assert manifest["verdict"] == "servable"
+    assert manifest["adapter_path"] == "servable/default"
     assert not [record for record in caplog.records if record.name == "servable_lora" and record.levelname != "INFO"]

@@ -68,7 +68,8 @@ def file_operations(action):
 
 
 def test_the_work_of_a_save_does_not_grow_with_the_earlier_exports(base, tmp_path):
-    trainer, work = ready(base, tmp_path), []
+    trainer = ready(base, tmp_path)
+    work = []
     for value in range(1, 101):
         if value in (5, 100):
             work.append(file_operations(lambda: save_with(trainer, value)))  # noqa: B023
@@ -79,7 +80,8 @@ def test_the_work_of_a_save_does_not_grow_with_the_earlier_exports(base, tmp_pat
 
 def test_nor_with_the_earlier_checkpoints(base, tmp_path):
     callback = ServableLoRA(export_dir=tmp_path / "export")
-    trainer, work = tiny.trainer(tiny.lora_model(base), tmp_path, [callback], max_steps=60, save_steps=1), []
+    trainer = tiny.trainer(tiny.lora_model(base), tmp_path, [callback], max_steps=60, save_steps=1)
+    work = []
 
     class Counts(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):

@@ -46,7 +46,8 @@ def test_the_bad_checkpoint_completes_and_the_good_one_survives(base, tmp_path, 
             trainer.train()
     else:
         trainer.train()
-    assert (trainer.state.global_step, trainer.args.save_total_limit) == (4, 1)
+    assert trainer.state.global_step == 4
+    assert trainer.args.save_total_limit == 1
     assert names(tmp_path) == ["checkpoint-2", "checkpoint-4"]
 
     resumed = tiny.trainer(tiny.lora_model(base), tmp_path, max_steps=6)

@@ -77,7 +77,9 @@ def test_without_the_private_method_pushes_go_on_with_one_warning(base, tmp_path
 
 @pytest.mark.parametrize("pushes_by_itself", [True, False])
 def test_a_merged_model_stays_local(base, tmp_path, uploads, monkeypatch, pushes_by_itself):
-    listed, ignored, copying = [], [], HfApi.upload_folder
+    listed = []
+    ignored = []
+    copying = HfApi.upload_folder
 
     def upload_folder(api, *, folder_path, ignore_patterns, **options):
         files = (path.relative_to(folder_path).as_posix() for path in Path(folder_path).rglob("*") if path.is_file())

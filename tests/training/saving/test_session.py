@@ -57,7 +57,8 @@ def test_a_kill_at_any_moment_leaves_the_old_adapter_or_the_new_or_no_pass(base,
     weights = {14: live(trainer)}
     for parameter in trainer.model.parameters():
         parameter.data.mul_(2 if parameter.requires_grad else 1)
-    trainer.model.peft_config["default"].lora_alpha, weights[3] = 3, live(trainer)
+    trainer.model.peft_config["default"].lora_alpha = 3
+    weights[3] = live(trainer)
 
     passed = []
     for moment in itertools.count():
@@ -113,7 +114,8 @@ def test_a_read_that_fails_once_never_condemns_a_sound_save(base, tmp_path):
     for folder in folders:
         saved.assert_holds(folder, live(trainer))
         if (folder / "servable_manifest.json").exists():
-            assert (saved.manifest(folder)["verdict"], verify(folder).verdict) == ("servable", "servable")
+            assert saved.manifest(folder)["verdict"] == "servable"
+            assert verify(folder).verdict == "servable"
 
     verdicts = set(faults.with_each_read_failing(lambda _: verify(tmp_path / "out/checkpoint-4").verdict, tmp_path))
     assert verdicts - {"servable"} == {"inconclusive"}
@@ -150,7 +152,8 @@ def test_the_callback_asks_nothing_of_the_hub(base, tmp_path, monkeypatch):
 
         do_GET = do_HEAD
 
-    commit, repository = "ab" * 20, tmp_path / "cache/models--acme--tiny"
+    commit = "ab" * 20
+    repository = tmp_path / "cache/models--acme--tiny"
     shutil.copytree(base, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)

@@ -34,7 +34,8 @@ def stock(base, output, mode, steps="4"):
 
 def probe_fails(base, output, mode, rank):
     """One rank runs out of memory in the middle of the third forward pass of the first checkpoint."""
-    trainer, calls = build(base, output, mode, [ServableLoRA(smoke=nobody_listening())]), []
+    trainer = build(base, output, mode, [ServableLoRA(smoke=nobody_listening())])
+    calls = []
     layer = next(module for name, module in trainer.model.named_modules() if name.endswith("1.mlp.up_proj.base_layer"))
     forward = layer.forward
 
@@ -51,7 +52,8 @@ def probe_fails(base, output, mode, rank):
 
 def pissa_start_fails(base, output, mode):
     """On one rank, before the gather of the initial adapter."""
-    settings, callback = modes.settings(mode, output, max_steps=2), ServableLoRA()
+    settings = modes.settings(mode, output, max_steps=2)
+    callback = ServableLoRA()
     model = tiny.lora_model(base, dtype=modes.dtype(mode), init_lora_weights="pissa")
     trainer = trainers.build("trainer", lambda: model, base, settings, [callback])
     first = next(module for module in model.modules() if isinstance(module, LoraLayer))
@@ -118,7 +120,8 @@ def own_gather_and_staging_fails(base, output, mode):
 
 
 def selected_adapters(base, output, mode):
-    settings, model = modes.settings(mode, output, max_steps=2), with_second_adapter(tiny.lora_model(base))
+    settings = modes.settings(mode, output, max_steps=2)
+    model = with_second_adapter(tiny.lora_model(base))
     trainer = trainers.build("trainer", lambda: model, base, settings, [ServableLoRA(export_dir=output / "export")])
     trainer.train()
     trainer.save_model()
@@ -135,7 +138,8 @@ TEMPLATES = {
 def chat_template(base, output, kind, with_callback):
     """The data collator draws on Python's generator, as augmentation does."""
     trainer = build(base, output, "ddp", [ServableLoRA()] * (with_callback == "ours"))
-    trainer.processing_class.chat_template, collate = TEMPLATES[kind], trainer.data_collator
+    trainer.processing_class.chat_template = TEMPLATES[kind]
+    collate = trainer.data_collator
     trainer.data_collator = lambda rows: collate(random.sample(rows, 1))
     random.seed(0)
     trainer.train()
@@ -192,7 +196,8 @@ def merges_and_unmerges(base, output, mode):
 
 def random_faults(base, output, mode, seed, saves, kind="fail"):
     """From the third checkpoint on, one random step of each save fails on one random rank, or kills it."""
-    draw, faults = random.Random(seed), []
+    draw = random.Random(seed)
+    faults = []
 
     class Before(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -200,7 +205,8 @@ def random_faults(base, output, mode, seed, saves, kind="fail"):
             if scenarios.rank() == 0:
                 torch.save(weights, output / f"weights-{state.global_step}.pt")
             dist.barrier()
-            rank, (function, call) = int(draw.random() < 0.3), (draw.random(), draw.random())
+            rank = int(draw.random() < 0.3)
+            (function, call) = (draw.random(), draw.random())
             target = None
             if state.global_step > 2 and rank == scenarios.rank() and self.steps:  # under DDP, rank 1 has none
                 name = sorted(self.steps)[int(function * len(self.steps))]
@@ -215,7 +221,8 @@ def random_faults(base, output, mode, seed, saves, kind="fail"):
             if state.global_step == 2:
                 before.steps = STEPS.seen
 
-    before, callback = Before(), ServableLoRA(export_dir=output / "export", smoke=nobody_listening())
+    before = Before()
+    callback = ServableLoRA(export_dir=output / "export", smoke=nobody_listening())
     trainer = build(base, output, mode, [before, callback, After()], max_steps=int(saves), save_steps=1, ddp_timeout=60)
     trainer.train()
     return outcome(trainer, faults=faults)

@@ -41,7 +41,8 @@ def wrapped(base, mode):
 
 
 def train(base, mode, after_step):
-    (model, step), losses = wrapped(base, mode), []
+    (model, step) = wrapped(base, mode)
+    losses = []
     model.train()
     for number, row in enumerate(tiny.token_lists()[scenarios.rank() :: 2][:4], 1):
         ids = torch.tensor([row["input_ids"]])
@@ -52,7 +53,8 @@ def train(base, mode, after_step):
 
 
 def loop(base, output, mode):
-    tokenizer, reports = transformers.AutoTokenizer.from_pretrained(base), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    reports = []
 
     def save_at_every_second(model, number):
         if number % 2 == 0:

@@ -67,7 +67,8 @@ def with_engine(base, output, mode):
 
 
 def pissa(base, output, mode):
-    settings, lora = modes.settings(mode, output, max_steps=2), {"init_lora_weights": "pissa_niter_4"}
+    settings = modes.settings(mode, output, max_steps=2)
+    lora = {"init_lora_weights": "pissa_niter_4"}
     model = tiny.lora_model(base, dtype=modes.dtype(mode), **lora)
     trainers.build("trainer", lambda: model, base, settings, [ServableLoRA(smoke=os.environ["SMOKE_URL"])]).train()
     return {}
@@ -77,7 +78,8 @@ def second_stage(base, output, mode):
     first = output.with_name(f"pissa@{mode}") / "checkpoint-2/servable/default"
     cpu_ranks.forget_the_last_trainer()
     network = PeftModel.from_pretrained(tiny.load(base, modes.dtype(mode)), first).merge_and_unload()
-    model, settings = get_peft_model(network, tiny.lora_config(r=1)), modes.settings(mode, output, max_steps=2)
+    model = get_peft_model(network, tiny.lora_config(r=1))
+    settings = modes.settings(mode, output, max_steps=2)
     trainers.build("trainer", lambda: model, base, settings, [ServableLoRA(stack=first, merge=True)]).train()
     return {}
 
@@ -119,7 +121,8 @@ def variant(base, output, mode, name):
 
 def diverges(base, output, mode, on_failure):
     callbacks = [faults.Diverges(4), ServableLoRA(on_failure=on_failure)]
-    trainer, error = build(base, output, mode, callbacks, max_steps=8, save_total_limit=1), None
+    trainer = build(base, output, mode, callbacks, max_steps=8, save_total_limit=1)
+    error = None
     try:
         trainer.train()
     except NotServableError as caught:
@@ -177,12 +180,15 @@ class SavesByHand(TrainerCallback):
     """Between checkpoints, in each way in which PEFT's own `save_pretrained` works under FSDP."""
 
     def __init__(self, trainer, output):
-        self.trainer, self.output, self.weights = trainer, output, None
+        self.trainer = trainer
+        self.output = output
+        self.weights = None
 
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step != 1:
             return
-        model, wrapped = self.trainer.model, self.trainer.model_wrapped
+        model = self.trainer.model
+        wrapped = self.trainer.model_wrapped
         self.weights = modes.independent_gather(model)
         if isinstance(wrapped, FullyShardedDataParallel):
             with FullyShardedDataParallel.summon_full_params(wrapped, writeback=False):

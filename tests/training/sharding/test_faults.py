@@ -43,7 +43,8 @@ def assert_same_training(ours, stock):
 
 @pytest.mark.parametrize("fault", SAMPLE.cases(PROBE_FAULTS))
 def test_out_of_memory_in_our_forward_pass_costs_only_its_log_probabilities(runs, fault):
-    seen, folder = runs.seen(f"probe_fails@{fault}"), runs.folder / f"probe_fails@{fault}"
+    seen = runs.seen(f"probe_fails@{fault}")
+    folder = runs.folder / f"probe_fails@{fault}"
     assert_same_training(seen, runs.seen(f"stock@{fault[:-2]}"))
     for step in (2, 4):
         saved.assert_holds(folder / f"checkpoint-{step}", saved.as_saved(seen["checkpoints"][step]))
@@ -53,7 +54,8 @@ def test_out_of_memory_in_our_forward_pass_costs_only_its_log_probabilities(runs
 
 @pytest.mark.parametrize("mode", ["zero3", "fsdp2-sharded"])
 def test_a_failure_before_the_initial_adapter_is_gathered(runs, mode):
-    seen, folder = runs.seen(f"pissa_start_fails@{mode}"), runs.folder / f"pissa_start_fails@{mode}"
+    seen = runs.seen(f"pissa_start_fails@{mode}")
+    folder = runs.folder / f"pissa_start_fails@{mode}"
     saved.assert_holds(folder / "checkpoint-2", saved.as_saved(seen["weights"]))
     assert "keep the initial adapter (RankError: on rank 1, MemoryError" in seen["log"][0]
 
@@ -70,12 +72,15 @@ def test_the_public_gather_right_after_an_evaluation(runs):
 @pytest.mark.parametrize("mode", ["ddp", "zero3"])
 def test_a_save_on_another_rank_writes_its_weights_or_says_that_it_did_not(runs, mode):
     name = f"over_an_older_adapter@{mode}"
-    final, folder, log = saved.as_saved(runs.seen(name)["weights"]), runs.folder / name, runs.seen(name, rank=1)["log"]
+    final = saved.as_saved(runs.seen(name)["weights"])
+    folder = runs.folder / name
+    log = runs.seen(name, rank=1)["log"]
     saved.assert_servable(folder / "all-ranks", final)
     errors = [line for line in log if line.startswith("ERROR")]
     if mode == "ddp":
         saved.assert_holds(folder / "rank-1", final)
-        assert (errors, Folder(folder / "rank-1").outcome()) == ([], ("servable",))
+        assert errors == []
+        assert Folder(folder / "rank-1").outcome() == ("servable",)
     else:
         assert [line.partition(": ")[0] for line in errors] == [f"ERROR No weights were written to {folder}/rank-1"]
         assert saved.manifest(folder / "rank-1")["training"]["step"] == 2
@@ -97,7 +102,8 @@ def test_our_own_fault_does_not_cost_weights_that_the_user_has_gathered(runs):
 
 
 def test_saving_one_adapter_leaves_the_other_s_manifest_and_export(runs):
-    weights, folder = runs.seen("selected_adapters@ddp")["weights"], runs.folder / "selected_adapters@ddp"
+    weights = runs.seen("selected_adapters@ddp")["weights"]
+    folder = runs.folder / "selected_adapters@ddp"
     saved.assert_servable(folder / "export/latest", saved.as_saved(weights))
     saved.assert_servable(folder / "export/second/latest", saved.as_saved(weights, "second"))
     assert saved.manifest(folder)["adapter_path"] == "."
@@ -119,13 +125,16 @@ def test_a_template_that_never_ends(runs):
 def test_a_slow_smoke_test_ends_before_any_process_group_gives_up(runs):
     for name in ("checkpoint-2", "."):
         manifest = saved.manifest(runs.folder / "slow_smoke_test@ddp" / name)
-        assert (manifest["verdict"], manifest["smoke"]["outcome"]) == ("inconclusive", "not-run")
+        assert manifest["verdict"] == "inconclusive"
+        assert manifest["smoke"]["outcome"] == "not-run"
 
 
 def test_trl_s_weight_syncs_are_written_but_not_verified_or_exported(runs):
-    seen, folder = runs.seen("weight_sync@fsdp2-full"), runs.folder / "weight_sync@fsdp2-full"
+    seen = runs.seen("weight_sync@fsdp2-full")
+    folder = runs.folder / "weight_sync@fsdp2-full"
     saved.assert_holds(folder / ".vllm_lora/v4", saved.as_saved(seen["weights"]))
-    assert (seen["log"], list(folder.rglob("servable_manifest.json"))) == ([], [])
+    assert seen["log"] == []
+    assert list(folder.rglob("servable_manifest.json")) == []
 
 
 def test_merging_and_unmerging_in_bfloat16_is_reported(runs):

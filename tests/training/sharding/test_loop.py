@@ -12,13 +12,15 @@ MODES = {"zero3": "zero3", "fsdp2": "fsdp2", "fsdp1": "fsdp1", "accelerate": "dd
 
 @pytest.fixture(scope="module")
 def runs(base, tmp_path_factory):
-    folder, names = tmp_path_factory.mktemp("loops"), [f"loop@{mode}" for mode in MODES]
+    folder = tmp_path_factory.mktemp("loops")
+    names = [f"loop@{mode}" for mode in MODES]
     return scenarios.launch("tests.training.sharding.loop_ranks", None, 2, base, folder, names)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_saved_adapter_is_the_live_one_and_training_goes_on_unchanged(runs, mode):
-    seen, folder = runs.seen(f"loop@{mode}"), runs.folder / f"loop@{mode}/step-4"
+    seen = runs.seen(f"loop@{mode}")
+    folder = runs.folder / f"loop@{mode}/step-4"
     assert seen["sharded"] == (mode != "accelerate")
     saved.assert_servable(folder, saved.as_saved(seen["weights"]))
     manifest = saved.manifest(folder)
@@ -32,7 +34,8 @@ def test_the_saved_adapter_is_the_live_one_and_training_goes_on_unchanged(runs, 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_probe_is_that_of_the_saved_adapter(runs, base, mode):
     folder = runs.folder / f"loop@{mode}/step-2"
-    probe, model = saved.manifest(folder)["probe"], tiny.load(base)
+    probe = saved.manifest(folder)["probe"]
+    model = tiny.load(base)
     model.load_adapter(folder)
     ids = torch.tensor([probe["token_ids"]])
     found = model.eval()(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]

@@ -63,7 +63,8 @@ def runs(request, stack, base, engine, tmp_path_factory):
 
 @pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
 def test_every_save_equals_the_live_weights(runs, mode):
-    seen, folder = runs.seen(f"every_save@{mode}"), runs.folder / f"every_save@{mode}"
+    seen = runs.seen(f"every_save@{mode}")
+    folder = runs.folder / f"every_save@{mode}"
     assert seen["sharded"] == (mode in SHARDED)
     for step in (2, 4):
         for name in (f"checkpoint-{step}", f"export/step-{step}"):
@@ -75,14 +76,17 @@ def test_every_save_equals_the_live_weights(runs, mode):
     assert saved.manifest(folder)["training"]["sharding"] == mode.split("-")[0]
     assert (folder / "tokenizer.json").exists()
     compared = saved.manifest(folder)["base_weights"]
-    assert (compared["compared"], compared["differing"]) == (21, 0)
+    assert compared["compared"] == 21
+    assert compared["differing"] == 0
 
 
 @pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
 def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
     for name in ("checkpoint-2", "checkpoint-4", "export/latest", "rank-0", "."):
         manifest = saved.manifest(runs.folder / f"every_save@{mode}" / name)
-        assert (manifest["verdict"], manifest["evidence"], manifest["findings"]) == ("servable", "parity", [])
+        assert manifest["verdict"] == "servable"
+        assert manifest["evidence"] == "parity"
+        assert manifest["findings"] == []
         assert manifest["probe"]
 
 
@@ -128,7 +132,8 @@ def test_fix_rebuilds_a_stock_checkpoint_from_its_shards(runs, mode, tmp_path):
 @pytest.mark.parametrize("mode", SAMPLE.cases(PISSA))
 def test_pissa_is_converted_from_a_sharded_model(runs, mode):
     manifest = saved.manifest(runs.folder / f"pissa@{mode}/checkpoint-2")
-    assert (manifest["verdict"], manifest["adapter_path"]) == ("servable", "servable/default")
+    assert manifest["verdict"] == "servable"
+    assert manifest["adapter_path"] == "servable/default"
     assert manifest["evidence"] == "parity"
 
 
@@ -136,7 +141,9 @@ def test_pissa_is_converted_from_a_sharded_model(runs, mode):
 def test_a_second_stage_is_joined_with_the_first_and_merged(runs, mode):
     folder = runs.folder / f"second_stage@{mode}"
     manifest = saved.manifest(folder / "checkpoint-2")
-    assert (manifest["verdict"], manifest["lora"]["r"], manifest["repairs"][0]["name"]) == ("servable", 15, "stack")
+    assert manifest["verdict"] == "servable"
+    assert manifest["lora"]["r"] == 15
+    assert manifest["repairs"][0]["name"] == "stack"
     assert [repair["name"] for repair in saved.manifest(folder / "merged")["repairs"]] == ["stack", "merge"]
 
 
@@ -144,7 +151,8 @@ def test_a_second_stage_is_joined_with_the_first_and_merged(runs, mode):
 def test_trainers_and_options(runs, stack, variant):
     if not runs_on(stack, variant):
         pytest.skip(runs_on.__doc__)
-    seen, folder = runs.seen(f"variant@{variant}"), runs.folder / f"variant@{variant}"
+    seen = runs.seen(f"variant@{variant}")
+    folder = runs.folder / f"variant@{variant}"
     name, inner = ("lora", "lora") if variant.endswith("named") else ("default", ".")
     for step in (2, 4):
         saved.assert_servable(folder / f"checkpoint-{step}" / inner, saved.as_saved(seen["checkpoints"][step], name))
@@ -162,7 +170,8 @@ def test_a_bad_checkpoint_ends_every_rank_and_spares_the_last_good_one(runs, fai
     folder = runs.folder / f"diverges@{failure}"
     for rank in (0, 1):
         seen = runs.seen(f"diverges@{failure}", rank)
-        assert (seen["step"], seen["verdicts"]) == (4, [(2, 1.0), (4, 0.0)])
+        assert seen["step"] == 4
+        assert seen["verdicts"] == [(2, 1.0), (4, 0.0)]
         assert "non-finite" in seen["error"] if failure.endswith("raise") else seen["error"] is None
     assert Folder(folder / "checkpoint-2").outcome() == ("servable",)
     assert (folder / "checkpoint-4/trainer_state.json").exists()
@@ -170,7 +179,8 @@ def test_a_bad_checkpoint_ends_every_rank_and_spares_the_last_good_one(runs, fai
 
 @pytest.mark.parametrize("fault", SAMPLE.cases(FAULTS))
 def test_a_fault_of_ours_on_rank_0_costs_no_checkpoint(runs, fault):
-    seen, folder = runs.seen(f"our_fault@{fault}"), runs.folder / f"our_fault@{fault}"
+    seen = runs.seen(f"our_fault@{fault}")
+    folder = runs.folder / f"our_fault@{fault}"
     for step in (2, 4):
         saved.assert_holds(folder / f"checkpoint-{step}", saved.as_saved(seen["checkpoints"][step]))
         assert (folder / f"checkpoint-{step}/trainer_state.json").exists()
@@ -185,7 +195,8 @@ def test_if_one_rank_cannot_wrap_the_save_methods_none_does(runs):
 
 
 def test_a_subclass_that_saves_for_itself_still_gets_the_whole_model(runs):
-    seen, folder = runs.seen("own_saving@fsdp2-full"), runs.folder / "own_saving@fsdp2-full/checkpoint-2"
+    seen = runs.seen("own_saving@fsdp2-full")
+    folder = runs.folder / "own_saving@fsdp2-full/checkpoint-2"
     saved.assert_bit_equal(torch.load(folder / "state.pt"), seen["weights"])
     saved.assert_servable(folder, saved.as_saved(seen["weights"]))
 
@@ -202,4 +213,5 @@ def test_a_model_that_one_rank_cannot_run_gets_no_probe(runs, stack):
         pytest.skip(runs_on.__doc__)
     checkpoint = runs.folder / "tensor_parallel/checkpoint-2"
     saved.assert_holds(checkpoint, saved.as_saved(runs.seen("tensor_parallel")["weights"]))
-    assert (saved.manifest(checkpoint)["probe"], Folder(checkpoint).outcome()) == (None, ("servable",))
+    assert saved.manifest(checkpoint)["probe"] is None
+    assert Folder(checkpoint).outcome() == ("servable",)

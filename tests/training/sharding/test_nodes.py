@@ -13,7 +13,8 @@ SCENARIOS = [f"nodes@{mode}@{layout}" for mode in ("ddp", "zero3", "fsdp2-full")
 
 @pytest.fixture(scope="module")
 def runs(base, tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("nodes"), free_port()
+    folder = tmp_path_factory.mktemp("nodes")
+    port = free_port()
     script = ["-m", "tests.training.sharding.nodes_ranks", base, folder, *SCENARIOS]
     agents = {
         folder / f"log-{node}": [*systems.torchrun("train", 1, port), "--nnodes", 2, "--node-rank", node, *script]

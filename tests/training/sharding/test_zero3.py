@@ -74,7 +74,9 @@ def test_every_checkpoint_equals_an_independent_gather(runs):
         saved.assert_servable(folder, saved.as_saved(weights))
         saved.assert_servable(runs.folder / f"every_save/by-hand/save-{step}", saved.as_saved(weights))
         training = saved.manifest(folder)["training"]
-        assert (training["step"], training["sharding"], training["world_size"]) == (step, "zero3", runs.ranks)
+        assert training["step"] == step
+        assert training["sharding"] == "zero3"
+        assert training["world_size"] == runs.ranks
 
 
 @pytest.mark.parametrize("name", ["all-ranks", "rank-0", "after-reading", "own-state", "ungathered-state", ".."])
@@ -127,7 +129,8 @@ def test_one_line_a_save_from_the_writing_rank_alone(runs):
 
 
 def test_only_the_adapter_moves_and_in_buckets(runs):
-    messages, want = runs.seen("traffic")["messages"], final(runs, "traffic")
+    messages = runs.seen("traffic")["messages"]
+    want = final(runs, "traffic")
     size = sum(tensor.nbytes for tensor in want.values())
     assert len(messages["default"]) == 1
     assert size <= messages["default"][0] <= 1.05 * size

@@ -20,7 +20,8 @@ def made(tmp_path_factory):
 
 def test_the_other_layout_gets_the_flag_and_the_request_s_field(made):
     argv = made["qwen3_moe", "fused"].report().serve.argv
-    assert (FLAG in argv, json.loads(argv[-1])["is_3d_lora_weight"]) == (True, True)
+    assert FLAG in argv
+    assert json.loads(argv[-1])["is_3d_lora_weight"] is True
     assert made["qwen3_moe", "fused"].outcome(vllm_args="--enable-lora") == ("unservable", "missing-flag")
 
 

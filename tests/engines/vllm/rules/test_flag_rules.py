@@ -48,6 +48,7 @@ def test_the_server_s_target_modules(base, tmp_path):
 
 @pytest.mark.parametrize(("rank", "last"), [(8, "servable"), (1, "uneven-sharding")])
 def test_fully_sharded_lora(even_base, tmp_path, rank, last):
-    adapter, flags = save_adapter(even_base, tmp_path, r=1), f"--enable-lora -tp 2 --max-lora-rank {rank}"
+    adapter = save_adapter(even_base, tmp_path, r=1)
+    flags = f"--enable-lora -tp 2 --max-lora-rank {rank}"
     assert adapter.outcome(vllm_args=flags) == ("servable",)
     assert adapter.outcome(vllm_args=f"{flags} --fully-sharded-loras")[-1] == last

@@ -181,7 +181,8 @@ def test_fix_makes_a_value_head_a_classification_head(adapter, tmp_path):
     assert fix(adapter.path, out=tmp_path / "old", vllm="0.30").verdict == "unservable"
     assert fix(adapter.path, out=tmp_path / "out").verdict == "servable"
     fixed = Folder(tmp_path / "out")
-    assert (fixed.config["task_type"], fixed.config["modules_to_save"]) == ("SEQ_CLS", ["score"])
+    assert fixed.config["task_type"] == "SEQ_CLS"
+    assert fixed.config["modules_to_save"] == ["score"]
     assert fixed.tensors[HEAD].tolist() == [list(range(64))]
     assert fixed.tensors[HEAD.replace("weight", "bias")].item() == 0.5
     assert "--convert classify" in flags_of(fixed)
