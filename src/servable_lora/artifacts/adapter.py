@@ -5,11 +5,13 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.lora_config import CONFIG_FILE, LoraConfig, NotLoraError, parse_config
@@ -41,7 +43,7 @@ _OTHER_FORMATS = {
 _WEIGHTS_NAME = re.compile(r".+\.safetensors|(pytorch|adapter)_model.*\.bin")
 
 
-class LoraPair(NamedTuple):
+class LoraPair(msgspec.Struct, frozen=True, gc=False):
     """One module's lora_A and lora_B. They add `scale * b @ a` to its weight."""
 
     module: str
@@ -102,35 +104,60 @@ class Adapter:
 
     @cached_property
     def pairs(self) -> list[LoraPair]:
+        """Each lora_A that has its lora_B, in the order of their keys."""
         tensors = self.tensors or {}
-        keys_by_parts = {}
-        for key in sorted(tensors):
-            parts = keys.split_lora_key(key)
-            if parts:
-                keys_by_parts[parts] = key
-
         pairs = []
-        for (path, letter, embedding), key_a in keys_by_parts.items():
-            if letter != "A":
-                continue
-            key_b = keys_by_parts.get((path, "B", embedding))
-            if key_b:
-                module = keys.without_prefix(path)
-                pairs.append(LoraPair(module, (key_a, key_b), tensors[key_a], tensors[key_b], embedding))
-        return pairs
+        for a_ending, b_ending, embedding in keys.LORA_ENDINGS:
+            for key_a in [key for key in tensors if key.endswith(a_ending)]:
+                path = key_a.removesuffix(a_ending)
+                key_b = path + b_ending
+                if path and key_b in tensors:
+                    module = keys.without_prefix(path)
+                    pairs.append(LoraPair(module, (key_a, key_b), tensors[key_a], tensors[key_b], embedding))
+        return sorted(pairs, key=lambda pair: pair.keys[0])
+
+    @cached_property
+    def outside_pairs(self) -> dict[str, Tensor]:
+        """The tensors that are in no pair. Most adapters have none."""
+        tensors = self.tensors or {}
+        if len(tensors) == 2 * len(self.pairs):
+            return {}
+        paired = set(keys_of(self.pairs))
+        return {key: tensor for key, tensor in tensors.items() if key not in paired}
 
     @cached_property
     def heads(self) -> dict[str, Tensor]:
         """The tensors of a classification head."""
-        return {key: tensor for key, tensor in (self.tensors or {}).items() if keys.is_head(key)}
+        return {key: tensor for key, tensor in self.outside_pairs.items() if keys.is_head(key)}
+
+    @cached_property
+    def _forms(self) -> set[tuple[str, tuple[int, ...]]]:
+        return {(tensor.dtype, tensor.shape) for tensor in (self.tensors or {}).values()}
+
+    def keys_by_form(self, test: Callable[[Tensor], bool]) -> list[str]:
+        """Return the keys of the tensors whose type and shape pass the test, which is asked once for each of those."""
+        passing = {form for form in self._forms if test(Tensor(*form))}
+        if not passing:
+            return []
+        return [key for key, tensor in (self.tensors or {}).items() if (tensor.dtype, tensor.shape) in passing]
+
+    @cached_property
+    def matrix_pairs(self) -> list[LoraPair]:
+        """The pairs that are two matrices."""
+        if not self.keys_by_form(lambda tensor: len(tensor.shape) != 2 or tensor.empty):
+            return self.pairs
+        return [pair for pair in self.pairs if pair.is_matrices]
 
     @cached_property
     def zero_pairs(self) -> dict[tuple[str, str], LoraPair]:
         """The pairs that do not change the model, by their keys."""
+        if not self.pairs:
+            return {}
+        config = self.lora
+        may_lack_scale = config.lora_alpha == 0 or bool(config.alpha_pattern)
         zero_pairs = {}
         for pair in self.pairs:
-            factors = (pair.a.max_abs, pair.b.max_abs, self.lora.scale(pair.module))
-            if 0 in factors:
+            if pair.a.max_abs == 0 or pair.b.max_abs == 0 or (may_lack_scale and config.scale(pair.module) == 0):
                 zero_pairs[pair.keys] = pair
         return zero_pairs
 
@@ -142,14 +169,18 @@ class Adapter:
     @cached_property
     def beyond_float16(self) -> list[str]:
         """The tensors that overflow on a server in float16. Engines multiply lora_B by the scale as they load it."""
+        if not self.pairs:
+            return []
+        config = self.lora
+        scale = max(1.0, abs(config.scale()))
         overflowing = []
-        for pair in self.pairs:
-            key_a, key_b = pair.keys
-            scale = max(1.0, abs(self.lora.scale(pair.module)))
-            if _overflows_float16(pair.a, 1.0) and pair.is_matrices:
-                overflowing.append(key_a)
-            if _overflows_float16(pair.b, scale) and pair.is_matrices:
-                overflowing.append(key_b)
+        for pair in self.matrix_pairs:
+            if config.has_patterns:
+                scale = max(1.0, abs(config.scale(pair.module)))
+            if (pair.a.max_abs or 0) > FLOAT16_MAX:
+                overflowing.append(pair.keys[0])
+            if (pair.b.max_abs or 0) * scale > FLOAT16_MAX:
+                overflowing.append(pair.keys[1])
         return overflowing
 
     @property
@@ -161,12 +192,6 @@ class Adapter:
     def lora(self) -> LoraConfig:
         assert self.config is not None, "only for an adapter whose config could be read"
         return self.config
-
-
-def _overflows_float16(tensor: Tensor, scale: float) -> bool:
-    if not tensor.max_abs:
-        return False
-    return tensor.max_abs * scale > FLOAT16_MAX
 
 
 def keys_of(pairs: Iterable[LoraPair]) -> list[str]:
@@ -289,7 +314,7 @@ def _added_token_ids(folder: Path, file_names: Sequence[str]) -> Sequence[int]:
 def _with_patterns_matched(adapter: Adapter) -> Adapter:
     """Match the rank and alpha patterns against every module now, so that no rule reaches their time limit later."""
     config = adapter.config
-    if config is None or not (config.rank_pattern or config.alpha_pattern):
+    if config is None or not config.has_patterns:
         return adapter
     try:
         for pair in adapter.pairs:

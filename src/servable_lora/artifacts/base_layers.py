@@ -66,25 +66,34 @@ def find_layers(
 
     modules: dict[str, Size] = {}
     experts: dict[str, Experts] = {}
-    for module, parts in sorted(parts_by_module.items()):
-        if keys.fused_experts(module):
-            experts[module] = _fused(parts)
-            continue
-
+    counts: dict[str, int] = defaultdict(int)
+    down_projections = defaultdict(list)
+    for module in sorted(parts_by_module):
+        parts = parts_by_module[module]
         expert = keys.split_expert(module)
-        if expert:
+        if expert and expert[2] != "experts":
             layer, number, part = expert
-            known = experts.get(layer, Experts(0, None))
-            shape = known.shape
+            counts[layer] = max(counts[layer], number + 1)
             if part in keys.DOWN_PROJECTIONS:
-                size = _size(parts, quantization)
-                if isinstance(size, tuple):
-                    shape = size
-            experts[layer] = Experts(max(known.count, number + 1), shape)
+                down_projections[layer].append(parts)
+        elif keys.fused_experts(module):
+            experts[module] = _fused(parts)
         elif _has_matrix(parts):
             modules[module] = _size(parts, quantization)
 
-    return modules, {layer: group for layer, group in experts.items() if group.count}
+    for layer, count in counts.items():
+        fused = experts.get(layer, Experts(0, None))
+        shape = _last_shape(down_projections[layer], quantization) or fused.shape
+        experts[layer] = Experts(max(count, fused.count), shape)
+    return modules, {layer: experts[layer] for layer in sorted(experts) if experts[layer].count}
+
+
+def _last_shape(candidates: list[dict[str, Stored]], quantization: Mapping[str, Any]) -> Shape | None:
+    for parts in reversed(candidates):
+        size = _size(parts, quantization)
+        if isinstance(size, tuple):
+            return size
+    return None
 
 
 def _has_matrix(parts: Mapping[str, Stored]) -> bool:

@@ -8,6 +8,8 @@ HEADS = ("score", "classifier")
 
 # vllm/lora/utils.py, `parse_fine_tuned_lora_name` and `is_base_embedding_weights`
 _LORA_KEY = re.compile(r"(?P<path>.+)\.(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<embedding>[AB]))", re.DOTALL)
+LORA_ENDINGS = ((".lora_A.weight", ".lora_B.weight", False), (".lora_embedding_A", ".lora_embedding_B", True))
+"""How the keys of a pair end, and whether it is then for an embedding."""
 _COPIES = (".embed_tokens.base_layer.weight", ".lm_head.base_layer.weight")
 _EXPERT = re.compile(r"(.+\.experts)\.([0-9]{1,9})\.([^.]+)")
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")

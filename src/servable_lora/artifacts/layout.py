@@ -45,10 +45,12 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
 
     def served_name(self, module: str) -> str:
         """Return the engine's name for a module of an adapter or a checkpoint, whether or not that layer exists."""
-        key = f"{module}.lora_A.weight"
-        for pattern, replacement, count in self._renames:
-            key = pattern.sub(replacement, key, count)
-        name = key.removesuffix(".lora_A.weight")
+        name = module
+        if self.renames:
+            key = f"{module}.lora_A.weight"
+            for pattern, replacement, count in self._renames:
+                key = pattern.sub(replacement, key, count)
+            name = key.removesuffix(".lora_A.weight")
         if self.text_prefix is None and not self.pooling:
             return name
 
@@ -63,6 +65,10 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
             if self.support(candidate):
                 return candidate
         return name
+
+    def served_base_name(self, module: str) -> str:
+        """Return the same for a module in the base model's files."""
+        return self.served_name(module)
 
     def support(self, served_name: str, *, tied: bool = False) -> LayerSupport | None:
         expert_layer = keys.expert_layer(served_name)

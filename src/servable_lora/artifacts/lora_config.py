@@ -49,6 +49,11 @@ class LoraConfig(msgspec.Struct, frozen=True, dict=True):
     unknown_fields: tuple[str, ...] = ()
     """Those that are set, and that no known release of PEFT has."""
 
+    @cached_property
+    def has_patterns(self) -> bool:
+        """Whether some modules may have a rank or an alpha of their own."""
+        return bool(self.rank_pattern or self.alpha_pattern)
+
     def rank(self, module: str) -> int:
         if not self.rank_pattern:
             return self.r

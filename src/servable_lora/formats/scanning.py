@@ -1,27 +1,23 @@
 """Hashing a weights file and scanning its values, in one pass and in bounded memory."""
 
 import hashlib
-import struct
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from servable_lora.formats.erasure import ZeroRuns
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.small_files import unreadable
-from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, chunks, shrank
+from servable_lora.formats.stored import FLOAT_BYTES, StoredTensor, as_values, chunks, shrank
 
 BLOCK_BYTES = 1 << 21
 _MANY_PARTS = 64  # from here on, one numpy call for each tensor costs more than a copy of the block
 SCANNED_BYTES = FLOAT_BYTES | {"F8_E4M3": 1, "F8_E5M2": 1}
-_STRUCT_FORMATS = {"F16": "<e", "BF16": "<f", "F32": "<f", "F64": "<d"}
-
-_Part = tuple[str, int, int]
-"""A tensor's name, and the range of a block's bytes that belongs to it."""
 
 Progress = Callable[[int, int], None]
 """A callback that gets the number of bytes read so far, and the size of the file."""
@@ -51,7 +47,6 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
     """Hash the file and find each tensor's largest magnitude. The hash is slower, and has its own thread."""
     entries = read_header(path)
     floats = {name: entry for name, entry in entries.items() if entry.dtype in SCANNED_BYTES}
-    largest = dict.fromkeys(floats, 0)
     sha = hashlib.sha256()
     zeros = ZeroRuns()
     hashing: deque[Future[None]] = deque()
@@ -59,32 +54,30 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
 
     try:
         size = path.stat().st_size
+        maxima = _Maxima(list(floats.values()))
         with path.open("rb") as file, ThreadPoolExecutor(1) as hasher:
-            for start, end, parts in _blocks(floats, size):
+            start = 0
+            while start < size:
+                end = maxima.end_of_value(min(start + BLOCK_BYTES, size))
                 block = memoryview(file.read(end - start))
                 if len(block) < end - start:
                     raise shrank(path)
                 hashing.append(hasher.submit(sha.update, block))
-                for name, bits in _scan_block(block, parts, floats):
-                    largest[name] = max(largest[name], bits)
+                maxima.add(block, start)
                 zeros.add(block, start)
                 if len(hashing) > 4:
                     hashing.popleft().result()
                 if progress:
                     progress(end, size)
+                start = end
 
         if path.suffix == ".safetensors":
             erased = zeros.erased_tensors(path, floats, size)
-        for name, entry in floats.items():
-            if entry.strides:
-                largest[name] = max(_max_abs_bits(chunk, entry.dtype) for chunk in chunks(entry))
     except OSError as error:
         raise unreadable(path, error) from error
 
-    tensors = {}
-    for name, entry in entries.items():
-        magnitude = _as_float(largest[name], entry.dtype) if name in largest else None
-        tensors[name] = Tensor(entry.dtype, entry.shape, magnitude)
+    magnitudes = dict(zip(floats, maxima.as_floats(), strict=True))
+    tensors = {name: Tensor(entry.dtype, entry.shape, magnitudes.get(name)) for name, entry in entries.items()}
     for name in erased:
         tensors[name] = msgspec.structs.replace(tensors[name], is_erased=True)
     return tensors, Digest(size, sha.hexdigest())
@@ -92,7 +85,7 @@ def scan(path: Path, progress: Progress | None = None) -> tuple[dict[str, Tensor
 
 def max_abs(blocks: Iterable[bytes | memoryview], dtype: str) -> float:
     bits = max((_max_abs_bits(block, dtype) for block in blocks), default=0)
-    return _as_float(bits, dtype)
+    return float(_as_floats(np.array([bits], np.uint64), dtype)[0])
 
 
 def digest(path: Path) -> Digest:
@@ -103,58 +96,73 @@ def digest(path: Path) -> Digest:
         return Digest(file.tell(), sha.hexdigest())
 
 
-def _blocks(entries: dict[str, StoredTensor], size: int) -> Iterator[tuple[int, int, list[_Part]]]:
-    """Yield the file's blocks in order, each with the byte ranges of the tensors in it. No value is cut in two."""
-    contiguous = []
-    for name, entry in entries.items():
-        if entry.end > entry.start and not entry.strides:
-            contiguous.append((entry.start, name))
+class _Maxima:
+    """The largest magnitude of each float tensor, as a file is read from its start.
 
-    waiting = deque(name for _, name in sorted(contiguous))
-    inside: list[str] = []  # several at once where pickled tensors share a storage
-    start = 0
-    while start < size:
-        end = min(start + BLOCK_BYTES, size)
-        while waiting and entries[waiting[0]].start < end:
-            inside.append(waiting.popleft())
+    The tensors are columns of arrays here, so that a block of thousands of small ones takes no Python step for each.
+    """
 
-        for name in inside:
-            entry = entries[name]
-            if entry.end > end:  # the block ends within this tensor, so extend it to a whole value
-                end += (entry.start - end) % SCANNED_BYTES[entry.dtype]
-                break
+    def __init__(self, entries: list[StoredTensor]) -> None:
+        self._dtypes = [entry.dtype for entry in entries]
+        self._widths = np.array([SCANNED_BYTES[dtype] for dtype in self._dtypes], np.int64)
+        self._starts = np.array([entry.start for entry in entries], np.int64)
+        self._ends = np.array([entry.end for entry in entries], np.int64)
+        self._bits = np.zeros(len(entries), np.uint64)
+        for index, entry in enumerate(entries):
+            if entry.strides:  # a pickled view has other values between its own, so it is read by itself
+                self._bits[index] = max(_max_abs_bits(chunk, entry.dtype) for chunk in chunks(entry))
+                self._ends[index] = entry.start
 
-        parts = []
-        for name in inside:
-            entry = entries[name]
-            parts.append((name, max(entry.start - start, 0), min(entry.end, end) - start))
-        yield start, end, parts
+    def end_of_value(self, place: int) -> int:
+        """Return the first place from here on at which a block can end without cutting a value in two."""
+        around = np.flatnonzero((self._starts < place) & (self._ends > place))
+        if not len(around):
+            return place
+        return place + int((self._starts[around[0]] - place) % self._widths[around[0]])
 
-        inside = [name for name in inside if entries[name].end > end]
-        start = end
+    def add(self, block: memoryview, offset: int) -> None:
+        starts = np.maximum(self._starts - offset, 0)
+        ends = np.minimum(self._ends - offset, len(block))
+        inside = np.flatnonzero(ends - starts >= self._widths)
+        if len(inside) < _MANY_PARTS:
+            for index in inside.tolist():
+                bits = _max_abs_bits(block[starts[index] : ends[index]], self._dtypes[index])
+                self._bits[index] = max(int(self._bits[index]), bits)
+            return
+
+        widths = self._widths[inside]
+        shifts = starts[inside] % widths
+        for width in set(widths.tolist()):
+            for shift in set(shifts[widths == width].tolist()):
+                group = inside[(widths == width) & (shifts == shift)]
+                bits_in_block = _maxima_of_ranges(block[shift:], width, starts[group] - shift, ends[group] - shift)
+                self._bits[group] = np.maximum(self._bits[group], bits_in_block)
+
+    def as_floats(self) -> list[float]:
+        dtypes = np.array(self._dtypes)
+        values = np.zeros(len(dtypes))
+        for dtype in set(self._dtypes):
+            chosen = dtypes == dtype
+            values[chosen] = _as_floats(self._bits[chosen], dtype)
+        floats: list[float] = values.tolist()
+        return floats
 
 
-def _scan_block(block: memoryview, parts: list[_Part], entries: dict[str, StoredTensor]) -> Iterator[tuple[str, int]]:
-    """Yield each part's name, with the bit pattern of its largest magnitude."""
-    alike = defaultdict(list)
-    for part in parts:
-        name, start, end = part
-        dtype = entries[name].dtype
-        width = SCANNED_BYTES[dtype]
-        if len(parts) < _MANY_PARTS or end - start < width:
-            yield name, _max_abs_bits(block[start:end], dtype)
-        else:
-            alike[width, start % width].append(part)
+def _maxima_of_ranges(
+    block: memoryview, width: int, starts: NDArray[np.int64], ends: NDArray[np.int64]
+) -> NDArray[np.uint64]:
+    """Return the bit pattern of the largest magnitude in each range of bytes."""
+    bits = np.frombuffer(block, f"<u{width}", len(block) // width)
+    magnitudes = np.zeros(len(bits) + 1, bits.dtype)  # reduceat takes no index past the last value
+    without_sign = (1 << (8 * width - 1)) - 1
+    np.bitwise_and(bits, bits.dtype.type(without_sign), out=magnitudes[:-1])
 
-    for (width, offset), group in alike.items():
-        names, *ranges = zip(*group, strict=True)
-        bits = np.frombuffer(block, f"<u{width}", (len(block) - offset) // width, offset)
-        magnitudes = np.zeros(len(bits) + 1, bits.dtype)  # reduceat takes no index past the last value
-        without_sign = (1 << (8 * width - 1)) - 1
-        np.bitwise_and(bits, bits.dtype.type(without_sign), out=magnitudes[:-1])
-        bounds = (np.array(ranges).T.ravel() - offset) // width
-        maxima = np.maximum.reduceat(magnitudes, bounds)[::2]  # the odd results are for the gaps between parts
-        yield from zip(names, maxima.tolist(), strict=True)
+    # reduceat also reduces the gap after each range, which is short only if the ranges are in order.
+    order = np.argsort(starts)
+    bounds = np.column_stack([starts[order], ends[order]]).ravel() // width
+    maxima = np.empty(len(starts), np.uint64)
+    maxima[order] = np.maximum.reduceat(magnitudes, bounds)[::2]
+    return maxima
 
 
 def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
@@ -174,13 +182,14 @@ def _max_abs_bits(chunk: bytes | memoryview, dtype: str) -> int:
     return max(signed, unsigned & without_sign)
 
 
-def _as_float(bits: int, dtype: str) -> float:
-    if SCANNED_BYTES[dtype] == 1:
+def _as_floats(bits: NDArray[np.uint64], dtype: str) -> NDArray[np.float64]:
+    """Return the numbers that these bit patterns stand for."""
+    width = SCANNED_BYTES[dtype]
+    stored = bits.astype(f"<u{width}")
+    if width == 1:
         import ml_dtypes  # few files need it
 
         float8 = ml_dtypes.float8_e4m3fn if dtype == "F8_E4M3" else ml_dtypes.float8_e5m2
-        return float(np.uint8(bits).view(float8))
-
-    if dtype == "BF16":  # the upper half of a float32
-        bits <<= 16
-    return float(struct.unpack_from(_STRUCT_FORMATS[dtype], bits.to_bytes(8, "little"))[0])
+        return np.asarray(stored.view(float8), np.float64)
+    with np.errstate(invalid="ignore"):  # some bit patterns are a NaN that signals
+        return as_values(stored.tobytes(), dtype).astype(np.float64)

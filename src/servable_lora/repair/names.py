@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+import msgspec
+
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.evidence import RepairKind
 from servable_lora.errors import RefusalError
@@ -112,7 +114,7 @@ def moves(check: Check) -> dict[str, str]:
         if reaches(placed):
             continue
         for name in other_names(placed.pair.module):
-            renamed_pair = placed.pair._replace(module=name)
+            renamed_pair = msgspec.structs.replace(placed.pair, module=name)
             if reaches(check.layers.place(renamed_pair)):
                 new_names[placed.pair.module] = name
                 break

@@ -183,7 +183,8 @@ def _trained_rows(check: Check) -> int | None:
 
 
 def _copies(check: Check) -> list[str]:
-    return [key for key, tensor in check.tensors.items() if keys.copied_module(key) and tensor.max_abs is not None]
+    others = check.adapter.outside_pairs
+    return [key for key, tensor in others.items() if keys.copied_module(key) and tensor.max_abs is not None]
 
 
 @rules.rule("error", unless=["new-vocabulary", "empty-tensor", "other-base-weights"])

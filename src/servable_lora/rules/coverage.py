@@ -36,7 +36,11 @@ def missing_modules(layers: LayerMap, new_names: Mapping[str, str] = {}) -> list
 
 def _reached_layers(layers: LayerMap, new_names: Mapping[str, str]) -> dict[str, str]:
     """Map the engine's name of each layer that has LoRA to the adapter's module. One expert stands for its layer."""
-    modules = {keys.expert_layer(pair.module) or pair.module: pair.module for pair in layers.adapter.pairs}
+    expert_layers = {placed.pair.module: placed.expert_layer for placed in layers.on_experts}
+    modules = {}
+    for pair in layers.adapter.pairs:
+        layer = expert_layers.get(pair.module) or keys.expert_layer(pair.module)
+        modules[layer or pair.module] = pair.module
 
     reached = {}
     for module in modules.values():

@@ -121,7 +121,9 @@ def _is_multimodal_name(module: str) -> bool:
 @rules.rule("error", unless=NO_TEXT_LORA)
 def duplicate_module(check: Check) -> Problems:
     """Two modules with different names mean the same layer to the server, which keeps only one."""
-    uses = Counter(placed.served_name for placed in check.layers.placements)
+    uses = Counter([placed.served_name for placed in check.layers.placements])
+    if len(uses) == len(check.layers.placements):
+        return
     pairs = _select(check, lambda placed: uses[placed.served_name] > 1)
     if pairs:
         yield Problem(
@@ -166,8 +168,10 @@ def shape_mismatch(check: Check) -> Problems:
 def _fits(placed: Placement) -> bool:
     """Whether the module has the shape of its layer, or there is no shape to compare it with."""
     shape = placed.pair.weight_shape
+    if placed.size == shape or placed.size is None or not placed.in_base:
+        return True
     is_conv1d = placed.support is None and placed.size == shape[::-1]  # as GPT-2 stores weights
-    return placed.size in (None, shape, math.prod(shape)) or is_conv1d or not placed.in_base
+    return is_conv1d or placed.size == math.prod(shape)
 
 
 def _is_too_large(placed: Placement) -> bool:
@@ -210,7 +214,10 @@ def missing_module(check: Check) -> Problems:
 @rules.rule("unchecked", unless=NO_TEXT_LORA)
 def unchecked_targets(check: Check) -> Problems:
     """A regular expression in `target_modules` or `exclude_modules` is past the limits in docs/security.md."""
-    has_expression = str in (type(check.config.target_modules), type(check.config.exclude_modules))
+    targets = check.config.target_modules
+    has_expression = isinstance(check.config.exclude_modules, str) or (
+        isinstance(targets, str) and targets != "all-linear"
+    )
     if not has_expression:
         return
 
@@ -225,7 +232,7 @@ def unchecked_targets(check: Check) -> Problems:
 @rules.rule("error", unless=NO_TEXT_LORA, stops_preflight=True)
 def rejected_module(check: Check) -> Problems:
     """The layer exists, but this version of the server does not support LoRA on it, and rejects the adapter."""
-    pairs = _select(check, lambda placed: placed.support == "rejected")
+    pairs = [placed.pair for placed in check.layers.with_support("rejected")]
     if pairs:
         yield Problem(
             f"{check.engine} does not support LoRA on {among_modules(check, pairs)}.",

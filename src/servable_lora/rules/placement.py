@@ -1,8 +1,10 @@
 """Find the layer of the base model that each of an adapter's modules reaches in the engine."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+
+import msgspec
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.adapter import Adapter, LoraPair
@@ -11,7 +13,7 @@ from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.layout import ExpertLayout, LayerSupport, Layout
 
 
-class Placement(NamedTuple):
+class Placement(msgspec.Struct, frozen=True, gc=False):
     """Where the engine puts one module's LoRA weights."""
 
     pair: LoraPair
@@ -23,10 +25,10 @@ class Placement(NamedTuple):
     experts: Experts | None
     """The base model's experts in that layer, if the module is on experts."""
     zero: bool
-
-    @property
-    def fused(self) -> bool:
-        return keys.fused_experts(self.served_name) is not None
+    expert_layer: str | None = None
+    """The `experts` module that it belongs to, in either layout."""
+    fused: bool = False
+    """Whether the pair is for all experts of that layer together."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class LayerMap:
         """The name of each of the base model's layers in its checkpoint, by its name in the engine."""
         if not self.base:
             return {}
-        return {self.served_name(module): module for module in self.base.modules}
+        if not self.layout:
+            return {module: module for module in self.base.modules}
+        return {self.layout.served_base_name(module): module for module in self.base.modules}
 
     @cached_property
     def base_experts(self) -> dict[str, Experts]:
@@ -59,7 +63,27 @@ class LayerMap:
     @cached_property
     def placements(self) -> list[Placement]:
         """The placements of the pairs that are two matrices. Other rules account for the rest."""
-        return [self.place(pair) for pair in self.adapter.pairs if pair.is_matrices]
+        placements = []
+        first_experts: dict[tuple[str, str], Placement] = {}
+        for pair in self.adapter.matrix_pairs:
+            name = self.served_name(self.full_name(pair.module))
+            expert = keys.split_expert(name)
+            if expert is None or expert[2] == "experts":
+                placements.append(self._place(pair, name))
+                continue
+
+            # A layer can have hundreds of experts, whose placements differ only in the number.
+            layer, number, part = expert
+            if (layer, part) not in first_experts:
+                first_experts[layer, part] = self._place(pair, name)
+            first = first_experts[layer, part]
+            if first.experts is None:
+                placements.append(self._place(pair, name))
+                continue
+            in_base = number < first.experts.count
+            is_zero = pair.keys in self.adapter.zero_pairs
+            placements.append(Placement(pair, name, first.support, in_base, first.size, first.experts, is_zero, layer))
+        return placements
 
     @cached_property
     def _modules(self) -> set[str]:
@@ -72,9 +96,12 @@ class LayerMap:
         return module
 
     def place(self, pair: LoraPair) -> Placement:
-        name = self.served_name(self.full_name(pair.module))
+        return self._place(pair, self.served_name(self.full_name(pair.module)))
+
+    def _place(self, pair: LoraPair, name: str) -> Placement:
         support = self._support(pair, name)
-        experts = self.base_experts.get(keys.expert_layer(name) or "")
+        expert_layer = keys.expert_layer(name)
+        experts = self.base_experts.get(expert_layer or "")
 
         size: Size = None
         if experts:
@@ -86,7 +113,8 @@ class LayerMap:
                 size = self.base.modules[self.base_modules[name]]
 
         is_zero = pair.keys in self.adapter.zero_pairs
-        return Placement(pair, name, support, in_base, size, experts, is_zero)
+        is_fused = keys.fused_experts(name) is not None
+        return Placement(pair, name, support, in_base, size, experts, is_zero, expert_layer, is_fused)
 
     def _support(self, pair: LoraPair, served_name: str) -> LayerSupport | None:
         if not (self.layout and self.base):
@@ -97,12 +125,30 @@ class LayerMap:
             return None
         return support
 
+    @cached_property
+    def _by_support(self) -> dict[LayerSupport | None, list[Placement]]:
+        groups = defaultdict(list)
+        for placed in self.placements:
+            groups[placed.support].append(placed)
+        return dict(groups)
+
+    def with_support(self, support: LayerSupport) -> list[Placement]:
+        return self._by_support.get(support, [])
+
     def nonzero(self, support: LayerSupport) -> list[Placement]:
-        return [placed for placed in self.placements if placed.support == support and not placed.zero]
+        return [placed for placed in self.with_support(support) if not placed.zero]
+
+    @property
+    def on_experts(self) -> list[Placement]:
+        return self.with_support("experts")
 
     @cached_property
-    def on_experts(self) -> list[Placement]:
-        return [placed for placed in self.placements if placed.support == "experts"]
+    def by_expert_layer(self) -> dict[str, list[Placement]]:
+        """`on_experts`, grouped by their layer."""
+        groups = defaultdict(list)
+        for placed in self.on_experts:
+            groups[placed.expert_layer or ""].append(placed)
+        return dict(groups)
 
     @cached_property
     def has_fused_experts(self) -> bool:
@@ -127,7 +173,8 @@ class LayerMap:
 
     @cached_property
     def wrong_ranks(self) -> list[Placement]:
-        return [placed for placed in self.placements if not self._has_expected_rank(placed)]
-
-    def _has_expected_rank(self, placed: Placement) -> bool:
-        return placed.pair.a.shape[0] == placed.pair.b.shape[1] == self.expected_rank(placed)
+        wrong = []
+        for placed in self.placements:
+            if not placed.pair.a.shape[0] == placed.pair.b.shape[1] == self.expected_rank(placed):
+                wrong.append(placed)
+        return wrong

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import msgspec
+
 from servable_lora.rules import Check
 from servable_lora.rules.placement import LayerMap, Placement
 
@@ -30,7 +32,7 @@ def missing_projections(check: Check) -> dict[str, Shape | None]:
             prefix = sibling.module.rpartition(".")[0]
             for part in absent:
                 name = f"{prefix}.{part}"
-                size = layers.place(sibling._replace(module=name)).size
+                size = layers.place(msgspec.structs.replace(sibling, module=name)).size
                 missing[name] = size if isinstance(size, tuple) else None
     return missing
 

@@ -22,8 +22,6 @@ from servable_lora.text import count, some
 
 rules = RuleGroup("Tensors", Topic.TENSORS)
 
-"""The repair that adds modules whose lora_A is zero too."""
-
 
 def _among(check: Check, names: Sequence[str], fault: str) -> str:
     """Return a sentence that counts the tensors with this fault and names some of them."""
@@ -52,7 +50,7 @@ def empty_tensor(check: Check) -> Problems:
     `model.save_pretrained()` writes an empty placeholder for it. That is why a small LoRA rank can work and a larger
     one fail.
     """
-    names = [name for name, tensor in check.tensors.items() if tensor.empty]
+    names = check.adapter.keys_by_form(lambda tensor: tensor.empty)
     if names:
         flat = any(len(check.tensors[name].shape) < 2 for name in names)
         effect = "fails when it loads the adapter" if flat else "loads them and applies nothing"
@@ -70,10 +68,8 @@ def flat_tensor(check: Check) -> Problems:
 
     vLLM fails with "tuple index out of range".
     """
-    names = []
-    for name, tensor in check.tensors.items():
-        if len(tensor.shape) < 2 and not tensor.empty and keys.split_lora_key(name):
-            names.append(name)
+    flat = check.adapter.keys_by_form(lambda tensor: len(tensor.shape) < 2 and not tensor.empty)
+    names = [name for name in flat if keys.split_lora_key(name)]
 
     if names:
         yield Problem(
@@ -103,8 +99,7 @@ def erased_tensor(check: Check) -> Problems:
 @rules.rule("error")
 def unpaired_tensor(check: Check) -> Problems:
     """A module has a `lora_A` without its `lora_B`, or the reverse. The server fails when it loads the adapter."""
-    paired = set(keys_of(check.adapter.pairs))
-    names = [name for name in check.tensors if name not in paired and keys.split_lora_key(name)]
+    names = [name for name in check.adapter.outside_pairs if keys.split_lora_key(name)]
     if names:
         yield Problem(
             _among(check, names, "have no matching lora_A or lora_B"),
@@ -129,7 +124,7 @@ def extra_tensor(check: Check) -> Problems:
         is_harmless = check.evidence.equals_base.get(name) and engine.passes_over(name)
         return not is_harmless
 
-    names = [name for name in check.tensors if is_extra(name)]
+    names = [name for name in check.adapter.outside_pairs if is_extra(name)]
     if not names:
         return
 
@@ -157,12 +152,8 @@ def no_lora_tensors(check: Check) -> Problems:
 
 
 def _lora_tensors(check: Check, test: Callable[[Tensor], bool]) -> list[str]:
-    """Return the names of the LoRA weights and heads for which `test` is true."""
-    names = []
-    for name, tensor in check.tensors.items():
-        if test(tensor) and (keys.split_lora_key(name) or keys.is_head(name)):
-            names.append(name)
-    return names
+    """Return the names of the LoRA weights and heads whose type and shape pass the test."""
+    return [name for name in check.adapter.keys_by_form(test) if keys.split_lora_key(name) or keys.is_head(name)]
 
 
 @rules.rule("error")
@@ -180,6 +171,9 @@ def integer_tensor(check: Check) -> Problems:
 @rules.rule("error")
 def extra_dimension(check: Check) -> Problems:
     """A linear layer's `lora_A` or `lora_B` has more than two dimensions. The server fails when it loads them."""
+    too_deep = check.adapter.keys_by_form(lambda tensor: len(tensor.shape) > 2)
+    if not too_deep:
+        return
     pairs = (pair for pair in check.adapter.pairs if max(len(pair.a.shape), len(pair.b.shape)) > 2)
     names = keys_of(pair for pair in pairs if check.layers.place(pair).support == "applied")
     if names:

@@ -78,6 +78,13 @@ class SglangLayout(Layout, frozen=True, dict=True):
             return same_leaf[0].replace("*", block[1], 1)
         return name
 
+    def served_base_name(self, module: str) -> str:
+        """HY-V3's files have `mlp.shared_mlp` where transformers and SGLang both have `mlp.shared_experts`."""
+        renamed = module.replace(".mlp.shared_mlp.", ".mlp.shared_experts.")
+        if keys.any_layer(renamed) in self._supports:
+            module = renamed
+        return self.served_name(module)
+
     def support(self, served_name: str, *, tied: bool = False) -> LayerSupport | None:
         is_in_block = _IN_BLOCK.search(served_name) is not None
         if keys.is_tower(served_name):  # with `layers.N.` in its name, it is taken for the language model's

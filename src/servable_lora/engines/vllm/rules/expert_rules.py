@@ -70,12 +70,8 @@ def expert_layout(check: CheckOn[Vllm]) -> Problems:
 def partial_experts(check: CheckOn[Vllm]) -> Problems:
     """A layer has LoRA on only some of its experts or projections. vLLM fails with an `AssertionError`."""
     layout = check.layers.expert_layout
-    by_layer = defaultdict(list)
-    for placed in check.layers.on_experts:
-        by_layer[keys.expert_layer(placed.served_name) or ""].append(placed)
-
     missing = []
-    for layer, placements in by_layer.items():
+    for layer, placements in check.layers.by_expert_layer.items():
         present = {placed.served_name for placed in placements}
         for name in _needed_modules(layer, placements[0], layout):
             if name not in present:
@@ -109,15 +105,8 @@ def expert_scale(check: CheckOn[Vllm]) -> Problems:
     It uses the rank and scale of a layer's first expert for all of them. From 0.12 to 0.29 it also ignores rsLoRA.
     """
     config = check.config
-    settings = defaultdict(set)
-    for placed in check.layers.on_experts:
-        if placed.fused:
-            continue
-        layer = keys.expert_layer(placed.served_name)
-        part = placed.served_name.rpartition(".")[2]
-        module = placed.pair.module
-        settings[f"{layer}.*.{part}"].add((config.rank(module), config.scale(module)))
-    if not settings:
+    per_expert = [placed for placed in check.layers.on_experts if not placed.fused]
+    if not per_expert:
         return
 
     remedy = Remedy(fix=Fix(Conversion.FOLD_SCALES))
@@ -125,7 +114,14 @@ def expert_scale(check: CheckOn[Vllm]) -> Problems:
         message = f"{check.engine} ignores use_rslora on experts, and applies a wrong scale."
         yield Problem(message, remedy, _expert_keys(check))
         return
+    if not config.has_patterns:
+        return
 
+    settings = defaultdict(set)
+    for placed in per_expert:
+        part = placed.served_name.rpartition(".")[2]
+        module = placed.pair.module
+        settings[f"{placed.expert_layer}.*.{part}"].add((config.rank(module), config.scale(module)))
     uneven = [name for name, values in settings.items() if len(values) > 1]
     if uneven:
         yield Problem(
