@@ -1,11 +1,13 @@
 """Finding a name that is not taken: `merged`, `merged-2`, `merged-3` and so on."""
 
 import bisect
-from collections.abc import Callable
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 
-class NumberedNames(NamedTuple):
+@dataclass(frozen=True)
+class NumberedNames:
     stem: str
     separator: str = "-"
 
@@ -14,8 +16,15 @@ class NumberedNames(NamedTuple):
             return self.stem
         return f"{self.stem}{self.separator}{number}"
 
+    def __iter__(self) -> Iterator[str]:
+        return map(self.name, itertools.count(1))
+
+    def free_name(self, is_taken: Callable[[str], bool]) -> str:
+        """Return the first name that is free."""
+        return next(name for name in self if not is_taken(name))
+
     def free_number(self, is_taken: Callable[[str], bool]) -> int:
-        """Return the number after those that are taken. It asks few questions, since each may go to a bucket."""
+        """Return the number of a free name, with few questions, for a bucket. It may pass over a gap."""
 
         def is_free(number: int) -> bool:
             return not is_taken(self.name(number))
@@ -24,6 +33,3 @@ class NumberedNames(NamedTuple):
         while not is_free(limit):
             limit *= 2
         return bisect.bisect_left(range(limit), True, lo=1, key=is_free)
-
-    def free_name(self, is_taken: Callable[[str], bool]) -> str:
-        return self.name(self.free_number(is_taken))

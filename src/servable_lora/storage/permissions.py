@@ -15,17 +15,22 @@ def no_more_open_than(sources: Iterable[Path], folder: Path) -> Iterator[None]:
 
     The folder is closed first, so that nobody can open a file while it is being written.
     """
+    denied = close_like(sources, folder)
+    yield
+    for path in folder.rglob("*"):
+        _deny(path, denied)
+
+
+def close_like(sources: Iterable[Path], folder: Path) -> int:
+    """Make the folder, and close it to everyone who may not use each source. Return the permission bits it lost."""
     folder.mkdir(parents=True, exist_ok=True)
     group = folder.stat().st_gid
     denied = 0
     for source in sources:
         with contextlib.suppress(FileNotFoundError):
             denied |= _denied(source.stat(), group)
-
     _deny(folder, denied)
-    yield
-    for path in folder.rglob("*"):
-        _deny(path, denied)
+    return denied
 
 
 def _denied(source: os.stat_result, group: int) -> int:

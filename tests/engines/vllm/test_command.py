@@ -28,3 +28,8 @@ def test_names_and_paths_that_vllm_would_misread():
     assert json.loads(command("/out/lr=1,r=8")[-1]) == {"name": "lr-1-r-8", "path": "/out/lr=1,r=8"}
     assert json.loads(command("/out/lr=1")[-1])["path"] == "/out/lr=1"
     assert command("/out/tiny")[-1] == "tiny-lora=/out/tiny"
+
+
+def test_an_adapter_that_the_server_lists_keeps_its_name():
+    flags = "--enable-lora --lora-modules a=/x a-2=/y a-3=/p/a a-4=/z"
+    assert command("/p/a", flags) == flags.split()
