@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,7 @@ from servable_lora.cli import app
 from servable_lora.training.integrations.llamafactory import callback_from
 from tests.support import saved, systems, tiny
 from tests.support.adapters import as_if_trained, save_adapter
-from tests.support.docs import PAGES, block_with, blocks
+from tests.support.docs import PAGES, blocks
 
 pytestmark = pytest.mark.slow
 
@@ -31,11 +30,11 @@ NEED_OTHER_ENVIRONMENTS = ("run_exp(", "LLM(", "register_with_swift(")
 
 
 def commands():
+    """Return the examples of our own command. Those of other programs are run by the tests of their integrations."""
     texts = [*blocks("sh"), *(re.match(r"\$ (.*)", text)[1] for text in blocks("console"))]
     texts += [line.strip() for each in (app, *app.commands.values()) for line in each.help.splitlines()]
     lines = (line.partition("#")[0].strip() for text in texts for line in re.sub(r"\n +\[", " [", text).splitlines())
-    lines = (line.removeprefix("USE_V1=1 ") for line in lines)
-    return sorted({line for line in lines if re.match(r"[a-z-]+ ", line) and not line.endswith(".")})
+    return sorted({line for line in lines if line.startswith(("servable-lora ", "eval ")) and not line.endswith(".")})
 
 
 @pytest.fixture(scope="module")
@@ -79,33 +78,16 @@ def on_real_servers(line, request):
 def test_a_command(workspace, line, request):
     line = on_real_servers(line.partition(" > ")[0], request)
     program, *words = shlex.split(line.replace("/opt/vllm/bin/python", str(systems.python_of("vllm"))))
-    if program == "pip":  # `test_package.py` installs it
-        extras = metadata.metadata("servable-lora").get_all("Provides-Extra")
-        assert words in [["install", "."], *(["install", f".[{extra}]"] for extra in extras)]
-    elif program in ("axolotl", "swift") or words[0] == "sft":
-        assert words[1] in (systems.ROOT / "tests/training/integrations/test_other_trainers.py").read_text()
-    elif program == "llamafactory-cli":  # `test_llamafactory.py` trains with these configs
-        entry = yaml.safe_load((systems.ROOT / words[1]).read_text())["servable_lora"]
-        overrides = dict(word.removeprefix("servable_lora.").split("=") for word in words[2:])
-        assert words[0] == "train"
-        assert callback_from((entry if isinstance(entry, dict) else {}) | overrides)
-    elif program in ("vllm", "python"):  # `test_merge.py` serves such a model in vLLM and in FastChat
-        merge = next(each for each in block_with(line, "sh").splitlines() if "--merge" in each)
-        assert CliRunner().invoke(app, shlex.split(merge)[1:]).exit_code == 0
-        assert servable_lora.verify(words[-1]).adapters[0].serve.argv == ("vllm", "serve", str(Path.cwd() / words[-1]))
-        assert words[:-1] in (["serve"], ["-m", "fastchat.serve.model_worker", "--model-path"])
-    elif program == "make":
-        assert f"\n{words[0]}:" in (systems.ROOT / "Makefile").read_text()
-    elif program == "eval":
+    if program == "eval":
         script = f"PATH={sys.prefix}/bin:$PATH; {line}; complete -p servable-lora"
         assert subprocess.run(["bash", "-c", script]).returncode == 0
     elif "[" in line:  # a synopsis
         flags = {flag for option in app.commands[words[0]].params for flag in option.opts}
         assert set() < set(re.findall(r"--[a-z-]+", line)) <= flags
     else:
-        words += ["--print"] * (words[0] == "serve" and "--print" not in words)  # `test_serve.py` starts one
+        if words[0] == "serve" and "--print" not in words:  # `test_serve.py` starts one
+            words.append("--print")
         result = CliRunner().invoke(app, words, catch_exceptions=False)
-        assert program == "servable-lora", result.output
         assert result.exit_code == (1 if words == ["doctor"] else 0), result.output
         assert result.output or words[-1] == "--quiet"
 

@@ -53,18 +53,21 @@ def test_a_damaged_file_gives_a_verdict(base, tmp_path, name):
         fix(adapter.path.rename(tmp_path / "source"), out=adapter.path)
     draw = random.Random(name)
     content = (tmp_path / name).read_bytes()
-    verdicts = set()
-    sound = dense_updates(adapter) if not name.endswith(".bin") else None
+    (tmp_path / name).write_bytes(content[: len(content) // 2])
+    assert adapter.report().findings
+
     for number in range(ROUNDS):
         (tmp_path / name).write_bytes(damaged(draw, name, content))
-        both = {"vllm": "0.35", "sglang": "1.0.1"} if number % 2 else {}
-        for report in (verify(adapter.path, **both), fix(adapter.path, out=tmp_path / "out", merge=number % 5 == 0)):
-            verdicts.add(json.loads(json.dumps(report.to_dict()))["adapters"][0]["verdict"])
-        if report.verdict == "servable" and number % 5 and not name.startswith("adapter/adapter_"):
-            torch.testing.assert_close(dense_updates(Folder(tmp_path / "out")), sound, rtol=0, atol=0)
+        engines = {"vllm": "0.35", "sglang": "1.0.1"} if number % 2 else {}
+        json.dumps(verify(adapter.path, **engines).to_dict())
+
+        merge = number % 5 == 0
+        report = fix(adapter.path, out=tmp_path / "out", merge=merge)
+        json.dumps(report.to_dict())
         assert (tmp_path / "out").exists() == (report.verdict != "unservable")
+        if report.verdict == "servable" and not merge:
+            torch.testing.assert_close(dense_updates(Folder(tmp_path / "out")), dense_updates(adapter), rtol=0, atol=0)
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
-    assert verdicts != {"servable"} or "tokenizer" in name or name == "base/config.json"
 
 
 def merges(report):

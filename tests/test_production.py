@@ -176,7 +176,7 @@ def test_an_interrupt_at_any_request_changes_neither_server(both, trained, tmp_p
     print(f"Interrupted at each of {number - 1} requests.")
 
 
-@pytest.mark.parametrize("numbers", [[5], pytest.param(EACH_LOAD, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("numbers", [[5], pytest.param(EACH_LOAD[:-1], marks=pytest.mark.sweep)])
 def test_after_a_kill_at_a_load_the_same_command_finishes_the_job(both, trained, tmp_path, numbers):
     for number in numbers:
         (adapter, model) = trained[number]
@@ -185,12 +185,23 @@ def test_after_a_kill_at_a_load_the_same_command_finishes_the_job(both, trained,
             command = Interrupted(stack, both, adapter, tmp_path)
             assert command.run(number, signal.SIGKILL) == -signal.SIGKILL
             assert command.run() == 0, command.said
-        if number != 6:  # by then the job was done
-            way_back = re.search(r"deploy pirate=(\S+)", command.said)[1]
-            assert Path(way_back, WEIGHTS).read_bytes() == Path(previous, WEIGHTS).read_bytes()
+        way_back = re.search(r"deploy pirate=(\S+)", command.said)[1]
+        assert Path(way_back, WEIGHTS).read_bytes() == Path(previous, WEIGHTS).read_bytes()
         for engine in both:
             assert vllm.is_close(engine.generate("pirate")[0], vllm.generated(model))
             assert not engine.adapters()["pirate"].endswith(".")
+
+
+@pytest.mark.sweep
+def test_after_a_kill_at_the_last_load_the_same_command_finds_the_job_done(both, trained, tmp_path):
+    adapter, model = trained[1]
+    with contextlib.ExitStack() as stack:
+        command = Interrupted(stack, both, adapter, tmp_path)
+        assert command.run(EACH_FIRST_LOAD[-1], signal.SIGKILL) == -signal.SIGKILL
+        assert command.run() == 0, command.said
+    assert "was already this adapter" in command.said
+    for engine in both:
+        assert vllm.is_close(engine.generate("pirate")[0], vllm.generated(model))
 
 
 def test_a_load_balancer_is_noticed_and_nothing_stays_behind_it(both, trained, tmp_path):

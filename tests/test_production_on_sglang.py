@@ -90,6 +90,15 @@ def test_an_adapter_that_would_end_the_server_is_never_sent_to_it(server, adapte
     assert str(adapter.path) not in server.log.read_text()
 
 
+@pytest.mark.parametrize(("change", "found"), [(0, []), (1, ["changed-embedding"])])
+def test_a_whole_embedding_is_compared_with_the_base_model_s(base, server, trained, tmp_path, change, found):
+    adapter = trained[0][0].copy(tmp_path / "pirate")
+    (adapter.path / "servable_manifest.json").unlink()
+    embedding = tiny.load(base).get_input_embeddings().weight.detach()
+    adapter.put({"base_model.model.model.embed_tokens.weight": embedding + change})
+    assert rules(deploy(adapter.path, to=server.url, copy_to=tmp_path / "copies")) == [found]
+
+
 def test_a_smoke_test_leaves_nothing_loaded_and_an_audit_finds_what_is_wrong(base, server, trained, tmp_path):
     (row,) = verify(trained[0][0].path, smoke=server.url).adapters
     assert row.engine == "sglang"
@@ -141,6 +150,7 @@ def test_a_wrong_adapter_changes_neither_server(both, trained, tmp_path):
     report = deploy(wrong.path, to=[each.url for each in both])
     assert report.exit_code() == 1
     assert rules(report) == [["smoke-parity"]] * 2
+    assert "--smoke loader" not in report.adapters[0].findings[0].remedy  # which only vLLM has
     assert [each.state() for each in both] == before
 
 

@@ -14,7 +14,7 @@ from servable_lora.artifacts.base_model import read_folder
 from servable_lora.engines.sglang import records
 from servable_lora.engines.sglang.behaviour import Sglang
 from tests.differential import samples
-from tests.support import forward, sglang, systems, tiny, zoo
+from tests.support import forward, sglang, tiny, zoo
 from tests.support.adapters import as_if_trained, save_adapter
 
 pytestmark = pytest.mark.slow
@@ -209,7 +209,6 @@ def test_every_recorded_architecture(sglang_servers, tmp_path):
             wrong |= {(name, kind): result for kind, result in disagreements(results).items()}
             if ("servable", "matches") in results.values():
                 compared[base.architecture] = results.get("fused, fixed") == ("servable", "matches")
-    # HY-V3's files have another name for the shared expert than transformers has, so its shapes are not compared.
-    assert {(name, verdict) for (name, _), (verdict, _) in wrong.items()} <= {("hy_v3", "inconclusive")}, wrong
-    claim = f"{len(compared)} architectures, {sum(compared.values())} of them with LoRA on their experts"
-    assert claim in " ".join((systems.ROOT / "docs/sglang.md").read_text().split()) or VERSION != sglang.VERSION, claim
+    assert wrong == {}
+    assert compared.keys() == recorded.keys()
+    print(f"{len(compared)} architectures, {sum(compared.values())} of them with LoRA on their experts.")

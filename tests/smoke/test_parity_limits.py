@@ -8,7 +8,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.evidence import Probe, Reference
 from servable_lora.engines import registry
 from servable_lora.engines.vllm.client import VllmClient
 from servable_lora.smoke import parity

@@ -66,6 +66,8 @@ class Folder:
 
     @property
     def tensors(self):
+        if not (self.path / WEIGHTS).exists():
+            return torch.load(self.path / "adapter_model.bin")
         return {name: tensor.clone() for name, tensor in load_file(self.path / WEIGHTS).items()}
 
     def store(self, tensors):

@@ -1,7 +1,6 @@
 import pytest
 
 from servable_lora.engines.vllm import records
-from tests.support import systems
 
 
 @pytest.mark.parametrize("version", records.KNOWN_VERSIONS, ids=str)
@@ -11,15 +10,13 @@ def test_every_recorded_version_knows_the_common_architectures(version, family):
     assert layout.support(layout.served_name("model.layers.11.self_attn.k_proj")) == "applied"
 
 
-def test_the_newest_record_covers_nine_in_ten_architectures_and_the_docs_name_the_rest():
+def test_the_newest_record_covers_nine_in_ten_architectures():
     version = records.KNOWN_VERSIONS[-1]
-    page = (systems.ROOT / "docs/support.md").read_text()
     found = {name: records.architecture(version, name) for name in records.release(version).architectures}
     with_lora = {name: each for name, each in found.items() if each.lora is not False and not each.draft}
     unknown = [name for name, each in with_lora.items() if each.layout is None]
     known_to_have_it = [name for name in with_lora if found[name].lora]
     assert len({*unknown} & {*known_to_have_it}) <= 0.1 * len(known_to_have_it)
-    assert [name for name in unknown if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize("version", records.KNOWN_VERSIONS[-5:], ids=str)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import TrainerCallback
 
 from servable_lora import NotServableError, ServableLoRA, Smoke
-from servable_lora.training import callback
+from servable_lora.training import run
 from servable_lora.training.saving import conversion, manifests
 from servable_lora.training.sharding import roll_call
 from tests.support import cpu_ranks, faults, modes, scenarios, systems, tiny, trainers
@@ -147,7 +147,7 @@ def cannot_attach(base, output, mode):
     """On the writing rank alone, as training begins."""
     trainer = build(base, output, mode, [ServableLoRA()], max_steps=2)
     error = OSError() if scenarios.rank() == 0 else None
-    with mock.patch.object(callback, "RunState", wraps=callback.RunState, side_effect=error):
+    with mock.patch.object(run, "RunState", wraps=run.RunState, side_effect=error):
         checkpoints = witnessed(trainer)
     return outcome(trainer, checkpoints=checkpoints)
 
