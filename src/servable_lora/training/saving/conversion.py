@@ -34,7 +34,7 @@ _OTHER_INITIAL = RefusalError(
 def read_in_servable_form(
     record: RunRecord, folder: Path, name: str, converted_against: Path | None, head: Mapping[str, LazyArray]
 ) -> list[Check]:
-    """Return the adapter's check on each engine. `head` is the value head of a reward model."""
+    """Return the adapter's check on each engine, after any conversion. `head` is the value head of a reward model."""
     initial = record.initial_adapters.get(name)
     is_converted = converted_against is not None and initial is not None and _holds(converted_against, initial)
     facts = read_as_saved(record, folder, name, converted=is_converted)
@@ -61,24 +61,37 @@ def read_as_saved(record: RunRecord, folder: Path, name: str, *, converted: bool
 
 
 def _is_converted(adapter: Adapter, initial: Mapping[str, LazyArray] | None, folder: Path) -> bool:
-    """Unsloth converts LoRA-GA to plain LoRA as it saves: each pair is followed by minus the initial one."""
-    if not (initial and adapter.config and adapter.weights_file) or adapter.config.init_lora_weights is not True:
+    """Whether the adapter was converted to plain LoRA as it was saved.
+
+    Unsloth does that with LoRA-GA: each trained pair is followed by the initial pair, whose B is negated.
+    """
+    if not (initial and adapter.config and adapter.weights_file):
         return False
+    if adapter.config.init_lora_weights is not True:
+        return False
+
     saved = inits.read_initial(folder)
-    linear = [pair for pair in adapter.pairs if not pair.embedding and pair.is_matrices]
-    for pair in linear:
+    linear_pairs = [pair for pair in adapter.pairs if not pair.embedding and pair.is_matrices]
+    for pair in linear_pairs:
         if not all(key in initial for key in pair.keys):
             return False
         a, b = (as_float(saved[key].load()) for key in pair.keys)
-        first_a, first_b = (as_float(initial[key].load()) for key in pair.keys)
-        rank = len(first_a)
-        if len(a) != 2 * rank or not (np.array_equal(a[rank:], first_a) and np.array_equal(b[:, rank:], -first_b)):
+        initial_a, initial_b = (as_float(initial[key].load()) for key in pair.keys)
+        rank = len(initial_a)
+        if len(a) != 2 * rank:
             return False
-    return bool(linear)
+        ends_with_initial = np.array_equal(a[rank:], initial_a) and np.array_equal(b[:, rank:], -initial_b)
+        if not ends_with_initial:
+            return False
+    return bool(linear_pairs)
 
 
 def _holds(folder: Path, initial: Mapping[str, LazyArray]) -> bool:
-    """On resuming, LLaMA-Factory saves the resumed adapter as the initial one, which loses all training before."""
+    """Whether the folder holds the adapter that this run started from.
+
+    On resuming, LLaMA-Factory saves the resumed adapter as the initial one. A conversion against that loses all
+    earlier training.
+    """
     return all(array.equals(initial.get(key, array)) for key, array in inits.read_initial(folder).items())
 
 
@@ -100,7 +113,10 @@ def _needs_conversion(record: RunRecord, saved: list[Check]) -> bool:
 
 
 def _converted(record: RunRecord, saved: list[Check], name: str, head: Mapping[str, LazyArray]) -> list[Check]:
-    """The trainer's files stay, for resuming. The copy goes two levels down, where `Trainer` does not load it."""
+    """Write a converted copy and return its checks. If no copy is written, return the checks of the saved adapter.
+
+    The trainer's files stay, for resuming. The copy goes two folders down, where `Trainer` does not load it.
+    """
     facts = saved[0].facts
     repairs: list[Repair] = []
     fields = recovery.read_fields(facts.folder, None, repairs)
@@ -116,9 +132,10 @@ def _converted(record: RunRecord, saved: list[Check], name: str, head: Mapping[s
 
     if not repairs:
         return saved
-    for left in errors_on_any(adapter.checks):
-        if not (left.rule.server_setting or left.rule is zero_update):
+    for remaining in errors_on_any(adapter.checks):
+        if not (remaining.rule.server_setting or remaining.rule is zero_update):
             return saved
+
     folder = facts.folder / SERVING_FOLDER / name
     adapter.save(folder)
     written = dataclasses.replace(adapter.facts, folder=folder, adapter=_read(record, folder), repairs=tuple(repairs))

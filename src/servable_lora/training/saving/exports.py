@@ -1,7 +1,7 @@
 """Copies of saved adapters in `export_dir`.
 
 An export's files are never changed or removed, because a server reads an adapter's folder again after evicting it.
-For a bucket, each is made in the output folder first, and uploaded from there in the background.
+For a bucket, each export is made in the output folder first, and uploaded from there in the background.
 """
 
 import contextlib
@@ -35,15 +35,19 @@ _ATTEMPTS = 100
 class Exports:
     def __init__(self, export_dir: Path | Bucket, output: Path) -> None:
         self._destination = export_dir
-        self._folder = export_dir if isinstance(export_dir, Path) else output.resolve() / EXPORTS_FOLDER
+        if isinstance(export_dir, Path):
+            self._folder = export_dir
+        else:
+            self._folder = output.resolve() / EXPORTS_FOLDER
         self._uploads = Background()
         self._uploaded: dict[Path, str] = {}
         """Each local export's name in the bucket."""
         self._missing: dict[Path, SavedAdapter] = {}
+        """The local exports that are not in the bucket yet."""
         self._is_ending = False
 
     def check_bucket(self) -> str | None:
-        """Return why nothing can be uploaded, if that is so."""
+        """Return the reason why nothing can be uploaded, or None if there is no such problem."""
         try:
             if isinstance(self._destination, Bucket):
                 self._destination.check_writable()
@@ -53,9 +57,10 @@ class Exports:
 
     def prepare(self, *, is_resumed: bool) -> None:
         temporary.remove_abandoned(self._folder)
-        destination = self._destination
         if is_resumed:
             return
+
+        destination = self._destination
         if isinstance(destination, Path):
             has_exports = any(destination.glob("step-*"))
         else:
@@ -90,23 +95,26 @@ class Exports:
 
     def update(self, saved: Sequence[SavedAdapter]) -> None:
         """Record the probes and the smoke tests' results, and move `latest` back from an export that has failed."""
-        exported = {each.export: each for each in saved if each.export and each.export.is_dir()}
+        exported = {adapter.export: adapter for adapter in saved if adapter.export and adapter.export.is_dir()}
         for parent in {folder.parent for folder in exported}:
-            siblings = {folder: each for folder, each in exported.items() if folder.parent == parent}
-            by_name = {folder.name: each for folder, each in siblings.items()}
+            siblings = {folder: adapter for folder, adapter in exported.items() if folder.parent == parent}
+            by_name = {folder.name: adapter for folder, adapter in siblings.items()}
             _update(LocalStore(parent), by_name, (parent / LATEST).resolve().name)
             if isinstance(self._destination, Bucket):
                 self._uploads.add("update the manifests in the bucket", partial(self._update_bucket, siblings))
 
     def wait(self, seconds: float) -> None:
-        """When training has ended. Failed uploads are tried once more, the newest first, until one fails again."""
-        if isinstance(self._destination, Bucket):
-            self._is_ending = True
-            self._uploads.add("upload the exports", self._try_again)
-            if not self._uploads.wait(min(seconds, UPLOAD_SECONDS)):
-                logger.error(
-                    "The uploads to %s have not finished. The exports are in %s.", self._destination, self._folder
-                )
+        """Wait for the uploads when training has ended.
+
+        Failed uploads are tried once more, the newest first, until one fails again.
+        """
+        if not isinstance(self._destination, Bucket):
+            return
+
+        self._is_ending = True
+        self._uploads.add("upload the exports", self._try_again)
+        if not self._uploads.wait(min(seconds, UPLOAD_SECONDS)):
+            logger.error("The uploads to %s have not finished. The exports are in %s.", self._destination, self._folder)
 
     def _bucket_for(self, export: Path) -> Bucket:
         assert isinstance(self._destination, Bucket)
@@ -132,7 +140,8 @@ class Exports:
             name = _publish(bucket, saved, partial(bucket.upload, folder, last=PUBLISHED_LAST))
             self._uploaded[folder] = name
             link = folder.with_name(LATEST)  # which a smoke test may have moved back
-            is_newest = not (self._is_ending and link.is_symlink()) or link.resolve() == folder
+            follows_link = self._is_ending and link.is_symlink()
+            is_newest = not follows_link or link.resolve() == folder
             if saved.report.verdict == "servable" and is_newest:
                 bucket.link(LATEST, name)
         except OSError as error:
@@ -143,20 +152,30 @@ class Exports:
 
     def _update_bucket(self, siblings: dict[Path, SavedAdapter]) -> None:
         bucket = self._bucket_for(next(iter(siblings)))
-        uploaded = {self._uploaded[folder]: each for folder, each in siblings.items() if folder in self._uploaded}
-        self._missing |= {folder: each for folder, each in siblings.items() if folder in self._missing}
+        uploaded = {}
+        for folder, adapter in siblings.items():
+            if folder in self._uploaded:
+                uploaded[self._uploaded[folder]] = adapter
+            if folder in self._missing:
+                self._missing[folder] = adapter
+
         if uploaded:
-            _update(bucket, uploaded, (bucket.read(LATEST) or b"").decode(errors="replace"))
+            latest = bucket.read(LATEST) or b""
+            _update(bucket, uploaded, latest.decode(errors="replace"))
 
 
 def _publish(store: Store, saved: SavedAdapter, write: Callable[[str], None]) -> str:
-    """A step can be saved with other weights again: after resuming, by another run, or at the user's call."""
+    """Return the name of an export that has the adapter's files, and write one if none is found.
+
+    The names are numbered, because a step can be saved again with other weights: after resuming, by another run, or at
+    the user's call.
+    """
     names = NumberedNames(f"step-{saved.report.step}", ".")
     last_tried = 0
     for _ in range(_ATTEMPTS):
         free = names.free_number(store.exists)
-        recent = range(last_tried or max(free - 1, 1), free)  # what other writers have added, or else the last
-        for number in (1, *recent):
+        first_recent = last_tried or max(free - 1, 1)  # what other writers have added, or else the last export
+        for number in (1, *range(first_recent, free)):
             if _holds(store, names.name(number), saved.manifest):
                 return names.name(number)
 
@@ -170,15 +189,16 @@ def _publish(store: Store, saved: SavedAdapter, write: Callable[[str], None]) ->
 
 def _holds(store: Store, name: str, manifest: Manifest) -> bool:
     with contextlib.suppress(ReadError):
-        found = store.read(f"{name}/{MANIFEST_FILE}")
-        return found is not None and decode_manifest(found).files == manifest.files
+        content = store.read(f"{name}/{MANIFEST_FILE}")
+        return content is not None and decode_manifest(content).files == manifest.files
     return False
 
 
 def _update(store: Store, exported: dict[str, SavedAdapter], latest: str) -> None:
-    for name, each in exported.items():
-        if each.manifest.probe or any(row.smoke for row in each.rows):
-            store.write(f"{name}/{MANIFEST_FILE}", encode_manifest(each.manifest))
+    for name, adapter in exported.items():
+        if adapter.manifest.probe or any(row.smoke for row in adapter.rows):
+            store.write(f"{name}/{MANIFEST_FILE}", encode_manifest(adapter.manifest))
+
     if latest in exported and exported[latest].report.verdict == "unservable":
-        good = [name for name, each in exported.items() if each.report.verdict == "servable"]
-        store.link(LATEST, good[-1] if good else None)
+        servable = [name for name, adapter in exported.items() if adapter.report.verdict == "servable"]
+        store.link(LATEST, servable[-1] if servable else None)

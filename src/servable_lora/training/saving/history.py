@@ -31,23 +31,28 @@ class _Checkpoint(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """What the end of a run needs of a save. A long run has thousands."""
+    """The few facts about a save that the end of a run needs. A long run has thousands of saves."""
 
     folder: Path
     export: Path | None
     verdict: Verdict
     warnings: str
-    """With the errors, as lines for the log."""
+    """The warnings and the errors, as lines for the log."""
 
     @classmethod
     def of(cls, saved: SavedAdapter) -> "_Kept":
-        findings = (finding for row in saved.rows for finding in row.findings if finding.severity != "note")
+        findings = []
+        for row in saved.rows:
+            findings += [finding for finding in row.findings if finding.severity != "note"]
         return cls(saved.folder, saved.export, saved.report.verdict, format_findings(dict.fromkeys(findings)))
 
     @property
     def place(self) -> Path | None:
-        """Where its files still are."""
-        return next((path for path in (self.export, self.folder) if path and path.is_dir()), None)
+        """Return the folder that still has the adapter's files, if there is one."""
+        for path in (self.export, self.folder):
+            if path and path.is_dir():
+                return path
+        return None
 
 
 class SaveHistory:
@@ -68,7 +73,10 @@ class SaveHistory:
         self._changed_arguments = contextlib.ExitStack()
 
     def add(self, saved: list[SavedAdapter], *, is_checkpoint: bool) -> None:
-        """Called on the writing ranks, right after a save. For a checkpoint, that is before its push and rotation."""
+        """Log the verdicts of a save, and record them if it is a checkpoint.
+
+        The writing ranks call it right after the save. For a checkpoint, that is before its push and the rotation.
+        """
         failures = []
         for adapter in saved:
             for check, row in zip(adapter.checks, adapter.rows, strict=True):
@@ -77,19 +85,28 @@ class SaveHistory:
                     failures.append(failure)
         if not is_checkpoint or not saved:
             return
+
         while self._late_failures:
             failures.append(self._late_failures.pop())
-        report = Report(tuple(row for each in saved for row in each.rows))
-        errors = sum(len(_errors(each)) for each in report.adapters)
+        rows: list[AdapterReport] = []
+        for adapter in saved:
+            rows += adapter.rows
+        report = Report(tuple(rows))
+        errors = sum(len(_errors(row)) for row in report.adapters)
         self._unshared = _Checkpoint(report.verdict, errors, "\n".join(failures) or None)
-        self._checkpoints[saved[0].report.step] = self._unshared
-        self._saved[saved[0].report.step] = _Kept.of(saved[0])
+        step = saved[0].report.step
+        self._checkpoints[step] = self._unshared
+        self._saved[step] = _Kept.of(saved[0])
+
         if failures and self._on_failure != "warn":
             # The checkpoint completes, so that it resumes, but it must not displace a good one here or on the Hub.
             self._changed_arguments.enter_context(self._info.loop.keeping_earlier_checkpoints())
 
     def add_final(self, saved: SavedAdapter) -> None:
-        """For a save after training. A framework that goes on logging calls `log_final_adapter` when it has ended."""
+        """Record a save that was made after training, and log it.
+
+        A framework that goes on logging after that save calls `log_final_adapter` itself, when it has ended.
+        """
         self._final = _Kept.of(saved)
         if not self._info.saves_at_end:
             self.log_final_adapter()
@@ -106,68 +123,87 @@ class SaveHistory:
         if failure:
             self._late_failures.append(failure)
         is_final = failure or not while_training  # what is inconclusive now is tried again when training ends
-        if is_final and report.verdict != "servable" and self._checkpoints[report.step].verdict != "unservable":
+        if not is_final or report.verdict == "servable":
+            return
+        if self._checkpoints[report.step].verdict != "unservable":
             self._checkpoints[report.step] = _Checkpoint(report.verdict, len(_errors(report)), _headline(check, report))
 
     def act_on_checkpoint(self) -> bool:
         """Log a complete checkpoint, and return whether training must stop. Every rank calls it, to end together."""
-        shared = [each for each in from_every_rank(self._unshared) if each]
+        shared = [checkpoint for checkpoint in from_every_rank(self._unshared) if checkpoint]
         self._unshared = None
         if not shared:
             return False
+
         metrics = {
-            "servable": float(all(each.verdict == "servable" for each in shared)),
-            "servable_errors": float(max(each.errors for each in shared)),
+            "servable": float(all(checkpoint.verdict == "servable" for checkpoint in shared)),
+            "servable_errors": float(max(checkpoint.errors for checkpoint in shared)),
         }
         with log_failure("log the verdict"):
             self._info.loop.log(metrics)
-        failure = next((each.failure for each in shared if each.failure), None)
-        if failure is None or self._on_failure == "warn":
+
+        failures = [checkpoint.failure for checkpoint in shared if checkpoint.failure]
+        if not failures or self._on_failure == "warn":
             return False
         self.halted = True
         if self._on_failure == "raise":
             with log_failure("sum up the checkpoints"):
                 self.finish(None)
-            raise NotServableError(failure)
+            raise NotServableError(failures[0])
         if self._info.settings.writes:
             logger.error('Training stops at this checkpoint (on_failure="stop").')
         return True
 
     def finish(self, best_step: int | None) -> None:
-        """`best_step` is that of the checkpoint that `load_best_model_at_end` has loaded."""
+        """Restore the loop's arguments, and log a summary of the checkpoints.
+
+        `best_step` is the step of the checkpoint that `load_best_model_at_end` has loaded.
+        """
         self._changed_arguments.close()
-        existing = {step: each for step, each in self._checkpoints.items() if self._saved[step].folder.is_dir()}
-        good = sum(each.verdict == "servable" for each in existing.values())
-        if not existing or (self._merges and not good):
+        existing = [checkpoint for step, checkpoint in self._checkpoints.items() if self._saved[step].folder.is_dir()]
+        verdicts = [checkpoint.verdict for checkpoint in existing]
+        servable_count = verdicts.count("servable")
+        if not existing or (self._merges and not servable_count):
             return
 
-        places = {
-            step: saved
-            for step, saved in self._saved.items()
-            if self._checkpoints[step].verdict == "servable" and saved.place
-        }
-        chosen = best_step if best_step in places else max(places, key=lambda step: step or 0, default=None)
-        sentences = [f"Servable: {good} of {count(len(existing), 'checkpoint')}."]
-        if best_step and chosen != best_step:
-            sentences.append(f"The best one, from step {best_step}, is not known to be servable.")
-        if places:
-            folder = places[chosen].folder
-            where = folder if folder.is_dir() else places[chosen].place
-            sentences.append(f"The {'best' if chosen == best_step else 'newest'} is {where}.")
-        elif any(each.verdict == "servable" for each in self._checkpoints.values()):
-            sentences.append("Checkpoint rotation has deleted the servable ones.")
-        unsure = sum(each.verdict == "inconclusive" for each in existing.values())
-        if unsure:
-            sentences.append(f"No error was found in {unsure}, but something could not be checked.")
-        if places and not self._info.saves_at_end:
-            sentences.append(self._how_to_serve(places[chosen]))
-        if places and not any(each.failure for each in existing.values()):
-            logger.info("%s", " ".join(sentences))
+        available = self._available_to_serve()
+        if best_step in available:
+            chosen_step = best_step
         else:
-            logger.warning("%s", " ".join(sentences))
+            chosen_step = max(available, key=lambda step: step or 0, default=None)
+
+        sentences = [f"Servable: {servable_count} of {count(len(existing), 'checkpoint')}."]
+        if best_step and chosen_step != best_step:
+            sentences.append(f"The best one, from step {best_step}, is not known to be servable.")
+        if available:
+            chosen = available[chosen_step]
+            where = chosen.folder if chosen.folder.is_dir() else chosen.place
+            which = "best" if chosen_step == best_step else "newest"
+            sentences.append(f"The {which} is {where}.")
+        elif any(checkpoint.verdict == "servable" for checkpoint in self._checkpoints.values()):
+            sentences.append("Checkpoint rotation has deleted the servable ones.")
+        inconclusive_count = verdicts.count("inconclusive")
+        if inconclusive_count:
+            sentences.append(f"No error was found in {inconclusive_count}, but something could not be checked.")
+        if available and not self._info.saves_at_end:
+            sentences.append(self._how_to_serve(available[chosen_step]))
+
+        summary = " ".join(sentences)
+        if available and not any(checkpoint.failure for checkpoint in existing):
+            logger.info("%s", summary)
+        else:
+            logger.warning("%s", summary)
+
+    def _available_to_serve(self) -> dict[int | None, _Kept]:
+        """Return, by step, the servable checkpoints whose files still exist, in their own folder or as an export."""
+        available = {}
+        for step, saved in self._saved.items():
+            if self._checkpoints[step].verdict == "servable" and saved.place:
+                available[step] = saved
+        return available
 
     def log_final_adapter(self) -> None:
-        """The run's last lines: what is wrong with the adapter that was saved after training, and its command."""
+        """Log the run's last lines: what is wrong with the adapter saved after training, and how to serve it."""
         saved = self._final
         self._final = None
         if saved is None:
@@ -199,16 +235,19 @@ class SaveHistory:
             logger.info("%s is not servable as an adapter. Use the merged model from the end of the run.", report.path)
             return None
 
-        news = [finding for finding in report.findings if finding not in self.logged]
-        self.logged.update(news)
+        new_findings = [finding for finding in report.findings if finding not in self.logged]
+        self.logged.update(new_findings)
         headline = _headline(check, report)
-        logger.log(_LEVELS[report.verdict], "%s (%s)%s", headline, _summary(report), format_findings(news))
+        logger.log(_LEVELS[report.verdict], "%s (%s)%s", headline, _summary(report), format_findings(new_findings))
         if not errors:
             return None
         return f"{headline}:{format_findings(_errors(report))}"
 
     def _is_warming_up(self, check: Check) -> bool:
-        """The learning rate starts at zero, and in 16 bits the first small updates can round to nothing."""
+        """Whether the only error is a zero update during warm-up.
+
+        The learning rate starts at zero, and in 16 bits the first small updates can round to nothing.
+        """
         only_zero = [error.rule for error in check.judgement.errors] == [zero_update]
         return only_zero and self._info.progress.global_step <= self._info.settings.warmup_steps
 
@@ -222,11 +261,13 @@ def _errors(report: AdapterReport) -> list[Finding]:
 
 
 def _summary(report: AdapterReport) -> str:
-    """Return the rules that have reported, after the evidence if it is servable."""
+    """Return the names of the rules that have findings. For a servable adapter, the evidence comes before them."""
     rules = ", ".join(dict.fromkeys(finding.rule for finding in report.findings))
     if report.verdict != "servable":
         return rules
     evidence = f"{report.evidence} check"
     if report.smoke and report.smoke.parity:
         evidence += f": {report.smoke.parity.in_words()}"
-    return f"{evidence}; {rules}" if rules else evidence
+    if rules:
+        return f"{evidence}; {rules}"
+    return evidence

@@ -18,13 +18,18 @@ from servable_lora.training.upstream import Trainer
 
 _PUSH = "_push_from_checkpoint"  # transformers/trainer.py, 4.55 to 5.27
 _STILL_TO_COME = ("merged", "merged-[0-9]*", f"{temporary.PREFIX}*")
-"""A push that waits behind another lists its files later, when the merge may have begun or ended."""
+"""The names that a merge will create.
+
+A push that waits behind another lists its files later, when the merge may have begun or ended.
+"""
 
 
 def wrap_pushes(trainer: Trainer, *, merges: bool) -> None:
     push = functools.partial(_push_without_merged_models, trainer, merges)
     wrap_method(trainer, "push_to_hub", push)
-    if not trainer.args.push_to_hub or trainer.args.hub_strategy == "end" or not trainer.is_world_process_zero():
+
+    pushes_checkpoints = trainer.args.push_to_hub and trainer.args.hub_strategy != "end"
+    if not pushes_checkpoints or not trainer.is_world_process_zero():
         return
     if hasattr(type(trainer), _PUSH) and hasattr(trainer, "push_in_progress"):
         wrap_method(trainer, _PUSH, functools.partial(_push, trainer, push))
@@ -33,24 +38,31 @@ def wrap_pushes(trainer: Trainer, *, merges: bool) -> None:
 
 
 def _push(trainer: Trainer, push: Callable[..., Any], original: Callable[..., Any], call: Call) -> Any:
-    """`Trainer` uploads the output folder after copying a fixed list of the checkpoint's files there. Add ours."""
+    """Push a checkpoint together with its manifest and the files that the manifest lists.
+
+    `Trainer` copies only a fixed list of the checkpoint's files to the output folder, which it then uploads.
+    """
     running = trainer.push_in_progress
     if running is not None and not running.is_done() and not trainer.args.hub_always_push:
-        return None  # as Trainer decides too. Asking it would leave a moment in which it could push without us
+        # Trainer skips this push too. If we called it, the running push could end first, and it would push without us.
+        return None
+
     with log_failure("add the manifest to the Hub push"):
         checkpoint = Path(call.args[0])
         root = Path(trainer.args.output_dir)
         (root / MANIFEST_FILE).unlink(missing_ok=True)
         manifest = read_manifest(checkpoint)
-        inner = read_manifest(checkpoint / manifest.adapter_path) if manifest else None
-        if manifest and inner:
-            copy_files(checkpoint / manifest.adapter_path, inner.files, root / manifest.adapter_path, inner)
-            write_manifest(root, manifest)
+        if manifest:
+            adapter_folder = checkpoint / manifest.adapter_path
+            adapter_manifest = read_manifest(adapter_folder)
+            if adapter_manifest:
+                copy_files(adapter_folder, adapter_manifest.files, root / manifest.adapter_path, adapter_manifest)
+                write_manifest(root, manifest)
     return push(original, call)
 
 
 def _push_without_merged_models(trainer: Trainer, merges: bool, original: Callable[..., Any], call: Call) -> Any:
-    """A merged model holds the whole base model, which may be gated or private."""
+    """Push without any merged model, because that holds the whole base model, which may be gated or private."""
     output = Path(trainer.args.output_dir)
     ours = (manifest.parent for manifest in output.glob(f"merged*/{MANIFEST_FILE}"))
     merged = [folder for folder in ours if MERGED_FOLDER.fullmatch(folder.name)]
@@ -62,7 +74,10 @@ def _push_without_merged_models(trainer: Trainer, merges: bool, original: Callab
 
 @contextlib.contextmanager
 def _left_out_of_uploads(folders: list[Path], more_names: Sequence[str]) -> Iterator[None]:
-    """`Trainer` has no option for that, so the function with which it uploads is replaced during the push."""
+    """Keep these folders and names out of what `Trainer` uploads.
+
+    It has no option for that, so the function with which it uploads is replaced during the push.
+    """
     names = [*(folder.name for folder in folders), *more_names]
 
     def upload(stock: Callable[..., Any], /, *args: Any, ignore_patterns: Sequence[str] = (), **options: Any) -> Any:

@@ -20,10 +20,10 @@ from servable_lora.workflows.reporting import manifest_of, reports_of
 class SavedAdapter(NamedTuple):
     name: str
     checks: Sequence[Check]
-    """One for each engine."""
+    """One check for each engine."""
     rows: tuple[AdapterReport, ...]
     manifest: Manifest
-    """For a copy of it."""
+    """The manifest that a copy of the adapter gets."""
     parents: Sequence[Path]
     """The folders above its own that have a manifest that points to it."""
     export: Path | None = None
@@ -34,13 +34,16 @@ class SavedAdapter(NamedTuple):
 
     @property
     def report(self) -> AdapterReport:
-        """The row with the worst verdict."""
+        """Return the row with the worst verdict."""
         return next(row for row in self.rows if row.verdict == self.manifest.verdict)
 
     @property
     def place(self) -> Path | None:
-        """Where its files still are."""
-        return next((path for path in (self.export, self.folder) if path and path.is_dir()), None)
+        """Return the folder that still has the adapter's files, if there is one."""
+        for path in (self.export, self.folder):
+            if path and path.is_dir():
+                return path
+        return None
 
 
 def write_all(
@@ -67,9 +70,10 @@ def _has_own_manifest(folder: Path) -> bool:
 
 
 def rewrite(old: SavedAdapter, checks: Sequence[Check]) -> SavedAdapter:
-    """Write the manifests of an earlier checkpoint again, of which more is known now."""
+    """Write the manifests of an earlier checkpoint again, now that more is known about it."""
     with atomic.keeping_times([old.folder, *old.parents]):
-        return write(old.name, checks, old.parents, old.manifest.libraries)._replace(export=old.export)
+        new = write(old.name, checks, old.parents, old.manifest.libraries)
+    return new._replace(export=old.export)
 
 
 def write(name: str, checks: Sequence[Check], parents: Sequence[Path], libraries: dict[str, str]) -> SavedAdapter:

@@ -20,7 +20,11 @@ def embedding_choice(model: LoraModel, call: Call, *, resized: bool) -> dict[str
 
 @contextlib.contextmanager
 def sorted_sets(model: LoraModel) -> Iterator[None]:
-    """PEFT writes a set in its process's order. Ranks that share a folder would then write different bytes."""
+    """Replace each set in the model's PEFT configs by a sorted list, until the `with` block ends.
+
+    The order in which PEFT writes a set differs between processes, so ranks that share a folder would write different
+    bytes.
+    """
     with contextlib.ExitStack() as stack:
         for config in model.peft_config.values():
             for name, value in list(vars(config).items()):

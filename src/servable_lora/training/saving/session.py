@@ -52,13 +52,16 @@ class SaveSession:
     probe: Probe | None = None
     value_head: Mapping[str, LazyArray] = field(default_factory=dict)
     saved: Sequence[manifests.SavedAdapter] = ()
-    """The result, once it has been verified."""
+    """The saved adapters, once they have been verified."""
     written: bool = False
     started: float = field(default_factory=time.time)
     _gathered: bool = False
 
     def run(self, write: Callable[[], T]) -> T:
-        """`write` is the stock save. It calls `save_pretrained`, which leads to `write_adapters` below."""
+        """Save, and then verify what was saved.
+
+        `write` is the stock save. It calls `save_pretrained`, which leads to `write_adapters` below.
+        """
         result = self.save(write)
         self.verify()
         return result
@@ -71,7 +74,7 @@ class SaveSession:
             return write()
 
     def verify(self) -> None:
-        """Do the rest on the ranks that write files. It does not communicate, and a failure does not fail the save."""
+        """Verify the save on the ranks that write files. It does not communicate, and a failure is only logged."""
         if self.training.info.settings.writes:
             with log_failure(f"verify {self.folder}"):
                 self._verify()
@@ -92,10 +95,14 @@ class SaveSession:
         # 3. Add the live model's log-probabilities. After training, also run the smoke test.
         probes = training.probes
         if probes and probes.adapter in adapters:
-            probe = self.probe if self.is_checkpoint else probes.final(training.current_weights)
+            if self.is_checkpoint:
+                probe = self.probe
+            else:
+                probe = probes.final(training.current_weights)
             adapters[probes.adapter] = record.with_probe(adapters[probes.adapter], probe)
         if training.smoke and training.has_ended:
-            adapters = dict(zip(adapters, training.smoke.test_now(list(adapters.values())), strict=True))
+            tested = training.smoke.test_now(list(adapters.values()))
+            adapters = dict(zip(adapters, tested, strict=True))
 
         # 4. Write the manifests, and export.
         saved = manifests.write_all(self.folder, folders, adapters, record.libraries)
@@ -115,19 +122,26 @@ class SaveSession:
                 training.history.add_final(saved[0])
 
     def _has_saved(self, name: str, folder: Path) -> bool:
-        """An earlier save's files must not get this one's manifest. A checkpoint without an adapter is reported."""
+        """Whether this session has saved the adapter in the folder, and should verify it.
+
+        The files of an earlier save must not get this save's manifest. A checkpoint without an adapter counts as saved,
+        so that it is reported.
+        """
         if self.is_checkpoint and not holds_adapter(folder):
             return True
         # A subclass may save without `save_pretrained`.
         is_new = self.written or not holds_adapter(folder) or _is_being_saved(folder, self.started)
-        return self.verifies and is_new and name in (self.selected_adapters or [name])
+        if not (self.verifies and is_new):
+            return False
+        return not self.selected_adapters or name in self.selected_adapters
 
     @contextlib.contextmanager
     def _gathering_only_adapters(self) -> Iterator[None]:
         """Replace the gather of the whole model, so that the ranks meet exactly where they would without us."""
         with contextlib.ExitStack() as stack:
             for owner, name in self.stock_gathers:
-                stack.enter_context(replaced(owner, name, functools.partial(self._gather, getattr(owner, name))))
+                gather = functools.partial(self._gather, getattr(owner, name))
+                stack.enter_context(replaced(owner, name, gather))
             yield
 
     def _gather(self, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -146,15 +160,16 @@ class SaveSession:
         return stock(*args, **kwargs)
 
     def gather_if_every_rank_saves(self, call: Call) -> Call:
-        """Under FSDP, PEFT's own `save_pretrained` gathers if every rank calls it, so ours must too.
+        """Gather the adapter under FSDP if every rank calls `save_pretrained`, as PEFT's own method does.
 
-        It gives the call to go on with, in which a state dict of shards has been replaced by the whole tensors.
+        Return the call to go on with, in which a state dict of shards has been replaced by the whole tensors.
         """
         training = self.training
         info = self.training.info
         given = argument(call, "state_dict")
         if training.shards is None or not info.sharding.startswith("fsdp"):
             return call
+
         from torch.distributed.tensor import DTensor  # not every build of torch has it
 
         from servable_lora.training.sharding.fsdp import Fsdp1
@@ -165,7 +180,7 @@ class SaveSession:
         has_shards = any(isinstance(tensor, DTensor) for tensor in wanted.values())
         if given is not None and not has_shards:  # the caller has gathered
             return call
-        if isinstance(training.shards, Fsdp1) and training.shards.is_summoned(names):  # in the same way
+        if isinstance(training.shards, Fsdp1) and training.shards.is_summoned(names):  # the caller has gathered
             return call
 
         if given is None and info.settings.rank == 0 and training.shards.whole(names) is not None:
@@ -178,11 +193,18 @@ class SaveSession:
         if given is None:
             training.gather()
             return call
-        whole = {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in wanted.items()}
+
+        whole = dict(wanted)
+        for name, tensor in wanted.items():
+            if isinstance(tensor, DTensor):
+                whole[name] = tensor.full_tensor()
         return call.signature.bind(*call.args, **{**call.kwargs, "state_dict": whole})
 
     def write_adapters(self, save_pretrained: Callable[..., Any], call: Call) -> Any:
-        """It does not communicate, because users call `save_pretrained` on one rank as often as on all."""
+        """Write the adapters with the stock `save_pretrained`, through a hidden folder if possible.
+
+        It does not communicate, because users call `save_pretrained` on one rank as often as on all.
+        """
         stock_errors: list[Exception] = []
         changes: dict[str, Any] = {}
 
@@ -199,14 +221,16 @@ class SaveSession:
                 is_given = _is_whole(argument(call, "state_dict"), self.training.saved_names())
         with log_failure(f"save to {self.folder} through a hidden folder", unless=stock_errors):
             return self._write_staged(stock, call, changes)
+
         # A fault of ours must not cost the save.
-        if self.training.shards and not (is_given or self._gathered or changes.get("state_dict")):
+        has_whole_adapter = is_given or self._gathered or changes.get("state_dict")
+        if self.training.shards and not has_whole_adapter:
             return self._refuse(_NO_COPY)
         self.written = True
         return stock()
 
     def _write_staged(self, stock: Callable[..., Any], call: Call, changes: dict[str, Any]) -> Any:
-        """`changes` gets the arguments that `stock` must add to the user's call."""
+        """Write through a hidden folder, and fill `changes` with the arguments that `stock` adds to the user's call."""
         training = self.training
         names = self.training.saved_names()
         is_main = argument(call, "is_main_process", True)
@@ -224,6 +248,7 @@ class SaveSession:
                 return self._refuse(_NO_COPY)
         if not is_main:
             return stock()
+
         try:
             with contextlib.ExitStack() as stack:
                 if training.info.settings.world_size > 1:
@@ -237,9 +262,13 @@ class SaveSession:
         return None
 
     def _report_if_left_stale(self) -> None:
-        """This rank has no weights to write. That is harmless if the writing rank makes the same call."""
+        """Log an error if the folder keeps an old adapter, because this rank has no weights to write.
+
+        That is harmless if the writing rank makes the same call, so wait a little for it to begin.
+        """
         deadline = time.monotonic() + _WRITER_WAIT_SECONDS
-        folders = [self.folder / inner for inner in live_model.adapter_folders(self.training.info.model).values()]
+        subfolders = live_model.adapter_folders(self.training.info.model)
+        folders = [self.folder / subfolder for subfolder in subfolders.values()]
         while any(map(holds_adapter, folders)):
             if any(_is_being_saved(folder, self.training.changed_at) for folder in [self.folder, *folders]):
                 return
@@ -249,22 +278,26 @@ class SaveSession:
             time.sleep(0.02)
 
     def _refuse(self, reason: str) -> None:
-        earlier = " Any adapter in that folder is from an earlier save." if self.folder.exists() else ""
+        earlier = ""
+        if self.folder.exists():
+            earlier = " Any adapter in that folder is from an earlier save."
         logger.error("No weights were written to %s: %s.%s", self.folder, reason, earlier)
         self.verifies = False
 
 
 def _is_being_saved(folder: Path, since: float) -> bool:
-    """Whether a save into it is running, or has been made since then."""
+    """Whether a save into the folder is running, or has been made since the given time."""
     with contextlib.suppress(OSError):
-        ours = [
-            path for path in folder.iterdir() if path.name in WEIGHTS_FILES or path.name.startswith(temporary.PREFIX)
-        ]
-        return any(path.stat().st_mtime >= since - _CLOCK_STEP for path in ours)
+        for path in folder.iterdir():
+            is_from_a_save = path.name in WEIGHTS_FILES or path.name.startswith(temporary.PREFIX)
+            if is_from_a_save and path.stat().st_mtime >= since - _CLOCK_STEP:
+                return True
     return False
 
 
 def _is_whole(state: StateDict | None, names: live_model.SavedNames) -> bool:
     """Whether the caller has gathered the adapter. What is still sharded is empty, or is a subclass like `DTensor`."""
     tensors = [tensor for name, tensor in (state or {}).items() if name in names]
-    return bool(tensors) and all(t.numel() and type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)
+    if not tensors:
+        return False
+    return all(tensor.numel() and type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)

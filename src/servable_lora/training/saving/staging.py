@@ -33,11 +33,13 @@ def save_staged(folder: Path, save: Callable[[Path], object], *, is_writer: bool
         if (folder / "README.md").is_file():  # PEFT updates the model card that it finds
             shutil.copyfile(folder / "README.md", stage / "README.md")
         save(stage)
+
         files = sorted(path for path in stage.rglob("*") if path.is_file())
         if any(_is_empty(path) for path in files if path.name == SAFETENSORS_FILE):
             raise EmptyWeightsError
         for parent in {path.parent for path in files}:
-            _publish([path for path in files if path.parent == parent], folder / parent.relative_to(stage), is_writer)
+            siblings = [path for path in files if path.parent == parent]
+            _publish(siblings, folder / parent.relative_to(stage), is_writer)
 
 
 def _is_empty(path: Path) -> bool:
@@ -46,27 +48,35 @@ def _is_empty(path: Path) -> bool:
 
 
 def _publish(files: list[Path], folder: Path, is_writer: bool) -> None:
-    """In an order that never shows new weights beside an old config, or the reverse, if the process is killed."""
+    """Move the files into the folder.
+
+    The order is such that a killed process never leaves new weights beside an old config, or the reverse.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     config = files[0].with_name(CONFIG_FILE)
     manifest = folder / MANIFEST_FILE
-    manifest_then = _identity(manifest)
+    manifest_before = _identity(manifest)
     changed = [path for path in files if is_writer or not _is_same(path, folder / path.name)]
     if is_writer and config in files and not _is_same(config, folder / CONFIG_FILE):
         (folder / CONFIG_FILE).unlink(missing_ok=True)
-    for path in sorted(changed, key=lambda path: path == config):
+
+    config_last = sorted(changed, key=lambda path: path == config)
+    for path in config_last:
         if path.name in WEIGHTS_FILES and config in files:
             with atomic.unless_unsupported():
                 shutil.copymode(config, path)  # safetensors ignores the umask, and lets only the owner read
         atomic.move(path, folder / path.name)
         if path.name in WEIGHTS_FILES:
-            _set_aside(folder, WEIGHTS_FILES[: WEIGHTS_FILES.index(path.name)])
-    if any(path.name in (CONFIG_FILE, *WEIGHTS_FILES) for path in changed) and _identity(manifest) == manifest_then:
+            preferred_names = WEIGHTS_FILES[: WEIGHTS_FILES.index(path.name)]
+            _set_aside(folder, preferred_names)
+
+    adapter_has_changed = any(path.name in (CONFIG_FILE, *WEIGHTS_FILES) for path in changed)
+    if adapter_has_changed and _identity(manifest) == manifest_before:
         manifest.unlink(missing_ok=True)  # it describes the files that have gone
 
 
 def _set_aside(folder: Path, names: tuple[str, ...]) -> None:
-    """PEFT and the engines would load these files of an earlier save, and not the new one."""
+    """Rename these files of an earlier save, which PEFT and the engines would load instead of the new weights."""
     for name in names:
         free = NumberedNames(f"{name}.old", ".").free_name(LocalStore(folder).exists)
         with contextlib.suppress(FileNotFoundError):
@@ -82,7 +92,8 @@ def _is_same(new: Path, old: Path) -> bool:
     return False
 
 
-def _identity(path: Path) -> object:
+def _identity(path: Path) -> tuple[int, int] | None:
+    """Return a value that changes when the file is replaced or written to, or None if there is no such file."""
     with contextlib.suppress(OSError):
         status = path.stat()
         return status.st_ino, status.st_mtime_ns

@@ -31,14 +31,20 @@ class SaveWrappers:
 
     def _save_model(self, trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
         training = self._training
-        if not training.enabled or id(training.info.model) not in map(id, trainer.model.modules()):  # merged, say
+        if not training.enabled:
             return invoke(original, call)
+        holds_our_model = id(training.info.model) in map(id, trainer.model.modules())
+        if not holds_our_model:  # for example, after the user has merged the adapter
+            return invoke(original, call)
+
         folder = Path(argument(call, "output_dir") or trainer.args.output_dir)
         by_trainer = argument(call, "_internal_call", False)
         is_checkpoint = by_trainer and trainer.is_in_train and folder.name == f"checkpoint-{trainer.state.global_step}"
         if folder in self._open:  # with push_to_hub, `save_model` calls itself again before it uploads
             self._open[folder].verifies = False
-        gathers = training.shards.stock_gathers(trainer) if training.shards else []
+        gathers = []
+        if training.shards:
+            gathers = training.shards.stock_gathers(trainer)
         session = SaveSession(training, folder, is_checkpoint, gathers)
         self._open[folder] = session
 
@@ -57,9 +63,10 @@ class SaveWrappers:
             return session.run(write)
 
     def _begin_reward_model(self, session: SaveSession, write: Callable[[], Any]) -> Any:
-        """LLaMA-Factory's `save_model` writes the value head as if it were the model.
+        """Begin the save of a reward model and read its value head. A later `save_pretrained` finishes the save.
 
-        Afterwards it deletes that file, calls `save_pretrained`, and only then gives the head its own file.
+        LLaMA-Factory's `save_model` writes the value head as if it were the model. Afterwards it deletes that file,
+        calls `save_pretrained`, and only then gives the head its own file.
         """
         result = session.save(write)
         if self._training.info.settings.writes and session.verifies:
@@ -74,12 +81,14 @@ class SaveWrappers:
         folder = Path(argument(call, "save_directory"))
         if folder in self._open:
             return self._open[folder].write_adapters(original, call)
+
         session = self._unfinished
         if session and session.folder == folder:
             self._unfinished = None
             result = session.write_adapters(original, call)
             session.verify()
             return result
+
         initial = argument(call, "path_initial_model_for_weight_conversion")
         session = SaveSession(
             self._training,
@@ -94,13 +103,19 @@ class SaveWrappers:
 
 
 def _is_weight_sync(folder: Path, call: Call) -> bool:
-    """The asynchronous trainers of TRL and Axolotl hand vLLM the adapter at every step, and soon delete that folder."""
+    """Whether this save only hands the current weights to vLLM.
+
+    The asynchronous trainers of TRL and Axolotl do that at every step, and soon delete the folder.
+    """
     is_temporary = folder.name.startswith(".") or folder.parent.name.startswith("lora_sync_")
     return is_temporary and argument(call, "state_dict") is not None
 
 
 def _save_what_stock_omits(trainer: Trainer, session: SaveSession) -> None:
-    """With FSDP's sharded state dict, `save_model` writes nothing, and all ranks call it only for a checkpoint."""
+    """Save the adapter under FSDP's sharded state dict, with which the stock `save_model` writes nothing.
+
+    It gathers only for a checkpoint, because only then do all ranks call `save_model`.
+    """
     with log_failure(f"save the adapter to {session.folder}"):
         if session.is_checkpoint:
             session.training.gather()
