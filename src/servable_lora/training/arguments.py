@@ -44,7 +44,7 @@ class Deployment:
     def __post_init__(self) -> None:
         if self.at is not None:
             _check_choice("at", self.at, ["end", "best"])
-        _ = self.urls
+        _ = self.urls  # which checks the other arguments
 
     @property
     def urls(self) -> list[str]:
@@ -110,7 +110,8 @@ def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 
 def _export_place(export_dir: StrPath | None) -> Path | Bucket | None:
-    if not isinstance(export_dir, str | os.PathLike | None) or (export_dir and Path(export_dir).is_file()):
+    has_valid_type = isinstance(export_dir, str | os.PathLike | None)
+    if not has_valid_type or (export_dir and Path(export_dir).is_file()):
         raise UsageError(f"export_dir is {export_dir!r}. It must be the path of a folder.")
     if not export_dir:
         return None

@@ -93,7 +93,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
             control.should_training_stop = True
 
     def on_train_end(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
-        """This is the last point that every rank is sure to pass."""
+        """End the run here, because this is the last point that every rank is sure to pass."""
         has_loaded_best = args.load_best_model_at_end and state.best_model_checkpoint
         self._run.end(state.best_global_step if has_loaded_best else None)
 
@@ -107,13 +107,15 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         is_wrapped = False
         with log_failure("wrap the trainer's save methods, so no save will be verified"):
             trainer = calling_trainer()
-            others = [each for each in trainer.callback_handler.callbacks if isinstance(each, ServableLoRA)]
+            callbacks = trainer.callback_handler.callbacks
+            others = [callback for callback in callbacks if isinstance(callback, ServableLoRA)]
             model = live_model.lora_model(trainer.model)
             run.lacks_lora = model is None
             if model is not None:
                 info = trainer_info.describe(trainer, model, run.framework)
                 shards = trainer_info.gather_for(trainer, model, info.sharding)
-                SaveWrappers(trainer, run.attach(info, shards, trainer.model_wrapped, earlier))
+                state = run.attach(info, shards, trainer.model_wrapped, earlier)
+                SaveWrappers(trainer, state)
                 is_wrapped = True
 
         if not is_wrapped:

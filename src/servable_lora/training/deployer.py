@@ -1,4 +1,7 @@
-"""`deploy_to`. Each deployment is a `servable-lora deploy` process, so that it shares nothing with training."""
+"""Deploying to the servers in `deploy_to`.
+
+Each deployment is a `servable-lora deploy` process, so that it shares nothing with training.
+"""
 
 import os
 import shlex
@@ -6,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from servable_lora.artifacts.copying import copy_to_new_folder
+from servable_lora.artifacts.findings import Finding
 from servable_lora.artifacts.folder_names import name_by_run
 from servable_lora.artifacts.report import Report
 from servable_lora.engines.choice import EngineChoices
@@ -39,14 +43,15 @@ class Deployer:
         if settings.copy_to:
             self._place = expanded(settings.copy_to).absolute()
         elif settings.server_path:
-            self._server_path = os.path.normpath(Path(settings.server_path, os.path.relpath(self._place, output)))
+            from_output = os.path.relpath(self._place, output)
+            self._server_path = os.path.normpath(Path(settings.server_path, from_output))
         self._background = Background()
         self._best_metric: float | None = None
         self._newest: Path | None = None
         self._resumed_after_best = False
 
     def begin(self) -> None:
-        """Say now what would keep a deployment from working hours later."""
+        """Warn now about anything that would make a deployment fail hours later."""
         run = self._info.settings
         self._best_metric = self._info.progress.best_metric
         self._resumed_after_best = self._best_metric is not None
@@ -58,11 +63,14 @@ class Deployer:
         self._background.add("ask the servers in deploy_to for their version", self._warn_if_unreachable)
 
     def add_checkpoint(self, saved: SavedAdapter) -> None:
-        """Deploy it if it is the best. transformers 4 does not record the best step under `save_strategy="best"`."""
-        state = self._info.progress
-        earlier = self._best_metric
-        self._best_metric = state.best_metric
-        if self.follows_best and state.best_metric != earlier and state.best_global_step in (None, saved.report.step):
+        """Deploy the checkpoint if it is the best so far."""
+        progress = self._info.progress
+        earlier_best = self._best_metric
+        self._best_metric = progress.best_metric
+        if not self.follows_best or progress.best_metric == earlier_best:
+            return
+        # transformers 4 does not record the best step under `save_strategy="best"`.
+        if progress.best_global_step in (None, saved.report.step):
             self._start(saved)
 
     def add_final(self, saved: SavedAdapter) -> None:
@@ -97,7 +105,7 @@ class Deployer:
         finally:
             copies.remove(folder)
 
-    def _arguments(self, path: object) -> list[str]:
+    def _arguments(self, path: Path | str) -> list[str]:
         arguments = ["deploy", f"{self._name}={path}"]
         arguments += [f"--to={url}" for url in self._settings.urls]
         arguments.append(f"--copy-to={self._place}")
@@ -107,13 +115,17 @@ class Deployer:
         return arguments
 
     def _run(self, folder: Path) -> Report:
-        """The process outlives an interrupted trainer, so that it never stops halfway."""
+        """Run `servable-lora deploy` in a process that outlives an interrupted trainer, so it never stops halfway."""
         timeout = self._settings.timeout
         seconds = _STEPS * len(self._settings.urls) * timeout + 60
         return run_own_command([*self._arguments(folder), f"--timeout={timeout}"], seconds, outlives_trainer=True)
 
     def _log(self, report: Report, what: str) -> None:
-        findings = format_findings(dict.fromkeys(finding for row in report.adapters for finding in row.findings))
+        all_findings: list[Finding] = []
+        for row in report.adapters:
+            all_findings += row.findings
+        findings = format_findings(dict.fromkeys(all_findings))
+
         if report.verdict == "servable":
             places = [row.server for row in report.adapters if row.server]
             rollbacks = dict.fromkeys(place.rollback for place in places if place.rollback)
@@ -121,6 +133,7 @@ class Deployer:
             urls = ", ".join(self._settings.urls)
             logger.info("Deployed %s as %s on %s.%s%s", what, places[0].name, urls, findings, way_back)
             return
+
         failed = ", ".join(row.server.url for row in report.adapters if row.server and row.verdict != "servable")
         again = shell_command(["servable-lora", *self._arguments(what)])
         logger.error(
@@ -129,7 +142,8 @@ class Deployer:
 
     def _warn_if_unreachable(self) -> None:
         for url in self._settings.urls:
-            session = ServerSession(url, self._engines, Clock(min(_ANSWER_SECONDS, self._settings.timeout)))
+            clock = Clock(min(_ANSWER_SECONDS, self._settings.timeout))
+            session = ServerSession(url, self._engines, clock)
             try:
                 with session.step():
                     session.connect()

@@ -26,18 +26,26 @@ MERGE_SECONDS = 2 * 3600
 
 
 def keep_probe(training: RunState, probe: Probe | None) -> None:
-    """For the saves that follow, and in the checkpoint that has the final weights, which can then be deployed."""
+    """Keep the final probe for the saves that follow.
+
+    The checkpoint that has the final weights also gets it in its manifest, and can then be deployed.
+    """
     probes = training.probes
     if probes is None:
         return
     probes.keep_final(probe, training.current_weights())
-    if training.probes_checkpoints and not training.deployer:  # each has its own, so none needs to be read
-        return
+    if training.probes_checkpoints and not training.deployer:
+        return  # each checkpoint has its own probe, so none needs to be read
+
     for saved in training.recent:
         trainers_folder = saved.parents[0] if saved.parents else saved.folder
         weights = trainers_folder / SAFETENSORS_FILE
-        if not (saved.name == probes.adapter and weights.is_file() and probes.final(partial(load_file, weights))):
+        if saved.name != probes.adapter or not weights.is_file():
             continue
+        has_final_weights = bool(probes.final(partial(load_file, weights)))
+        if not has_final_weights:
+            continue
+
         if not training.probes_checkpoints:
             saved = manifests.rewrite(saved, training.record.with_probe(saved.checks, probe))
             if training.exports:
@@ -68,7 +76,9 @@ def merge(training: RunState) -> None:
     with temporary.hidden_folder(output) as hidden:
         info.model.save_pretrained(str(hidden), state_dict=weights)
         folder = hidden / live_model.adapter_folders(info.model)[name]
-        manifests.write(name, record.checks_of(read_as_saved(record, folder, name)), (), record.libraries)
+        checks = record.checks_of(read_as_saved(record, folder, name))
+        manifests.write(name, checks, (), record.libraries)
+
         arguments = ["fix", str(folder), "--merge", f"--out={out}"]
         arguments += [f"--stack={path}" for path in record.earlier_paths]
         if name in record.initial_adapters:

@@ -112,11 +112,14 @@ def begin(
     if model is not None:
         sharding = _sharding_of(outermost, model, settings)
         is_wrapped = sharding.shards is not None or hasattr(outermost, "module")
+        outer_model = outermost
+        if is_wrapped:
+            outer_model = cast(torch.nn.Module, model)
         info = RunInfo(
             settings=settings,
             progress=progress,
             model=model,
-            outer_model=cast(torch.nn.Module, model) if is_wrapped else outermost,
+            outer_model=outer_model,
             renderer=renderer,
             sharding=sharding.name,
             is_model_parallel=sharding.splits_computation,
@@ -147,7 +150,9 @@ def _mixed_precision(model: torch.nn.Module, device: torch.device) -> torch.dtyp
     modules: list[Any] = list(model.modules())
     if any("_original_forward" in vars(module) for module in modules):  # Accelerate has wrapped it in autocast
         mode = sys.modules["accelerate.state"].AcceleratorState._shared_state.get("_mixed_precision")
-        return torch.float16 if mode == "fp16" else torch.bfloat16
+        if mode == "fp16":
+            return torch.float16
+        return torch.bfloat16
     if torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
 
@@ -162,7 +167,7 @@ def _mixed_precision(model: torch.nn.Module, device: torch.device) -> torch.dtyp
 
 class _Sharding(NamedTuple):
     name: str
-    """As in a manifest."""
+    """The name that a manifest records."""
     shards: Gather | None = None
     splits_computation: bool = False
 
@@ -175,7 +180,8 @@ def _sharding_of(outermost: Any, model: LoraModel, settings: RunSettings) -> _Sh
     if any(hasattr(parameter, "ds_id") for parameter in parameters):
         from servable_lora.training.sharding.zero3 import Zero3
 
-        return _Sharding("zero3", Zero3(model, settings.device, outermost if is_deepspeed else None))
+        engine = outermost if is_deepspeed else None
+        return _Sharding("zero3", Zero3(model, settings.device, engine))
 
     meshes = [parameter.device_mesh for parameter in parameters if hasattr(parameter, "device_mesh")]
     if settings.world_size > 1 or meshes:
@@ -187,9 +193,12 @@ def _sharding_of(outermost: Any, model: LoraModel, settings: RunSettings) -> _Sh
                 raise UsageError("The model is sharded by FSDP. Pass the outermost FullyShardedDataParallel module.")
             return _Sharding("fsdp1", shards)
         if shards:
-            is_split = any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes) or not shards.forward_units()
+            is_tensor_parallel = any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes)
+            is_split = is_tensor_parallel or not shards.forward_units()
             return _Sharding("fsdp2", shards, is_split)
 
     if is_deepspeed:
         return _Sharding(f"zero{outermost.zero_optimization_stage()}")
-    return _Sharding("ddp" if settings.world_size > 1 else "none")
+    if settings.world_size > 1:
+        return _Sharding("ddp")
+    return _Sharding("none")

@@ -12,7 +12,7 @@ from servable_lora.artifacts.report import Report
 
 
 def run_own_command(arguments: Sequence[str], seconds: float, *, outlives_trainer: bool = False) -> Report:
-    """Return the command's report. Raises `subprocess.TimeoutExpired`, or `RuntimeError` if it prints none.
+    """Run the command and return its report. Raises `subprocess.TimeoutExpired`, or `RuntimeError` if it prints none.
 
     With `outlives_trainer`, an interrupt of the trainer does not reach it. Its output therefore goes to files, since a
     write to a pipe would fail once the trainer has ended.

@@ -39,11 +39,12 @@ class PreflightResult(NamedTuple):
 
 
 def without_lora(framework: Framework) -> PreflightResult:
-    return PreflightResult(f"The model has no LoRA adapter, so this run will not save one. {framework.add_lora}", True)
+    message = f"The model has no LoRA adapter, so this run will not save one. {framework.add_lora}"
+    return PreflightResult(message, fatal=True)
 
 
 def check_setup(record: RunRecord, framework: Framework, *, merges: bool) -> PreflightResult | None:
-    """Return what stands between this set-up and a servable adapter, or with `merges` a merged model."""
+    """Return the problems that keep this set-up from giving a servable adapter, or with `merges` a merged model."""
     checks = _planned_checks(record)
     if not all(check.tensors for check in checks):
         return without_lora(framework)
@@ -72,7 +73,7 @@ def check_setup(record: RunRecord, framework: Framework, *, merges: bool) -> Pre
     for field, name in framework.setting_names.items():
         if any(getattr(check.config, field) for check in checks):
             message += f"\n  In your config, {field} is set by {name}."
-    return PreflightResult(message, hopeless is not None, tuple(findings))
+    return PreflightResult(message, fatal=hopeless is not None, findings=tuple(findings))
 
 
 def _planned_checks(record: RunRecord) -> list[Check]:
@@ -95,6 +96,7 @@ def _after_stacking(checks: list[Check], record: RunRecord) -> list[Check]:
         checks = stack.confirm(checks, record.earlier)
     except RefusalError as error:
         return [check.with_refusal(error.with_traceback(None)) for check in checks]
+
     config = checks[0].config
     rank = config.max_rank + sum(earlier.check.config.max_rank for earlier in record.earlier)
     adapter = dataclasses.replace(checks[0].facts.adapter, config=msgspec.structs.replace(config, r=rank))
@@ -112,19 +114,22 @@ def _after_conversion(check: Check) -> list[RuleResult]:
     tensors = dict(check.tensors)
     for pair in check.adapter.pairs:
         if pair.module in moved:
-            for old, new in zip(pair.keys, keys.lora_keys(moved[pair.module], pair.embedding), strict=True):
+            new_keys = keys.lora_keys(moved[pair.module], pair.embedding)
+            for old, new in zip(pair.keys, new_keys, strict=True):
                 tensors[new] = tensors.pop(old)
     if changes_base(check.facts.init):
         ranks = {key: 2 * rank for key, rank in (config.rank_pattern or {}).items()}
         config = msgspec.structs.replace(config, r=2 * config.r, rank_pattern=ranks)
 
     converted = _with_adapter(check, dataclasses.replace(check.adapter, config=config, tensors=tensors))
-    return [
-        result
-        for result in converted.judgement.results
-        if result.problem.remedy.fix.conversion not in _ALWAYS_SUCCEED
-        and result.rule is not rank_mismatch  # only the config has been given the final rank
-    ]
+    remaining = []
+    for result in converted.judgement.results:
+        if result.problem.remedy.fix.conversion in _ALWAYS_SUCCEED:
+            continue
+        if result.rule is rank_mismatch:  # only the config has been given the final rank
+            continue
+        remaining.append(result)
+    return remaining
 
 
 def _with_adapter(check: Check, adapter: Adapter) -> Check:
@@ -136,9 +141,16 @@ def _is_solved_by_merge(result: RuleResult, merges: bool) -> bool:
 
 
 def _never_servable(check: Check, merges: bool) -> bool:
-    """The engine on a training host may not be the one that serves, so only a version that was given is relied on."""
+    """Whether the set-up fails on the engine version that the user gave, or else on every known version.
+
+    The installed version is not relied on, because the engine on a training host may not be the one that serves.
+    """
     engine = check.engine
-    versions = [engine.version] if engine.source == "given" else engine.releases.known
+    if engine.source == "given":
+        versions = [engine.version]
+    else:
+        versions = list(engine.releases.known)
+
     for version in versions:
         results = check.with_engine(engine.in_version(version)).judgement.results
         if not any(result.rule.stops_preflight and not _is_solved_by_merge(result, merges) for result in results):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from servable_lora.artifacts.report import Report
+from servable_lora.artifacts.report import AdapterReport, Report
 from servable_lora.errors import PreflightError
 from servable_lora.smoke.tester import SmokeTester
 from servable_lora.storage import temporary
@@ -39,10 +39,11 @@ class _Start(NamedTuple):
 
 
 class Run:
-    """A loop calls `attach` and `begin`, then `save` and `after_checkpoint` for each checkpoint, and last `end`.
+    """The saves of one training run.
 
-    Every rank must make each of these calls. A loop that writes its own files puts a `SaveSession` around that instead
-    of calling `save`.
+    A loop calls `attach` and `begin`, then `save` and `after_checkpoint` for each checkpoint, and last `end`. Every
+    rank must make each of these calls. A loop that writes its own files puts a `SaveSession` around that instead of
+    calling `save`.
     """
 
     def __init__(self, options: Options) -> None:
@@ -55,7 +56,7 @@ class Run:
     def attach(
         self, info: RunInfo, shards: Gather | None, outermost: torch.nn.Module, earlier: RunState | None = None
     ) -> RunState:
-        """Take a model. `earlier` is the state of an earlier attachment, whose sample of the base model is kept."""
+        """Attach the run to a model. `earlier` is an earlier state, whose sample of the base model is kept."""
         state = RunState(info, self._with_smoke_version(info.settings), shards, outermost)
         state.sample_base(earlier)
         self.state = state
@@ -116,8 +117,11 @@ class Run:
         session.verify()
         if is_final and session.saved:
             state.history.add_final(session.saved[0])
-        rows = tuple(row for saved in session.saved for row in saved.rows)
-        return Report(from_every_rank(rows)[0])
+
+        rows: list[AdapterReport] = []
+        for saved in session.saved:
+            rows += saved.rows
+        return Report(from_every_rank(tuple(rows))[0])
 
     def after_checkpoint(self) -> bool:
         """Return whether training must stop, once a checkpoint is complete. It raises if `on_failure` says so."""
@@ -126,7 +130,10 @@ class Run:
         return self.state.history.act_on_checkpoint()
 
     def end(self, best_step: int | None = None) -> None:
-        """Do what needs the trained model on every rank. `best_step` is that of a checkpoint that has been loaded."""
+        """Do the work at the end of training that needs the trained model on every rank.
+
+        `best_step` is the step of the best checkpoint, if the loop has loaded it.
+        """
         state = self.state
         if state is None:
             return
@@ -136,7 +143,9 @@ class Run:
             with log_failure("note the best step"):
                 state.record.best_step = best_step
 
-        probe = state.probes.record() if state.probes else None
+        probe = None
+        if state.probes:
+            probe = state.probes.record()
         with log_failure("gather the final adapter"):
             state.gather()
         if settings.writes:

@@ -83,7 +83,10 @@ class Loop:
 
 @dataclass(frozen=True)
 class RunInfo:
-    """It leaves the trainer out: a wrapped model outlives `del trainer`, and must not keep the optimizer's memory."""
+    """The facts about a run and its model.
+
+    It leaves the trainer out: a wrapped model outlives `del trainer`, and must not keep the optimizer's memory.
+    """
 
     settings: RunSettings
     progress: Progress
@@ -93,7 +96,10 @@ class RunInfo:
     renderer: Renderer | None
     sharding: str
     is_model_parallel: bool
-    """By tensor, context or expert parallelism, or by transformers' own sharding. One rank alone cannot run it."""
+    """Whether one rank alone cannot run the model.
+
+    That is so under tensor, context or expert parallelism, and under transformers' own sharding.
+    """
     loading: Mapping[str, Any]
     loop: Loop = field(default_factory=Loop)
     saves_only_adapters: bool = True

@@ -39,7 +39,7 @@ class RunState:
         if options.deployment:
             self.deployer = Deployer(info, options.deployment, options.engines)
         self.probes_checkpoints = bool(options.smoke or (self.deployer and self.deployer.follows_best))
-        """The same on every rank."""
+        """Whether each checkpoint gets a probe. It is the same on every rank."""
         self.probes = None
         if task and (options.smoke or options.probe or self.deployer):
             self.probes = ProbeRecorder(info, outermost, self.shards, task)
@@ -50,7 +50,7 @@ class RunState:
         """The last checkpoint and the best one. Training ends with the weights of one of them, or of none."""
         self.base_starts: dict[str, live_base.Start] = {}
         self.base_vocab_size: int | None = None
-        """Agreed between the ranks, since it decides whether the embeddings are gathered."""
+        """The ranks agree on this size, since it decides whether the embeddings are gathered."""
         self.changed_at = time.time()
         """When the weights were last updated."""
         self.has_ended = False
@@ -60,10 +60,17 @@ class RunState:
         self._base_sample: BaseSample | None = None
 
     def sample_base(self, earlier: "RunState | None") -> None:
-        """A change of the base weights counts from the first `train()` of this model."""
+        """Sample the base model's weights, or keep an earlier sample.
+
+        A change of those weights counts from the first `train()` of this model.
+        """
         if earlier and earlier.info.model is self.info.model:
-            self._base_sample = earlier.record.base_sample if "record" in vars(earlier) else earlier._base_sample
+            if "record" in vars(earlier):  # the cached property has been computed
+                self._base_sample = earlier.record.base_sample
+            else:
+                self._base_sample = earlier._base_sample
             self.base_starts = earlier.base_starts
+
         is_flattened = self.info.sharding == "fsdp1" and self.shards  # the sample from before that is kept
         if self.info.settings.rank == 0 and not (is_flattened or self._base_sample):
             with log_failure("sample the base model's weights"):
@@ -80,7 +87,7 @@ class RunState:
             self.smoke.add_checkpoint(saved)
 
     def deploy(self, saved: SavedAdapter, *, is_checkpoint: bool) -> None:
-        """Deploy a checkpoint if it is the best so far. After training, the first save that has the final weights."""
+        """Deploy a checkpoint if it is the best so far, or after training the first save with the final weights."""
         if self.deployer and self.info.settings.rank == 0 and not self.history.halted:
             with log_failure(f"deploy {saved.report.path}"):
                 if is_checkpoint:
@@ -90,15 +97,16 @@ class RunState:
 
     def wait_for_background(self, *, in_default_group: bool = False) -> None:
         """Wait once training has ended, so that the program does not exit before its uploads and its deployment."""
-        waiting = [each for each in (self.exports, self.deployer) if each]
-        for each in waiting:
-            each.wait(time_to_spare(self.info.settings, in_default_group=in_default_group) / len(waiting))
+        workers = [worker for worker in (self.exports, self.deployer) if worker]
+        for worker in workers:
+            seconds = time_to_spare(self.info.settings, in_default_group=in_default_group)
+            worker.wait(seconds / len(workers))
 
     def saved_names(self) -> SavedNames:
         return SavedNames(self.info.model, self.base_vocab_size)
 
     def gather(self, names: Container[str] | None = None) -> StateDict:
-        """Give the writing ranks these tensors whole, by default the adapters'.
+        """Gather the named tensors on the writing ranks. By default, these are the tensors of the adapters.
 
         Every rank must call it. If it fails on one, it raises `RankError` on all.
         """

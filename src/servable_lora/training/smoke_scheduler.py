@@ -34,7 +34,10 @@ SCRATCH = "_servable_smoke"  # in the output folder, which a server can see. Tra
 
 
 class SmokeScheduler:
-    """A result belongs to the files' content, so the final save reuses that of a checkpoint with the same weights."""
+    """Runs the smoke tests of a run, and keeps their results.
+
+    A result belongs to the files' content, so the final save reuses that of a checkpoint with the same weights.
+    """
 
     def __init__(self, info: RunInfo, smoke: Smoke, history: SaveHistory, exports: Exports | None) -> None:
         self.settings = smoke
@@ -60,7 +63,10 @@ class SmokeScheduler:
             logger.warning("The smoke test will not run unless this changes. %s %s", error.detail, error.remedy)
 
     def add_checkpoint(self, saved: Sequence[SavedAdapter]) -> None:
-        """With `at="save"`, test it in the background, from a copy that checkpoint rotation cannot delete."""
+        """Keep the checkpoint for the tests at the end of training.
+
+        With `at="save"`, test it now in the background, from a copy that checkpoint rotation cannot delete.
+        """
         if self._checkpoints and not self._checkpoints[0].place:  # rotation deletes the oldest first
             self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.place]
         self._checkpoints += saved
@@ -76,7 +82,7 @@ class SmokeScheduler:
                 self._worker.start()
 
     def test_checkpoints(self) -> None:
-        """When training ends: test the checkpoints that are left, and put the results into their manifests."""
+        """Test the checkpoints that are left when training ends, and put the results into their manifests."""
         kept = []
         newest_first: list[list[Check]] = []  # in case time runs out
         for saved in self._checkpoints:
@@ -89,15 +95,16 @@ class SmokeScheduler:
 
         revised = []
         for saved, checks in zip(kept, reversed(tested), strict=True):
-            revised.append(manifests.rewrite(saved, _with_results(saved.checks, _results_of(checks))))
-            self._history.add_smoke_results(revised[-1].checks, while_training=False)
+            rewritten = manifests.rewrite(saved, _with_results(saved.checks, _results_of(checks)))
+            revised.append(rewritten)
+            self._history.add_smoke_results(rewritten.checks, while_training=False)
         if self._exports:
             self._exports.update(revised)
 
     def test_now(self, adapters: list[list[Check]], *, in_default_group: bool = False) -> list[list[Check]]:
-        """Return the adapters with their results. Only what has no result yet is run, and only for so long.
+        """Return the adapters with their results. Only those without a result are tested, for a limited time.
 
-        `in_default_group` says where the other ranks wait meanwhile. Otherwise it may be in any process group.
+        `in_default_group` says that the other ranks wait in the default process group. Otherwise it may be any group.
         """
         for_start_and_tests = 2 * self.settings.timeout
         seconds = min(for_start_and_tests, time_to_spare(self._info.settings, in_default_group=in_default_group))
@@ -118,7 +125,8 @@ class SmokeScheduler:
         self._tester.close()
         with contextlib.suppress(queue.Empty):
             while item := self._waiting.get_nowait():
-                shutil.rmtree(item[1], ignore_errors=True)
+                _, copy = item
+                shutil.rmtree(copy, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._scratch.rmdir()
 
@@ -141,8 +149,10 @@ class SmokeScheduler:
         self._waiting.put(None)
         self._worker.join()
         self._worker = None
+
         for content, results in list(self._results.items()):
-            if any(result.outcome == "not-run" or result.level != self.settings.kind for result in results if result):
+            known = [result for result in results if result]
+            if any(result.outcome == "not-run" or result.level != self.settings.kind for result in known):
                 del self._results[content]
 
     def _warn_if_only_loaded(self, tested: list[list[Check]]) -> None:
@@ -154,7 +164,8 @@ class SmokeScheduler:
             return
         command = ["servable-lora", "verify", *folders, "--smoke", "engine"]
         if self.settings.python:
-            command += [f"--{tested[0][0].engine.key}-python", str(self.settings.python)]
+            engine = tested[0][0].engine
+            command += [f"--{engine.key}-python", str(self.settings.python)]
         logger.warning("No GPU had room for a server. When one is free, run: %s", shell_command(command))
 
     def _run(self, adapters: list[list[Check]]) -> list[list[Check]]:
@@ -205,5 +216,8 @@ def _in_folder(checks: Sequence[Check], folder: Path) -> list[Check]:
 
 
 def _is_training(thread: int) -> bool:
-    frame = sys._current_frames().get(thread)
-    return frame is not None and any(each.f_code.co_name == "train" for each, _ in traceback.walk_stack(frame))
+    """Whether the thread is still inside a call of `train`."""
+    innermost = sys._current_frames().get(thread)
+    if innermost is None:
+        return False
+    return any(frame.f_code.co_name == "train" for frame, _ in traceback.walk_stack(innermost))

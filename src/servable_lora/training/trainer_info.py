@@ -56,7 +56,8 @@ def settings_of(args: Arguments, state: State) -> RunSettings:
 
 def describe(trainer: Trainer, model: LoraModel, framework: Framework) -> RunInfo:
     init_arguments = getattr(trainer.args, "model_init_kwargs", None) or {}  # TRL's
-    stage = getattr(getattr(trainer, "finetuning_args", None), "stage", None)  # LLaMA-Factory's
+    finetuning_args = getattr(trainer, "finetuning_args", None)  # LLaMA-Factory's
+    stage = getattr(finetuning_args, "stage", None)
     return RunInfo(
         settings=settings_of(trainer.args, trainer.state),
         progress=trainer.state,
@@ -78,10 +79,13 @@ def _renderer(trainer: Trainer, framework: Framework) -> Renderer | None:
     renderer = Renderer.of(trainer)
     if renderer is None:
         return None
-    template = framework.template or renderer.template
+
+    template = None
+    if framework.prompts != "plain":
+        template = framework.template or renderer.template
     return dataclasses.replace(
         renderer,
-        template=None if framework.prompts == "plain" else template,
+        template=template,
         prompts=framework.prompts,
         variables={**framework.template_variables, **renderer.variables},
         data_has_tools=framework.data_has_tools or renderer.data_has_tools,
@@ -90,8 +94,10 @@ def _renderer(trainer: Trainer, framework: Framework) -> Renderer | None:
 
 def _is_only_wrapped(outer: torch.nn.Module, model: object) -> bool:
     """Whether `outer` is the model itself, or only adds wrappers such as DDP or `torch.compile` to it."""
-    path = next((name for name, module in outer.named_modules() if module is model), "")
-    return not path or not keys.without_wrappers(f"{path}.")
+    for path, module in outer.named_modules():
+        if module is model:
+            return not path or not keys.without_wrappers(f"{path}.")
+    return True
 
 
 def _overrides_saving(trainer_class: type) -> bool:
