@@ -55,10 +55,14 @@ def audit(
     Raises:
         UsageError: An argument is wrong.
     """
-    session = ServerSession(url, EngineChoices.of(vllm_args=vllm_args, sglang_args=sglang_args), Clock(timeout))
-    top = None if adapters is None else expanded(adapters)
-    if top and not os.path.isdir(top):  # noqa: PTH112
+    choices = EngineChoices.of(vllm_args=vllm_args, sglang_args=sglang_args)
+    session = ServerSession(url, choices, Clock(timeout))
+    root = None
+    if adapters is not None:
+        root = expanded(adapters)
+    if root and not os.path.isdir(root):  # noqa: PTH112
         raise UsageError(f"{adapters} is not a folder. Pass the one that holds the server's adapters with --adapters.")
+
     try:
         with session.step():
             session.connect()
@@ -75,10 +79,11 @@ def audit(
         if name.startswith(TEMPORARY_PREFIX):
             continue
         place = OnServer(url, session.model(name), path)
-        location = _find(name, path, top)
+        location = _find(name, path, root)
         if location is None:
             rows.append(_without_files(session, place, live_rules.files_not_found(session.engine, path)))
             continue
+
         if location.folder not in checks:  # a deployed adapter has two names
             checks[location.folder] = check_for_server(session, reader.read_one(location), location.manifest)
         check = _ask(session, test, checks[location.folder], name)
@@ -98,6 +103,7 @@ def _ask(session: ServerSession, test: ServerTest, check: Check, name: str) -> C
     if session.timeouts >= _MOST_TIMEOUTS:
         cause = f"The server did not answer in time for {_MOST_TIMEOUTS} adapters in a row, so no more were tried."
         return check.noting(failure(NotRunError(cause, "See its log, or set a longer timeout.")))
+
     test.loaded_as = lambda: name
     try:
         with session.step():
@@ -107,10 +113,16 @@ def _ask(session: ServerSession, test: ServerTest, check: Check, name: str) -> C
 
 
 def _may_be_saved_again(check: Check, since: float) -> bool:
-    with contextlib.suppress(OSError):
-        if check.adapter.weights_file and not (copy_of(check.folder) or check.folder.name.startswith("step-")):
-            return (check.folder / check.adapter.weights_file).stat().st_mtime > since
-    return False
+    """Whether the weights were written after `since`, in a folder that a trainer may write to again."""
+    weights_file = check.adapter.weights_file
+    if not weights_file:
+        return False
+    try:
+        if copy_of(check.folder) or check.folder.name.startswith("step-"):
+            return False
+        return (check.folder / weights_file).stat().st_mtime > since
+    except OSError:
+        return False
 
 
 def _without_files(session: ServerSession, place: OnServer, observation: Observation) -> AdapterReport:
@@ -118,39 +130,58 @@ def _without_files(session: ServerSession, place: OnServer, observation: Observa
     engine = session.engine
     check = Check(AdapterFacts(Path(), Adapter()), engine).noting(observation)
     findings = tuple(result.finding() for result in check.judgement.results if result.rule in live_rules.rules)
-    version = str(engine.version) if engine.source == "smoke" else "unknown"
+    version = "unknown"
+    if engine.source == "smoke":
+        version = str(engine.version)
     path = place.path or place.url
     return AdapterReport(path, verdict_of(findings), version, "static", findings, None, engine=engine.key, server=place)
 
 
-def _find(name: str, path: str, top: Path | None) -> Location | None:
-    """The server reads the very folder that it names, whatever a manifest there points to."""
-    for folder in _candidates(path, top):
+def _find(name: str, path: str, root: Path | None) -> Location | None:
+    """Return where this machine has the adapter that the server has loaded from `path`."""
+    for folder in _candidates(path, root):
         with contextlib.suppress(OSError, ValueError):
             if holds_adapter(folder):
-                found = look(folder, (), None)
-                if found.folder == folder:
-                    return found
-                return Location(folder, folder, step=found.step)
+                return _location_of(folder)
     with contextlib.suppress(UsageError, ValueError):
-        # Other files must not stand in for a folder that has gone, as an old checkpoint has.
-        may_be_gone = step_of(Path(path)) is not None or os.path.isdir(Path(path).parent)  # noqa: PTH112
-        if top and not may_be_gone and ".." not in PurePosixPath(name).parts:
-            found = locate_last(top / name.lstrip("/"), or_checkpoint=False)
-            if holds_adapter(found.folder):
-                return found
+        return _find_by_name(name, path, root)
     return None
 
 
-def _candidates(path: str, top: Path | None) -> Iterator[Path]:
+def _location_of(folder: Path) -> Location:
+    """Return this very folder, because the server reads it whatever a manifest there points to."""
+    location = look(folder, (), None)
+    if location.folder == folder:
+        return location
+    return Location(folder, folder, step=location.step)
+
+
+def _find_by_name(name: str, path: str, root: Path | None) -> Location | None:
+    """Look for the adapter in the folder under `root` that has its name."""
+    # Other files must not stand in for a folder that has gone, as an old checkpoint has.
+    may_be_gone = step_of(Path(path)) is not None or os.path.isdir(Path(path).parent)  # noqa: PTH112
+    if root is None or may_be_gone or ".." in PurePosixPath(name).parts:
+        return None
+
+    location = locate_last(root / name.lstrip("/"), or_checkpoint=False)
+    if holds_adapter(location.folder):
+        return location
+    return None
+
+
+def _candidates(path: str, root: Path | None) -> Iterator[Path]:
     """Yield the local folders that may hold the adapter, the most specific first."""
     parts = PurePosixPath(path.lstrip("/")).parts
-    if top and ".." not in parts:
-        yield from (top.joinpath(*parts[start:]) for start in range(min(len(parts), 64)))
+    if root and ".." not in parts:
+        for start in range(min(len(parts), 64)):
+            yield root.joinpath(*parts[start:])
     if parts:
         yield Path(path)
+
     snapshot = hub.cached(path, None, CONFIG_FILE)
     if snapshot:
         yield snapshot
-    if top and parts[-1:] in ((), (top.resolve().name,)):
-        yield top
+    if root:
+        root_name = root.resolve().name
+        if not parts or parts[-1] == root_name:
+            yield root

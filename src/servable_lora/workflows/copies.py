@@ -35,11 +35,16 @@ def versioned_name(name: str, check: Check) -> str:
 
 
 def usual_place(folder: Path, *, inside_run: bool) -> Path:
-    """Beside the run's folder, so that the copies outlive it. A server that mounts only the run needs them inside."""
+    """Return the default folder for the copies of an adapter.
+
+    It is beside the run's folder, so that the copies outlive the run. A server that mounts only the run needs them
+    inside it.
+    """
     if copy_of(folder):
         return folder.parent
     if is_download(folder):
         return make_cache_folder() / COPIES_FOLDER
+
     run = run_folder(enclosing_checkpoint(folder) or folder)
     is_beside = not inside_run and os.access(run.parent, os.W_OK) and not os.path.ismount(run)
     if is_beside:
@@ -48,7 +53,7 @@ def usual_place(folder: Path, *, inside_run: bool) -> Path:
 
 
 class Copies(NamedTuple):
-    """Those of one adapter: `NAME-HASH`, `NAME-HASH.2` and so on."""
+    """The copies of one adapter: `NAME-HASH`, `NAME-HASH.2` and so on."""
 
     place: Path
     versioned_name: str
@@ -63,8 +68,9 @@ class Copies(NamedTuple):
         return None
 
     def includes(self, path: str) -> bool:
-        """Whether the path is one of them. It goes by the name alone, which also holds for a server's view of it."""
-        return bool(re.fullmatch(rf"{re.escape(self._names.stem)}(\.\d+)?", path.rpartition("/")[2]))
+        """Whether the path is one of the copies. Only the name counts, so this also works for a server's path."""
+        folder_name = path.rpartition("/")[2]
+        return bool(re.fullmatch(rf"{re.escape(self._names.stem)}(\.\d+)?", folder_name))
 
     def add(self) -> Path:
         """Copy the adapter to a folder that did not exist before. Raises `OSError`."""
@@ -94,19 +100,28 @@ class Copies(NamedTuple):
         return all((folder / name).is_file() and digest(folder / name) == files[name] for name in files)
 
     def _manifest(self) -> Manifest:
-        """It gets the probe, so that `audit` can compare an adapter that was trained without the callback too."""
-        own = None if self.check.facts.manifest_error else read_manifest(self.check.folder)
+        """Return the manifest for a copy.
+
+        It gets the probe, so that `audit` can also compare an adapter that was trained without the callback.
+        """
+        own = None
+        if not self.check.facts.manifest_error:
+            own = read_manifest(self.check.folder)
         if own is None or own.files != self.check.adapter.files:
             return manifest_of([self.check], reports_of([self.check]), for_copy=True)
         return msgspec.structs.replace(own, probe=self.check.facts.probe)
 
 
 def lasting_copy(name: str, check: Check) -> Path:
-    """A copy from which to serve the adapter. It goes to the cache if the run's folder is read-only."""
+    """Return a copy from which to serve the adapter. It goes to the cache if the run's folder is read-only."""
     failure: Exception | None = None
-    for place in (usual_place(check.folder.resolve(), inside_run=False), None):
+    usual = usual_place(check.folder.resolve(), inside_run=False)
+    for use_cache in (False, True):
         try:
-            versions = Copies(place or make_cache_folder() / COPIES_FOLDER, versioned_name(name, check), check)
+            place = usual
+            if use_cache:
+                place = make_cache_folder() / COPIES_FOLDER
+            versions = Copies(place, versioned_name(name, check), check)
             return versions.find() or versions.add()
         except (OSError, ReadError) as error:
             failure = error

@@ -74,6 +74,7 @@ def deploy(
     urls = check_destination(to, name=name, server_path=server_path, copy_to=copy_to, timeout=timeout)
     if not os.fspath(path):
         raise UsageError("The path is empty. Pass an adapter's folder or the output folder of a training run.")
+
     reader = Reader(base, progress)
     location = locate_last(path, or_checkpoint=True)
     (facts,) = reader.read_found(path, [location])
@@ -108,7 +109,9 @@ def deploy(
 
 def _flags_to_repeat(base: StrPath | None, choices: EngineChoices) -> list[str]:
     """Return the arguments that the command for going back needs too."""
-    flags = ["--base", str(base)] if base else []
+    flags = []
+    if base:
+        flags += ["--base", str(base)]
     for option, words in choices.given_flags().items():
         flags += [option, shlex.join(words)]
     return flags
@@ -128,24 +131,33 @@ def check_destination(
     to: Sequence[str] | str, *, name: str | None, server_path: StrPath | None, copy_to: StrPath | None, timeout: float
 ) -> list[str]:
     """Check the arguments that say where to deploy, and return the URLs."""
-    given = to if isinstance(to, list | tuple) else [to]
-    urls = [str(url) for url in given]
+    if isinstance(to, list | tuple):
+        urls = [str(url) for url in to]
+    else:
+        urls = [str(to)]
     if not urls:
         raise UsageError("Name at least one server to deploy to.")
     for url in urls:
         check_url(url)
-    if name is not None and not (isinstance(name, str) and re.fullmatch(r"\w[\w.:@/+-]{0,63}", name)):
+
+    if name is not None and not _is_valid_name(name):
         raise UsageError(f"{name!r} cannot be an adapter's name. Use up to 64 letters, digits and ._-/:@+ characters.")
     if server_path is not None and not str(server_path).startswith("/"):
         raise UsageError(f"The server's path is {server_path!r}. It must be absolute, such as /adapters/pirate.")
     if not isinstance(copy_to, str | os.PathLike | None) or is_url(copy_to):
         raise UsageError(f"The copy cannot go to {copy_to!r}. Servers load adapters only from folders.")
     check_timeout(timeout)
-    return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
+
+    plain_urls = [url.rstrip("/").removesuffix("/v1") for url in urls]
+    return list(dict.fromkeys(plain_urls))
+
+
+def _is_valid_name(name: object) -> bool:
+    return isinstance(name, str) and re.fullmatch(r"\w[\w.:@/+-]{0,63}", name) is not None
 
 
 class _FailedError(Exception):
-    """The replicas' findings say why."""
+    """The deployment has failed. The replicas' findings say why."""
 
 
 class _Deployment:
@@ -160,7 +172,7 @@ class _Deployment:
         self._reader = reader
         self._trust_remote_code = trust_remote_code
         self._versioned_name: str | None = None
-        """Set while the adapter has passed its test on every replica."""
+        """It is set when the adapter has passed its test on every replica, and cleared by an undo."""
         self._unserved: list[Path] = []
         """The copies of this run that no client's request has read."""
 
@@ -184,12 +196,15 @@ class _Deployment:
             self._conclude()
 
     def outcome(self, replica: Replica, flags: list[str]) -> OnServer:
+        """Return what the report says about this server."""
         url = replica.session.url
         model = replica.session.model
         if self._versioned_name is None:
             return OnServer(url, changed=replica.has_changed)
         if replica.state is NameState.ALREADY_CURRENT:
-            listed = model(self._versioned_name) if self._versioned_name in replica.before else None
+            listed = None
+            if self._versioned_name in replica.before:
+                listed = model(self._versioned_name)
             return OnServer(url, model(self._name), replica.before[self._name], listed)
         if replica.state is NameState.UNTOUCHED:
             return OnServer(url, self._versioned_name, None, self._versioned_name, replica.has_changed)
@@ -202,11 +217,14 @@ class _Deployment:
         versions = copies.Copies(self._place, copies.versioned_name(self._name, check), check)
         earlier_copy = versions.find()
         trained = self._reference(earlier_copy)
-        versions = versions._replace(check=check.with_facts(dataclasses.replace(check.facts, probe=trained.probe)))
+        facts_with_probe = dataclasses.replace(check.facts, probe=trained.probe)
+        versions = versions._replace(check=check.with_facts(facts_with_probe))
         copy = earlier_copy or self._add_copy(versions)
 
         with temporary.hidden_folder(self._place) as scratch:
-            self._each(self.replicas, lambda each: each.try_adapter(versions, copy, scratch, trained, self._reader))
+            self._each(
+                self.replicas, lambda replica: replica.try_adapter(versions, copy, scratch, trained, self._reader)
+            )
         if any(replica.has_failed for replica in self.replicas):
             raise _FailedError
         self._versioned_name = versions.versioned_name
@@ -218,17 +236,21 @@ class _Deployment:
         recorded = reference.recorded(first.check)
         if recorded.probe:
             return recorded
-        with contextlib.suppress(ReadError):
-            manifest = read_manifest(earlier_copy) if earlier_copy else None
-            if manifest and manifest.base == first.check.base:
-                probe = manifest.probe
-                if probe and probe.task == first.check.task.kind:
-                    return Reference(probe)
+
+        if earlier_copy:
+            with contextlib.suppress(ReadError):
+                manifest = read_manifest(earlier_copy)
+                if manifest and manifest.base == first.check.base:
+                    probe = manifest.probe
+                    if probe and probe.task == first.check.task.kind:
+                        return Reference(probe)
+
         token_ids: list[int] = []
         self._each([first], lambda replica: token_ids.extend(replica.probe_ids()))
         return reference.compute([first.check], token_ids, first.session.clock.timeout, self._trust_remote_code)[0]
 
     def _switch(self, versions: copies.Copies, copy: Path) -> None:
+        """Give the name to the new adapter on each replica where it does not mean that adapter yet."""
         current = [replica for replica in self.replicas if replica.state is NameState.ALREADY_CURRENT]
         behind = [replica for replica in self.replicas if replica not in current]
         obstacles = [replica.why_no_switch for replica in behind if replica.why_no_switch]
@@ -241,6 +263,7 @@ class _Deployment:
         if not behind:
             self._remove_unserved()
             return
+
         if copy not in self._unserved:  # the prefix cache may know the path of an earlier copy
             copy = self._add_copy(versions)
         self._unserved.remove(copy)
@@ -265,7 +288,7 @@ class _Deployment:
         return self._unserved[-1]
 
     def _each(self, replicas: Sequence[Replica], step: Callable[[Replica], object]) -> None:
-        """Take the step on each of them. At the first failure, note it and raise `_FailedError`."""
+        """Take the step on each replica. At the first failure, note it and raise `_FailedError`."""
         for replica in replicas:
             try:
                 with replica.session.step():
@@ -278,7 +301,7 @@ class _Deployment:
                 raise _FailedError from None
 
     def _undo(self) -> None:
-        """A failure on one server does not keep the others from being restored."""
+        """Restore every server. A failure on one does not keep the others from being restored."""
         self._versioned_name = None
         reasons: dict[Replica, str] = {}
         for step in (Replica.begin_undo, Replica.finish_undo, Replica.unload_versioned_name):
@@ -290,13 +313,17 @@ class _Deployment:
                         step(replica)
                 except NotRunError as error:
                     reasons[replica] = error.detail
+
         for replica, reason in reasons.items():
             if replica.holds_name:
                 replica.note(live_rules.not_restored(self._name, reason))
         self._remove_unserved()
 
     def _remove_unserved(self) -> None:
-        """One that a server has loaded stays: a request that is still waiting would read it again."""
+        """Remove this run's copies that have served no client.
+
+        A copy that a server has loaded stays, because a request that is still waiting would read it again.
+        """
         for copy in self._unserved:
             if not any(replica.may_read(copy) for replica in self.replicas):
                 copies.remove(copy)
@@ -314,6 +341,7 @@ class _Deployment:
             return self._unload_command(replica)
         if replica.way_back is None:
             return None
+
         here, there = replica.way_back
         argv = ["servable-lora", "deploy", f"{self._name}={here}"]
         for other in self.replicas:
@@ -326,7 +354,11 @@ class _Deployment:
     def _unload_command(self, replica: Replica) -> tuple[str, ...] | None:
         if not replica.replaces_in_place:  # such a server would load the adapter again for the next request
             return None
-        first_times = [each for each in self.replicas if each.replaces_in_place and not each.previous]
-        requests = [each.session.client.unload_request(self._name) for each in first_times]
-        body = json.dumps(requests[0][1])
-        return ("curl", "-H", "Content-Type: application/json", "-d", body, *(url for url, _ in requests))
+
+        requests = []
+        for other in self.replicas:
+            if other.replaces_in_place and not other.previous:
+                requests.append(other.session.client.unload_request(self._name))
+        urls = [url for url, _ in requests]
+        _, body = requests[0]
+        return ("curl", "-H", "Content-Type: application/json", "-d", json.dumps(body), *urls)

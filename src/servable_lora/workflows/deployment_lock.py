@@ -20,8 +20,9 @@ WAIT_SECONDS = 60.0
 @contextlib.contextmanager
 def in_turn(name: str, urls: Sequence[str], timeout: float) -> Iterator[None]:
     """Wait for this machine's other deployments of `name` to these servers. Raises `NotRunError` if they go on."""
+    keys = {_key(name, url) for url in urls}
     with contextlib.ExitStack() as locks:
-        for key in sorted({_key(name, url) for url in urls}):  # in one order, so that two never wait for each other
+        for key in sorted(keys):  # in one order, so that two never wait for each other
             try:
                 lock = filelock.FileLock(make_cache_folder() / "locks" / key, timeout=min(timeout, WAIT_SECONDS))
                 locks.enter_context(lock)

@@ -40,9 +40,11 @@ def example_request(served: ServedAdapter) -> Request:
 
 
 def _model(served: ServedAdapter) -> str:
+    """Return what a request must give as its `model` in order to get this adapter."""
     check = served.check
     if check.facts.is_merged or check.base is None:
         return served.path
+
     launcher = registry.launcher_for(check.engine)
     argv = check.engine.args or launcher.required_flags([check])
     base_name = check.base.id

@@ -87,6 +87,7 @@ def fix(
         raise UsageError(
             f"--dtype is the type of a merged model, and needs --merge. {choices_hint(str(dtype), [*DTYPES])}"
         )
+
     options = RepairOptions(
         merge=merge,
         shards=_optional_path(shards),
@@ -97,9 +98,12 @@ def fix(
     )
     choices = EngineChoices.of(vllm=vllm, vllm_args=vllm_args, sglang=sglang, sglang_args=sglang_args)
     bucket = _empty_bucket(out)
-    out = bucket.local_place(os.urandom(12).hex()) if bucket else expanded(out)
+    if bucket:
+        out = bucket.local_place(os.urandom(12).hex())
+    else:
+        out = expanded(out)
     location = locate_last(path, or_checkpoint=False)
-    earlier = [locate_last(each, or_checkpoint=True) for each in options.stack]
+    earlier = [locate_last(name, or_checkpoint=True) for name in options.stack]
     _check_paths(out, options, [location, *earlier])
 
     reader = Reader(base)
@@ -122,12 +126,14 @@ def fix(
 
 
 def _optional_path(path: StrPath | None) -> Path | None:
-    return None if path is None else expanded(path)
+    if path is None:
+        return None
+    return expanded(path)
 
 
 @contextlib.contextmanager
 def _staged(out: Path, sources: list[Path]) -> Iterator[Path]:
-    """Give an empty folder, whose content then appears in `out` all at once."""
+    """Yield an empty folder, whose content then appears in `out` all at once."""
     parent = out.absolute().parent
     try:
         temporary.remove_abandoned(out)
@@ -150,7 +156,9 @@ def _upload(out: Path, bucket: Bucket) -> None:
 
 def _sources(facts: AdapterFacts, adapters: Sequence[Location], options: RepairOptions) -> list[Path]:
     """Return the files and folders whose content goes into the result."""
-    paths = [path for adapter in adapters for path in guarding_paths(adapter.folder, WEIGHTS_FILES)]
+    paths: list[Path] = []
+    for adapter in adapters:
+        paths += guarding_paths(adapter.folder, WEIGHTS_FILES)
     if options.shards:
         paths += guarding_paths(options.shards, ())
     if options.merge and facts.base:
@@ -161,6 +169,7 @@ def _sources(facts: AdapterFacts, adapters: Sequence[Location], options: RepairO
 
 
 def _empty_bucket(out: StrPath) -> Bucket | None:
+    """Return the bucket that `out` names, or None for a local folder. It must be empty and writable."""
     if not is_url(out):
         return None
     bucket = Bucket(str(out))
@@ -174,7 +183,10 @@ def _empty_bucket(out: StrPath) -> Bucket | None:
 
 
 def _for_this_base(facts: AdapterFacts) -> AdapterFacts:
-    """The prompt was recorded against training's base model. On another, the saved tokenizer can stand for it."""
+    """Drop the recorded prompt if this base model has other prompt files, and the saved tokenizer can stand for it.
+
+    The prompt was recorded against the base model of training.
+    """
     record = facts.prompt
     if record is None or record.flags or not record.saved_template_agrees:
         return facts
@@ -192,10 +204,13 @@ def _check_paths(out: Path, options: RepairOptions, adapters: Sequence[Location]
             raise UsageError(f"{out} is inside the adapter's folder, which fix never changes. Choose another --out.")
     except (OSError, RuntimeError) as error:
         raise UsageError(f"{out} cannot be opened ({error}).") from error
+
     for given in (options.shards, options.config, options.initial_adapter):
         if given and not os.path.exists(given):  # noqa: PTH110
             raise UsageError(f"{given} does not exist.")
-    if len({os.path.realpath(adapter.folder) for adapter in adapters}) < len(adapters):
+
+    real_folders = {os.path.realpath(adapter.folder) for adapter in adapters}
+    if len(real_folders) < len(adapters):
         raise UsageError("An adapter is named twice. --stack takes the adapters that were merged before this one.")
 
 
@@ -217,7 +232,9 @@ def _repair(reader: Reader, found: list[Check], location: Location, options: Rep
 
     for path in stage.iterdir():
         temporary.remove(path)
-    so_far = adapter.checks if adapter and adapter.repairs else found
+    so_far = found
+    if adapter and adapter.repairs:
+        so_far = adapter.checks
     return [check.with_refusal(refusal) for check in so_far]
 
 
@@ -228,7 +245,10 @@ def _as_refusal(error: RefusalError | ReadError) -> RefusalError:
 
 
 def _converted(adapter: EditableAdapter, found: list[Check], options: RepairOptions, stage: Path) -> list[Check]:
-    """Rebuilt weights are written whatever else is wrong. Any other result that is not servable would only mislead."""
+    """Convert the adapter, write it into `stage` if it is servable, and return its checks.
+
+    Rebuilt weights are written whatever else is wrong. Any other result that is not servable would only mislead.
+    """
     is_rebuilt = find_repair(adapter.repairs, RepairKind.REBUILD) is not None
     refusal = None
     try:
@@ -237,13 +257,17 @@ def _converted(adapter: EditableAdapter, found: list[Check], options: RepairOpti
         if not is_rebuilt:
             raise
         refusal = _as_refusal(error)
-    result = adapter.checks if adapter.repairs else found
+
+    result = found
+    if adapter.repairs:
+        result = adapter.checks
     if not is_rebuilt and errors_on_any(result):
         return result
 
     _name_the_base(adapter)
     adapter.save(stage)
-    saved = read_back(stage, _copy_tokenizer_files(found, stage))
+    serving_files = _copy_tokenizer_files(found, stage)
+    saved = read_back(stage, serving_files)
     facts = dataclasses.replace(adapter.check.facts, folder=stage, adapter=saved, repairs=tuple(adapter.repairs))
     return [measure(check.with_facts(facts).with_refusal(refusal)) for check in adapter.checks]
 
@@ -269,6 +293,7 @@ def _name_the_base(adapter: EditableAdapter) -> None:
     named = adapter.check.config.base_model_name_or_path
     if base is None or base.id == named:
         return
+
     adapter.fields |= {"base_model_name_or_path": base.id, "revision": base.revision}
     former = f", instead of {named}" if named else ""
     detail = f"Named {base.id} as the base model{former}. It must have the weights that were trained on."
@@ -276,9 +301,12 @@ def _name_the_base(adapter: EditableAdapter) -> None:
 
 
 def _copy_tokenizer_files(found: Sequence[Check], stage: Path) -> list[str]:
-    """Copy them, and return those that the serve command may point to."""
+    """Copy the tokenizer's files into `stage`, and return those that the serve command may point to."""
     folder = found[0].folder
-    unwanted = {name for check in found for name in check.engine.unwanted_files}
+    unwanted: set[str] = set()
+    for check in found:
+        unwanted.update(check.engine.unwanted_files)
+
     serving = [f"{SERVING_FOLDER}/{name}" for name in (*tokenizer_files.FILES, "generation_config.json")]
     present = [name for name in (*tokenizer_files.FILES, *serving) if (folder / name).is_file()]
     copy_files(folder, [name for name in present if name not in unwanted], stage)

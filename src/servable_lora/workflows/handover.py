@@ -15,32 +15,30 @@ _OPTIONAL_SECRET = "HF_TOKEN"  # only a gated or private model needs it
 
 
 def compose(container: Container, names: Sequence[str]) -> str:
-    def literal(text: str) -> str:
-        return text.replace("$", "$$")
+    """Return a Docker Compose file that runs the container."""
+    host = container.host
+    if host is None or host == "localhost":
+        host = "127.0.0.1"
 
-    host = {None: "127.0.0.1", "localhost": "127.0.0.1"}.get(container.host, container.host)
-    check = f"import ssl, urllib.request as r; r.urlopen({container.health_url!r}, context=ssl.SSLContext())"
-    bind = {"type": "bind", "read_only": True}
+    volumes: list[object] = [
+        {"source": _escaped(path), "target": _escaped(path), "type": "bind", "read_only": True}
+        for path in container.volumes
+    ]
+    volumes.append(f"hub-cache:{_HUB_CACHE}")
+    gpus = {"driver": "nvidia", "count": container.gpus, "capabilities": ["gpu"]}
+    health_check = f"import ssl, urllib.request as r; r.urlopen({container.health_url!r}, context=ssl.SSLContext())"
+
     service = {
         "image": container.image,
         "entrypoint": container.command[:2],
-        "command": list(map(literal, container.command[2:])),
-        "environment": {
-            name: f"${{{name}:-}}" if name == _OPTIONAL_SECRET else f"${{{name}:?set it}}" for name in container.secrets
-        },
-        "ports": [{"host_ip": literal(str(host)), "published": str(container.port), "target": container.port}],
-        "volumes": [
-            *({"source": literal(path), "target": literal(path), **bind} for path in container.volumes),
-            f"hub-cache:{_HUB_CACHE}",
-        ],
+        "command": [_escaped(word) for word in container.command[2:]],
+        "environment": {name: _compose_variable(name) for name in container.secrets},
+        "ports": [{"host_ip": _escaped(host), "published": str(container.port), "target": container.port}],
+        "volumes": volumes,
         "ipc": "host",
-        "deploy": {
-            "resources": {
-                "reservations": {"devices": [{"driver": "nvidia", "count": container.gpus, "capabilities": ["gpu"]}]}
-            }
-        },
+        "deploy": {"resources": {"reservations": {"devices": [gpus]}}},
         "healthcheck": {
-            "test": ["CMD", "python3", "-c", check],
+            "test": ["CMD", "python3", "-c", health_check],
             "interval": "10s",
             "start_period": f"{_START_SECONDS}s",
         },
@@ -49,28 +47,46 @@ def compose(container: Container, names: Sequence[str]) -> str:
     return _as_yaml({"services": {_label(container, names): service}, "volumes": {"hub-cache": {}}})
 
 
+def _compose_variable(name: str) -> str:
+    """Return the text with which Compose takes a secret from the environment, and fails if a needed one is not set."""
+    if name == _OPTIONAL_SECRET:
+        return f"${{{name}:-}}"
+    return f"${{{name}:?set it}}"
+
+
+def _escaped(text: str) -> str:
+    """Double each `$`, so that Compose and Kubernetes do not take it for the start of a variable."""
+    return text.replace("$", "$$")
+
+
 def kubernetes(container: Container, names: Sequence[str]) -> str:
+    """Return a Kubernetes Deployment that runs the container, and a Service for it."""
     name = _label(container, names)
     url = urlsplit(container.health_url)
     labels = {"app.kubernetes.io/name": name}
-    volumes = list(enumerate(container.volumes, 1))
     probe = {"httpGet": {"path": url.path, "port": "http", "scheme": url.scheme.upper()}, "periodSeconds": 10}
+
+    variables = []
+    for key in container.secrets:
+        secret = {"name": name, "key": key, "optional": key == _OPTIONAL_SECRET}
+        variables.append({"name": key, "valueFrom": {"secretKeyRef": secret}})
+
+    mounts = []
+    volumes = []
+    for number, path in enumerate(container.volumes, 1):
+        mounts.append({"name": f"files-{number}", "mountPath": path, "readOnly": True})
+        volumes.append({"name": f"files-{number}", "hostPath": {"path": path}})
+
     server = {
         "name": container.command[0],
         "image": container.image,
         "command": container.command[:2],
-        "args": [word.replace("$", "$$") for word in container.command[2:]],
-        "env": [
-            {
-                "name": key,
-                "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": key == _OPTIONAL_SECRET}},
-            }
-            for key in container.secrets
-        ],
+        "args": [_escaped(word) for word in container.command[2:]],
+        "env": variables,
         "ports": [{"name": "http", "containerPort": container.port}],
         "resources": {"limits": {"nvidia.com/gpu": str(container.gpus)}},
         "volumeMounts": [
-            *({"name": f"files-{number}", "mountPath": path, "readOnly": True} for number, path in volumes),
+            *mounts,
             {"name": "hub-cache", "mountPath": _HUB_CACHE},
             {"name": "shared-memory", "mountPath": "/dev/shm"},
         ],
@@ -81,11 +97,12 @@ def kubernetes(container: Container, names: Sequence[str]) -> str:
         "enableServiceLinks": False,  # a service named vllm would set VLLM_PORT, which vLLM reads
         "containers": [server],
         "volumes": [
-            *({"name": f"files-{number}", "hostPath": {"path": path}} for number, path in volumes),
+            *volumes,
             {"name": "hub-cache", "emptyDir": {}},
             {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
         ],
     }
+
     metadata = {"name": name, "labels": labels}
     deployment = {
         "replicas": 1,
@@ -100,8 +117,10 @@ def kubernetes(container: Container, names: Sequence[str]) -> str:
 
 
 def _label(container: Container, names: Sequence[str]) -> str:
-    """Valid as a host's name."""
-    return re.sub(r"[^a-z0-9]+", "-", f"{container.command[0]}-{names[0].lower()}")[:63].strip("-")
+    """Return a name for the service that is valid as a host name."""
+    text = f"{container.command[0]}-{names[0].lower()}"
+    label = re.sub(r"[^a-z0-9]+", "-", text)
+    return label[:63].strip("-")
 
 
 class _Dumper(yaml.SafeDumper):  # type: ignore[misc]
@@ -109,9 +128,13 @@ class _Dumper(yaml.SafeDumper):  # type: ignore[misc]
         return True
 
     def text(self, value: str) -> Any:
-        """PyYAML leaves `1e3` and `y` without quotes, and other readers take them for a number and a truth value."""
+        """Quote a string unless it is sure to be read as one.
+
+        PyYAML leaves `1e3` and `y` without quotes, and other readers take them for a number and a truth value.
+        """
         is_plain = re.match(r"[A-Za-z/]..|--", value) or value in ("v1", "-c")
-        return self.represent_scalar("tag:yaml.org,2002:str", value, style=None if is_plain else '"')
+        style = None if is_plain else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", value, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.text)

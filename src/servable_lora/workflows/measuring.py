@@ -34,11 +34,15 @@ def checks_for(facts: AdapterFacts, choices: EngineChoices) -> list[Check]:
 
 
 def checks_on(facts: AdapterFacts, engines: Iterable[EngineModel]) -> list[Check]:
-    return [measure(Check(facts, engine, Evidence(smoke=_recorded_smoke(facts, engine)))) for engine in engines]
+    checks = []
+    for engine in engines:
+        evidence = Evidence(smoke=_recorded_smoke(facts, engine))
+        checks.append(measure(Check(facts, engine, evidence)))
+    return checks
 
 
 def measure(check: Check) -> Check:
-    """Compare the prompts, and what needs the base model's values if its files are within reach."""
+    """Compare the prompts. If the base model's files are within reach, also compare what needs its weights."""
     base = check.base
     if base is None or check.facts.is_export:
         return check
@@ -112,23 +116,36 @@ def _compare(check: Check, whole_weights: list[str], weights: Path, base_folder:
 
 @functools.lru_cache(maxsize=8)  # every checkpoint of a run asks the same
 def _is_untrained(base_folder: Path, token: str) -> bool:
+    """Whether the base model's weights show that it has never learned this token."""
     tokenizer = read_tokenizer(base_folder)
     entries = read_entries(base_folder)
     embedding = entries.get(input_embedding(entries) or "")
     if tokenizer is None or embedding is None:
         return False
-    head = next((entry for name, entry in entries.items() if name.endswith("lm_head.weight")), embedding)
-    number = tokenizer.added_tokens.get(token, -1)
-    row = read_row(embedding, number)
+
+    head = embedding
+    for name, entry in entries.items():
+        if name.endswith("lm_head.weight"):
+            head = entry
+            break
+
+    token_id = tokenizer.added_tokens.get(token, -1)
+    row = read_row(embedding, token_id)
     if row is None:
         return False
 
-    is_padding = head is not embedding and read_optional(base_folder / "config.json").get("pad_token_id") == number
-    if not is_padding and ((abs(row) < _UNTRAINED).all() or not row.any()):  # the padding's row is zero by design
-        return True
+    is_padding = head is not embedding and read_optional(base_folder / "config.json").get("pad_token_id") == token_id
+    if not is_padding:  # the padding's row is zero by design
+        is_near_zero = (abs(row) < _UNTRAINED).all() or not row.any()
+        if is_near_zero:
+            return True
 
     # LoRA on other layers can only move the hidden state, which cannot tell two equal rows of the head apart.
-    others = sorted({*tokenizer.added_tokens.values(), head.shape[0] - 1} - {number})[-_OTHER_TOKENS:]
-    stored = (read_row(head, each) for each in (number, *others))
-    rows = [values.astype(np.float64) for values in stored if values is not None]
+    last_id = head.shape[0] - 1
+    other_ids = sorted({*tokenizer.added_tokens.values(), last_id} - {token_id})
+    rows = []
+    for row_id in (token_id, *other_ids[-_OTHER_TOKENS:]):
+        values = read_row(head, row_id)
+        if values is not None:
+            rows.append(values.astype(np.float64))
     return any(rows[0] @ other > _ALIKE * np.linalg.norm(rows[0]) * np.linalg.norm(other) for other in rows[1:])

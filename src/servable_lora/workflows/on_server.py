@@ -21,7 +21,9 @@ def check_for_server(session: ServerSession, facts: AdapterFacts, manifest: Mani
     """Return the static check for this server's version, and for its base model if that is on this machine."""
     own = measure(Check(facts, session.engine))
     config = facts.adapter.config
-    if config is None or not own.tensors or facts.is_merged or local_folder(session.base_path, None) is None:
+    if config is None or not own.tensors or facts.is_merged:
+        return own
+    if local_folder(session.base_path, None) is None:
         return own
     if own.base and os.path.realpath(own.base.id) == os.path.realpath(session.base_path):
         return own
@@ -29,8 +31,10 @@ def check_for_server(session: ServerSession, facts: AdapterFacts, manifest: Mani
     on_its_base = Reader(session.base_path).with_base(facts, config, manifest)
     if on_its_base.base is None or on_its_base.base_error:
         return own
+
     theirs = measure(Check(on_its_base, session.engine))
-    if is_own_base(on_its_base, own.base.id if own.base else None) or theirs.judgement.errors:
+    own_base_name = own.base.id if own.base else None
+    if is_own_base(on_its_base, own_base_name) or theirs.judgement.errors:
         return theirs
     return own
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,7 +64,9 @@ def _with_differences(check: Check, base: BaseModel) -> Check:
         return check
 
     own = _read(local_folder(base.id, base.revision))
-    saved = _Files(check.folder, check.adapter.tokenizer) if check.adapter.tokenizer else None
+    saved = None
+    if check.adapter.tokenizer:
+        saved = _Files(check.folder, check.adapter.tokenizer)
     if record is None and saved and own and _other_tokens(saved, own):
         check = check.with_prompts(PromptComparison(other_vocabulary=True))
     if options is None and not has_changed:  # the serve command has whatever is needed
@@ -74,7 +76,8 @@ def _with_differences(check: Check, base: BaseModel) -> Check:
     differences = []
     unchecked = [f"the effect of {flag} is not known" for flag in options.unchecked]
     try:
-        for flag, reason in _Comparison(check, options, own, saved, has_changed).differences():
+        comparison = _Comparison(check, options, own, saved, has_changed)
+        for flag, reason in comparison.differences():
             if check.task.depends_on(flag):
                 differences.append((flag, reason))
     except ReadError as error:
@@ -91,7 +94,8 @@ def _with_served_template(check: Check) -> Check:
     options = check.engine.prompt_options or _as_printed(check)
     training_rendered_it = check.facts.prompt is not None and check.engine.prompt_options is None
     gets_own_files = options.chat_template or options.tokenizer
-    if not check.facts.scores_before_eos and (training_rendered_it or not gets_own_files):
+    has_untried_files = gets_own_files and not training_rendered_it
+    if not (has_untried_files or check.facts.scores_before_eos):
         return check
 
     prompts = check.evidence.prompts
@@ -115,8 +119,10 @@ def _with_final_eos(prompts: PromptComparison, check: Check, served: _Files, tem
     trained = check.facts.prompt or check.adapter.tokenizer
     if trained is None or trained.eos_token is None:
         return prompts
+
     vocabulary = read_vocabulary(served.folder)
-    prompts = prompts._replace(appends_eos=vocabulary is not None and vocabulary.appended == trained.eos_token)
+    appends_eos = vocabulary is not None and vocabulary.appended == trained.eos_token
+    prompts = prompts._replace(appends_eos=appends_eos)
     if template is None:
         return prompts
 
@@ -191,7 +197,10 @@ class _Comparison(NamedTuple):
         record = self.check.facts.prompt
         if record and "--tokenizer" in record.flags:
             return _read(self.check.folder / SERVING_FOLDER)
-        saved = self.saved if self.saved and self.saved.tokenizer.has_vocabulary else None
+
+        saved = None
+        if self.saved and self.saved.tokenizer.has_vocabulary:
+            saved = self.saved
         if _has_other_tokenizer(self.check.facts):
             if saved is None:
                 raise ReadError(
@@ -203,12 +212,15 @@ class _Comparison(NamedTuple):
         return saved or self.base
 
     def _missed_stop_token(self, served: _Files) -> str | None:
+        """Return the token with which training ended an answer, if the server does not stop there."""
         base = self.check.base
         assert base is not None
         given = self.options.generation_config
         if given and not os.path.isdir(given):  # noqa: PTH112
             raise ReadError(f"the folder {given} (--generation-config) is not on this machine")
-        stops = stop_ids(Path(given)) if given else base.stop_ids
+        stops: Sequence[int] = base.stop_ids
+        if given:
+            stops = stop_ids(Path(given))
 
         stop = None
         if self.check.facts.prompt:
@@ -219,7 +231,8 @@ class _Comparison(NamedTuple):
 
         if served.tokenizer.eos_token in (None, stop):
             return None
-        if served.tokenizer.added_tokens.get(stop or "") in (*stops, *self.options.stop_ids):
+        stop_id = served.tokenizer.added_tokens.get(stop or "")
+        if stop_id in (*stops, *self.options.stop_ids):
             return None
         return stop
 
@@ -245,7 +258,11 @@ class _Comparison(NamedTuple):
         got = chat_templates.render(theirs, variables, list(chats.values()))
         if not any(wanted):
             raise ReadError("the chat template of training could not be rendered")
-        names = [name for name, one, other in zip(chats, wanted, got, strict=True) if one and one != other]
+
+        names = []
+        for name, trained_prompt, served_prompt in zip(chats, wanted, got, strict=True):
+            if trained_prompt and trained_prompt != served_prompt:
+                names.append(name)
         return self._known_to_differ(names)
 
     def _known_to_differ(self, names: list[str]) -> list[str]:
@@ -277,6 +294,7 @@ class _Comparison(NamedTuple):
                 if files and files.tokenizer.template:
                     return files.tokenizer.template
             return None
+
         if "--chat-template" in record.flags:
             return _template(str(self.check.folder / FLAG_PATHS["--chat-template"]))
         if not any(record.token_ids):
@@ -301,7 +319,12 @@ def _read(folder: Path | None) -> _Files | None:
 
 def _given(name: str) -> _Files:
     """Read the tokenizer that a flag names, by its folder or its Hub id."""
-    folder = Path(name) if os.path.isdir(name) else hub.cached(name, None, "tokenizer_config.json")  # noqa: PTH112
+    folder: Path | None
+    if os.path.isdir(name):  # noqa: PTH112
+        folder = Path(name)
+    else:
+        folder = hub.cached(name, None, "tokenizer_config.json")
+
     files = _read(folder)
     if files is None:
         raise ReadError(f"the tokenizer {name} (--tokenizer) is not on this machine, or cannot be read")
@@ -309,7 +332,10 @@ def _given(name: str) -> _Files:
 
 
 def _template(given: str | None) -> str | None:
-    """The flag takes a file or the template itself (vllm/entrypoints/chat_utils.py, `_load_chat_template`)."""
+    """Return the template that a value of `--chat-template` stands for.
+
+    The flag takes a file or the template itself (vllm/entrypoints/chat_utils.py, `_load_chat_template`).
+    """
     if given is None:
         return None
     if os.path.isfile(given):  # noqa: PTH113
@@ -323,15 +349,18 @@ def _other_tokens(trained: _Files, served: _Files) -> bool:
     """Whether some token has another id. A padding token that training added is in no prompt, and does not count."""
     if trained.folder == served.folder:
         return False
+
     special = trained.tokenizer.special_tokens
     padding = {special.get("pad_token")} - {special.get("eos_token"), special.get("bos_token")}
     ours = {token: number for token, number in trained.tokenizer.added_tokens.items() if token not in padding}
     theirs = {token: number for token, number in served.tokenizer.added_tokens.items() if token not in padding}
 
     our_vocabulary = read_vocabulary(trained.folder)
-    their_vocabulary = read_vocabulary(served.folder) if our_vocabulary else None
-    if our_vocabulary and their_vocabulary:
-        return our_vocabulary.ids | ours != their_vocabulary.ids | theirs
+    if our_vocabulary:
+        their_vocabulary = read_vocabulary(served.folder)
+        if their_vocabulary:
+            return (our_vocabulary.ids | ours) != (their_vocabulary.ids | theirs)
+
     if not theirs:
         return False
     size = served.tokenizer.token_count or 0
@@ -341,4 +370,6 @@ def _other_tokens(trained: _Files, served: _Files) -> bool:
 def _steps(files: _Files) -> str:
     """Return a value that is the same for two tokenizers that split text alike."""
     vocabulary = read_vocabulary(files.folder)
-    return vocabulary.steps if vocabulary else os.path.realpath(files.folder)
+    if vocabulary:
+        return vocabulary.steps
+    return os.path.realpath(files.folder)

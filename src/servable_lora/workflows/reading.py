@@ -38,7 +38,9 @@ class Reader:
     """Reads adapters for one call. It looks each base model up once, however many checkpoints share it."""
 
     def __init__(self, base: StrPath | None = None, progress: NamedProgress | None = None) -> None:
-        self._given_base = None if base is None else os.path.expanduser(base)  # noqa: PTH111 - it may be a Hub id
+        self._given_base = None
+        if base is not None:
+            self._given_base = os.path.expanduser(base)  # noqa: PTH111 - it may be a Hub id
         self._progress = progress
         self._bases: dict[tuple[str, str | None, bool], BaseModel | ReadError] = {}
         self._ahead: dict[Path, Future[Adapter]] = {}
@@ -56,9 +58,13 @@ class Reader:
 
     def read(self, path: StrPath | Iterable[StrPath]) -> Iterator[AdapterFacts]:
         """Yield every adapter in these paths."""
-        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+        if isinstance(path, str | os.PathLike):
+            paths: list[StrPath] = [path]
+        else:
+            paths = list(path)
         if not paths or "" in paths:
             raise UsageError("The path is empty. Pass an adapter's folder or the output folder of a training run.")
+
         located = [(name, locate(name)) for name in paths]  # a wrong path is refused before any work
         for name, locations in located:
             yield from self.read_found(name, locations)
@@ -110,7 +116,10 @@ class Reader:
         return dataclasses.replace(facts, base=base, base_error=None, base_weights=compared)
 
     def _read_when_stable(self, location: Location) -> AdapterFacts | None:
-        """A trainer may be writing a checkpoint, or deleting an old one. Return None if it has gone."""
+        """Read the adapter until its folder stops changing. Return None if it has gone.
+
+        A trainer may be writing a checkpoint, or deleting an old one.
+        """
         for _ in range(_READS):
             facts = self.read_one(location)
             if location.place and _may_be_incomplete(facts.adapter, location):
@@ -129,10 +138,13 @@ class Reader:
             raise UsageError(f"The base model {given} is not a folder, and cannot be a Hub id. Check --base.")
 
     def _adapter_at(self, location: Location) -> Adapter:
-        """Read its files, or take the result of reading ahead. `progress` is called on the caller's thread only."""
-        progress = partial(self._progress, str(location.folder)) if self._progress else None
+        """Read the adapter, or take the result of reading ahead. `progress` is called on the caller's thread only."""
+        progress = None
+        if self._progress:
+            progress = partial(self._progress, str(location.folder))
         if location.home not in self._ahead:
             return _read_files(location, progress)
+
         adapter = self._ahead.pop(location.home).result()
         weights = adapter.files.get(adapter.weights_file or "")
         if progress and weights:
@@ -162,8 +174,11 @@ class Reader:
         if manifest and manifest.training and not (recorded or self._given_base):
             return ReadError("The training run could not tell which base model this adapter is for (see its manifest)")
 
-        name = recorded.id if recorded else config.base_model_name_or_path
-        revision = recorded.revision if recorded else config.revision
+        name = config.base_model_name_or_path
+        revision = config.revision
+        if recorded:
+            name = recorded.id
+            revision = recorded.revision
         if self._given_base and self._given_base != name:
             name = self._given_base
             revision = None
@@ -198,34 +213,51 @@ def _read_folder(location: Location, adapter: Adapter) -> AdapterFacts:
     pooling = read_pooling(folder)
     if pooling is None and manifest:
         pooling = manifest.pooling
-    generates = manifest and manifest.training and manifest.training.task == "generate"
+
     real = folder.resolve()
+    value_head = None
+    if not _was_trained_to_generate(manifest):
+        value_head = find_value_head(folder)
     return AdapterFacts(
         folder,
         adapter,
         location.step,
         pooling=pooling,
-        value_head=None if generates else find_value_head(folder),
+        value_head=value_head,
         inside_model=real.name == _VERL_FOLDER and os.path.isfile(real.with_name("config.json")),  # noqa: PTH113
         manifest_error=location.manifest_error,
     )
 
 
+def _was_trained_to_generate(manifest: Manifest | None) -> bool:
+    if manifest is None or manifest.training is None:
+        return False
+    return manifest.training.task == "generate"
+
+
 def _is_large(location: Location) -> bool:
-    return not location.error and sum(size for *_, size, _ in location.state) > _READ_AHEAD_BYTES
+    if location.error:
+        return False
+    total_size = sum(size for _name, _inode, size, _written in location.state)
+    return total_size > _READ_AHEAD_BYTES
 
 
 def _may_be_incomplete(adapter: Adapter, location: Location) -> bool:
+    """Whether the adapter lacks its config or its tensors, and its folder has just been written to."""
     if adapter.config and adapter.tensors:
         return False
+    write_times = [written for _name, _inode, _size, written in location.state]
     with contextlib.suppress(OSError):
-        last = max([location.home.stat().st_mtime_ns, *(written for *_, written in location.state)])
-        return abs(time.time() - last / 1e9) < _WRITE_WAIT_SECONDS
+        write_times.append(location.home.stat().st_mtime_ns)
+        return abs(time.time() - max(write_times) / 1e9) < _WRITE_WAIT_SECONDS
     return False
 
 
 def _exported_model(facts: AdapterFacts) -> BaseModel | None:
-    """Ollama's `Modelfile` shows that it is an export, and not a base model that was passed by mistake."""
+    """Return the full model in the folder, if it is an export.
+
+    Ollama's `Modelfile` shows that it is an export, and not a base model that was passed by mistake.
+    """
     if "Modelfile" not in facts.adapter.file_names:
         return None
     if holds_adapter(facts.folder) or facts.adapter.misnamed or facts.value_head:
@@ -234,7 +266,9 @@ def _exported_model(facts: AdapterFacts) -> BaseModel | None:
         model = read_folder(facts.folder, str(facts.folder.absolute()))
     except ReadError:
         return None
-    return model if model.modules else None
+    if not model.modules:
+        return None
+    return model
 
 
 def _with_manifest(facts: AdapterFacts, manifest: Manifest) -> AdapterFacts:
@@ -264,7 +298,7 @@ def _id_of(base: BaseModel | None) -> str | None:
 
 
 def _with_merged_model(facts: AdapterFacts, manifest: Manifest) -> AdapterFacts:
-    """That the manifest says so does not make a folder a model."""
+    """Add the merged model that the manifest describes, or an error if the folder does not really hold one."""
     try:
         model = read_folder(facts.folder, str(facts.folder))
         if not (model.modules and "config.json" in manifest.files):

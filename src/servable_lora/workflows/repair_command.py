@@ -24,7 +24,10 @@ from servable_lora.workflows.reading import Reader
 
 @dataclasses.dataclass
 class RepairCommands:
-    """`base` and `given` are arguments of the call that made the reports, which a repair needs again."""
+    """Finds the `fix` command for each adapter of a report.
+
+    `base` and `given` are arguments of the call that made the reports, which a repair needs again.
+    """
 
     reader: Reader
     base: StrPath | None
@@ -36,7 +39,8 @@ class RepairCommands:
     ) -> tuple[AdapterReport, ...]:
         """Put the command into each error of an adapter's rows. `found` is the adapter as it is on disk.
 
-        `failed` has just been tried. It may have failed in a step that a dry run leaves out.
+        `failed` are the options of a repair that has just been tried. It may have failed in a step that a dry run
+        leaves out.
         """
         if all(row.verdict != "unservable" for row in rows):
             return tuple(rows)
@@ -89,10 +93,13 @@ class RepairCommands:
             argv += _engine_flags(check.engine, is_alone=len(found) == 1)
         for earlier in options.stack:
             argv += ["--stack", earlier]
-        out = self._new_folder(folder, "merged" if options.merge else "fixed")
+
+        stem = "merged" if options.merge else "fixed"
+        out = self._new_folder(folder, stem)
         return (*argv, "--out", out)
 
     def _new_folder(self, source: Path, stem: str) -> str:
+        """Return a value for `--out` that does not exist, and that no other command of this report has."""
         real = Path(os.path.realpath(source))
         if real.name.startswith(("checkpoint-", "step-")):
             stem += f"-{real.name}"
@@ -133,10 +140,14 @@ def _last_checkpoint(run: Path) -> Path | None:
         step = path.name.partition("-")[2]
         if step.isdecimal():
             by_step[int(step)] = path
-    last = by_step[max(by_step)] if by_step else run / "checkpoint"
+    if by_step:
+        last = by_step[max(by_step)]
+    else:
+        last = run / "checkpoint"
 
     state = read_optional(last / "trainer_state.json")
-    is_best = Path(str(state.get("best_model_checkpoint") or last)).name == last.name
+    best = state.get("best_model_checkpoint") or last
+    is_best = Path(str(best)).name == last.name
     if is_best and state.get("global_step", 0) == state.get("max_steps"):
         return last
     return None

@@ -64,7 +64,7 @@ def recover(reader: Reader, found: Sequence[Check], options: RepairOptions) -> E
 
 
 def _compare_with_manifest(facts: AdapterFacts, manifest: Manifest, config: LoraConfig, repairs: list[Repair]) -> None:
-    """Only what this repair replaces may differ from what was saved."""
+    """Refuse the repair if a file differs from what was saved, unless the repair replaces that file."""
     now = facts.adapter.files
     changed = {name for name in {*now, *manifest.files} if now.get(name) != manifest.files.get(name)}
     if find_repair(repairs, RepairKind.REBUILD):
@@ -81,13 +81,19 @@ def _compare_given_config(config: LoraConfig, manifest: Manifest) -> None:
     if manifest.lora is None or was_wrong:
         return
     for name in ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "variants"):
-        if (getattr(config, name) or 0) != (getattr(manifest.lora, name) or 0):
+        given = getattr(config, name) or 0
+        recorded = getattr(manifest.lora, name) or 0
+        if given != recorded:
             raise RefusalError(f"The given config has another {name} than the manifest.", "Pass the run's own.")
 
 
 def read_earlier(reader: Reader, paths: Sequence[str], engines: Sequence[EngineModel]) -> list[EditableAdapter]:
     """Read the adapters for `--stack` as plain LoRA. One that another of them includes already is left out."""
-    found = [checks_on(reader.read_one(locate_last(path, or_checkpoint=True)), engines) for path in paths]
+    found = []
+    for path in paths:
+        facts = reader.read_one(locate_last(path, or_checkpoint=True))
+        found.append(checks_on(facts, engines))
+
     included: set[str] = set()
     for checks in found:
         training = checks[0].facts.training
@@ -110,7 +116,7 @@ def initial_adapter(adapter: EditableAdapter, options: RepairOptions) -> dict[st
 
 
 def _kept_initial_adapter(folder: Path) -> Path | None:
-    """Find the one that the callback, LLaMA-Factory or ms-swift kept in the run's output folder."""
+    """Find the initial adapter that the callback, LLaMA-Factory or ms-swift kept in the run's output folder."""
     for run in (folder, folder.absolute().parent):
         ours = run / INITIAL_FOLDER / "default"
         if ours.is_dir():
@@ -122,7 +128,7 @@ def _kept_initial_adapter(folder: Path) -> Path | None:
 
 
 def dry_run(reader: Reader, found: Sequence[Check], options: RepairOptions) -> list[Fix]:
-    """Return what is left to do after `fix` with these options: one item for each error. Empty if it succeeds."""
+    """Return what is left to do after `fix` with these options: one item for each error, or none at all."""
     try:
         adapter = recover(reader, found, options)
         adapter.dry_run = True

@@ -40,7 +40,7 @@ class NameState(enum.Enum):
     UNTOUCHED = enum.auto()
     """It is as it was: nothing was sent yet, it was restored, or another deployment has taken it."""
     ALREADY_CURRENT = enum.auto()
-    """It meant this adapter from the start."""
+    """It already meant this adapter before the deployment."""
     SWITCHING = enum.auto()
     """The new adapter has been sent under it, and may be in use."""
     SWITCHED = enum.auto()
@@ -51,13 +51,15 @@ class TrialState(enum.Enum):
 
     NOT_SENT = enum.auto()
     LOADED = enum.auto()
-    """It is this deployment's to unload."""
+    """This deployment has loaded it, and must unload it in an undo."""
     RELEASED = enum.auto()
     """It was sent, so the server may read the copy. It has been unloaded since, or is another deployment's."""
 
 
 class Replica:
-    """The steps are `inspect`, `try_adapter`, `begin_switch`, `finish_switch` and `conclude`, in this order.
+    """One server in a deployment.
+
+    The steps are `inspect`, `try_adapter`, `begin_switch`, `finish_switch` and `conclude`, in this order.
 
     After any of them, `begin_undo`, `finish_undo` and `unload_versioned_name` restore the server.
     """
@@ -73,7 +75,7 @@ class Replica:
         self.state = NameState.UNTOUCHED
         self.trial = TrialState.NOT_SENT
         self.before: dict[str, str] = {}
-        """Its adapters, as they were at the start."""
+        """The names and paths of the server's adapters, as they were at the start."""
         self.path: Spelling | None = None
         """Where the name points while this deployment holds it."""
         self.way_back: WayBack | None = None
@@ -89,7 +91,7 @@ class Replica:
         """Whether the new adapter was saved into the folder from which the name is served."""
         self._unload_attempts = 1
         self._activity: list[Activity | None] = []
-        """As it was at the start, just before the switch, and after each load that has replaced an adapter."""
+        """The metrics at the start, just before the switch, and after each load that has replaced an adapter."""
         self._test: ServerTest
 
     @property
@@ -98,11 +100,15 @@ class Replica:
 
     @property
     def replaces_in_place(self) -> bool:
-        """Then old and new weights can mix, and a switch takes the two loads that `switching.py` describes."""
+        """Whether the engine replaces an adapter in place.
+
+        Then old and new weights can mix, and a switch takes the two loads that `switching.py` describes.
+        """
         return self.session.engine.under_load.replaces_in_place
 
     @property
     def previous(self) -> Spelling | None:
+        """Where the name pointed before this deployment, if the server had it."""
         if self.name not in self.before:
             return None
         return Spelling.of(self.before[self.name])
@@ -148,13 +154,16 @@ class Replica:
         return ServerTest(self._client, None).probe_ids()
 
     def try_adapter(self, copies: Copies, copy: Path, scratch: Path, reference: Reference, reader: Reader) -> None:
-        """Test it under its versioned name, which no client knows yet."""
+        """Test the adapter under its versioned name, which no client knows yet."""
         self._versioned_name = copies.versioned_name
         previous = self.previous
         known = Spelling.of(self.before.get(self._versioned_name, "")).folder
         self._uses_own_copy = known == self._own_copy
-        if previous and not previous.is_passing and (copies.includes(previous.folder) or previous.folder == known):
-            self.state = NameState.ALREADY_CURRENT
+        if previous and not previous.is_passing:
+            is_same_adapter = copies.includes(previous.folder) or previous.folder == known
+            if is_same_adapter:
+                self.state = NameState.ALREADY_CURRENT
+
         self._refuse_missing_folders()
         if previous and self.state is not NameState.ALREADY_CURRENT:
             self._keep_way_back(previous.folder, copies, reader)
@@ -175,18 +184,23 @@ class Replica:
             raise self._overtaken()
 
     def begin_switch(self, copy: Path) -> None:
-        """`copy` is a folder that no request has been served from under this name."""
+        """Load the adapter under the name. `copy` is a folder that no request has been served from under this name."""
         path = self._new_path(copy)
-        self._activity.append(self._client.activity() if self.previous else None)
-        if len({activity.started for activity in self._activity if activity}) > 1:
+        if self.previous:
+            self._activity.append(self._client.activity())
+        else:
+            self._activity.append(None)
+        start_times = {activity.started for activity in self._activity if activity}
+        if len(start_times) > 1:
             raise StoppedError(live_rules.several_replicas("its metrics come from more than one process"))
         self.confirm_unchanged()
 
         self.path = path
         self.state = NameState.SWITCHING
         takes_two_loads = self.previous is not None and self.replaces_in_place
+        first_path = path.passing if takes_two_loads else path
         try:
-            self._send(self.name, str(path.passing if takes_two_loads else path), replace=self.previous is not None)
+            self._send(self.name, str(first_path), replace=self.previous is not None)
         except (HttpError, NotVisibleError) as error:
             was_refused = isinstance(error, NotVisibleError) or error.from_api
             if was_refused and (takes_two_loads or not self.previous):  # it has kept what it had
@@ -201,6 +215,7 @@ class Replica:
                 raise self._overtaken()
         elif self._is_overtaken():
             raise self._overtaken()
+
         is_listed = self._client.adapters().get(self.name) == str(self.path)
         if not (is_listed and self._test.answers_alike(self.check, self.name)):
             raise StoppedError(live_rules.not_switched(self.name))
@@ -216,33 +231,48 @@ class Replica:
             return
         if self._versioned_name not in self._client.adapters():  # another deployment had loaded it, and was undone
             self._send(self._versioned_name, self._copy_there)
-        kept = Path(self.way_back.there).name if self.way_back else ""
+
+        kept = ""
+        if self.way_back:
+            kept = Path(self.way_back.there).name
         for name in self._other_versions():
             if not kept.startswith(plain_name(name)):
                 self._client.unload(name)
 
     def begin_undo(self) -> None:
-        """An undo touches only what this run has made and still holds."""
+        """Give the name back to the previous adapter, or unload it if there was none.
+
+        An undo touches only what this run has made and still holds.
+        """
         if not self.holds_name:
             return
         previous = self.previous
         if self._is_overtaken():
             self._release_name()
         elif previous:
-            self._send(self.name, str(previous.passing if self.replaces_in_place else previous), replace=True)
+            path = previous.passing if self.replaces_in_place else previous
+            self._send(self.name, str(path), replace=True)
         else:
             was_loaded = self._client.unload(self.name)
             if was_loaded and not self.replaces_in_place:
                 self.note(live_rules.name_not_retired(self.session.model(self.name)))
 
     def finish_undo(self) -> None:
-        """Requests that ran during the switch may have left the new weights in the cache of the old path."""
+        """Load the previous adapter under its final path, if the engine needs a second load.
+
+        Requests that ran during the switch may have left the new weights in the cache of the old path. So that path is
+        used again only if the server was idle.
+        """
         if not self.holds_name:
             return
         previous = self.previous
         if previous and self.replaces_in_place:
             self._mark_requests()
-            path = previous if was_idle(*self._activity[1:3]) else previous.unused
+            around_the_switch = self._activity[1:3]
+            if was_idle(*around_the_switch):
+                path = previous
+            else:
+                path = previous.unused
             if self._send_when_drained(str(path)):
                 self._warn_if_slow(None)
         self._release_name()
@@ -261,14 +291,19 @@ class Replica:
         engine = self.session.engine
         if self.previous and engine.under_load.fails_requests_in_a_switch:
             return f"{engine} cannot replace an adapter without failing requests"
-        was_used = self.previous or (activity and any(self.name in names for names in activity.batches))
+
+        is_in_metrics = activity is not None and any(self.name in names for names in activity.batches)
+        was_used = self.previous is not None or is_in_metrics
         has_prefix_cache = activity is None or activity.prefix_cache
         if was_used and has_prefix_cache and engine.under_load.caches_by_name_alone:
             return f"the prefix cache of {engine} would go on answering with the old weights"
         return None
 
     def _refuse_missing_folders(self) -> None:
-        """Only the server can tell whether a path that is gone here is gone there too."""
+        """Stop if the server may have to read an adapter's folder that has gone.
+
+        Only the server can tell whether a path that is gone here is gone there too.
+        """
         for name, path in self.before.items():
             is_read_again = self.replaces_in_place or name == self.name  # at any time, or by an undo
             if is_read_again and self.paths.may_have_gone(path) and not name.startswith(TEMPORARY_PREFIX):
@@ -280,15 +315,18 @@ class Replica:
 
     def _keep_way_back(self, folder: str, copies: Copies, reader: Reader) -> None:
         if copies.includes(folder):  # from an earlier, unfinished run
-            folder = next(reversed(self._other_versions().values()), "")
+            earlier_folders = list(self._other_versions().values())
+            folder = earlier_folders[-1] if earlier_folders else ""
         if not folder or "\0" in folder:
             return
         if self.paths.from_server(folder).resolve() == self.check.folder.resolve():
             self._is_overwritten = True
             self.note(live_rules.overwritten_folder(self.name, folder))
             return
+
+        keeper = WayBackKeeper(self.session, self.paths, reader, copies.place)
         try:
-            self.way_back = WayBackKeeper(self.session, self.paths, reader, copies.place).keep(self.name, folder)
+            self.way_back = keeper.keep(self.name, folder)
         except NoWayBackError as error:
             self._no_way_back = live_rules.no_way_back(self.name, folder, str(error))
 
@@ -325,7 +363,8 @@ class Replica:
                 raise
             self.trial = TrialState.RELEASED  # another deployment has just loaded the same adapter
 
-        if not all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS)):
+        is_always_listed = all(self._versioned_name in self._client.adapters() for _ in range(_LISTINGS))
+        if not is_always_listed:
             self._unload_attempts = 4 * _LISTINGS
             raise StoppedError(live_rules.several_replicas("only some of its answers list the adapter after the load"))
         return self._versioned_name
@@ -347,9 +386,12 @@ class Replica:
         """Return a path for the adapter that the server's prefix cache has not seen under this name."""
         if not (self._uses_own_copy and self._own_copy):
             return Spelling(self.paths.on_server(copy))
+
         # The server has one folder for all our copies, so each gets a spelling of its own.
-        parts = COPY_NAME.fullmatch(copy.name)
-        number = int(parts[2]) if parts and parts[2] else 1
+        number = 1
+        match = COPY_NAME.fullmatch(copy.name)
+        if match and match[2]:
+            number = int(match[2])
         path = Spelling(self._own_copy, 2 * (number - 1))
         if self.previous and self.previous.folder == path.folder:
             return max(path, self.previous.unused)
@@ -395,6 +437,7 @@ class Replica:
         return True
 
     def _mark_requests(self) -> None:
+        """Record the server's metrics at a moment when it has begun all earlier requests for the name."""
         self._test.queue_behind(self.check, self.name)
         self._activity.append(self._client.activity())
 
@@ -411,6 +454,7 @@ def _sign_of_several_replicas(session: ServerSession, activity: Activity | None,
         return behaviour.separate_adapter_lists
     if behaviour.replicas > urls:
         return f"--data-parallel-size is {behaviour.replicas}, which is more than the URLs"
+
     host = urlsplit(session.url).hostname
     addresses = _addresses_of(host)
     if len(addresses) > 1:
@@ -421,7 +465,9 @@ def _sign_of_several_replicas(session: ServerSession, activity: Activity | None,
 
 
 def _addresses_of(host: str | None) -> set[str | int]:
+    """Return the host's IPv4 addresses, apart from loopback. The set is empty if the lookup fails."""
     with contextlib.suppress(OSError, ValueError, DeadlineError):
-        found = within(10, lambda: socket.getaddrinfo(host, None, socket.AF_INET))
-        return {address for *_, (address, *_) in found if not ipaddress.ip_address(address).is_loopback}
+        records = within(10, lambda: socket.getaddrinfo(host, None, socket.AF_INET))
+        addresses = {socket_address[0] for *_, socket_address in records}
+        return {address for address in addresses if not ipaddress.ip_address(address).is_loopback}
     return set()

@@ -78,24 +78,38 @@ def _prompt_was_compared(check: Check) -> bool:
     if record and record.base_template_agrees is not None:
         return True
     saved = check.adapter.tokenizer
-    return saved is not None and not saved.error and base.chat_templates is not None and not base.tokenizer_error
+    if saved is None or saved.error:
+        return False
+    return base.chat_templates is not None and not base.tokenizer_error
 
 
 def serve_command(check: Check, path: str | None = None, *, for_copy: bool = False) -> Serve:
-    """A manifest gives the `path` from its own folder, and gets a command that works on any machine."""
+    """Return the command that serves the adapter.
+
+    A manifest gives the `path` from its own folder, and gets a command that works on any machine.
+    """
     served = as_served(check, path=path)
     if not (for_copy or check.facts.is_merged) and may_be_rotated(check.folder, check.facts.training):
         return Serve(tuple(_from_a_copy(served)))
-    return Serve(tuple(registry.launcher_for(check.engine).serve_command([served], portable=path is not None)))
+
+    launcher = registry.launcher_for(check.engine)
+    argv = launcher.serve_command([served], portable=path is not None)
+    return Serve(tuple(argv))
 
 
 def _from_a_copy(served: ServedAdapter) -> list[str]:
-    """A server ends when it cannot read an adapter's folder again. Our own `serve` gives it a copy of a checkpoint."""
+    """Return a `servable-lora serve` command, which gives the server a copy of the checkpoint.
+
+    A server ends when it cannot read an adapter's folder again.
+    """
     check = served.check
     engine = check.engine
     argv = ["servable-lora", "serve", f"{served.name}={served.path}"]
-    recorded = check.facts.recorded_base
-    trained_on = recorded.id if recorded else check.config.base_model_name_or_path
+    if check.facts.recorded_base:
+        trained_on: str | None = check.facts.recorded_base.id
+    else:
+        trained_on = check.config.base_model_name_or_path
+
     if check.base and check.base.id != trained_on:
         argv += ["--base", check.base.id]
     if engine.source == "given" or engine.key != registry.DEFAULT_KEY:
@@ -113,14 +127,19 @@ def as_served(
     if not path:
         # A server reads the folder again after evicting the adapter, and a link such as `latest` may have moved.
         is_link = check.folder.is_symlink() and not check.facts.is_merged
-        path = str(folder if is_link else check.folder.absolute())
+        if is_link:
+            path = str(folder)
+        else:
+            path = str(check.folder.absolute())
     if name:
         return ServedAdapter(check, name, path)
 
     stem = naming(folder)
     if check.base and stem == check.base.id:
         stem += "-lora"
-    taken = dict(check.engine.flags.served_names) if check.engine.flags else {}
+    taken = {}
+    if check.engine.flags:
+        taken = dict(check.engine.flags.served_names)
     name = NumberedNames(stem).free_name(lambda candidate: taken.get(candidate, path) != path)
     return ServedAdapter(check, name, path)
 
@@ -133,7 +152,10 @@ def manifest_of(
     *,
     for_copy: bool = False,
 ) -> Manifest:
-    """With `for_copy`, it is for a copy of the adapter that checkpoint rotation cannot delete."""
+    """Return the manifest for an adapter's checks, one for each engine.
+
+    With `for_copy`, it is for a copy of the adapter that checkpoint rotation cannot delete.
+    """
     records = {}
     for check, report in zip(checks, reports, strict=True):
         record = _record_of(check.engine)._replace(verdict=report.verdict, smoke=check.evidence.smoke)

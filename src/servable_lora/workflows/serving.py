@@ -9,7 +9,7 @@ from typing import NamedTuple
 from servable_lora.artifacts.discovery import Location, locate_last
 from servable_lora.artifacts.folder_names import may_be_rotated, name_by_folder
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, PromptOptions
-from servable_lora.artifacts.report import Report, Request
+from servable_lora.artifacts.report import AdapterReport, Report, Request
 from servable_lora.engines import registry
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.engines.launcher import Container, ServedAdapter
@@ -38,12 +38,12 @@ class ServePlan(NamedTuple):
     report: Report
     names: Sequence[str] = ()
     argv: Sequence[str] = ()
-    """Empty if an adapter is known to be broken."""
+    """The server's command. It is empty if an adapter is known to be broken."""
     shown: Sequence[str] = ()
-    """The same, without keys and tokens."""
+    """The same command, without keys and tokens."""
     container: Callable[[], Container] | None = None
     requests: Sequence[Request] = ()
-    """One for each adapter."""
+    """An example request for each adapter."""
 
     @property
     def models(self) -> list[str]:
@@ -58,7 +58,7 @@ class NamedAdapter(NamedTuple):
 
     @classmethod
     def find(cls, word: str) -> "NamedAdapter":
-        """From `[NAME=]PATH`."""
+        """Locate the adapter that a `[NAME=]PATH` argument names."""
         name, path = split_name(word)
         return cls(name, path, locate_last(path, or_checkpoint=True))
 
@@ -71,7 +71,10 @@ def plan_serving(
     progress: NamedProgress | None = None,
     naming: Callable[[Path], str] = name_by_folder,
 ) -> ServePlan:
-    """`more` are the user's own flags, which come last and so win."""
+    """Verify the adapters, and work out the command that serves them together.
+
+    `more` are the user's own flags, which come last and so win.
+    """
     choice = choices.each[0]
     choice.engine().with_args(more)  # a malformed flag is refused before any adapter is read
     reader = Reader(base, progress)
@@ -83,7 +86,9 @@ def plan_serving(
 
     if not _may_be_served(checks, has_own_flags=bool(more)):
         commands = RepairCommands(reader, base)
-        rows = (row for check in checks for row in commands.add_to([report_of(check)], [check]))
+        rows: list[AdapterReport] = []
+        for check in checks:
+            rows += commands.add_to([report_of(check)], [check])
         return ServePlan(Report(tuple(rows)))
 
     _check_one_base(checks)
@@ -135,7 +140,7 @@ def _refuse_merged_models(checks: Sequence[Check]) -> None:
 
 
 def _may_be_served(checks: Sequence[Check], *, has_own_flags: bool) -> bool:
-    """Whether they have no errors, apart from those that the user's own flags may remove."""
+    """Whether the adapters have no errors, apart from those that the user's own flags may remove."""
     if any(check.base is None for check in checks):
         return False
     return all(has_own_flags and error.rule.server_setting for error in errors_on_any(checks))
@@ -152,7 +157,9 @@ def _check_one_base(checks: Sequence[Check]) -> None:
                 raise UsageError(
                     f"The base model's folder {name} is not on this machine. Pass its new place with --base."
                 )
-        bases.add(f"{name} at {check.base.revision}" if check.base.revision else name)
+        if check.base.revision:
+            name = f"{name} at {check.base.revision}"
+        bases.add(name)
 
     if any(check.facts.config_overrides != checks[0].facts.config_overrides for check in checks):
         raise UsageError(
@@ -171,7 +178,8 @@ def _check_names(served: Sequence[ServedAdapter], given: EngineModel) -> None:
     assert given.flags is not None
     names = [adapter.name for adapter in served]
     ours = [(adapter.name, adapter.path) for adapter in served]
-    taken = [name for name, path in dict(given.flags.served_names).items() if (name, path) not in ours]
+    in_flags = dict(given.flags.served_names)
+    taken = [name for name, path in in_flags.items() if (name, path) not in ours]
     for name in names:
         if names.count(name) > 1 or name in taken:
             raise UsageError(f"Two models would be called {name}. Name the adapters: NAME=PATH.")
@@ -184,7 +192,7 @@ def _with_needed_flags(given: EngineModel, checks: Sequence[Check]) -> EngineMod
 
 
 def _prompt_flags(checks: Sequence[Check], own: Sequence[str]) -> list[str]:
-    """These apply to the whole server, so every adapter must need the same."""
+    """Return the flags for the adapters' prompt files. A server has one set, so every adapter must need the same."""
     engine = checks[0].engine
     flags = []
     for flag in FLAG_PATHS:
@@ -192,7 +200,8 @@ def _prompt_flags(checks: Sequence[Check], own: Sequence[str]) -> list[str]:
         if name in own:
             continue
         paths = [_needed_path(check, flag) for check in checks]
-        if len({_content(path, flag) for path in paths}) > 1:
+        contents = {_content(path, flag) for path in paths}
+        if len(contents) > 1:
             raise UsageError(
                 f"These adapters need different values of {name}, and a server has only one. "
                 f"Serve them separately, or choose it yourself: -- {name} PATH."
@@ -227,7 +236,10 @@ def _on_server(check: Check, engine: EngineModel, given: EngineModel) -> Check:
 
 
 def _from_a_lasting_folder(adapter: ServedAdapter) -> ServedAdapter:
-    """A server reads the folder again after evicting the adapter, and ends if rotation has deleted it."""
+    """Return the adapter, or a copy of it if checkpoint rotation could delete its folder.
+
+    A server reads the folder again after evicting the adapter, and ends if the folder has gone.
+    """
     if not may_be_rotated(adapter.check.folder, adapter.check.facts.training):
         return adapter
     copy = copies.lasting_copy(adapter.name, adapter.check)

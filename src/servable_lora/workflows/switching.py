@@ -15,7 +15,7 @@ UNSEEN_REQUEST_SECONDS = 10.0
 
 
 class Spelling(NamedTuple):
-    """A path with so many `/.` after it. An odd number is for the middle of a switch."""
+    """A folder's path with `/.` added `dots` times. An odd number is for the middle of a switch."""
 
     folder: str
     dots: int = 0
@@ -38,10 +38,14 @@ class Spelling(NamedTuple):
 
     @property
     def passing(self) -> "Spelling":
-        return Spelling(self.folder, self.dots + 1 + self.dots % 2)
+        """The next spelling with an odd number of dots."""
+        if self.is_passing:
+            return Spelling(self.folder, self.dots + 2)
+        return Spelling(self.folder, self.dots + 1)
 
     @property
     def unused(self) -> "Spelling":
+        """The spelling after `passing`, which has an even number of dots."""
         return Spelling(self.folder, self.passing.dots + 1)
 
 
@@ -53,12 +57,14 @@ def wait_for_requests(server: Client, name: str, first: Activity | None, seconds
     if first is None:
         time.sleep(min(UNSEEN_REQUEST_SECONDS, seconds))
         return "the server does not show its /metrics"
+
     started = time.monotonic()
     now = first
     since = max(first.batches.values(), default=0.0)
-    while now.in_flight and not any(name not in names and last >= since for names, last in now.batches.items()):
+    while now.in_flight and not _had_batch_without(name, now, since):
         waited = time.monotonic() - started
-        if now.finished - first.finished >= first.in_flight and waited >= now.longest_seconds:
+        enough_have_finished = now.finished - first.finished >= first.in_flight
+        if enough_have_finished and waited >= now.longest_seconds:
             break
         if waited >= seconds:
             return f"requests were still running after {seconds:.3g} s"
@@ -67,8 +73,15 @@ def wait_for_requests(server: Client, name: str, first: Activity | None, seconds
     return None
 
 
+def _had_batch_without(name: str, activity: Activity, since: float) -> bool:
+    """Whether the server has run a batch with no request for `name`, at the time `since` or later."""
+    return any(name not in names and last_run >= since for names, last_run in activity.batches.items())
+
+
 def was_idle(before: Activity | None, after: Activity | None) -> bool:
-    """Whether our own single request was the only one between the two."""
-    if before is None or after is None or before.in_flight or after.in_flight:
+    """Whether our own single request was the only one between the two moments."""
+    if before is None or after is None:
+        return False
+    if before.in_flight or after.in_flight:
         return False
     return after.finished <= before.finished + 1

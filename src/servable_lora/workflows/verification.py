@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`verify`: check adapters for each engine, with or without a smoke test."""
 
 import contextlib
 from collections.abc import Iterable
@@ -88,10 +88,12 @@ def with_pythons(choices: EngineChoices, **arguments: StrPath | None) -> EngineC
         python = arguments.get(f"{engine.key}_python")
         if not python:
             continue
+
         from servable_lora.smoke.children import find_installation  # a static check should start quickly
 
         try:
-            choices = choices.with_installation(engine.key, find_installation(find_python(python), engine.key))
+            installation = find_installation(find_python(python), engine.key)
+            choices = choices.with_installation(engine.key, installation)
         except NotRunError as error:
             raise UsageError(f"{error.detail} {error.remedy}") from None
     return choices
@@ -104,5 +106,7 @@ def _smoke_tested(
 
     with contextlib.closing(SmokeTester(smoke, trust_remote_code=trust_remote_code)) as tester:
         choices = tester.with_its_version(choices)
-        untested = [[check.with_smoke(None) for check in checks_for(facts, choices)] for facts in adapters]
+        untested = []
+        for facts in adapters:
+            untested.append([check.with_smoke(None) for check in checks_for(facts, choices)])
         return tester.test(untested)

@@ -16,11 +16,11 @@ from servable_lora.workflows.server_paths import ServerPaths
 
 
 class NoWayBackError(Exception):
-    """Its text is the reason."""
+    """The adapter that is being replaced cannot be kept. The error's text is the reason."""
 
 
 class WayBack(NamedTuple):
-    """A copy that never changes."""
+    """A copy of the adapter that is being replaced. It never changes."""
 
     here: Path
     there: str
