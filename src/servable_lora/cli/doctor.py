@@ -26,4 +26,5 @@ def doctor(**arguments: str | None) -> None:
     (python,) = arguments.values()
     checks = examine(find_python(python))
     render_checks(checks)
-    sys.exit(1 if any(check.status == "problem" for check in checks) else 0)
+    has_problem = any(check.status == "problem" for check in checks)
+    sys.exit(1 if has_problem else 0)

@@ -43,10 +43,13 @@ def explain(what: str) -> None:
     known = _known_errors()
     try:
         with click.open_file(what, "rb") as log:
-            causes = diagnose(known, iter(partial(log.read, 1 << 20), b""))
+            chunks = iter(partial(log.read, 1 << 20), b"")
+            causes = diagnose(known, chunks)
     except OSError as error:
+        causes = []
         is_text = len(what.split()) > 1
-        causes = diagnose(known, os.fsencode(what)) if is_text else []
+        if is_text:
+            causes = diagnose(known, os.fsencode(what))
         if not causes:
             guess = did_you_mean(what, list(rules))
             raise UsageError(f"{what} is not a rule, nor a file that can be read. {guess}".strip()) from error
@@ -55,6 +58,8 @@ def explain(what: str) -> None:
 
 
 def _known_errors() -> list[KnownError]:
-    """Return those of all engines. The default engine's come last, since its texts are the most general."""
-    errors = [error for engine in reversed(registry.registered()) for error in engine.load().known_errors]
+    """Return the known errors of all engines. The default engine's come last, since its texts are the most general."""
+    errors: list[KnownError] = []
+    for engine in reversed(registry.registered()):
+        errors += engine.load().known_errors
     return list(dict.fromkeys(errors))

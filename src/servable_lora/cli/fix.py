@@ -19,7 +19,7 @@ from servable_lora.text import printable
 
 class _SeveralAfterStack(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """click has no option with any number of values, so `--stack a b` becomes `--stack a --stack b`."""
+        """Turn `--stack a b` into `--stack a --stack b`, because click has no option with any number of values."""
         words: list[str] = []
         for word in args:
             follows_a_stack_value = words[-2:-1] == ["--stack"]
@@ -59,11 +59,16 @@ def fix(path: str, out: str, as_json: bool, **arguments: Any) -> None:
     engines: dict[str, Any] = options.take_engine_options(arguments)
     report = fixing.fix(path, out=out, **engines, **arguments)
     render(report, as_json=as_json)
-    store = Bucket(out) if is_url(out) else LocalStore(expanded(out))
-    if store.read(MANIFEST_FILE) is None:
+    if not _holds_manifest(out):
         say("Nothing was written.", always=True)
     elif report.verdict != "servable":
         say(f"The result is in {printable(out)}, although it is {VERDICT_WORDS[report.verdict]}.", always=True)
     if not as_json:
         render_next_steps(report)
     sys.exit(report.exit_code())
+
+
+def _holds_manifest(out: str) -> bool:
+    if is_url(out):
+        return Bucket(out).read(MANIFEST_FILE) is not None
+    return LocalStore(expanded(out)).read(MANIFEST_FILE) is not None

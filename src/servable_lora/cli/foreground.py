@@ -20,7 +20,7 @@ from servable_lora.smoke.children import watched
 from servable_lora.text import printable
 
 HOLD_SECONDS = 60
-"""A server that is still running so long after a traceback did not end with it, so the traceback is shown."""
+"""How long a traceback is held back. If the server is still running by then, the traceback is shown."""
 _TRACEBACK = b"Traceback (most recent call last)"
 _STARTED = b"Application startup complete"
 _KEPT_LINES = 10_000
@@ -59,7 +59,7 @@ class _Output:
 
 
 def run_server(engine: EngineModel, command: Sequence[str], variables: Mapping[str, str]) -> int:
-    """Run the command until it ends, and give its exit status. It gets our signals, and ends if we are killed."""
+    """Run the command until it ends, and return its exit status. It gets our signals, and ends if we are killed."""
     process = subprocess.Popen(
         watched(command),
         env={**os.environ, **variables},
@@ -111,8 +111,11 @@ def _follow(process: "subprocess.Popen[bytes]") -> _Output:
 def _why_not_started(engine: EngineModel, log: bytes, status: int) -> str:
     error = last_error(log.decode(errors="replace")) or f"It ended with status {status}"
     lines = [f"{engine.name} did not start.", f"  {printable(error)}."]
-    for known in diagnose(registry.find(engine.key).known_errors, log)[:1]:
-        lines += [f"  {known.cause}", f"  {known.remedy}"]
+
+    causes = diagnose(registry.find(engine.key).known_errors, log)
+    if causes:
+        lines += [f"  {causes[0].cause}", f"  {causes[0].remedy}"]
+
     with (
         contextlib.suppress(OSError),
         tempfile.NamedTemporaryFile(prefix="server-", suffix=".log", delete=False) as file,

@@ -11,7 +11,7 @@ from servable_lora.engines.registry import Registration
 Option = Callable[[Callable[..., None]], Callable[..., None]]
 
 PATH = click.Path(readable=False)
-"""Completed as a path, and checked by the commands themselves: many may also be Hub ids."""
+"""The shell completes it as a path. The commands check it themselves, because many values may also be Hub ids."""
 
 
 def timeout(seconds: float, meaning: str) -> Option:
@@ -49,7 +49,9 @@ def python_option(engine: Registration) -> Option:
 
 def _for_each_engine(*makers: Callable[[Registration], Option]) -> Option:
     def add_options(command: Callable[..., None]) -> Callable[..., None]:
-        options = [make(engine) for engine in registry.registered() for make in makers]
+        options = []
+        for engine in registry.registered():
+            options += [make(engine) for make in makers]
         for option in reversed(options):  # as stacked decorators are applied
             command = option(command)
         return command

@@ -30,6 +30,7 @@ def record(architectures: tuple[str, ...], out: str | None, timeout: float, **py
         raise UsageError(f"Record one engine at a time: pass either --{named[0]}-python or --{named[1]}-python.")
     if not timeout > 0:
         raise UsageError("--timeout must be a number of seconds above 0.")
+
     key = named[0] if named else registry.DEFAULT_KEY
     python = find_python(pythons[f"{key}_python"])
     engine = registry.newest(key)
@@ -43,13 +44,21 @@ def record(architectures: tuple[str, ...], out: str | None, timeout: float, **py
         release = f"{engine.name} {printable(version)}"
         if recorder.knows(version) and not out:
             raise UsageError(f"servable-lora already knows {release}, and would not use another record of it.")
-        folder = expanded(out) if out else recorder.own_folder
+
+        if out:
+            folder = expanded(out)
+        else:
+            folder = recorder.own_folder
         folder.mkdir(parents=True, exist_ok=True)
-        how_long = "" if architectures else " All architectures take many minutes."
-        click.echo(f"Recording {release}.{how_long}", err=True)
+
+        notice = f"Recording {release}."
+        if not architectures:
+            notice += " All architectures take many minutes."
+        click.echo(notice, err=True)
         seen = run_script(engine, python, recorder.script, recorder.request(architectures), timeout, "Recording")
     except NotRunError as error:
-        click.echo(f"servable-lora: {printable(f'{error} {error.remedy}')}", err=True)
+        message = printable(f"{error} {error.remedy}")
+        click.echo(f"servable-lora: {message}", err=True)
         sys.exit(3)
 
     if seen["unregistered"]:
@@ -58,6 +67,7 @@ def record(architectures: tuple[str, ...], out: str | None, timeout: float, **py
     _print_list("Not recorded:", [f"{name}: {reason}" for name, reason in seen["unknown"].items()])
     if not seen["architectures"]:
         sys.exit(3)
+
     kept = recorder.keep(seen, folder, is_whole=not architectures)
     _print_list(f"Changes since {engine.name} {kept.earlier}:", kept.changes)
     click.echo(f"Wrote {printable(str(kept.file))}.")

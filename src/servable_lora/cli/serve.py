@@ -96,7 +96,9 @@ def _named_engine(given: dict[str, str]) -> str | None:
     named = [engine for engine in registry.registered() if given.get(engine.key) or given.get(f"{engine.key}_python")]
     if len(named) > 1:
         raise UsageError(f"A server has one engine. Pass the options of {named[0].name} or those of {named[1].name}.")
-    return named[0].key if named else None
+    if not named:
+        return None
+    return named[0].key
 
 
 def _recorded_engine(adapters: Sequence["NamedAdapter"]) -> str:
@@ -104,21 +106,27 @@ def _recorded_engine(adapters: Sequence["NamedAdapter"]) -> str:
     keys = set()
     for adapter in adapters:
         manifest = adapter.location.manifest
-        recorded = list(manifest.engines) if manifest else []
-        keys.add(recorded[0] if recorded else registry.DEFAULT_KEY)
+        if manifest and manifest.engines:
+            keys.add(next(iter(manifest.engines)))
+        else:
+            keys.add(registry.DEFAULT_KEY)
     if len(keys) == 1:
         return keys.pop()
     return registry.DEFAULT_KEY
 
 
 def _in_python(key: str, python: str | None, *, only_print: bool) -> "Installation | None":
-    """Return the engine in the given Python or this one. None if the command is only printed, or is run from PATH."""
+    """Return the engine that is installed in the given Python, or else in this one.
+
+    If this Python lacks it, return None when the command is only printed, or can be run from PATH.
+    """
     from servable_lora.smoke.children import find_installation
 
     try:
         return find_installation(find_python(python), key)
     except NotRunError as error:
-        if python or not (only_print or shutil.which(key)):
+        can_do_without = not python and (only_print or shutil.which(key))
+        if not can_do_without:
             raise UsageError(f"{error.detail} Pass a Python that has it with --{key}-python, or add --print.") from None
     return None
 
@@ -152,7 +160,10 @@ def _show(plan: "ServePlan", form: str, default_port: int, *, only_print: bool) 
     request = plan.requests[0]
     url = f"http://127.0.0.1:{port}{request.route}"
     curl = shell_command(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(request.body)])
-    what = "the adapter's name" if plan.models == plan.names else "BASE:NAME, and not the name alone,"
+    if plan.models == plan.names:
+        what = "the adapter's name"
+    else:
+        what = "BASE:NAME, and not the name alone,"
     say(f"To use an adapter, a request must give {what} as its model:\n  {curl}", always=True)
 
 

@@ -17,14 +17,17 @@ QUIET_SECONDS = 0.5
 
 
 def say(text: str, *, always: bool = False) -> None:
-    """By default, only to a person who is watching."""
+    """Print a remark on standard error. Without `always`, it is printed only on a terminal."""
     if always or sys.stderr.isatty():
         click.echo(text, err=True)
 
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar for the file being read. It appears only on a terminal, and only once the work has proved long."""
+    """Yield a function that shows how much of a file has been read.
+
+    The bar appears only on a terminal, and only after the work has taken `QUIET_SECONDS`.
+    """
     started = time.monotonic()
     bar: Progress | None = None
 
