@@ -46,17 +46,19 @@ class Host(msgspec.Struct, frozen=True):
 def examine(python: str) -> list[HostCheck]:
     try:
         installation = find_installation(python, _ENGINE.key)
-        found = HostCheck(_ENGINE.name, "ok", f"{installation.distribution} {installation.version}")
+        engine_check = HostCheck(_ENGINE.name, "ok", f"{installation.distribution} {installation.version}")
         if installation.is_cpu_build:
-            return [found, HostCheck("GPU", "ok", "This is a CPU build, whose LoRA needs no GPU or compiler.")]
+            return [engine_check, HostCheck("GPU", "ok", "This is a CPU build, whose LoRA needs no GPU or compiler.")]
         engine = registry.newest(_ENGINE.key)
         reply = run_script(engine, python, SCRIPTS / "host.py", "everything", 600, "Importing torch and Triton")
         host = msgspec.convert(reply, Host)
     except NotRunError as error:
         return [HostCheck(_ENGINE.name, "problem", error.detail, error.remedy)]
+
     if host.rocm:
-        return [found, HostCheck("GPU", "warning", "This is a ROCm build, which these checks do not cover.")]
-    return [found, *check_gpus(host, gpus.visible(gpus.find())), *check_toolchain(host)]
+        return [engine_check, HostCheck("GPU", "warning", "This is a ROCm build, which these checks do not cover.")]
+    cards = gpus.visible(gpus.find())
+    return [engine_check, *check_gpus(host, cards), *check_toolchain(host)]
 
 
 def check_gpus(host: Host, cards: Sequence[Gpu]) -> Iterator[HostCheck]:
@@ -69,17 +71,25 @@ def check_gpus(host: Host, cards: Sequence[Gpu]) -> Iterator[HostCheck]:
         yield HostCheck("GPU", "problem", "nvidia-smi shows no GPU that this process may use.", remedy)
     if not (cards and host.cuda):
         return
-    driver = cards[0].driver
-    oldest = _OLDEST_DRIVER.get(int(host.cuda.partition(".")[0]), 0)
-    checks = [HostCheck("driver", "ok", f"{driver}, for CUDA {host.cuda}")]
-    if int(driver.partition(".")[0]) < oldest:
-        remedy = f"Update it to {oldest} or later, or install a build of {_ENGINE.name} for an earlier CUDA."
-        checks = [HostCheck("driver", "problem", f"{driver} is too old for CUDA {host.cuda}.", remedy)]
-    checks += [_check_card(host, card) for card in {card.name: card for card in cards}.values()]
+
+    checks = [_check_driver(cards[0].driver, host.cuda)]
+    one_of_each_model = {card.name: card for card in cards}
+    checks += [_check_card(host, card) for card in one_of_each_model.values()]
     yield from checks
+
     if "kernels" in host.errors and all(check.status != "problem" for check in checks):
         failure = explain_failure(_ENGINE.load().known_errors, "A first kernel did not run", host.errors["kernels"], "")
         yield HostCheck("kernels", "problem", failure.detail, failure.remedy)
+
+
+def _check_driver(driver: str, cuda: str) -> HostCheck:
+    cuda_major = int(cuda.partition(".")[0])
+    driver_major = int(driver.partition(".")[0])
+    oldest = _OLDEST_DRIVER.get(cuda_major, 0)
+    if driver_major < oldest:
+        remedy = f"Update it to {oldest} or later, or install a build of {_ENGINE.name} for an earlier CUDA."
+        return HostCheck("driver", "problem", f"{driver} is too old for CUDA {cuda}.", remedy)
+    return HostCheck("driver", "ok", f"{driver}, for CUDA {cuda}")
 
 
 def _check_card(host: Host, card: Gpu) -> HostCheck:
@@ -101,13 +111,18 @@ def _check_card(host: Host, card: Gpu) -> HostCheck:
 
 
 def _runs_on(architecture: str, card: Gpu) -> bool:
-    """A binary runs on later minor versions of its own generation, and PTX on anything later."""
+    """Whether kernels that were built for this architecture run on the card.
+
+    A binary runs on later minor versions of its own generation, and PTX runs on anything later.
+    """
     parts = re.match(r"(\w+)_(\d+)(\d)", architecture)
     if parts is None:
         return False
+
     capability = (int(parts[2]), int(parts[3]))
     is_ptx = parts[1] == "compute"
-    return capability <= card.capability and (is_ptx or capability[0] == card.capability[0])
+    is_same_generation = capability[0] == card.capability[0]
+    return capability <= card.capability and (is_ptx or is_same_generation)
 
 
 def check_toolchain(host: Host) -> Iterator[HostCheck]:
@@ -116,6 +131,7 @@ def check_toolchain(host: Host) -> Iterator[HostCheck]:
         remedy = f"Install {_ENGINE.name} again, with its dependencies."
         yield HostCheck("Triton", "problem", "It is not installed.", remedy)
         return
+
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     error = _compile(compiler, "", [])
     if error:
@@ -124,21 +140,32 @@ def check_toolchain(host: Host) -> Iterator[HostCheck]:
         )
         return
     yield HostCheck("compiler", "ok", str(compiler))
+
     error = _compile(compiler, "#include <Python.h>", [f"-I{host.headers}"])
     if error:
         remedy = "Install the python3-dev package for this Python's version."
         yield HostCheck("Python headers", "problem", f"They are not in {host.headers} ({error}).", remedy)
     else:
         yield HostCheck("Python headers", "ok", host.headers)
+
     yield _check_link(host, compiler)
 
 
 def _check_link(host: Host, compiler: str | None) -> HostCheck:
-    libraries = [f"-l:{name}" if ".so" in name else f"-l{name}" for name in host.libraries]
+    libraries = []
+    for name in host.libraries:
+        if ".so" in name:
+            libraries.append(f"-l:{name}")
+        else:
+            libraries.append(f"-l{name}")
     folders = [f"-L{folder}" for folder in host.library_folders]
-    error = host.errors.get("triton_link", "").partition("\n")[0] or _compile(compiler, "", [*libraries, *folders])
+
+    error: str | None = host.errors.get("triton_link", "").partition("\n")[0]
+    if not error:
+        error = _compile(compiler, "", [*libraries, *folders])
     if not error:
         return HostCheck("libcuda", "ok", f"Triton links with {' '.join(libraries)}")
+
     remedy = "Find the driver's libcuda.so.1, and set TRITON_LIBCUDA_PATH to its folder."
     for folder in host.library_folders:
         driver = Path(folder, "libcuda.so.1")
@@ -150,9 +177,10 @@ def _check_link(host: Host, compiler: str | None) -> HostCheck:
 
 
 def _compile(compiler: str | None, source: str, flags: Sequence[str]) -> str | None:
-    """The first line of the error, if there is one."""
+    """Compile a small shared library, and return the first line of the error, if there is one."""
     if compiler is None:
         return "there is no gcc or clang on the PATH"
+
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.c").write_text(f"{source}\nint probe(void) {{ return 0; }}\n")
         command = [compiler, "probe.c", "-shared", "-fPIC", "-o", "probe.so", *flags]
@@ -160,6 +188,7 @@ def _compile(compiler: str | None, source: str, flags: Sequence[str]) -> str | N
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=120)
         except (OSError, subprocess.TimeoutExpired) as error:
             return str(error)
+
     if done.returncode == 0:
         return None
     return done.stderr.strip().partition("\n")[0] or "it failed"

@@ -15,7 +15,7 @@ from servable_lora.smoke.server_test import rejection
 
 
 def run(engine: EngineModel, python: str, checks: Sequence[Check], timeout: float) -> list[SmokeResult]:
-    """The adapters share a base model, and `engine` has the flags of their server."""
+    """Try each adapter in the engine's loader. They share a base model, and `engine` has the flags of their server."""
     script, request = registry.launcher_for(engine).loader_job(checks)
     (reply,) = run_script(engine, python, script, request, timeout, f"{engine.name}'s loader")["jobs"]
     if "error" in reply:
@@ -27,11 +27,13 @@ def run(engine: EngineModel, python: str, checks: Sequence[Check], timeout: floa
 def _result(check: Check, seen: dict[str, Any]) -> SmokeResult:
     if "error" in seen:
         return rejection(check, seen["error"], "loader")
+
     scales = seen["scales"]
     pairs = [pair for pair in check.adapter.pairs if pair.keys not in check.adapter.zero_pairs]
     unused = [pair for pair in pairs if pair.keys[0] not in scales]
     if unused:
         return _failure(check, "did not use", unused)
+
     rescaled = [pair for pair in pairs if not math.isclose(scales[pair.keys[0]], check.config.scale(pair.module))]
     if rescaled:
         return _failure(check, "gave a wrong scale to", rescaled)

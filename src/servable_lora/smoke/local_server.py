@@ -19,7 +19,7 @@ from servable_lora.smoke.settings import Smoke
 
 
 class LocalServer:
-    """It listens on a free port of 127.0.0.1, and accepts only a key that nobody else knows."""
+    """A server that listens on a free port of 127.0.0.1, and accepts only a key that nobody else knows."""
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class LocalServer:
         self._base = base
         port = _free_port()
         key = secrets.token_urlsafe()
+
         chosen_gpus = None
         variables = {}
         if not installation.is_cpu_build:
@@ -70,25 +71,37 @@ def choose_gpus(
     engine: EngineModel, installation: Installation, base: BaseModel, smoke: Smoke, seconds: float, *, only_idle: bool
 ) -> GpuChoice:
     heads = [base.settings.get(name) for name in ("num_attention_heads", "num_key_value_heads")]
-    gpu_count = engine.flags.gpu_count if engine.flags else 1
+    gpu_count = None
+    if engine.flags and engine.flags.gpu_count > 1:
+        gpu_count = engine.flags.gpu_count
     bytes_per_weight = 1 if base.quantization else 2
     choose = functools.partial(
         gpus.choose,
         weights=base.parameters * bytes_per_weight,
         lora=registry.launcher_for(engine).lora_bytes(base),
         heads=[count for count in heads if isinstance(count, int) and count > 0],
-        count=gpu_count if gpu_count > 1 else None,
+        count=gpu_count,
         share=smoke.gpu_memory,
     )
+
     cards = gpus.find()
-    wanted = [card for card in cards if card.number in smoke.gpus] if smoke.gpus else gpus.visible(cards)
-    if any(card.total for card in wanted) or (only_idle and not smoke.gpus):
+    if smoke.gpus:
+        wanted = [card for card in cards if card.number in smoke.gpus]
+    else:
+        wanted = gpus.visible(cards)
+    shows_memory = any(card.total for card in wanted)
+    must_find_idle = only_idle and not smoke.gpus
+    if shows_memory or must_find_idle:
         return choose(cards, named=smoke.gpus, only_idle=only_idle)
+
     # nvidia-smi does not show the memory of MIG slices, unified memory or AMD's GPUs. Asking torch takes some of it.
     script = SCRIPTS / "host.py"
     what = "Asking torch for the GPU's memory"
     memory = run_script(engine, installation.python, script, "memory", seconds, what, _showing(smoke.gpus))
-    first = [gpus.Gpu(0, "", "", memory[1], memory[0], (0, 0), "")] if memory else []
+    first = []
+    if memory:
+        free, total = memory
+        first.append(gpus.Gpu(number=0, uuid="", name="", total=total, free=free, capability=(0, 0), driver=""))
     return choose(first, named=[0])._replace(numbers=())
 
 

@@ -31,7 +31,7 @@ class NotFiniteError(Exception):
 class Prober:
     server: Client
     scratch: Path | None
-    """For copies with another `lora_alpha`. The server must be able to see it. With None, there are no such copies."""
+    """The folder for copies with another `lora_alpha`, which the server must see. With None, no copies are made."""
     in_float32: bool = False
     loaded_as: Callable[[], str] | None = None
     """Gives the name under which the server has the adapter itself. Otherwise it is loaded for each request."""
@@ -46,31 +46,40 @@ class Prober:
         return self.server.tokenize(self._name, parity.PROBE_TEXT)[: parity.PROBE_TOKENS]
 
     def base_beside(self, check: Check, probe: Probe) -> tuple[list[float], bool]:
-        """The base model's answer, and whether it is sure that no other client's adapter has changed it."""
+        """Return the base model's answer, and whether it is sure that no other client's adapter has changed it."""
         ids = probe.token_ids
         started = time.monotonic()
-        is_known = _key(check, ids) in self._bases
+        key = _key(check, ids)
+        is_known = key in self._bases
         base = self._base(check, ids)
+
         if is_known or check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
             return base, True
-        if len(base) != len(probe.base) or parity.distance(base, probe.base) < parity.EXACT_FLOOR * parity.unit(probe):
+        if len(base) != len(probe.base):
+            return base, True
+        if parity.distance(base, probe.base) < parity.EXACT_FLOOR * parity.unit(probe):
             return base, True
         if not self.server.may_have_run_adapters(time.monotonic() - started):
             return base, True
+
         try:  # a copy whose LoRA is switched off stands for the base model
-            self._bases[_key(check, ids)] = self._adapted(check, ids, 0.0)
+            self._bases[key] = self._adapted(check, ids, 0.0)
         except NotRunError:
-            return self._bases.pop(_key(check, ids)), False
-        return self._bases[_key(check, ids)], True
+            return self._bases.pop(key), False
+        return self._bases[key], True
 
     def _ask(self, check: Check, model: str, ids: tuple[int, ...]) -> list[float]:
         task = check.task.kind
         if task not in ("classify", "embed"):
             return self.server.log_probabilities(model, ids, with_head_lora=_has_head_lora(check))
-        rows = self.server.pooled(model, task, [ids[:length] for length in parity.beginnings(ids)])
-        if task == "embed":
-            rows = [_normalized(row) for row in rows]
-        return [value for row in rows for value in row]
+
+        texts = [ids[:length] for length in parity.beginnings(ids)]
+        values: list[float] = []
+        for row in self.server.pooled(model, task, texts):
+            if task == "embed":
+                row = _normalized(row)
+            values += row
+        return values
 
     def _base(self, check: Check, ids: tuple[int, ...]) -> list[float]:
         key = _key(check, ids)
@@ -81,15 +90,17 @@ class Prober:
     def _ask_base(self, check: Check, ids: tuple[int, ...]) -> list[float]:
         if check.adapter.heads:  # there are no scores without the adapter's head, so only its LoRA is switched off
             return self._adapted(check, ids, 0.0)
+
         try:
             values = self._ask(check, self._name, ids)
         except HttpError as error:
             remedy = f"Check that it runs the adapter's base model, and that it gives {VALUES[check.task.kind]}."
             raise NotRunError(f"The server refused a request without any adapter ({error}).", remedy) from None
+
         if not all(map(math.isfinite, values)):
             detail = f"The server's base model gives no usable {VALUES[check.task.kind]}."
             raise NotRunError(detail, "Restart it in bfloat16.")
-        if check.task.kind == "generate" and not (any(values) and _LIKELIEST[0] < max(values) < _LIKELIEST[1]):
+        if check.task.kind == "generate" and not _may_be_log_probabilities(values):
             raise NotRunError(
                 "What the server gives as log-probabilities are not the model's own.",
                 "Use a server that was started without --logprobs-mode.",
@@ -97,10 +108,15 @@ class Prober:
         return values
 
     def loaded(self, check: Check, gain: float = 1.0) -> AbstractContextManager[str]:
-        """Gives a name under which the server has the adapter, with its update multiplied by `gain`."""
+        """Return a context that gives the server's name for the adapter, with its update multiplied by `gain`."""
         if gain == 1 and self.loaded_as:
             return nullcontext(self.loaded_as())
-        path = self.server_path(check.folder if gain == 1 else self._amplified(check, gain))
+
+        if gain == 1:
+            folder = check.folder
+        else:
+            folder = self._amplified(check, gain)
+        path = self.server_path(folder)
         return self.server.adapter(path, fused_experts=check.layers.has_fused_experts)
 
     def _adapted(self, check: Check, ids: tuple[int, ...], gain: float) -> list[float]:
@@ -113,20 +129,30 @@ class Prober:
         return values
 
     def _amplified(self, check: Check, gain: float) -> Path:
+        """Write a copy of the adapter whose `lora_alpha` is multiplied by `gain`, and return its folder."""
         if self.scratch is None:
             raise NotRunError("Its effect can be measured only with a copy that has another lora_alpha.", WITH_COPIES)
+
         config = read_object(check.folder / CONFIG_FILE)
         weights = check.adapter.weights_file
         assert weights is not None
         config["lora_alpha"] *= gain
-        config["alpha_pattern"] = {key: alpha * gain for key, alpha in (config.get("alpha_pattern") or {}).items()}
+        alpha_pattern = config.get("alpha_pattern") or {}
+        config["alpha_pattern"] = {key: alpha * gain for key, alpha in alpha_pattern.items()}
+
         self.scratch.mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         folder.chmod(0o755)  # the server may run as another user
         (folder / CONFIG_FILE).write_text(json.dumps(config))
         # Relative, because the server may have mounted both folders somewhere else.
-        (folder / weights).symlink_to(os.path.relpath(check.folder.resolve() / weights, folder.resolve()))
+        target = os.path.relpath(check.folder.resolve() / weights, folder.resolve())
+        (folder / weights).symlink_to(target)
         return folder
+
+
+def _may_be_log_probabilities(values: list[float]) -> bool:
+    lowest, highest = _LIKELIEST
+    return any(values) and lowest < max(values) < highest
 
 
 def _normalized(vector: list[float]) -> list[float]:
@@ -135,8 +161,9 @@ def _normalized(vector: list[float]) -> list[float]:
 
 
 def _key(check: Check, ids: tuple[int, ...]) -> object:
-    """What decides the base model's answer."""
-    return ids, _has_head_lora(check), check.folder if check.adapter.heads else None
+    """Return a value that is the same for two requests that get the same answer from the base model."""
+    folder_with_head = check.folder if check.adapter.heads else None
+    return ids, _has_head_lora(check), folder_with_head
 
 
 def _has_head_lora(check: Check) -> bool:

@@ -29,14 +29,14 @@ class Clock:
     def __init__(self, timeout: float, out_of_time: NotRunError | None = None) -> None:
         self.timeout = timeout
         self.deadline = math.inf
-        """For all steps together, by `time.monotonic`."""
+        """The deadline for all steps together, by `time.monotonic`."""
         self._step_deadline = math.inf
         self._out_of_time = out_of_time or NotRunError(
             f"The server took more than {timeout:.3g} s.", "Set a longer timeout."
         )
 
     def begin_step(self, timeouts: int = 1) -> float:
-        """Start a step that may take so many timeouts, and return its seconds."""
+        """Start a step that may take `timeouts` times the timeout, and return the seconds that it has."""
         self._step_deadline = time.monotonic() + timeouts * self.timeout
         return self.seconds_left()
 
@@ -45,7 +45,7 @@ class Clock:
         return time.monotonic() >= min(self.deadline, self._step_deadline)
 
     def seconds_left(self) -> float:
-        """Raises `NotRunError` if there are none."""
+        """Return the seconds until the nearer deadline. Raises `NotRunError` if there are none."""
         seconds = min(self.deadline, self._step_deadline) - time.monotonic()
         if seconds <= 0:
             raise NotRunError(self._out_of_time.detail, self._out_of_time.remedy)
@@ -61,7 +61,7 @@ class ServerSession:
         self.url = url
         self.clock = clock
         self.choice = choices.each[0]
-        """Once it is connected, with the server's version and with the flags that it shows."""
+        """Once the session is connected, this has the server's version and the flags that the server shows."""
         self.engine = self.choice.engine()
         self.timeouts = 0
         """How many of the last steps in a row have used up their time."""
@@ -75,7 +75,7 @@ class ServerSession:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Give the requests inside one timeout together, and turn any failure of theirs into a `NotRunError`."""
+        """Let the requests in this block share one timeout, and turn any failure of theirs into a `NotRunError`."""
         try:
             self.clock.begin_step()
             yield
@@ -141,7 +141,8 @@ class ServerSession:
             try:
                 return engine.key, client, client.version()
             except (HttpError, NotRunError) as error:
-                if not (errors or _may_be_other_engine(error)):
+                is_first_error = not errors
+                if is_first_error and not _may_be_other_engine(error):
                     raise
                 errors.append(error)
 
@@ -154,7 +155,9 @@ class ServerSession:
     def _with_needed_flags(self, check: Check, result: SmokeResult) -> Check:
         """Confirm that the server has the flags that the adapter needs, which the static check has assumed."""
         needs = [need.flag for need in check.prompt_needs]
-        stop = check.facts.prompt.stop_token if check.facts.prompt else None
+        stop = None
+        if check.facts.prompt:
+            stop = check.facts.prompt.stop_token
         if "--generation-config" in needs and stop and not self.client.stops_at(self.base_name, stop):
             failed = msgspec.structs.replace(
                 result,
@@ -169,7 +172,8 @@ class ServerSession:
             unknown += [flag for flag in needs if flag != "--generation-config"]
         if not check.parity_covers_adapter:
             for word in registry.launcher_for(self.engine).required_flags([check]):
-                is_shown = word in _SHOWN_BY_A_LOAD or (check.evidence_level == "parity" and "tower" not in word)
+                is_shown_by_parity = check.evidence_level == "parity" and "tower" not in word
+                is_shown = word in _SHOWN_BY_A_LOAD or is_shown_by_parity
                 if word.startswith("--") and not is_shown:
                     unknown.append(word)
         if unknown:
@@ -178,7 +182,10 @@ class ServerSession:
 
 
 def may_be_asked(check: Check) -> bool:
-    """A request for a broken adapter can end a server. So none is made unless it can settle all that is open."""
+    """Whether a request for this adapter may be sent to a running server.
+
+    A request for a broken adapter can end a server. So none is made unless it can settle all that is open.
+    """
     if check.base is None or check.facts.is_merged:
         return False
     if check.judgement.errors or check.engine.may_end_server(check.layers):

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import re
+from collections.abc import Sequence
 
 import msgspec
 
@@ -27,7 +28,7 @@ _GET_A_REFERENCE = "Run this where PEFT can run the base model, or train with th
 
 
 class ServerTest(Prober):
-    """What the answers say of the adapter."""
+    """Judges an adapter by the server's answers."""
 
     def run(self, check: Check, reference: Reference) -> SmokeResult:
         """Compare the adapter's effect with the trained model's, or without a probe see whether it has any."""
@@ -48,7 +49,8 @@ class ServerTest(Prober):
             if error.status != 500 or not error.from_api:  # which is how the engine rejects an adapter
                 raise NotRunError(f"The server answered {error.status} ({error}).", "Try again later.") from None
             if not check.adapter.heads:  # it may have died instead
-                self._ask_base(check, probe.token_ids if probe else (1, 2, 3))
+                ids = probe.token_ids if probe else (1, 2, 3)
+                self._ask_base(check, ids)
             elif not self.server.is_healthy():
                 raise NotRunError(f"The server has stopped ({error}).", "See its log.") from None
             return rejection(check, str(error), "effect")
@@ -92,17 +94,19 @@ class ServerTest(Prober):
             ids = ids[: _SAMPLE + 1]
             base = base[:_SAMPLE]
             passed = passed[:_SAMPLE]
+
         smoke = check.evidence.smoke
         if smoke and smoke.parity:
             noise = smoke.parity.floor
         else:
             noise = parity.distance(base, self._ask_base(check, ids))
+
         values = self._ask(check, name, ids)
         allowed = 3 * noise + 0.05 * parity.distance(passed, base)
         return len(values) == len(passed) and parity.distance(values, passed) <= allowed
 
     def _with_text_ids(self, check: Check, result: SmokeResult) -> SmokeResult:
-        """For an embedding model whose written tokenizer puts each text into the chat template."""
+        """Compare the token ids of a text, for an embedding model whose written tokenizer applies the chat template."""
         record = check.facts.prompt
         if result.outcome != "passed" or record is None or record.text_ids is None:
             return result
@@ -116,14 +120,23 @@ class ServerTest(Prober):
         )
 
     def _with_activation(self, check: Check, result: SmokeResult) -> SmokeResult:
-        """A running server does not show its --pooler-config, so ask what it does with a request that sets nothing."""
+        """Check that a request that sets nothing gets the activation of training.
+
+        A running server does not show its --pooler-config, so it has to be asked.
+        """
         task = check.task
-        if result.outcome != "passed" or task.kind == "other" or not (task.raw_scores or task.pooling):
+        if result.outcome != "passed" or task.kind == "other":
             return result
+        if not (task.raw_scores or task.pooling):
+            return result
+
         wanted = task.pooling is not None and task.pooling.normalized
         with self.loaded(check) as name:
-            ask = functools.partial(self.server.pooled, name, task.kind, [self._last[0][:REPEATABLE_TOKENS]])
-            usual, right, wrong = (ask(activation=setting)[0] for setting in (None, wanted, not wanted))
+            ids, _ = self._last
+            ask = functools.partial(self.server.pooled, name, task.kind, [ids[:REPEATABLE_TOKENS]])
+            usual = ask(activation=None)[0]
+            right = ask(activation=wanted)[0]
+            wrong = ask(activation=not wanted)[0]
         if parity.distance(usual, right) <= parity.distance(usual, wrong):
             return result
         return msgspec.structs.replace(
@@ -142,53 +155,75 @@ class ServerTest(Prober):
             values = self._adapted(check, ids, 1.0)
         except NotFiniteError:
             return False
-        return len(values) == len(live) and parity.distance(values, live) <= 3 * parity.distance(live, again) + 1e-4
+
+        if len(values) != len(live):
+            return False
+        noise = parity.distance(live, again)
+        return parity.distance(values, live) <= 3 * noise + 1e-4
 
     def queue_behind(self, check: Check, name: str) -> None:
-        """A short request. When it returns, the server has begun all earlier requests for `name`."""
-        self._ask(check, name, self._last[0][:2])
+        """Send a short request. When it returns, the server has begun all earlier requests for `name`."""
+        ids, _ = self._last
+        self._ask(check, name, ids[:2])
 
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:
         if check.adapter.heads and (self.scratch is None or check.adapter.has_zero_update):
             return self._without_base(check, probe, None)
         if self.server.is_shared and probe.task == "generate":
-            found = self._exact_on_sample(check, probe)
-            if found:
-                return SmokeResult("passed", evidence="parity", parity=found)
+            measured = self._exact_on_sample(check, probe)
+            if measured:
+                return SmokeResult("passed", evidence="parity", parity=measured)
+
         base, is_sure = self.base_beside(check, probe)
         if is_sure:
             return self._compare(check, probe, base)
         return self._without_base(check, probe, base)
 
     def _exact_on_sample(self, check: Check, probe: Probe) -> Parity | None:
-        """In float32 the probe's beginning can settle it, for a fifteenth of the work. That spares a CPU minutes."""
+        """Return the parity on the probe's beginning, if that is exact enough to pass.
+
+        In float32 the beginning can settle it, for a fifteenth of the work. That saves minutes on a CPU.
+        """
         if is_quantized(check):
             return None
+
         ids = probe.token_ids[: _SAMPLE + 1]
-        trained = (probe.base[:_SAMPLE], probe.trained[:_SAMPLE])
+        reference_base = probe.base[:_SAMPLE]
+        reference_trained = probe.trained[:_SAMPLE]
         base = self._base(check, ids)
-        if parity.distance(base, trained[0]) >= parity.EXACT_FLOOR:
+        if parity.distance(base, reference_base) >= parity.EXACT_FLOOR:
             return None
-        found = parity.measure(trained, (base, self._adapted(check, ids, 1.0)), 1.0)
-        if found.residual < 0.01 * found.signal and parity.is_clear(found):
-            return found
+
+        served = self._adapted(check, ids, 1.0)
+        measured = parity.measure((reference_base, reference_trained), (base, served), 1.0)
+        if measured.residual < 0.01 * measured.signal and parity.is_clear(measured):
+            return measured
         return None
 
     def _without_base(self, check: Check, probe: Probe, doubtful_base: list[float] | None) -> SmokeResult:
-        """Where the base model's answers cannot be had or trusted, the server's rounding noise is not known."""
+        """Judge the adapter where the base model's answers cannot be had or trusted.
+
+        The server's rounding noise is then not known.
+        """
         served = self._adapted(check, probe.token_ids, 1.0)
         values = VALUES[probe.task]
         is_near = False
         if len(served) == len(probe.base):
-            # If only a head was trained, the whole of each score is its effect.
-            start = [0.0] * len(served) if check.adapter.has_zero_update else probe.base
-            found = parity.measure((start, probe.trained), (start, served), 1.0)
-            if parity.agrees(found):
-                return SmokeResult("passed", evidence="parity", parity=found)
-            is_near = found.residual / parity.unit(probe) <= parity.HALF_FLOOR
-        usual = self._compare(check, probe, doubtful_base) if doubtful_base else None
-        if usual and usual.outcome == "passed" and (is_near or usual.evidence == "parity" or is_quantized(check)):
-            return usual
+            start: Sequence[float] = probe.base
+            if check.adapter.has_zero_update:  # only a head was trained, so the whole of each score is its effect
+                start = [0.0] * len(served)
+            measured = parity.measure((start, probe.trained), (start, served), 1.0)
+            if parity.agrees(measured):
+                return SmokeResult("passed", evidence="parity", parity=measured)
+            is_near = measured.residual / parity.unit(probe) <= parity.HALF_FLOOR
+
+        usual = None
+        if doubtful_base:
+            usual = self._compare(check, probe, doubtful_base)
+        if usual and usual.outcome == "passed":
+            is_credible = is_near or usual.evidence == "parity" or is_quantized(check)
+            if is_credible:
+                return usual
         if is_near:
             raise NotRunError(f"Its {values} differ from training's by what may be rounding.", WITH_COPIES)
         if usual and usual.outcome != "passed":
@@ -197,69 +232,82 @@ class ServerTest(Prober):
         return SmokeResult("differs", detail, check.engine.advice.find_cause, "parity")
 
     def _compare(self, check: Check, probe: Probe, base: list[float]) -> SmokeResult:
-        ids = probe.token_ids
+        """Compare the server's base model with training's, and then the adapter's effect on the two."""
         quantized = is_quantized(check)
         is_exact = self.in_float32 and probe.dtype == "float32"
         allowed_gap = parity.FLOAT32_FLOOR if is_exact else parity.HALF_FLOOR
         if len(base) != len(probe.base):
             detail = "The server's answers have another number of values than the trained model's."
             return SmokeResult("differs", detail, "Check the server's --pooler-config.", "parity")
+
         gap = parity.distance(base, probe.base) / parity.unit(probe)
         values = VALUES[probe.task]
         if quantized and gap > parity.HALF_FLOOR:
             self._check_base_by_name(check)
         elif not quantized and gap > allowed_gap:
-            return SmokeResult(
-                "other-base",
-                f"The server has other base weights: without {'LoRA' if check.adapter.heads else 'an adapter'}, its "
-                f"{values} differ by {gap:.2g}.",
-                "Serve the model, and the revision, that the adapter was trained on.",
-                "parity",
-            )
+            left_out = "LoRA" if check.adapter.heads else "an adapter"
+            detail = f"The server has other base weights: without {left_out}, its {values} differ by {gap:.2g}."
+            remedy = "Serve the model, and the revision, that the adapter was trained on."
+            return SmokeResult("other-base", detail, remedy, "parity")
 
-        served = self._adapted(check, ids, 1.0)
-        found = parity.measure((probe.base, probe.trained), (base, served), 1.0)
-        if not parity.is_clear(found) and probe.amplified:
-            with contextlib.suppress(NotRunError, NotFiniteError):  # a server elsewhere cannot see the copy
-                served = self._adapted(check, ids, probe.gain)
-                found = parity.measure((probe.base, probe.amplified), (base, served), probe.gain)
-        gap_note = f"Quantization changes the base model's {values} by {gap:.2g}." if quantized else ""
-        if parity.is_clear(found) and parity.agrees(found):
+        served, measured = self._measure(check, probe, base)
+        gap_note = ""
+        if quantized:
+            gap_note = f"Quantization changes the base model's {values} by {gap:.2g}."
+        if parity.is_clear(measured) and parity.agrees(measured):
             if quantized:
-                return SmokeResult("passed", gap_note, "Evaluate the served model.", "parity", found)
-            return SmokeResult("passed", evidence="parity", parity=found)
+                return SmokeResult("passed", gap_note, "Evaluate the served model.", "parity", measured)
+            return SmokeResult("passed", evidence="parity", parity=measured)
 
         advice = check.engine.advice
-        if parity.is_clear(found) or _is_far_off(found):
-            if parity.distance(served, base) > 0.02 * found.signal:
-                what = f"changes the output in another way than in training ({found.in_words()})"
-                return SmokeResult("differs", f"On the server, the adapter {what}.", advice.find_cause, "parity", found)
-            detail = f"On the server, the adapter has no effect ({found.in_words()})."
-            return SmokeResult("no-effect", detail, advice.find_cause, "parity", found)
-        why = f"the effect is too close to the rounding noise ({found.in_words()})"
-        return self._effect(check, ids, why, gap_note or advice.test_in_float32, found)
+        if parity.is_clear(measured) or _is_far_off(measured):
+            if parity.distance(served, base) > 0.02 * measured.signal:
+                what = f"changes the output in another way than in training ({measured.in_words()})"
+                detail = f"On the server, the adapter {what}."
+                return SmokeResult("differs", detail, advice.find_cause, "parity", measured)
+            detail = f"On the server, the adapter has no effect ({measured.in_words()})."
+            return SmokeResult("no-effect", detail, advice.find_cause, "parity", measured)
+
+        why = f"the effect is too close to the rounding noise ({measured.in_words()})"
+        return self._effect(check, probe.token_ids, why, gap_note or advice.test_in_float32, measured)
+
+    def _measure(self, check: Check, probe: Probe, base: list[float]) -> tuple[list[float], Parity]:
+        """Return the server's answer with the adapter, and its parity. A weak adapter is tried again, amplified."""
+        served = self._adapted(check, probe.token_ids, 1.0)
+        measured = parity.measure((probe.base, probe.trained), (base, served), 1.0)
+        if not parity.is_clear(measured) and probe.amplified:
+            with contextlib.suppress(NotRunError, NotFiniteError):  # a server elsewhere cannot see the copy
+                served = self._adapted(check, probe.token_ids, probe.gain)
+                measured = parity.measure((probe.base, probe.amplified), (base, served), probe.gain)
+        return served, measured
 
     def _effect(
-        self, check: Check, ids: tuple[int, ...], why: str, remedy: str, found: Parity | None = None
+        self, check: Check, ids: tuple[int, ...], why: str, remedy: str, measured: Parity | None = None
     ) -> SmokeResult:
+        """Test only whether the adapter changes the output. `why` says why it is not compared with training."""
+
         @functools.cache
         def noise(text: tuple[int, ...]) -> float:
             return parity.distance(self._base(check, text), self._ask_base(check, text))
 
-        first = ids[:REPEATABLE_TOKENS] if self.server.is_shared else ids
+        first = ids
+        if self.server.is_shared:
+            first = ids[:REPEATABLE_TOKENS]
         attempts = [(first, 1.0), (ids, 1.0)]
         if self.scratch or noise(first) > 1e-4:  # without copies, the attempt says why there is no result
             attempts.append((ids, BLIND_GAIN))
+
         for text, gain in dict.fromkeys(attempts):
             least = max(3 * noise(text), 1e-4)
-            if parity.distance(self._adapted(check, text, gain), self._base(check, text)) > least:
+            change = parity.distance(self._adapted(check, text, gain), self._base(check, text))
+            if change > least:
                 detail = f"The adapter changes the server's output, but was not compared with the trained model: {why}."
-                return SmokeResult("passed", detail, remedy, "effect", found)
+                return SmokeResult("passed", detail, remedy, "effect", measured)
         detail = "On the server, the adapter has no effect."
-        return SmokeResult("no-effect", detail, check.engine.advice.find_cause, "effect", found)
+        return SmokeResult("no-effect", detail, check.engine.advice.find_cause, "effect", measured)
 
     def _check_base_by_name(self, check: Check) -> None:
-        """Where the log-probabilities cannot show that the server has the right base model, its name must."""
+        """Check the name of the server's base model, for when its log-probabilities cannot show that it is right."""
         assert check.base is not None
         if not has_same_name(check.base.id, self._root):
             raise NotRunError(
@@ -293,7 +341,9 @@ def rejection(check: Check, error: str, evidence: EvidenceLevel) -> SmokeResult:
 
 def _trained_prompts(record: Prompt, names: list[str], own_chats: int) -> dict[str, str]:
     """Return the hash of training's token ids for each conversation that the printed command is claimed to render."""
-    digests = [ids_digest(ids) if ids else None for ids in record.token_ids]
+    digests: list[str | None] = []
+    for ids in record.token_ids:
+        digests.append(ids_digest(ids) if ids else None)
     while len(digests) < len(CONVERSATIONS):  # an earlier release had fewer
         digests.append(None)
     digests += record.chats_sha256[:own_chats]
@@ -305,6 +355,6 @@ def _trained_prompts(record: Prompt, names: list[str], own_chats: int) -> dict[s
     return trained
 
 
-def _is_far_off(found: Parity) -> bool:
-    """Too close to the noise to confirm, but rounding cannot make the slope this wrong."""
-    return found.signal > 3 * found.floor and abs(found.slope - 1) > 0.4
+def _is_far_off(measured: Parity) -> bool:
+    """Whether the slope is more wrong than rounding can make it, even if the effect is too weak to be confirmed."""
+    return measured.signal > 3 * measured.floor and abs(measured.slope - 1) > 0.4

@@ -43,7 +43,8 @@ class Smoke:
             raise UsageError(f"That is not a smoke level. {choices} A server's key goes in {_key_variable()}.")
         if self.at not in ("end", "save"):
             raise UsageError(f"at cannot be {self.at!r}. {choices_hint(str(self.at), ['end', 'save'])}")
-        if self.gpu_memory is not None and not (isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory <= 1):
+        is_share = isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory <= 1
+        if self.gpu_memory is not None and not is_share:
             raise UsageError(f"gpu_memory is {self.gpu_memory!r}. It must be a share above 0 and up to 1.")
         check_timeout(self.timeout)
         for python in self._pythons().values():
@@ -106,7 +107,7 @@ def check_timeout(timeout: float) -> None:
 
 
 def find_python(python: str | os.PathLike[str] | None) -> str:
-    """The interpreter's path, with links kept, since those are what make a virtual environment."""
+    """Return the interpreter's absolute path. Links are kept, since those are what make a virtual environment."""
     if python is None:
         return sys.executable
     if isinstance(python, str | os.PathLike):
@@ -131,8 +132,11 @@ def is_url(text: object) -> bool:
 def _numbers(devices: Sequence[int] | str | int | None) -> tuple[int, ...] | None:
     if devices is None:
         return None
-    given = devices if isinstance(devices, list | tuple) else str(devices).split(",")
-    words = [str(device).strip() for device in given]
+
+    if isinstance(devices, list | tuple):
+        words = [str(device).strip() for device in devices]
+    else:
+        words = [word.strip() for word in str(devices).split(",")]
     if not words or not all(word.isdecimal() for word in words):
         raise UsageError(f"devices is {devices!r}. It must be GPU numbers, such as 0,1.")
     return tuple(dict.fromkeys(map(int, words)))

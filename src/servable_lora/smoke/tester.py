@@ -35,7 +35,10 @@ _FOR_A_FULL_MODEL = SmokeResult(
 
 
 class SmokeTester:
-    """`scratch` is a folder that the server can see. With `fall_back`, only the loader runs if no GPU has room."""
+    """Runs the smoke test on adapters, and keeps a server that it has started until `close` is called.
+
+    `scratch` is a folder that the server can see. With `fall_back`, only the loader runs if no GPU has room.
+    """
 
     def __init__(
         self, smoke: Smoke, *, trust_remote_code: bool = False, scratch: Path | None = None, fall_back: bool = False
@@ -56,6 +59,7 @@ class SmokeTester:
         self.clock.begin_step()
         if self._smoke.kind != "server":
             return find_installation(self._smoke.python_for(key), key).version
+
         session = ServerSession(self._smoke.level, EngineChoices(), self.clock)
         try:
             session.identify()
@@ -66,7 +70,10 @@ class SmokeTester:
         return session.version
 
     def with_its_version(self, choices: EngineChoices) -> EngineChoices:
-        """A running server's engine is added to those asked for. If a version cannot be had, `test` says why."""
+        """Return the choices with the version of each engine that will be tested.
+
+        A running server's engine is added to those asked for. If a version cannot be had, `test` says why.
+        """
         if self._smoke.kind == "server":
             session = ServerSession(self._smoke.level, choices, self.clock)
             with contextlib.suppress(NotRunError), session.step():
@@ -88,8 +95,12 @@ class SmokeTester:
 
     def test(self, adapters: Sequence[Sequence[Check]]) -> list[list[Check]]:
         """Return the same adapters, each on its engines, with results for those that are safe to try."""
-        self._engine_keys = {check.engine.key for checks in adapters for check in checks}
-        wanted = [check for checks in adapters for check in self._engines_to_try(checks)]
+        self._engine_keys = set()
+        wanted: list[Check] = []
+        for checks in adapters:
+            self._engine_keys.update(check.engine.key for check in checks)
+            wanted += self._engines_to_try(checks)
+
         results: dict[Check, SmokeResult | None] = {}
         groups: dict[object, list[Check]] = defaultdict(list)
         for check in wanted:
@@ -98,9 +109,14 @@ class SmokeTester:
             elif check.base and self._is_safe(check) and check.task.kind != "other":
                 groups[_server_for(check)].append(check)
 
-        for group in sorted(groups.values(), key=lambda group: group[0].engine.key != registry.DEFAULT_KEY):
+        default_engine_first = sorted(groups.values(), key=lambda group: group[0].engine.key != registry.DEFAULT_KEY)
+        for group in default_engine_first:
             results.update(zip(group, self._test_group(group), strict=True))
-        return [[check.with_smoke(results.get(check, check.evidence.smoke)) for check in checks] for checks in adapters]
+
+        tested = []
+        for checks in adapters:
+            tested.append([check.with_smoke(results.get(check, check.evidence.smoke)) for check in checks])
+        return tested
 
     def close(self) -> None:
         self._stop_server()
@@ -109,13 +125,17 @@ class SmokeTester:
             self._scratch = None
 
     def _engines_to_try(self, checks: Sequence[Check]) -> Sequence[Check]:
-        """The loader test leaves out an engine that has none, unless then nothing would be tried."""
+        """Return the checks to try. The loader test skips an engine that has none, unless no other engine is left."""
         if self._smoke.kind != "loader":
             return checks
-        return [check for check in checks if registry.launcher_for(check.engine).has_loader_test] or checks
+        with_loader_test = [check for check in checks if registry.launcher_for(check.engine).has_loader_test]
+        return with_loader_test or checks
 
     def _is_safe(self, check: Check) -> bool:
-        """A broken adapter can harm a running server. The loader needs only files that are safe to open."""
+        """Whether the adapter is safe to try.
+
+        A broken adapter can harm a running server. The loader needs only files that are safe to open.
+        """
         if check.adapter.errors or not check.adapter.config or not check.adapter.pairs:
             return False
         return self._smoke.kind == "loader" or not check.judgement.errors
@@ -150,7 +170,10 @@ class SmokeTester:
         return engine.with_args(flags)
 
     def _on_other_engine(self, remote: ServerSession, checks: list[Check]) -> list[None]:
-        """The server is tested by the adapter's other row. It has one unless the server came up only later."""
+        """Return no results for these checks, because the running server is another engine.
+
+        The server is tested by the adapter's other row. It has one unless the server came up only later.
+        """
         if remote.engine.key in self._engine_keys:
             return [None for _ in checks]
         detail = f"The server is {remote.engine.name}, which the adapter was not checked for."
@@ -206,7 +229,10 @@ class SmokeTester:
     def _try_from_lasting_folder(
         self, session: ServerSession, test: ServerTest, check: Check, trained: Reference
     ) -> SmokeResult:
-        """A server that is in use gets a copy of a checkpoint, if it can see that. Rotation could otherwise end it."""
+        """Try the adapter. A server that is in use gets a copy of a checkpoint, if it can see the copy.
+
+        Checkpoint rotation could otherwise end the server.
+        """
         if self._remote and may_be_rotated(check.folder, check.facts.training):
             copy = self._make_scratch() / temporary.temporary_name()
             with contextlib.suppress(NotVisibleError, OSError):
@@ -226,6 +252,7 @@ class SmokeTester:
         assert check.base is not None
         if self._local and self._local.is_for(engine, check.base) and self._local.session.client.is_healthy():
             return self._local
+
         self._stop_server()
         installation = find_installation(self._smoke.python_for(engine.key), engine.key)
         self._local = LocalServer(
@@ -264,8 +291,11 @@ def _with_prompt_flags(engine: EngineModel, check: Check, scratch: Path) -> Engi
     files = _prompt_files(check)
     if not files:
         return engine
-    folder = scratch / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+
+    content_hash = hashlib.sha256(repr(files).encode()).hexdigest()
+    folder = scratch / content_hash[:16]
     copy_files(check.folder, files, folder)
+
     paths = {need.flag: str(folder / need.path) for need in check.prompt_needs if need.path}
     flags = list(engine.args or ())
     for flag, path in paths.items():
