@@ -18,7 +18,7 @@ from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.engines.rule_book import Entry
 from servable_lora.text import count, printable, shell_command, some
-from servable_lora.workflows.example_request import CHAT_ROUTE
+from servable_lora.workflows.reporting import CHAT_ROUTE
 
 if TYPE_CHECKING:
     from servable_lora.smoke.host_checks import HostCheck

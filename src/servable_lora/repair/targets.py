@@ -10,7 +10,7 @@ from servable_lora.repair import updates
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.updates import Update
 from servable_lora.rules import Conversion
-from servable_lora.rules.projections import missing_projections
+from servable_lora.rules.coverage import missing_projections
 from servable_lora.text import count, some
 
 _USUAL_PARTS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}

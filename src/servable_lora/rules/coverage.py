@@ -1,17 +1,22 @@
-"""Find the layers of the base model that the config targets, but for which the adapter has no tensors."""
+"""Find the layers for which an adapter should have tensors, and has none."""
 
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+import msgspec
+
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.lora_config import LoraConfig
 from servable_lora.artifacts.patterns import matching
-from servable_lora.rules.placement import LayerMap
+from servable_lora.rules import Check
+from servable_lora.rules.placement import LayerMap, Placement
 
 _NUMBER = re.compile(r"(?<=\.)(\d{1,9})(?=\.|$)")
 _ROUTERS = (".gate", ".router", ".router.layer")  # in transformers 5, these are not linear layers
+
+Shape = tuple[int, int]
 
 
 def missing_modules(layers: LayerMap, new_names: Mapping[str, str] = {}) -> list[str]:
@@ -183,3 +188,46 @@ def _layer_number(config: LoraConfig, name: str) -> int | None:
         if not patterns or _matches(patterns, [parent]):
             return int(number[0])
     return None
+
+
+def missing_projections(check: Check) -> dict[str, Shape | None]:
+    """Return the projections that the engine needs and the adapter lacks, by the names that it would give them.
+
+    Each has the shape of its weight, if the base model shows that.
+    """
+    engine = check.engine
+    layers = check.layers
+
+    missing = {}
+    for parent, present in _blocks(layers).items():
+        for first, *others in engine.joined_projections:
+            absent = [part for part in others if part not in present and part not in engine.optional_projections]
+            if first not in present:
+                has_others = any(part in present for part in others)
+                if not (has_others and _may_have(check, parent, first)):
+                    continue
+                absent.insert(0, first)
+
+            sibling = next(present[part].pair for part in (first, *others) if part in present)
+            prefix = sibling.module.rpartition(".")[0]
+            for part in absent:
+                name = f"{prefix}.{part}"
+                size = layers.place(msgspec.structs.replace(sibling, module=name)).size
+                missing[name] = size if isinstance(size, tuple) else None
+    return missing
+
+
+def _blocks(layers: LayerMap) -> dict[str, dict[str, Placement]]:
+    """Group the modules that the engine may apply by their parent, and then by the last part of their name."""
+    blocks: dict[str, dict[str, Placement]] = defaultdict(dict)
+    for placed in layers.placements:
+        if placed.support not in ("ignored", "rejected"):
+            parent, _, leaf = placed.served_name.rpartition(".")
+            blocks[parent][leaf] = placed
+    return blocks
+
+
+def _may_have(check: Check, parent: str, first: str) -> bool:
+    """Whether the block may have this projection. An MLP without a gate has an up_proj that stands alone."""
+    layers = check.layers
+    return first != "gate_proj" or ".experts." in parent or f"{parent}.{first}" in layers.base_modules

@@ -67,7 +67,7 @@ def check_gpus(host: Host, cards: Sequence[Gpu]) -> Iterator[HostCheck]:
         remedy = f"Install {_ENGINE.name} in a fresh environment, with the torch that it asks for."
         yield HostCheck("torch", "problem", detail, remedy)
     if not cards:
-        remedy = "HostCheck the driver and CUDA_VISIBLE_DEVICES, and start a container with --gpus all."
+        remedy = "Check the driver and CUDA_VISIBLE_DEVICES, and start a container with --gpus all."
         yield HostCheck("GPU", "problem", "nvidia-smi shows no GPU that this process may use.", remedy)
     if not (cards and host.cuda):
         return

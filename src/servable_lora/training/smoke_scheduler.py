@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from servable_lora.artifacts.copying import copy_to_new_folder
+from servable_lora.artifacts.copying import link_to_new_folder
 from servable_lora.artifacts.evidence import SmokeResult
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError
@@ -74,7 +74,7 @@ class SmokeScheduler:
             return
         for adapter in saved:
             copy = self._scratch / temporary.temporary_name()
-            copy_to_new_folder(adapter.folder, adapter.manifest.files, copy)
+            link_to_new_folder(adapter.folder, adapter.manifest.files, copy)
             self._waiting.put((adapter, copy))
             if self._worker is None:
                 self._tester.only_idle_gpus = True

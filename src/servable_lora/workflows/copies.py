@@ -1,5 +1,6 @@
 """The copies that a server is given. It reads an adapter's folder again and again, so that must never change."""
 
+import itertools
 import os
 import re
 import shutil
@@ -61,8 +62,8 @@ class Copies(NamedTuple):
 
     def find(self) -> Path | None:
         """Return a copy that is whole, if there is one."""
-        for number in range(1, self._names.free_number(self._is_taken)):
-            folder = self.place / self._names.name(number)
+        for name in itertools.takewhile(self._is_taken, self._names):
+            folder = self.place / name
             if (folder / MANIFEST_FILE).is_file() and self._is_same(folder):
                 return folder
         return None

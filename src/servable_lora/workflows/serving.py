@@ -20,12 +20,11 @@ from servable_lora.rules.check import errors_on_any
 from servable_lora.storage.object_storage import is_url
 from servable_lora.text import shell_command
 from servable_lora.workflows import copies
-from servable_lora.workflows.example_request import example_request
 from servable_lora.workflows.measuring import checks_for
 from servable_lora.workflows.prompts import with_prompts_compared
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
-from servable_lora.workflows.reporting import as_served, report_of, serve_command
+from servable_lora.workflows.reporting import as_served, example_request, report_of, serve_command
 
 _PROMPT_FILES = {
     "--tokenizer": ["tokenizer.json", "tokenizer_config.json"],

@@ -18,9 +18,9 @@ from servable_lora.training import live_model
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.patching import Call, argument, invoke, replaced
 from servable_lora.training.run_state import RunState
-from servable_lora.training.saving import manifests, peft_options
+from servable_lora.training.saving import manifests
 from servable_lora.training.saving.conversion import read_in_servable_form
-from servable_lora.training.saving.staging import EmptyWeightsError, save_staged
+from servable_lora.training.saving.staging import EmptyWeightsError, embedding_choice, save_staged, sorted_sets
 from servable_lora.training.sharding.ranks import RankError
 from servable_lora.training.smoke_scheduler import time_to_spare
 from servable_lora.training.upstream import StateDict
@@ -236,7 +236,7 @@ class SaveSession:
         is_main = argument(call, "is_main_process", True)
         self.verifies &= bool(is_main)
         may_be_resized = training.base_vocab_size is None or names.has_embeddings
-        changes |= peft_options.embedding_choice(training.info.model, call, resized=may_be_resized)
+        changes |= embedding_choice(training.info.model, call, resized=may_be_resized)
 
         if training.shards and not _is_whole(argument(call, "state_dict"), names):
             if not (is_main and training.info.settings.writes):
@@ -252,7 +252,7 @@ class SaveSession:
         try:
             with contextlib.ExitStack() as stack:
                 if training.info.settings.world_size > 1:
-                    stack.enter_context(peft_options.sorted_sets(training.info.model))
+                    stack.enter_context(sorted_sets(training.info.model))
                 save_staged(
                     self.folder, lambda stage: stock(save_directory=str(stage)), is_writer=training.info.settings.writes
                 )

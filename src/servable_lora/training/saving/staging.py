@@ -1,10 +1,13 @@
-"""Letting PEFT write to a hidden folder, so that its files reach their place whole or not at all."""
+"""Calling PEFT's save on a hidden folder, so that its files reach their place whole or not at all."""
 
 import contextlib
 import filecmp
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
 
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE, WEIGHTS_FILES
 from servable_lora.artifacts.lora_config import CONFIG_FILE
@@ -14,6 +17,8 @@ from servable_lora.storage import atomic, temporary
 from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.store import LocalStore
 from servable_lora.training.log import logger
+from servable_lora.training.patching import Call, argument, replaced
+from servable_lora.training.upstream import LoraModel
 
 
 class EmptyWeightsError(Exception):
@@ -98,3 +103,26 @@ def _identity(path: Path) -> tuple[int, int] | None:
         status = path.stat()
         return status.st_ino, status.st_mtime_ns
     return None
+
+
+def embedding_choice(model: LoraModel, call: Call, *, resized: bool) -> dict[str, Any]:
+    """Return the argument that keeps PEFT from asking the Hub at every save whether the vocabulary has changed."""
+    is_undecided = isinstance(model, PeftModel) and argument(call, "save_embedding_layers", "auto") == "auto"
+    if is_undecided and not resized:
+        return {"save_embedding_layers": False}
+    return {}
+
+
+@contextlib.contextmanager
+def sorted_sets(model: LoraModel) -> Iterator[None]:
+    """Replace each set in the model's PEFT configs by a sorted list, until the `with` block ends.
+
+    The order in which PEFT writes a set differs between processes, so ranks that share a folder would write different
+    bytes.
+    """
+    with contextlib.ExitStack() as stack:
+        for config in model.peft_config.values():
+            for name, value in list(vars(config).items()):
+                if isinstance(value, set):
+                    stack.enter_context(replaced(config, name, sorted(value)))
+        yield

@@ -24,8 +24,8 @@ from servable_lora.rules import (
     release_rules,
     variant_rules,
 )
+from servable_lora.rules.coverage import missing_projections
 from servable_lora.rules.module_rules import NO_TEXT_LORA, among_modules
-from servable_lora.rules.projections import missing_projections
 from servable_lora.rules.variant_rules import changed_base_weights
 from servable_lora.text import some
 
