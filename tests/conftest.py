@@ -1,5 +1,7 @@
+import gc
 import os
 
+gc.set_threshold(100_000)  # importing the libraries makes many objects, and no garbage
 os.environ.setdefault("TEST_GPU", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
 os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # read as the libraries load
 os.environ["SERVABLE_LORA_CACHE"] = f"{os.path.dirname(__file__)}/../.venvs/cache"  # noqa: PTH120 - without the user's records
@@ -9,7 +11,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import adapters, s3, servers, sglang, tiny, vllm  # noqa: E402
+from tests.support import adapters, s3, servers, sglang, tiny, vllm
 
 torch.set_num_threads(1)  # the models are too small to gain from more
 
@@ -88,3 +90,7 @@ def bucket(storage, tmp_path, monkeypatch):
     for name, value in (storage.variables | {"SERVABLE_LORA_CACHE": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
     return f"s3://{s3.BUCKET}/{tmp_path.name}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every Trainer collects garbage, which would go through all objects of the imported libraries

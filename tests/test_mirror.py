@@ -112,6 +112,7 @@ def test_the_manifest_keeps_the_pin(run):
     assert saved.manifest(run.adapter)["serve"]["argv"][2:5] == [MODEL, "--revision", COMMIT]
 
 
+@pytest.mark.sweep
 def test_a_server_that_cannot_get_the_model_says_why_in_a_few_lines(run, tmp_path):
     shutil.copytree(run.variables["HF_HUB_CACHE"], tmp_path / "hub", ignore=shutil.ignore_patterns("snapshots"))
     variables = cpu_vllm.ENVIRONMENT | {"HF_HUB_CACHE": str(tmp_path / "hub")}

@@ -55,7 +55,7 @@ def both(empty_engine, second, trained):
     return engines
 
 
-@pytest.mark.parametrize("times", [2, pytest.param(10, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.sweep)])
 def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base, second, trained, tmp_path, times):
     deploy(trained[0][0].path, to=second.url, copy_to=tmp_path)
     wanted = [vllm.generated(model) for _, model in trained]
@@ -83,6 +83,7 @@ def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base,
     print(f"{times} deployments, during {sum(map(len, answers.values()))} requests.")
 
 
+@pytest.mark.sweep
 def test_a_switch_that_is_undone_under_traffic_leaves_no_new_weights_in_the_cache(both, trained, tmp_path):
     first, second = both
     with servers.relaying(first) as relay, servers.traffic(second, ("pirate", 100), ("other", 4)) as answers:
@@ -109,6 +110,7 @@ def test_a_wrong_adapter_changes_neither_server(both, trained, tmp_path):
     assert [each.state() for each in both] == before
 
 
+@pytest.mark.sweep
 def test_a_refusal_by_the_second_server_changes_neither(base, both, tmp_path):
     wide, _ = train_adapter(base, tmp_path / "wide/pirate", r=16)
     before = [each.state() for each in both]
@@ -142,7 +144,7 @@ class Interrupted:
         return process.returncode
 
 
-@pytest.mark.parametrize("numbers", [[2, 8], pytest.param(EACH_FIRST_LOAD, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("numbers", [[8], pytest.param(EACH_FIRST_LOAD, marks=pytest.mark.sweep)])
 def test_an_interrupt_at_a_load_changes_neither_server(both, trained, tmp_path, numbers):
     before = [each.state() for each in both]
     with contextlib.ExitStack() as stack:

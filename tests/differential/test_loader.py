@@ -36,7 +36,7 @@ SERVERS = {
 
 
 @pytest.fixture(scope="module")
-def loaded(tmp_path_factory):
+def loaded(request, tmp_path_factory):
     """What vLLM made of each sample on each server, in one process."""
     folder = tmp_path_factory.mktemp("loader")
     jobs = {}
@@ -46,7 +46,7 @@ def loaded(tmp_path_factory):
     servers = {
         name: options for name, (flags, options) in SERVERS.items() if {*re.findall(r"--\S+", flags)} <= {*known}
     }
-    for name in zoo.NAMES:
+    for name in zoo.SAMPLE.scenarios(request, zoo.NAMES):
         base = zoo.save(name, folder / name / "base")
         made[name] = list(samples.make(base, folder / name, samples.kinds_for(name, engine=False)))
         for server, options in servers.items():
@@ -72,7 +72,7 @@ def applies_all(sample, seen):
 
 
 @pytest.mark.parametrize("server", SERVERS)
-@pytest.mark.parametrize("architecture", zoo.NAMES)
+@pytest.mark.parametrize("architecture", zoo.SAMPLE.cases(zoo.NAMES))
 def test_servable_means_that_vllm_uses_every_tensor_at_its_scale(loaded, architecture, server):
     version, made, replies = loaded
     if (reply := replies.get((architecture, server))) is None:

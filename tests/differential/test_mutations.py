@@ -104,6 +104,7 @@ def run(setup, folder, counts, restarts):
     return verdicts, wrong
 
 
+@pytest.mark.sweep
 def test_a_sample(base, engine, tmp_path):
     setup = SetUp(base, engine, tmp_path / "run")
     verdicts, wrong = run(setup, tmp_path, {"tensor": 25, "config": 25, "base": 8, "flag": 4}, restarts=1)

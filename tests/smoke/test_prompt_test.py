@@ -22,6 +22,7 @@ def checkpoint(base, output, loading=None, **options):
     return Folder(output / "checkpoint-2")
 
 
+@pytest.mark.sweep
 def test_a_server_with_the_printed_flags_has_the_prompts_and_the_rope_scaling_of_training(base, tmp_path):
     chats = [[{"role": "user", "content": "Grüße"}]]
     smoke = Smoke("engine", python=systems.python_of("vllm"))

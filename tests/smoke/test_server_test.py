@@ -59,6 +59,7 @@ class TestWithoutAReference:
         assert report.evidence == "effect"
         assert "was not compared with the trained model" in report.findings[0].message
 
+    @pytest.mark.sweep
     def test_an_adapter_that_the_server_does_not_apply(self, adapter, base, relay):
         relay.alter = lambda route, body: route == "/v1/completions" and body.update(model=str(base))
         assert adapter.outcome(smoke=relay.url) == ("unservable", "smoke-no-effect")

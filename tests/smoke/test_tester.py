@@ -96,6 +96,7 @@ def test_ctrl_c_leaves_no_process(adapter, tmp_path, mark):
     eventually(lambda: not processes_with(mark))
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_without_room_the_callback_falls_back_to_the_loader(base, tmp_path, caplog):
     callback = ServableLoRA(smoke=Smoke("engine", python=systems.python_of("official")))

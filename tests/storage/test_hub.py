@@ -13,6 +13,7 @@ import pytest
 
 from servable_lora import ServableLoRA, fix
 from tests.support import tiny
+from tests.support.sampling import in_the_sweep
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +108,7 @@ def test_a_converted_adapter_is_fetched_from_where_its_manifest_points(hub, adap
     assert json.loads(out)["adapters"][0]["path"].endswith("servable/default")
 
 
-@pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json", "model.safetensors"])
+@pytest.mark.parametrize("file", ["config.json", *in_the_sweep("tokenizer_config.json", "model.safetensors")])
 def test_a_hub_that_accepts_and_never_answers(hub, adapter, file):
     code, out, _ = hub(adapter.path, "--base", f"acme/silent-{file}")
     assert code == 3

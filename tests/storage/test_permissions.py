@@ -59,7 +59,7 @@ def test_fix(run, tmp_path, private, merge):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "left"), [(0o600, 0), (0o644, 0o055)])
+@pytest.mark.parametrize(("mode", "left"), [(0o600, 0), pytest.param(0o644, 0o055, marks=pytest.mark.sweep)])
 def test_deploy(run, empty_engine, tmp_path, mode, left):
     (run / WEIGHTS).chmod(mode)
     (row,) = deploy(run, to=empty_engine.url).adapters

@@ -4,6 +4,7 @@ A scenario runs on every rank and returns what it saw. The tests then assert on 
 `name@a@b` runs the function `name` with those further arguments.
 """
 
+import gc
 import logging
 import os
 import sys
@@ -48,6 +49,7 @@ def main(functions):
     logging.getLogger("servable_lora").addHandler(handler)
     for name in names:
         print(f"=== {name}", flush=True)
+        gc.freeze()  # or each of the trainer's collections would go through all that has been imported
         handler.lines = []
         function, *arguments = name.split("@")
         seen = functions[function](Path(base), Path(folder, name), *arguments)

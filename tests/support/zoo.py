@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from tests.support import tiny
+from tests.support.sampling import Sample
 
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 48}
 _VISION = tiny.SIZES | {"intermediate_size": 96, "image_size": 32, "patch_size": 16}
@@ -60,6 +61,7 @@ MIXTURES = {
 # PEFT takes the names of a shared expert's layers to mean all experts, so not every kind of sample can be made.
 WITH_SHARED_EXPERTS = ["qwen2_moe", "glm4_moe"]
 NAMES = [name for name in (*TEXT, *MULTIMODAL, *MIXTURES) if name not in WITH_SHARED_EXPERTS]
+SAMPLE = Sample(left_out=r"^(?!(llama|qwen3-tied|phi3|gemma3|qwen3_moe)$)")
 
 
 def save(name, folder):

@@ -62,6 +62,7 @@ def test_the_smoke_test_shows_parity(trained):
     print(report.smoke.parity.in_words())
 
 
+@pytest.mark.sweep
 def test_the_serve_command_gives_the_trained_vector(trained, tmp_path):
     output, vector = trained
     with vllm.engine(verify(output / "checkpoint-4", vllm=vllm.VERSION).adapters[0].serve.argv, tmp_path) as engine:

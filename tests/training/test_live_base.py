@@ -38,7 +38,7 @@ def trained(base, tmp_path_factory):
     return train(tiny.load(base), tmp_path_factory.mktemp("run"))
 
 
-@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.parametrize("name", zoo.SAMPLE.cases(zoo.NAMES))
 def test_every_architecture_is_recognised_as_itself(name, tmp_path):
     base = zoo.save(name, tmp_path / "base")
     folder = train(zoo.load(base), tmp_path, {"target_modules": r".*layers.*\.(q_proj|qkv_proj)"}, preflight="off")

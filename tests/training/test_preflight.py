@@ -41,6 +41,7 @@ def test_a_hopeless_set_up_stops_before_the_first_step(base, tmp_path, cause):
     assert trainer.state.global_step == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("cause", HOPELESS)
 def test_going_on_anyway_gives_checkpoints_that_are_not_passed(base, tmp_path, caplog, cause):
     tiny.trainer(HOPELESS[cause](base, tmp_path), tmp_path, [ServableLoRA(preflight="warn")], max_steps=2).train()

@@ -182,6 +182,7 @@ def test_fix_does_not_hide_that_the_head_was_lost(without_callback, tmp_path):
     assert fix(without_callback.put({HEAD: None}).path, out=tmp_path / "out").verdict == "unservable"
 
 
+@pytest.mark.sweep
 def test_the_smoke_test_compares_the_scores_with_the_live_models(trained):
     output, score = trained
     probe = saved.manifest(output)["probe"]

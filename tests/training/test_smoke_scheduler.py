@@ -109,6 +109,7 @@ def test_pissa_is_compared_with_the_original_base(base, engine, tmp_path):
     assert outcomes(tmp_path, "plain") == [("servable", "parity")]
 
 
+@pytest.mark.sweep
 def test_qlora_s_gap_is_reported_and_is_no_failure(base, engine, tmp_path):
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
     model = get_peft_model(tiny.load(base, quantization_config=four_bits, device_map="cpu"), tiny.lora_config())

@@ -62,6 +62,7 @@ def test_an_adapter_without_effect_with_a_manifest_and_without(adapter, base, en
         assert rules(audit(relay.url)) == [["smoke-no-effect"]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("scale", "rule"), [(0.16, "smoke-other-base"), (0.1, "unconfirmed-base")])
 def test_a_server_on_other_base_weights(engine, relay, tmp_path, scale, rule):
     adapter, _ = train_adapter(tiny.save_base(tmp_path / "other", initializer_range=scale), tmp_path / "run")

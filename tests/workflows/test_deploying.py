@@ -176,6 +176,7 @@ def test_going_back_gives_the_weights_that_were_live_although_their_folder_is_sa
     assert answers(engine, old[1])
 
 
+@pytest.mark.sweep
 def test_no_command_goes_back_to_a_folder_that_was_saved_again_before(base, engine, old, new):
     engine.generate(engine.load(old[0].path, "pirate"))
     train_adapter(base, old[0].path, 24)
@@ -209,6 +210,7 @@ def mounted(relay, here, there):
     relay.edit = lambda route, text: text.replace(f'"{here}', f'"{there}')
 
 
+@pytest.mark.sweep
 def test_a_server_that_has_mounted_the_run_somewhere_else(engine, relay, old, new, tmp_path):
     mounted(relay, tmp_path / "pirate", "/mnt/run")
     assert "--server-path" in deploy(new[0].path, to=relay.url).adapters[0].findings[0].remedy

@@ -74,6 +74,7 @@ def test_a_run_that_keeps_every_checkpoint_needs_no_copy(base, tmp_path):
     assert verify(tmp_path).adapters[0].serve.argv[-1] == f"checkpoint-2={tmp_path}/checkpoint-2"
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_a_running_server_is_never_given_the_checkpoint_itself(adapter, empty_engine, relay, tmp_path):
     folder = adapter.copy(tmp_path / "run/checkpoint-2/second").path

@@ -1,6 +1,9 @@
 """Runs as Python starts in `llamafactory-cli` and its ranks: lets them use CPUs, and keeps the trained weights."""
 
+import gc
 import os
+
+gc.set_threshold(100_000)  # its imports make many objects, and no garbage
 
 if "RANK" in os.environ or ("FORCE_TORCHRUN" not in os.environ and "LIVE_WEIGHTS" in os.environ):
     import torch

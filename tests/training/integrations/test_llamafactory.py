@@ -17,6 +17,7 @@ from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
 from tests.support import pooling, saved, sglang, systems, tiny, tool_chats, vllm
 from tests.support.docs import block_with
+from tests.support.sampling import Sample
 
 SPECIALS = {
     "qwen2": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
@@ -31,7 +32,6 @@ RUNS = {
     "qwen2-dpo": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=dpo dataset=pirate_preferences",
     "qwen2-dpo-zero3": "qwen2_5_lora_zero3.yaml stage=dpo dataset=pirate_preferences",
 }
-SWEPT = ["llama", "llama-zero3", "qwen2-dpo", "qwen2-dpo-zero3"]
 REWARD_RUNS = {
     "qwen2-rm": "qwen2_5_lora.yaml use_cpu=true bf16=false stage=rm dataset=pirate_preferences",
     "qwen2-rm-zero3": "qwen2_5_lora_zero3.yaml stage=rm dataset=pirate_preferences servable_lora.vllm=0.32",
@@ -87,7 +87,7 @@ def trained(bases, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SWEPT)) for name in RUNS])
+@pytest.mark.parametrize("name", Sample(left_out="llama|dpo").cases(RUNS))
 def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     folder = trained(name)
     for place in ["out/checkpoint-4", "out", *(["export/latest"] if "zero3" in name else [])]:
@@ -122,18 +122,24 @@ def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
         assert manifest["prompt"]["unmatched"] == []
         for chat, ids in zip(CONVERSATIONS.values(), manifest["prompt"]["token_ids"], strict=True):
             assert tool_chats.served_prompt(engine, chat) == ids
-
-        first = checkpoint.parent
-        second = trained("qwen2-second") / "out"
-        network = PeftModel.from_pretrained(tiny.load(bases["qwen2"]), first).merge_and_unload()
-        want = tiny.log_probabilities(PeftModel.from_pretrained(network, second))
-        assert engine.error(engine.load(second / "servable/default"), want) < 0.05  # it merges in bfloat16
-        (report,) = verify(second / "servable/default", smoke=engine.url).adapters
-        assert report.verdict == "servable"
-        assert report.evidence == "parity"
-        assert report.repairs[0].name == "stack"
         assert engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_end|>"))
         assert not engine.stops_at("checkpoint-4", tokenizer.convert_tokens_to_ids("<|im_start|>"))
+
+
+@pytest.mark.sweep
+def test_vllm_reproduces_a_second_stage_that_is_joined_with_the_first(trained, bases):
+    first = trained("qwen2") / "out"
+    second = trained("qwen2-second") / "out"
+    network = PeftModel.from_pretrained(tiny.load(bases["qwen2"]), first).merge_and_unload()
+    want = tiny.log_probabilities(PeftModel.from_pretrained(network, second))
+
+    argv = vllm.engine_command(verify(first).adapters[-1].serve.argv)
+    with vllm.engine([*argv, "--max-lora-rank", "64", "--max-model-len", "2048"], cwd=trained("qwen2")) as engine:
+        assert engine.error(engine.load(second / "servable/default"), want) < 0.05  # it merges in bfloat16
+        (report,) = verify(second / "servable/default", smoke=engine.url).adapters
+    assert report.verdict == "servable"
+    assert report.evidence == "parity"
+    assert report.repairs[0].name == "stack"
 
 
 @pytest.mark.sweep
@@ -156,8 +162,9 @@ def test_two_ranks_export_to_a_bucket_and_deploy_the_best_checkpoint(trained, ba
     assert [(row.step, row.verdict) for row in verify(bucket).adapters] == [(2, "servable"), (4, "servable")]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2-rm", pytest.param("qwen2-rm-zero3", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", REWARD_RUNS)
 def test_a_reward_model_gets_a_copy_with_its_value_head(trained, name, tmp_path):
     folder = trained(name)
     live = {key.removeprefix("pretrained_model."): tensor for key, tensor in torch.load(folder / "live.pt").items()}
@@ -183,6 +190,7 @@ def test_vllm_gives_the_scores_of_the_live_reward_model(trained):
         print(report.smoke.parity.in_words())
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_a_mistyped_option_is_named_before_the_model_loads(tmp_path):
     overrides = ["model_name_or_path=/nowhere", "servable_lora.on_falure=stop"]
@@ -192,7 +200,7 @@ def test_a_mistyped_option_is_named_before_the_model_loads(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hook", ["1", "0"])
+@pytest.mark.parametrize("hook", ["1", pytest.param("0", marks=pytest.mark.sweep)])
 def test_without_the_entry_only_an_explicit_callback_acts(bases, tmp_path, hook):
     config = {
         "model_name_or_path": str(bases["qwen2"]),
@@ -301,8 +309,9 @@ def test_the_last_lines_name_the_final_adapter_and_the_log_names_the_template(al
     assert "LLaMA-Factory's template alpaca" in log
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
-@pytest.mark.parametrize("engine_name", ["vllm", pytest.param("sglang", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("engine_name", ["vllm", "sglang"])
 def test_the_printed_command_gives_the_rows_of_alpaca_with_tools(alpaca, request, engine_name):
     folder, _, rows = alpaca
     version = {"vllm": vllm.VERSION, "sglang": sglang.VERSION}[engine_name]

@@ -2,6 +2,7 @@ import os
 import sys
 from collections import Counter
 
+import pytest
 import torch
 import transformers
 
@@ -25,6 +26,7 @@ def save_with(trainer, value):
     trainer.save_model()
 
 
+@pytest.mark.sweep
 def test_processes_that_share_an_export_dir_lose_nothing(base, tmp_path):
     children = []
     for number, trainer in enumerate([ready(base, tmp_path, f"out-{number}") for number in range(4)]):

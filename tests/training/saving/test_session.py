@@ -16,6 +16,7 @@ import transformers
 
 from servable_lora import ServableLoRA, verify
 from tests.support import faults, saved, systems, tiny
+from tests.support.sampling import in_the_sweep
 
 
 def live(trainer):
@@ -42,7 +43,7 @@ def killed_at(moment, action, folder):
     return os.WIFSIGNALED(os.waitpid(child, 0)[1])
 
 
-@pytest.mark.parametrize("old_manifest", [True, False])
+@pytest.mark.parametrize("old_manifest", [True, *in_the_sweep(False)])
 def test_a_kill_at_any_moment_leaves_the_old_adapter_or_the_new_or_no_pass(base, tmp_path, old_manifest):
     root = tmp_path / "run"
     trainer = tiny.trainer(
@@ -182,8 +183,9 @@ def test_the_callback_asks_nothing_of_the_hub(base, tmp_path, monkeypatch):
     assert saved.manifest(tmp_path / "out/checkpoint-4")["serve"]["argv"][2:5] == ["acme/tiny", "--revision", commit]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [pytest.param("ddp", marks=pytest.mark.sweep), "zero3"])
+@pytest.mark.parametrize("mode", ["ddp", "zero3"])
 def test_a_full_disk_on_rank_0_ends_the_job_and_leaves_no_rank_waiting(base, tmp_path, mode):
     command = [
         *systems.torchrun("train", 2),

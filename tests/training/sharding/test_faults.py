@@ -8,7 +8,7 @@ import torch
 from servable_lora import verify
 from tests.support import saved, scenarios, systems
 from tests.support.adapters import WEIGHTS, Folder
-from tests.support.sampling import Sample
+from tests.support.sampling import Sample, in_the_sweep
 
 RANKS = "tests.training.sharding.faults_ranks"
 SHARDED = ["zero3", "fsdp1-full", "fsdp2-sharded"]
@@ -27,7 +27,10 @@ SCENARIOS = [
     "weight_sync@fsdp2-full",
     "merges_and_unmerges@zero3",
 ]
-SAMPLE = Sample(left_out=r"fsdp1-full|zero3@0$")
+SAMPLE = Sample(
+    left_out=r"fsdp1-full|zero3@0$|fsdp2-sharded(@[01])?$|ddp(@0)?@6|evaluation|own_gather|selected"
+    r"|endless|weight_sync|merges|older_adapter@ddp|pissa_start"
+)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +55,7 @@ def test_out_of_memory_in_our_forward_pass_costs_only_its_log_probabilities(runs
     assert sum(f"on rank {fault[-1]}, OutOfMemoryError" in line for line in seen["log"]) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["zero3", "fsdp2-sharded"])
 def test_a_failure_before_the_initial_adapter_is_gathered(runs, mode):
     seen = runs.seen(f"pissa_start_fails@{mode}")
@@ -60,6 +64,7 @@ def test_a_failure_before_the_initial_adapter_is_gathered(runs, mode):
     assert "keep the initial adapter (RankError: on rank 1, MemoryError" in seen["log"][0]
 
 
+@pytest.mark.sweep
 def test_the_public_gather_right_after_an_evaluation(runs):
     ours, stock = (runs.seen(f"evaluation_then_public_gather@{who}") for who in ("ours", "stock"))
     assert any(".lora_" in name for name in ours["in_flight"]), "the evaluation left no prefetch running"
@@ -69,7 +74,7 @@ def test_the_public_gather_right_after_an_evaluation(runs):
     )
 
 
-@pytest.mark.parametrize("mode", ["ddp", "zero3"])
+@pytest.mark.parametrize("mode", SAMPLE.cases(["ddp", "zero3"], "older_adapter@"))
 def test_a_save_on_another_rank_writes_its_weights_or_says_that_it_did_not(runs, mode):
     name = f"over_an_older_adapter@{mode}"
     final = saved.as_saved(runs.seen(name)["weights"])
@@ -86,7 +91,7 @@ def test_a_save_on_another_rank_writes_its_weights_or_says_that_it_did_not(runs,
         assert saved.manifest(folder / "rank-1")["training"]["step"] == 2
 
 
-@pytest.mark.parametrize("mode", ["ddp", "zero3"])
+@pytest.mark.parametrize("mode", SAMPLE.cases(["ddp", "zero3"], "older_adapter@"))
 def test_a_pickle_is_not_hidden_by_an_older_safetensors_file(runs, mode):
     name = f"over_an_older_adapter@{mode}"
     folder = runs.folder / name / "pickled"
@@ -96,11 +101,13 @@ def test_a_pickle_is_not_hidden_by_an_older_safetensors_file(runs, mode):
     assert Folder(folder).outcome() == ("servable",)
 
 
+@pytest.mark.sweep
 def test_our_own_fault_does_not_cost_weights_that_the_user_has_gathered(runs):
     name = "own_gather_and_staging_fails@zero3"
     saved.assert_servable(runs.folder / name, saved.as_saved(runs.seen(name)["weights"]))
 
 
+@pytest.mark.sweep
 def test_saving_one_adapter_leaves_the_other_s_manifest_and_export(runs):
     weights = runs.seen("selected_adapters@ddp")["weights"]
     folder = runs.folder / "selected_adapters@ddp"
@@ -116,6 +123,7 @@ def test_a_template_that_draws_random_numbers(runs):
     assert Folder(runs.folder / "chat_template@random@ours/checkpoint-4").outcome() == ("servable", "prompt-flag")
 
 
+@pytest.mark.sweep
 def test_a_template_that_never_ends(runs):
     assert_same_training(runs.seen("chat_template@endless@ours"), runs.seen("chat_template@random@stock"))
     outcome = Folder(runs.folder / "chat_template@endless@ours/checkpoint-4").outcome()
@@ -129,6 +137,7 @@ def test_a_slow_smoke_test_ends_before_any_process_group_gives_up(runs):
         assert manifest["smoke"]["outcome"] == "not-run"
 
 
+@pytest.mark.sweep
 def test_trl_s_weight_syncs_are_written_but_not_verified_or_exported(runs):
     seen = runs.seen("weight_sync@fsdp2-full")
     folder = runs.folder / "weight_sync@fsdp2-full"
@@ -137,6 +146,7 @@ def test_trl_s_weight_syncs_are_written_but_not_verified_or_exported(runs):
     assert list(folder.rglob("servable_manifest.json")) == []
 
 
+@pytest.mark.sweep
 def test_merging_and_unmerging_in_bfloat16_is_reported(runs):
     assert Folder(runs.folder / "merges_and_unmerges@zero3/checkpoint-4").outcome() == ("servable", "base-drift")
 
@@ -175,7 +185,7 @@ def assert_unharmed(runs, mode, seed, saves):
     assert_nothing_is_vouched_for_wrongly(runs.folder / name)
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases(["ddp", *SHARDED]))
+@pytest.mark.parametrize("mode", ["zero3", "fsdp2-sharded", *in_the_sweep("ddp", "fsdp1-full")])
 def test_a_random_step_of_a_save_fails_on_a_random_rank(runs, mode):
     assert_unharmed(runs, mode, 0, SAVES)
 
@@ -187,13 +197,9 @@ def test_many_more_steps_fail(base, tmp_path, seed, mode):
     assert_unharmed(scenarios.launch(RANKS, "train", 2, base, tmp_path, with_faults([mode], seed, 50)), mode, seed, 50)
 
 
-@pytest.mark.parametrize(
-    ("mode", "seed"),
-    [
-        ("zero3", 0),
-        *(pytest.param(mode, seed, marks=pytest.mark.sweep) for mode in ["ddp", *SHARDED] for seed in (1, 2)),
-    ],
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("mode", ["ddp", *SHARDED])
 def test_a_random_rank_is_killed_at_a_random_step_of_a_save(base, tmp_path, mode, seed):
     name = f"random_faults@{mode}@{seed}@8@kill"
     process = systems.start([*systems.torchrun("train", 2), "-m", RANKS, base, tmp_path, name], tmp_path / "log")

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 SHARDED = ["zero3", "fsdp1-full", "fsdp1-sharded", "fsdp1-sharded-flat", "fsdp2-full", "fsdp2-sharded"]
 MODES = ["ddp", "zero1", "zero2", *SHARDED]
+WITH_SHARD_FILES = [mode for mode in MODES if mode.startswith("zero") or "sharded" in mode]
 INEXACT = [mode for mode in MODES if mode.startswith("fsdp")]  # resuming can change the run without the callback too
 VARIANTS = [
     *(f"{mode}@{name}" for mode in ("ddp", "zero3") for name in ("sft", "dpo", "grpo", "named", "only-model")),
@@ -40,7 +41,11 @@ SCENARIOS = [
     "cannot_attach@zero3",
     *(f"second_stage@{mode}" for mode in PISSA),
 ]
-SAMPLE = Sample(left_out=r"zero1|fsdp1-sharded|ddp@compiled|zero3@(dpo|grpo|named|only-model|raise)")
+SAMPLE = Sample(
+    left_out=r"zero[12]|fsdp1-sharded|fsdp2-full$|ddp$|@(grpo|named|only-model|checkpointing|reentrant|compiled|disk)"
+    r"|zero3@(sft|dpo|best|raise)|ddp@(best|stop)|fsdp2-sharded@(stop|raise|bug)|tensor_parallel"
+    r"|(pissa|second_stage)@fsdp|(stock|every_save|resumed)@zero3"
+)
 
 
 def runs_on(stack, scenario):
@@ -61,7 +66,7 @@ def runs(request, stack, base, engine, tmp_path_factory):
     return scenarios.launch("tests.training.sharding.modes_ranks", stack, 2, base, folder, chosen, SMOKE_URL=engine.url)
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES, "every_save@"))
 def test_every_save_equals_the_live_weights(runs, mode):
     seen = runs.seen(f"every_save@{mode}")
     folder = runs.folder / f"every_save@{mode}"
@@ -80,7 +85,7 @@ def test_every_save_equals_the_live_weights(runs, mode):
     assert compared["differing"] == 0
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES, "every_save@"))
 def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
     for name in ("checkpoint-2", "checkpoint-4", "export/latest", "rank-0", "."):
         manifest = saved.manifest(runs.folder / f"every_save@{mode}" / name)
@@ -90,7 +95,7 @@ def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
         assert manifest["probe"]
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES, "every_save@"))
 def test_weights_that_changed_are_never_saved_stale(runs, mode):
     folder = runs.folder / f"every_save@{mode}/after-change"
     assert not folder.exists() if mode in SHARDED else Folder(folder).outcome() == ("unservable", "non-finite")
@@ -104,7 +109,7 @@ def test_a_save_between_checkpoints_that_works_without_the_callback_works_with_i
     saved.assert_bit_equal(seen["weights"], runs.seen(f"stock@{mode}")["weights"])
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases(MODES))
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES, "every_save@"))
 def test_training_is_bit_identical_and_resumes(runs, mode):
     stock = runs.seen(f"stock@{mode}")
     stock_resumed = runs.seen(f"resumed@{mode}@stock") if mode in INEXACT else stock
@@ -120,7 +125,7 @@ def test_without_the_callback_a_sharded_checkpoint_has_no_adapter(runs, mode):
     assert Folder(runs.folder / f"stock@{mode}/checkpoint-4").outcome() == ("unservable", "no-adapter")
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases([mode for mode in MODES if mode.startswith("zero") or "sharded" in mode]))
+@pytest.mark.parametrize("mode", SAMPLE.cases(WITH_SHARD_FILES, "stock@"))
 def test_fix_rebuilds_a_stock_checkpoint_from_its_shards(runs, mode, tmp_path):
     checkpoint = shutil.copytree(runs.folder / f"stock@{mode}/checkpoint-4", tmp_path / "checkpoint")
     (checkpoint / WEIGHTS).unlink(missing_ok=True)
@@ -129,7 +134,7 @@ def test_fix_rebuilds_a_stock_checkpoint_from_its_shards(runs, mode, tmp_path):
     saved.assert_holds(result.path, saved.as_saved(runs.seen(f"stock@{mode}")["weights"]))
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases(PISSA))
+@pytest.mark.parametrize("mode", SAMPLE.cases(PISSA, "pissa@"))
 def test_pissa_is_converted_from_a_sharded_model(runs, mode):
     manifest = saved.manifest(runs.folder / f"pissa@{mode}/checkpoint-2")
     assert manifest["verdict"] == "servable"
@@ -137,7 +142,7 @@ def test_pissa_is_converted_from_a_sharded_model(runs, mode):
     assert manifest["evidence"] == "parity"
 
 
-@pytest.mark.parametrize("mode", SAMPLE.cases(PISSA))
+@pytest.mark.parametrize("mode", SAMPLE.cases(PISSA, "pissa@"))
 def test_a_second_stage_is_joined_with_the_first_and_merged(runs, mode):
     folder = runs.folder / f"second_stage@{mode}"
     manifest = saved.manifest(folder / "checkpoint-2")
@@ -194,6 +199,7 @@ def test_if_one_rank_cannot_wrap_the_save_methods_none_does(runs):
     assert not (checkpoint / "servable_manifest.json").exists()
 
 
+@pytest.mark.sweep
 def test_a_subclass_that_saves_for_itself_still_gets_the_whole_model(runs):
     seen = runs.seen("own_saving@fsdp2-full")
     folder = runs.folder / "own_saving@fsdp2-full/checkpoint-2"
@@ -201,6 +207,7 @@ def test_a_subclass_that_saves_for_itself_still_gets_the_whole_model(runs):
     saved.assert_servable(folder, saved.as_saved(seen["weights"]))
 
 
+@pytest.mark.sweep
 def test_a_save_between_evaluations_leaves_the_ranks_in_step(runs, stack):
     first, second = (runs.seen("between_evaluations@fsdp2-full", rank) for rank in (0, 1))
     assert first["gathered"] == second["gathered"] == [stack == "train"] * 2
@@ -208,6 +215,7 @@ def test_a_save_between_evaluations_leaves_the_ranks_in_step(runs, stack):
     assert Folder(runs.folder / "between_evaluations@fsdp2-full/by-hand").outcome() == ("servable",)
 
 
+@pytest.mark.sweep
 def test_a_model_that_one_rank_cannot_run_gets_no_probe(runs, stack):
     if not runs_on(stack, "tensor_parallel"):
         pytest.skip(runs_on.__doc__)

@@ -10,6 +10,7 @@ from servable_lora import verify
 from tests.support import saved, scenarios, tiny
 from tests.support.adapters import WEIGHTS, Folder
 from tests.support.repairs import fixed, refusal
+from tests.support.sampling import Sample
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +18,7 @@ SCENARIOS = (
     "stock undisturbed every_save resumed resumed_stock traffic gather_off offload public_route failed_gather "
     "modules_to_save embedding_lora resized mixed_dtypes refused stock_float16"
 )
-
+SAMPLE = Sample(left_out=r"gather_off|offload|public_route|resized|embedding_lora|mixed_dtypes|float16")
 
 LAUNCHES = [("train", 2), *(pytest.param(each, marks=pytest.mark.sweep) for each in [("train", 3), ("oldest", 2)])]
 
@@ -25,7 +26,8 @@ LAUNCHES = [("train", 2), *(pytest.param(each, marks=pytest.mark.sweep) for each
 @pytest.fixture(scope="module", params=LAUNCHES, ids=lambda p: f"{p[0]}-{p[1]}")
 def runs(request, base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero3")
-    return scenarios.launch("tests.training.sharding.zero3_ranks", *request.param, base, folder, SCENARIOS.split())
+    chosen = SAMPLE.scenarios(request, SCENARIOS.split())
+    return scenarios.launch("tests.training.sharding.zero3_ranks", *request.param, base, folder, chosen)
 
 
 def final(runs, scenario):
@@ -42,7 +44,7 @@ def test_without_the_callback_save_pretrained_writes_empty_tensors(runs, engine)
     assert b"tuple index out of range" in rejection.value.read()
 
 
-@pytest.mark.parametrize("scenario", ["stock", "stock_float16"])
+@pytest.mark.parametrize("scenario", SAMPLE.cases(["stock", "stock_float16"]))
 def test_fix_rebuilds_them_from_the_shards_and_vllm_serves_the_result(runs, base, engine, tmp_path, scenario):
     folder = runs.folder / scenario
     result, _ = fixed(folder / "by-hand", tmp_path / "out", shards=folder / "checkpoint-4")
@@ -140,12 +142,14 @@ def test_only_the_adapter_moves_and_in_buckets(runs):
         saved.assert_servable(runs.folder / "traffic" / folder, want)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scenario", ["gather_off", "offload", "public_route"])
 @pytest.mark.parametrize("folder", ["checkpoint-2", "by-hand", ""])
 def test_other_deepspeed_settings(runs, scenario, folder):
     saved.assert_servable(runs.folder / scenario / folder, final(runs, scenario))
 
 
+@pytest.mark.sweep
 def test_the_public_route_warns_once(runs):
     assert sum(line.startswith("WARNING") for line in runs.seen("public_route")["log"]) == 1
 
@@ -160,8 +164,10 @@ def test_a_rank_without_memory_for_our_gather_leaves_the_save_to_deepspeed(runs)
     ("scenario", "also_saved", "rules"),
     [
         ("modules_to_save", [], ["saved-module"]),
-        ("resized", ["lm_head.weight", "model.embed_tokens.weight"], ["new-vocabulary"]),
-        ("embedding_lora", ["model.embed_tokens.base_layer.weight"], []),
+        pytest.param(
+            "resized", ["lm_head.weight", "model.embed_tokens.weight"], ["new-vocabulary"], marks=pytest.mark.sweep
+        ),
+        pytest.param("embedding_lora", ["model.embed_tokens.base_layer.weight"], [], marks=pytest.mark.sweep),
     ],
 )
 @pytest.mark.parametrize("folder", ["checkpoint-2", "by-hand", ""])
@@ -172,6 +178,7 @@ def test_whole_modules_are_gathered_too(runs, scenario, also_saved, rules, folde
     assert [finding.rule for finding in verify(runs.folder / scenario / folder).adapters[-1].findings] == rules
 
 
+@pytest.mark.sweep
 def test_mixed_dtypes(runs):
     seen = runs.seen("mixed_dtypes")
     saved.assert_bit_equal(seen["after"], seen["before"])
