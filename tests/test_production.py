@@ -178,7 +178,8 @@ def test_an_interrupt_at_any_request_changes_neither_server(both, trained, tmp_p
     print(f"Interrupted at each of {number - 1} requests.")
 
 
-@pytest.mark.parametrize("numbers", [[5], pytest.param(EACH_LOAD[:-1], marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("numbers", [EACH_LOAD[:-1]])
 def test_after_a_kill_at_a_load_the_same_command_finishes_the_job(both, trained, tmp_path, numbers):
     for number in numbers:
         (adapter, model) = trained[number]
@@ -254,5 +255,6 @@ def test_a_server_in_bfloat16_with_the_resolver_on_a_folder(base, trained, tmp_p
         assert engine.error("strong", tiny.log_probabilities(model)) < 0.05
 
 
+@pytest.mark.sweep
 def test_damaged_replies_give_a_verdict(empty_engine, trained, tmp_path):
     fuzzing.assert_damaged_replies_give_a_verdict(empty_engine, [each for each, _ in trained], tmp_path)

@@ -100,6 +100,7 @@ def test_a_parity_result_is_not_reused_under_flags_that_it_did_not_run_with(base
     assert "static check" in said
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_three_adapters_of_different_ranks_answer_through_one_server(base, tmp_path):
     models = {f"rank{rank}": as_if_trained(tiny.lora_model(base, r=rank)) for rank in (4, 16, 48)}

@@ -88,6 +88,7 @@ def test_the_server_reads_a_copy_that_outlives_the_run_and_its_links(engine, old
     assert answers(engine, new[1])
 
 
+@pytest.mark.sweep
 def test_an_adapter_without_a_manifest_is_compared_with_peft_and_can_then_be_audited(adapter, engine):
     assert adapter.configure(use_something_new=True).outcome()[0] == "inconclusive"
     status, said = command("deploy", f"team/x={adapter.path}", "--to", engine.url)
@@ -231,6 +232,7 @@ def test_a_folder_that_has_gone_is_noticed_through_a_mount(engine, relay, old, n
     assert rules(deploy(tmp_path / "pirate", to=relay.url, server_path="/elsewhere/run")) == [["missing-folder"]]
 
 
+@pytest.mark.sweep
 def test_a_server_that_has_a_copy_of_its_own(engine, relay, old, new, tmp_path):
     mounted(relay, new[0].copy(tmp_path / "remote").path, "/models/pirate")
     assert rules(deploy(old[0].path, to=relay.url, server_path="/models/pirate")) == [["smoke-parity", "server-copy"]]

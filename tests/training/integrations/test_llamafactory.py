@@ -199,8 +199,9 @@ def test_a_mistyped_option_is_named_before_the_model_loads(tmp_path):
     assert "Traceback" not in log
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
-@pytest.mark.parametrize("hook", ["1", pytest.param("0", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("hook", ["1", "0"])
 def test_without_the_entry_only_an_explicit_callback_acts(bases, tmp_path, hook):
     config = {
         "model_name_or_path": str(bases["qwen2"]),
@@ -300,6 +301,7 @@ def as_sharegpt(row):
     return {"conversations": turns, "tools": row["tools"]}
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_last_lines_name_the_final_adapter_and_the_log_names_the_template(alpaca):
     folder, log, _ = alpaca
@@ -324,6 +326,7 @@ def test_the_printed_command_gives_the_rows_of_alpaca_with_tools(alpaca, request
         )
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_that_template_is_not_enough_without_its_tokenizer(alpaca):
     out = alpaca[0] / "out"

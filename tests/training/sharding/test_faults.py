@@ -28,8 +28,8 @@ SCENARIOS = [
     "merges_and_unmerges@zero3",
 ]
 SAMPLE = Sample(
-    left_out=r"fsdp1-full|zero3@0$|fsdp2-sharded(@[01])?$|ddp(@0)?@6|evaluation|own_gather|selected"
-    r"|endless|weight_sync|merges|older_adapter@ddp|pissa_start"
+    left_out=r"fsdp1-full|zero3@0$|fsdp2-sharded(@[01])?$|(ddp|sharded)@0@6|evaluation|own_gather|selected"
+    r"|chat_template|slow_smoke|weight_sync|merges|older_adapter@ddp|pissa_start"
 )
 
 
@@ -116,6 +116,7 @@ def test_saving_one_adapter_leaves_the_other_s_manifest_and_export(runs):
     assert saved.manifest(folder)["adapter_path"] == "."
 
 
+@pytest.mark.sweep
 def test_a_template_that_draws_random_numbers(runs):
     ours, stock = (runs.seen(f"chat_template@random@{who}") for who in ("ours", "stock"))
     assert_same_training(ours, stock)
@@ -130,6 +131,7 @@ def test_a_template_that_never_ends(runs):
     assert outcome == ("inconclusive", "uncompared-prompt")
 
 
+@pytest.mark.sweep
 def test_a_slow_smoke_test_ends_before_any_process_group_gives_up(runs):
     for name in ("checkpoint-2", "."):
         manifest = saved.manifest(runs.folder / "slow_smoke_test@ddp" / name)
@@ -185,7 +187,7 @@ def assert_unharmed(runs, mode, seed, saves):
     assert_nothing_is_vouched_for_wrongly(runs.folder / name)
 
 
-@pytest.mark.parametrize("mode", ["zero3", "fsdp2-sharded", *in_the_sweep("ddp", "fsdp1-full")])
+@pytest.mark.parametrize("mode", ["zero3", *in_the_sweep("ddp", "fsdp1-full", "fsdp2-sharded")])
 def test_a_random_step_of_a_save_fails_on_a_random_rank(runs, mode):
     assert_unharmed(runs, mode, 0, SAVES)
 

@@ -42,7 +42,7 @@ SCENARIOS = [
     *(f"second_stage@{mode}" for mode in PISSA),
 ]
 SAMPLE = Sample(
-    left_out=r"zero[12]|fsdp1-sharded|fsdp2-full$|ddp$|@(grpo|named|only-model|checkpointing|reentrant|compiled|disk)"
+    left_out=r"zero[12]|fsdp1-sharded|fsdp2-full|ddp$|@(grpo|named|only-model|checkpointing|reentrant|compiled|disk)"
     r"|zero3@(sft|dpo|best|raise)|ddp@(best|stop)|fsdp2-sharded@(stop|raise|bug)|tensor_parallel"
     r"|(pissa|second_stage)@fsdp|(stock|every_save|resumed)@zero3"
 )
