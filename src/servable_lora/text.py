@@ -24,6 +24,10 @@ def common_start(one: str, other: str) -> str:
     return os.path.commonprefix([one, other])  # noqa: RUF071 - these are not paths
 
 
+def common_end(one: str, other: str) -> str:
+    return common_start(one[::-1], other[::-1])[::-1]
+
+
 def did_you_mean(word: str, choices: Sequence[str]) -> str:
     import difflib  # few calls need it
 

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from servable_lora.artifacts.run_comparisons import ForwardComparison, ImageComparison, RowComparison
+
 SmokeLevel = Literal["loader", "engine", "server"]
 EvidenceLevel = Literal["static", "loader", "effect", "parity"]
 Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "other-prompt", "not-run"]
@@ -185,3 +187,7 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     """The first few modules that the live model scaled otherwise than the saved config does, with the live scale."""
     keeps_all_checkpoints: bool = False
     """Whether the trainer is known to delete none, because it has no `save_total_limit`."""
+    rows: RowComparison | None = None
+    """Null, like the next two, where it was not tried: in an earlier release, or in `save` without a batch."""
+    images: ImageComparison | None = None
+    forward_pass: ForwardComparison | None = None

@@ -92,6 +92,21 @@ class AdapterFacts:
         return "pad_token" in tokens and tokens["pad_token"] == tokens.get("eos_token")
 
     @property
+    def is_plain_text(self) -> bool:
+        """Whether training is known to have had no prompts. The rows show that better than the data set does."""
+        rows = self.training.rows if self.training else None
+        if rows and rows.result == "same":
+            return rows.is_plain_text
+        return self.prompt is not None and self.prompt.is_plain_text
+
+    @property
+    def image_arguments(self) -> dict[str, Any]:
+        """What a server's processor needs in order to make as many tokens of an image as training did."""
+        if self.training is None or self.training.images is None:
+            return {}
+        return self.training.images.processor_arguments
+
+    @property
     def config_overrides(self) -> dict[str, Any]:
         """What a server must change in the base model's config. A merged model has it in its own."""
         if self.training is None or self.is_merged:

@@ -57,9 +57,9 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     template_name: str | None = None
     """The framework's name for its template."""
     in_data: dict[str, bool | None] = {}
-    """Whether the training data has each kind of conversation, where that matters. Null if it could not be read."""
-    has_unknown_prompts: bool = False
-    """Whether the framework says that it built some rows without the template that is recorded here."""
+    """Whether the training data has each kind of conversation. Null if it could not be read."""
+    derived_because: str | None = None
+    """If the written template comes from the training rows: what they have that the trainer's template lacks."""
     text_ids: tuple[int, ...] | None = None
     """For an embedding model that puts each text into its chat template, the ids that it makes of a fixed text."""
     needs_own_tokenizer: bool = False
@@ -174,4 +174,6 @@ def _recorded_needs(recorded: Prompt) -> tuple[PromptNeed, ...]:
         "--chat-template": f"The base model's chat template gives other tokens than {recorded.template_in_words}.",
         "--generation-config": f"Training ended answers with {recorded.stop_token}, and the base model does not.",
     }
+    if recorded.derived_because:
+        reasons["--chat-template"] = f"The training rows {recorded.derived_because}, so a chat template was written."
     return tuple(PromptNeed(flag, FLAG_PATHS[flag], reasons[flag]) for flag in recorded.flags)

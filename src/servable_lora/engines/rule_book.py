@@ -12,6 +12,7 @@ from servable_lora.rules import (
     module_rules,
     prompt_rules,
     release_rules,
+    run_rules,
     smoke_rules,
     start_rules,
     tensor_rules,
@@ -27,6 +28,7 @@ SHARED = (
     start_rules.rules,
     release_rules.rules,
     prompt_rules.rules,
+    run_rules.rules,
     smoke_rules.rules,
     live_rules.rules,
 )

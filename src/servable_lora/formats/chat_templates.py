@@ -129,8 +129,13 @@ def as_literal(text: str) -> str:
 
 def without_final(template: str, token: str) -> str:
     """Return a template that renders the same text, but leaves out `token` at its very end."""
+    return with_text_changed(template, f"whole_text.removesuffix({as_literal(token)})")
+
+
+def with_text_changed(template: str, expression: str) -> str:
+    """Return a template that renders a Jinja expression, in which `whole_text` is what `template` renders."""
     body = template.removesuffix("\n")  # as Jinja does at the end of a template
-    return f"{{% set whole_text %}}\n{body}{{%+ endset %}}{{{{ whole_text.removesuffix({as_literal(token)}) }}}}"
+    return f"{{% set whole_text %}}\n{body}{{%+ endset %}}{{{{ {expression} }}}}"
 
 
 def syntax_error(template: str) -> str | None:

@@ -233,19 +233,14 @@ def saved_template_differs(check: Check) -> Problems:
 def uncompared_prompt(check: Check) -> Problems:
     """It is not known whether the server renders the conversations of the training data as training did.
 
-    The chat template did not finish in time, or Axolotl built prompts without one. Or the server renders some kind of
-    conversation differently, and the data could not be searched for that kind, as when it is streamed or large.
+    The chat template did not finish in time. Or the server renders some kind of conversation differently, and the data
+    could not be searched for that kind, as when it is streamed or large.
     """
     prompt = check.facts.prompt
     if prompt and prompt.base_template_agrees is None and prompt.in_data.get(PLAIN[0], False) is not False:
         yield Problem(
             "The base model's prompts were not compared with training's, because the chat template did not finish.",
             Remedy("Correct the template, which takes seconds for a short conversation."),
-        )
-    if prompt and prompt.has_unknown_prompts:
-        yield Problem(
-            "The datasets do not share one chat template, so it is not known which prompts training saw.",
-            Remedy("Train on datasets that all have one chat template. In Axolotl, their type is chat_template."),
         )
     kinds = _unmatched(check, in_data=None)
     if kinds:

@@ -35,7 +35,9 @@ def watched(command: Sequence[str]) -> list[str]:
 
 
 class Child:
-    def __init__(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, command: Sequence[str], variables: Mapping[str, str] | None = None, stdin: int = subprocess.DEVNULL
+    ) -> None:
         environment = {name: value for name, value in os.environ.items() if not _TRAINER_VARIABLES.fullmatch(name)}
         if command[0] != sys.executable:
             environment.pop("PYTHONPATH", None)
@@ -45,7 +47,7 @@ class Child:
         self.process = subprocess.Popen(
             watched(command),
             env={**environment, **_LOCAL_ONLY, **(variables or {})},
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=self._log,
             stderr=self._log,
             start_new_session=True,

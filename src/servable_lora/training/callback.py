@@ -1,7 +1,7 @@
 """The callback."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from transformers import TrainerCallback
@@ -13,7 +13,7 @@ from servable_lora.storage.paths import StrPath
 from servable_lora.training import live_model, trainer_info
 from servable_lora.training.arguments import Deployment, OnFailure, Options, Preflight
 from servable_lora.training.log import log_failure
-from servable_lora.training.patching import calling_trainer
+from servable_lora.training.patching import Call, argument, calling_trainer, invoke, wrap_method
 from servable_lora.training.run import Run
 from servable_lora.training.saving.wrappers import SaveWrappers
 from servable_lora.training.upstream import Arguments, State
@@ -83,10 +83,14 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         self._run.begin(trainer_info.settings_of(args, state))
 
     def on_step_begin(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
-        self._run.release()
+        self._run.begin_step()
 
     def on_optimizer_step(self, args: Arguments, state: State, control: object, **kwargs: object) -> None:
         self._run.note_update()
+
+    def on_step_end(self, args: Arguments, state: State, control: Any, **kwargs: object) -> None:
+        if self._run.end_step(is_last=control.should_training_stop):
+            control.should_save = True
 
     def on_save(self, args: Arguments, state: State, control: Any, **kwargs: object) -> None:
         if self._run.after_checkpoint():
@@ -96,6 +100,10 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
         """End the run here, because this is the last point that every rank is sure to pass."""
         has_loaded_best = args.load_best_model_at_end and state.best_model_checkpoint
         self._run.end(state.best_global_step if has_loaded_best else None)
+
+    def _compute_loss(self, original: Callable[..., Any], call: Call) -> Any:
+        self._run.see_batch(call.args[1] if len(call.args) > 1 else argument(call, "inputs"))
+        return invoke(original, call)
 
     def _attach(self) -> None:
         """Wrap the save methods of the trainer that is calling us."""
@@ -116,6 +124,7 @@ class ServableLoRA(TrainerCallback):  # type: ignore[misc]
                 shards = trainer_info.gather_for(trainer, model, info.sharding)
                 state = run.attach(info, shards, trainer.model_wrapped, earlier)
                 SaveWrappers(trainer, state)
+                wrap_method(trainer, "compute_loss", self._compute_loss)
                 is_wrapped = True
 
         if not is_wrapped:

@@ -1,4 +1,4 @@
-"""Find which kinds of conversation the training data has. Only that answer leaves this module, never a row."""
+"""Find which kinds of conversation the training data has. It never reads through the data loader."""
 
 import random
 import re
@@ -63,7 +63,22 @@ def find_kinds(
     return {name: is_there or None for name, is_there in kinds.items()}
 
 
-def _reader(dataset: Any) -> tuple[int, Callable[[list[int]], list[Row]]]:
+def first_rows(dataset: Any, number: int) -> list[Row]:
+    """Return the first rows with all their columns. As in `find_kinds`, most kinds of data set count as empty."""
+    row_count, read_rows = _reader(dataset, with_media=True)
+    if not row_count:
+        return []
+    return read_rows(list(range(min(number, row_count))))
+
+
+def has_no_system_turns(rows: Sequence[Row]) -> bool:
+    """Whether these rows show that the data itself has no system prompts. Packing has dropped the original columns."""
+    if not rows or any("seq_lengths" in row or any("system" in name for name in row) for row in rows):
+        return False
+    return not any(message["role"] == "system" for row in rows for message in _messages(row))
+
+
+def _reader(dataset: Any, *, with_media: bool = False) -> tuple[int, Callable[[list[int]], list[Row]]]:
     """Return the number of rows, and a function that reads rows by their indices.
 
     Only a `datasets.Dataset`, a list or a tuple is read. Any other data set counts as empty, because reading it could
@@ -75,6 +90,8 @@ def _reader(dataset: Any) -> tuple[int, Callable[[list[int]], list[Row]]]:
     library = sys.modules.get("datasets")
     if library and isinstance(dataset, library.Dataset):
         plain = dataset.with_format(None)  # without the user's transform
+        if with_media:
+            return len(plain), plain.__getitems__
         columns = [name for name, kind in plain.features.items() if not (_is_media(kind) or _MASK.search(name))]
         table = plain.select_columns(columns)
         return len(table), table.__getitems__

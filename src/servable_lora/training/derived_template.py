@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from servable_lora.formats.chat_templates import Chat, as_literal
-from servable_lora.text import common_start
+from servable_lora.text import common_end
 
 TextOf = Callable[[Chat], str]
 """Returns a conversation's prompt, or its whole text if it ends with an answer. It may raise any exception."""
@@ -286,17 +286,13 @@ def _tagged_arguments(text: str) -> list[str]:
 
     middle, between = match.groups()
     # Where the closing tag ends makes no difference, as long as the opening one is the rest.
-    opening = _common_end(text[: match.start()], between)
+    opening = common_end(text[: match.start()], between)
     closing = between.removesuffix(opening)
     return [
         f"{{% for key, value in item.arguments.items() %}}"
         f"{_text(opening)}{{{{ key }}}}{_text(middle)}{{{{ {value} }}}}{_text(closing)}{{% endfor %}}"
         for value in ("value if value is string else value | tojson", "value")
     ]
-
-
-def _common_end(first: str, second: str) -> str:
-    return common_start(first[::-1], second[::-1])[::-1]
 
 
 def _written(form: str, item: dict[str, Any]) -> str:

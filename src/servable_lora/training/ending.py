@@ -1,16 +1,19 @@
-"""What the writing ranks do when training has ended: keep the probe, write a merged model, and finish uploads."""
+"""What the writing ranks do when training has ended: complete manifests, write a merged model, finish uploads."""
 
+import dataclasses
 import subprocess
 from functools import partial
 from pathlib import Path
 
+import msgspec
 from safetensors.torch import load_file
 
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE
-from servable_lora.artifacts.evidence import Probe
+from servable_lora.artifacts.evidence import Probe, Training
 from servable_lora.artifacts.prompt_record import INITIAL_FOLDER
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport
-from servable_lora.storage import temporary
+from servable_lora.artifacts.run_comparisons import ForwardComparison
+from servable_lora.storage import atomic, temporary
 from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.store import LocalStore
 from servable_lora.text import shell_command
@@ -21,8 +24,46 @@ from servable_lora.training.run_state import RunState
 from servable_lora.training.saving import manifests
 from servable_lora.training.saving.conversion import read_as_saved
 from servable_lora.training.smoke_scheduler import time_to_spare
+from servable_lora.workflows.reading import Reader
 
 MERGE_SECONDS = 2 * 3600
+
+
+def revise_checkpoints(training: RunState) -> None:
+    """Write the manifests again of the checkpoints whose forward pass has been judged otherwise since their save."""
+    record = training.record
+    revised = []
+    for kept in training.history.checkpoints():
+        place = kept.place
+        if place is None or kept.training is None or kept.training.forward_pass is None:
+            continue
+        forward_pass = _result_for(kept.training, kept.training.forward_pass, record.forward_pass)
+        if forward_pass is None:
+            continue
+
+        recorded = msgspec.structs.replace(
+            kept.training, forward_pass=forward_pass, config_overrides=record.config_overrides
+        )
+        facts = dataclasses.replace(next(Reader().read(place)), training=recorded)
+        checks = [check.in_folder(kept.folder) for check in record.checks_of(facts)]
+        with atomic.keeping_times([kept.folder, *kept.parents]):
+            saved = manifests.write(kept.name, checks, kept.parents, record.libraries)
+        revised.append(saved._replace(export=kept.export))
+        training.revise_checkpoint(revised[-1])
+    if training.exports and revised:
+        training.exports.update(revised)
+
+
+def _result_for(saved: Training, then: ForwardComparison, now: ForwardComparison | None) -> ForwardComparison | None:
+    """Return the result that now holds for a checkpoint, or None if the recorded one still does."""
+    if now is None or now.result == then.result:
+        return None
+    if then.result == "failed" or saved.step >= now.step:
+        return now
+    if then.result == "same" and now.result == "differs" and saved.step > then.step:
+        reason = f"the model changed in memory at some time between step {then.step} and step {now.step}"
+        return ForwardComparison("failed", reason, now.step)
+    return None
 
 
 def keep_probe(training: RunState, probe: Probe | None) -> None:

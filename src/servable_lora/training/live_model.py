@@ -1,7 +1,7 @@
 """Read the model that is being trained. Nothing here communicates with other ranks, or needs a parameter's values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, cast
 
 import msgspec
@@ -34,6 +34,18 @@ def lora_model(model: torch.nn.Module) -> LoraModel | None:
                 return cast(LoraModel, module)
             return None
     return None
+
+
+def network(model: LoraModel) -> Any:
+    """Return the transformers model, which has the LoRA layers in it."""
+    inner = model.get_base_model() if isinstance(model, PeftModel) else model
+    return getattr(inner, "_orig_mod", inner)
+
+
+def is_compiled(outer: torch.nn.Module, model: Any) -> bool:
+    """Whether `torch.compile` traces the whole model. It would then compile again when a hook comes or goes."""
+    modules = [outer, model, network(model), network(model).base_model]
+    return any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in modules)
 
 
 def is_adapter_part(name: str) -> bool:
@@ -87,6 +99,13 @@ def frozen_adapters(model: LoraModel) -> set[str]:
     return set(model.peft_config) - trained - set(active_adapters(model))
 
 
+def trained_adapter(model: LoraModel) -> str | None:
+    """Return the first active adapter that is being trained, or else the first active one."""
+    trained = {match["adapter"] for match in map(_ADAPTER_PART.search, _trainable(model)) if match}
+    active = active_adapters(model)
+    return next((name for name in active if name in trained), active[0] if active else None)
+
+
 def lora_layers(model: LoraModel, adapter: str) -> dict[str, Any]:
     """Return the layers that have this adapter, by their names in the adapter's file."""
     layers = {}
@@ -96,9 +115,23 @@ def lora_layers(model: LoraModel, adapter: str) -> dict[str, Any]:
     return layers
 
 
-def unsaved_parameters(model: torch.nn.Module) -> tuple[str, ...]:
+def unsaved_parameters(model: torch.nn.Module, not_optimized: Container[str]) -> tuple[str, ...]:
     """Return the names of the parameters that training changes and that no adapter holds."""
-    return tuple(name for name in _trainable(model) if not is_adapter_part(name) and "_flat_param" not in name)
+    changing = [name for name in _trainable(model) if name not in not_optimized]
+    return tuple(name for name in changing if not is_adapter_part(name) and "_flat_param" not in name)
+
+
+def not_optimized(model: torch.nn.Module, optimizer: object) -> frozenset[str]:
+    """Return the names of the parameters that get gradients, but that the optimizer is known not to hold.
+
+    An optimizer that holds none of them has flat copies, as DeepSpeed's does, and shows nothing.
+    """
+    held = {id(parameter) for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]}
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    others = [name for name, parameter in trainable.items() if id(parameter) not in held]
+    if len(others) == len(trainable):
+        return frozenset()
+    return frozenset(map(keys.without_wrappers, others))
 
 
 def _trainable(model: LoraModel | torch.nn.Module) -> list[str]:

@@ -1,9 +1,7 @@
 """Record the live model's output for a later smoke test, without disturbing training."""
 
-import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 import torch
@@ -13,11 +11,9 @@ from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.smoke.parity import PROBE_TEXT, PROBE_TOKENS, beginnings
 from servable_lora.smoke.scripts import probe
 from servable_lora.training import live_model
+from servable_lora.training.live_passes import LivePasses
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_info import RunInfo
-from servable_lora.training.sharding.gather import Gather
-from servable_lora.training.sharding.ranks import forward_together
-from servable_lora.training.undisturbed import own_random_state
 from servable_lora.training.upstream import StateDict
 
 
@@ -27,20 +23,12 @@ class ProbeRecorder:
     The forward pass of a sharded model needs every rank, so all ranks must call `record`.
     """
 
-    def __init__(self, info: RunInfo, outermost: torch.nn.Module, shards: Gather | None, task: Output) -> None:
+    def __init__(self, info: RunInfo, passes: LivePasses, task: Output) -> None:
         self._info = info
-        self._shards = shards
+        self._passes = passes
         self._task = task
         self._original: Probe | None = None
         self._final: tuple[set[bytes], Probe | None] = (set(), None)
-
-        self._model: Any
-        if info.sharding.startswith("fsdp"):
-            self._model = outermost
-        elif info.has_value_head:
-            self._model = info.outer_model
-        else:
-            self._model = info.model
 
         active = live_model.active_adapters(info.model)
         self.adapter = active[0] if len(active) == 1 else None
@@ -49,9 +37,8 @@ class ProbeRecorder:
             changes_base(config.init_lora_weights) or getattr(config, "trainable_token_indices", None)
         )
 
-        is_needed = shards is not None or info.settings.writes
         can_show_base = task == "generate" or not self._changes_base  # the untrained model has another head
-        self._takes_part = is_needed and can_show_base and not info.is_model_parallel
+        self._takes_part = passes.takes_part and can_show_base
 
     def begin(self) -> None:
         """Record the base model's output before the first step, if that cannot be done later.
@@ -90,10 +77,10 @@ class ProbeRecorder:
 
         settings = self._info.settings
         with log_failure("record the trained model's log-probabilities"):
-            with self._on_every_rank(), self._undisturbed():
-                ids = self._token_ids()
+            with self._passes.running():
+                ids = probe_ids(self._info)
                 fields = probe.record(
-                    self._model, self.adapter, ids, settings.device, self._task, lengths=beginnings(ids)
+                    self._passes.model, self.adapter, ids, settings.device, self._task, lengths=beginnings(ids)
                 )
 
             dtype = settings.mixed_precision or fields["dtype"]
@@ -102,44 +89,14 @@ class ProbeRecorder:
                 return recorded
         return None
 
-    def _on_every_rank(self) -> contextlib.AbstractContextManager[None]:
-        if self._shards is None:
-            return contextlib.nullcontext()
-        return forward_together(self._shards.forward_units, self._info.settings.device)
 
-    def _token_ids(self) -> list[int]:
-        vocab_size = live_model.vocab_size(self._info.model) or 256
-        renderer = self._info.renderer
-        if renderer:
-            ids = [token for token in renderer.tokenizer.encode(PROBE_TEXT) if token < vocab_size]
-            return ids[:PROBE_TOKENS]
-        return [(7919 * position) % min(vocab_size, 20_000) for position in range(1, PROBE_TOKENS + 1)]
-
-    @contextlib.contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        modes = {module: module.training for module in self._model.modules()}
-        device = self._info.settings.device
-        try:
-            with own_random_state(device), _without_compiling():
-                for module in modes:  # `eval()` would also make transformers exchange the layers' kernels
-                    # On some CPUs, a bitsandbytes layer repacks its weight for good when it runs in evaluation mode.
-                    module.training &= type(module).__module__.startswith("bitsandbytes.")
-                yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-                if self._info.sharding == "fsdp2" and hasattr(module, "reshard"):
-                    module.reshard()  # the root stays gathered after a forward pass
-
-
-def _without_compiling() -> contextlib.AbstractContextManager[None]:
-    """Return a context in which compiled models run eagerly. torch 2.6 added this switch.
-
-    Without it, a compiled model would be compiled again for each of the probe's scales.
-    """
-    set_stance: Any = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
-    stance: contextlib.AbstractContextManager[None] = set_stance("force_eager")
-    return stance
+def probe_ids(info: RunInfo) -> list[int]:
+    """Return the token ids of a fixed, neutral text."""
+    vocab_size = live_model.vocab_size(info.model) or 256
+    if info.renderer:
+        ids = [token for token in info.renderer.tokenizer.encode(PROBE_TEXT) if token < vocab_size]
+        return ids[:PROBE_TOKENS]
+    return [(7919 * position) % min(vocab_size, 20_000) for position in range(1, PROBE_TOKENS + 1)]
 
 
 def _digests(weights: StateDict | None) -> set[bytes]:

@@ -18,6 +18,7 @@ from servable_lora.storage.object_storage import is_url
 from servable_lora.storage.paths import StrPath, expanded
 from servable_lora.training import live_model
 from servable_lora.training.arguments import Options
+from servable_lora.training.rows.batches import has_rows
 from servable_lora.training.run import Run
 from servable_lora.training.run_info import RunInfo, RunSettings
 from servable_lora.training.sharding.gather import Gather
@@ -32,6 +33,7 @@ def save(
     out: StrPath,
     *,
     tokenizer: Any = None,
+    batch: Mapping[str, Any] | None = None,
     step: int = 0,
     vllm: str | None = None,
     vllm_args: str | None = None,
@@ -54,6 +56,8 @@ def save(
         model: What the loop calls: a PEFT model, or its wrapper from DDP, DeepSpeed, FSDP or Accelerate.
         out: The folder, which rank 0 writes.
         tokenizer: It is saved too, and its prompts are compared with the server's.
+        batch: A training batch with `input_ids` and `labels`. Its rows are compared with the server's prompts, and
+            the model's forward pass with that of the saved files.
         step: For the manifest, and for the name of the export.
         vllm: This and the other arguments are those of `ServableLoRA`.
 
@@ -73,6 +77,8 @@ def save(
     renderer = Renderer.of_tokenizer(tokenizer)
     if renderer is None and tokenizer is not None:
         raise UsageError("tokenizer must be a tokenizer or a processor of transformers.")
+    if batch is not None and not has_rows(batch):
+        raise UsageError("batch must be a dictionary of tensors as the model gets it, with input_ids and labels.")
     options = Options.of(
         engines=EngineChoices.of(vllm=vllm, vllm_args=vllm_args, sglang=sglang, sglang_args=sglang_args),
         smoke=smoke,
@@ -89,7 +95,9 @@ def save(
     begin(run, model, folder, renderer, progress)
     progress.global_step = step
     try:
-        run.end()
+        if run.state and batch is not None:
+            run.state.comparisons.use_batch(batch)
+        run.end(compares=batch is not None)
         return run.save(folder, tokenizer=tokenizer)
     finally:
         run.release()
@@ -103,9 +111,18 @@ class LoopProgress:
 
 
 def begin(
-    run: Run, outermost: torch.nn.Module, output_dir: Path, renderer: Renderer | None, progress: LoopProgress
+    run: Run,
+    outermost: torch.nn.Module,
+    output_dir: Path,
+    renderer: Renderer | None,
+    progress: LoopProgress,
+    *,
+    splits_rows: bool = False,
 ) -> None:
-    """Attach the run to a model and begin it, with what the model itself shows of its ranks and its sharding."""
+    """Attach the run to a model and begin it, with what the model itself shows of its ranks and its sharding.
+
+    `splits_rows` is for context parallelism, which the model does not show.
+    """
     settings = _settings_of(outermost, output_dir)
     model = live_model.lora_model(outermost)
     run.lacks_lora = model is None
@@ -122,7 +139,7 @@ def begin(
             outer_model=outer_model,
             renderer=renderer,
             sharding=sharding.name,
-            is_model_parallel=sharding.splits_computation,
+            is_model_parallel=sharding.splits_computation or splits_rows,
             loading=run.framework.loading,
         )
         run.attach(info, sharding.shards, outermost)

@@ -13,7 +13,7 @@ from servable_lora.artifacts.findings import Conversion, Finding
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.errors import RefusalError
 from servable_lora.repair import names, stack
-from servable_lora.rules import Check
+from servable_lora.rules import Check, prompt_rules, run_rules
 from servable_lora.rules.check import RuleResult
 from servable_lora.rules.tensor_rules import rank_mismatch
 from servable_lora.storage import atomic
@@ -76,11 +76,20 @@ def check_setup(record: RunRecord, framework: Framework, *, merges: bool) -> Pre
     return PreflightResult(message, fatal=hopeless is not None, findings=tuple(findings))
 
 
+def findings_of_run(record: RunRecord) -> list[Finding]:
+    """Return what the comparisons with the real rows and the real forward pass have found so far."""
+    wanted = {rule.name for rule in (*run_rules.rules, prompt_rules.prompt_flag, prompt_rules.untrained_stop_token)}
+    findings = []
+    for check in _planned_checks(record):
+        findings += [result.finding() for result in check.judgement.results if result.rule.name in wanted]
+    return list(dict.fromkeys(findings))
+
+
 def _planned_checks(record: RunRecord) -> list[Check]:
     """Return a check for each trained adapter on each engine."""
     checks = []
     with tempfile.TemporaryDirectory() as folder:
-        for file, content in record.prompt_files.items():
+        for file, content in record.prompt.files.items():
             atomic.write(Path(folder, file), content)
         for name in record.inits:
             if name not in record.frozen_adapters:

@@ -41,9 +41,9 @@ class _Start(NamedTuple):
 class Run:
     """The saves of one training run.
 
-    A loop calls `attach` and `begin`, then `save` and `after_checkpoint` for each checkpoint, and last `end`. Every
-    rank must make each of these calls. A loop that writes its own files puts a `SaveSession` around that instead of
-    calling `save`.
+    A loop calls `attach` and `begin`, then `begin_step` and `end_step` around each step, `save` and `after_checkpoint`
+    for each checkpoint, and last `end`. Every rank must make each of these calls. A loop that writes its own files puts
+    a `SaveSession` around that instead of calling `save`.
     """
 
     def __init__(self, options: Options) -> None:
@@ -91,10 +91,27 @@ class Run:
             with log_failure("prepare for the first save"):
                 self._prepare_writing(state, can_export=not bucket_errors)
 
+    def begin_step(self) -> None:
+        self.release()
+        if self.state:
+            self.state.comparisons.begin_step()
+
+    def see_batch(self, batch: object) -> None:
+        if self.state:
+            self.state.comparisons.see_batch(batch)
+
     def note_update(self) -> None:
         """Record that the weights have just changed."""
         if self.state:
             self.state.changed_at = time.time()
+            self.state.comparisons.stop_watching()
+
+    def end_step(self, *, is_last: bool = False) -> bool:
+        """Return whether to save a checkpoint now, because the run has a fault at which `on_failure` ends it."""
+        if self.state is None:
+            return False
+        self.state.comparisons.end_step()
+        return self.options.on_failure != "warn" and self.state.comparisons.needs_checkpoint(is_last_step=is_last)
 
     def release(self) -> None:
         """Drop the gathered adapter, before training goes on."""
@@ -129,10 +146,11 @@ class Run:
             return False
         return self.state.history.act_on_checkpoint()
 
-    def end(self, best_step: int | None = None) -> None:
+    def end(self, best_step: int | None = None, *, compares: bool = True) -> None:
         """Do the work at the end of training that needs the trained model on every rank.
 
-        `best_step` is the step of the best checkpoint, if the loop has loaded it.
+        `best_step` is the step of the best checkpoint, if the loop has loaded it. Without `compares`, the rows and
+        the forward pass are left out.
         """
         state = self.state
         if state is None:
@@ -142,6 +160,12 @@ class Run:
         if settings.writes:
             with log_failure("note the best step"):
                 state.record.best_step = best_step
+
+        if compares:
+            state.comparisons.end()
+            if settings.writes:
+                with log_failure("correct the manifests of earlier checkpoints"):
+                    ending.revise_checkpoints(state)
 
         probe = None
         if state.probes:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from servable_lora.training.trained_prompt import PromptKind, Renderer
+from servable_lora.training.trained_prompt import Renderer
 from servable_lora.training.upstream import LoraModel
 
 
@@ -27,7 +27,6 @@ class Framework(NamedTuple):
     """The adapters that the framework's config asks it to merge into the base model before training."""
     template: str | None = None
     """The chat template with which it renders the data, if that is not the tokenizer's."""
-    prompts: PromptKind = "chat"
     template_variables: Mapping[str, Any] = {}
     data_has_tools: bool = False
     """Whether the data has tools. A framework sets this if it gives the trainer only token ids."""
@@ -57,6 +56,8 @@ class RunSettings:
     evaluates_and_saves: bool = False
     generates_with_engine: bool = False
     """Whether the loop samples from an engine, for which it may merge and unmerge the adapter."""
+    generates_answers: bool = False
+    """Whether the model is trained on answers that it has written itself."""
 
 
 class Progress(Protocol):
@@ -108,3 +109,6 @@ class RunInfo:
     has_value_head: bool = False
     """Whether this is LLaMA-Factory's reward model, whose head is outside the adapter."""
     saves_at_end: bool = False
+    not_optimized: frozenset[str] = frozenset()
+    """The parameters that get gradients, but are never updated."""
+    is_compiled: bool = False

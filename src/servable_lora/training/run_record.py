@@ -19,18 +19,20 @@ from servable_lora.artifacts.base_model import BaseModel
 from servable_lora.artifacts.evidence import Probe, Training
 from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.fingerprint import Fingerprint, WeightComparison
-from servable_lora.artifacts.prompt_record import Prompt
+from servable_lora.artifacts.run_comparisons import ForwardComparison
 from servable_lora.errors import ReadError, RefusalError, UsageError
 from servable_lora.repair import stack
 from servable_lora.repair.arrays import LazyArray
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.rules import Check
 from servable_lora.rules.check import Evidence
-from servable_lora.training import live_base, live_model, trained_prompt
+from servable_lora.training import live_base, live_model
 from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
+from servable_lora.training.forward.job import JobResult
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_info import RunInfo
+from servable_lora.training.run_prompt import RunPrompt
 from servable_lora.workflows.measuring import measure
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.repair_plan import read_earlier
@@ -66,10 +68,10 @@ class RunRecord:
 
         # Read now: loading the best checkpoint freezes every parameter, and users edit the config in order to save.
         self.frozen_adapters = live_model.frozen_adapters(info.model)
-        self._unsaved = live_model.unsaved_parameters(info.outer_model)
+        self._unsaved = live_model.unsaved_parameters(info.outer_model, info.not_optimized)
         if info.has_value_head:
             self._unsaved = tuple(name for name in self._unsaved if not name.startswith("v_head."))
-        self._task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
+        self.task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
         self._pooling = live_model.pooling(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
         self._alpha_keys = {
@@ -90,31 +92,33 @@ class RunRecord:
             eos_id = info.renderer.tokenizer.eos_token_id
             self._pads_with_eos = eos_id is not None and pad_id == eos_id
 
-        self._prompt: Prompt | None = None
-        self.prompt_files: dict[str, bytes] = {}
         base_folder = local_folder(self.base.id, self.base.revision) if self.base else None
-        if info.renderer:
-            with log_failure("record the trained prompt"):
-                skips_eos = self._task == "classify" and self._pads_with_eos and not info.has_value_head
-                self._prompt, self.prompt_files = trained_prompt.record(
-                    info.renderer,
-                    base_folder,
-                    options.chats,
-                    skips_eos=skips_eos,
-                    embeds_as_chat=self._pooling is not None and self._pooling.as_chat,
-                )
+        self.base_folder = base_folder
+        self.prompt = RunPrompt(
+            info,
+            base_folder,
+            options.chats,
+            generates=self.task == "generate" and self._pooling is None,
+            skips_eos=self.task == "classify" and self._pads_with_eos and not info.has_value_head,
+            embeds_as_chat=self._pooling is not None and self._pooling.as_chat,
+        )
 
         self._active = live_model.active_adapters(info.model)
+        self.compared_adapter = live_model.trained_adapter(info.model)
+        """The one whose forward pass is compared with that of its files."""
+        self.forward_pass: ForwardComparison | None = None
         self._layers = {name: live_model.lora_layers(info.model, name) for name in self.inits}
         self._fingerprint: Fingerprint = {}
         self._base_weights: WeightComparison | None = None
-        self._overrides: dict[str, Any] | None = None
+        self.config_changes: dict[str, Any] | None = None
+        """Where the live config differs from the base model's."""
+        self._effective_changes: dict[str, Any] | None = None
         if base_folder:
             with log_failure("compare the base model's weights with its files"):
                 on_base = Check(AdapterFacts(base_folder, Adapter(), base=self.base), self.engines[0])
                 self._fingerprint, self._base_weights = live_base.compare(starts, on_base)
             with log_failure("compare the base model's config with its file"):
-                self._overrides = live_base.config_overrides(info.model, base_folder)
+                self.config_changes = live_base.config_overrides(info.model, base_folder)
 
         self.earlier: list[EditableAdapter] = []
         """The adapters that were merged before training. They stay in memory, since the run may replace their files."""
@@ -137,6 +141,22 @@ class RunRecord:
             self._refusal = RefusalError(error.detail, error.remedy)
         except (ReadError, UsageError, OSError) as error:
             self._refusal = RefusalError(f"An earlier adapter could not be read: {error}", "Check its path.")
+
+    @property
+    def has_other_base_weights(self) -> bool:
+        return self._base_weights is not None and self._base_weights.differing > 0
+
+    def add_forward_result(self, result: JobResult) -> None:
+        self.forward_pass = result.comparison
+        if result.config_overrides is not None:
+            self._effective_changes = result.config_overrides
+
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        """The changes of the config that a server needs: those that have an effect, as far as that is known."""
+        if self._effective_changes is not None:
+            return self._effective_changes
+        return self.config_changes or {}
 
     def with_probe(self, checks: Sequence[Check], probe: Probe | None) -> list[Check]:
         facts = checks[0].facts
@@ -168,7 +188,7 @@ class RunRecord:
             init_lora_weights=init if isinstance(init, str) else None,
             vocab_size=live_model.vocab_size(info.model),
             token_count=self._token_count,
-            task=self._task,
+            task=self.task,
             problem_type=getattr(info.model.config, "problem_type", None),
             pads_with_eos=self._pads_with_eos,
             unsaved_parameters=self._unsaved,
@@ -177,11 +197,14 @@ class RunRecord:
             base_in_16_bits=self.base_sample.in_16_bits,
             merges_for_generation=info.settings.generates_with_engine,
             lora_modules=len(self._layers[name]) if name in self._layers else None,
-            config_overrides=self._overrides or {},
+            config_overrides=self.config_overrides,
             other_active_adapters=other_active_adapters,
             has_reordered_alphas=_has_reordered_alphas(adapter, self._alpha_keys.get(name, [])),
             other_scales=dict(itertools.islice(_other_scales(adapter, name, self._layers.get(name, {})), 3)),
             keeps_all_checkpoints=info.settings.keeps_all_checkpoints,
+            rows=self.prompt.rows,
+            images=self.prompt.images,
+            forward_pass=self.forward_pass if name == self.compared_adapter else None,
         )
         return AdapterFacts(
             folder,
@@ -193,10 +216,10 @@ class RunRecord:
             base_error=self._base_error,
             base_weights=self._base_weights,
             training=training,
-            prompt=self._prompt,
+            prompt=self.prompt.prompt,
             chats=self._chats,
             fingerprint=self._fingerprint,
-            recorded_base=None if self._overrides is None else self.base,
+            recorded_base=None if self.config_changes is None else self.base,
         )
 
     def planned(self, folder: Path, name: str) -> AdapterFacts:

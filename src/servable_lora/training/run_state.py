@@ -9,15 +9,17 @@ import torch
 from servable_lora.training import live_base, live_model
 from servable_lora.training.arguments import Options
 from servable_lora.training.base_drift import BaseSample
+from servable_lora.training.comparisons import Comparisons
 from servable_lora.training.deployer import Deployer
 from servable_lora.training.live_model import SavedNames
+from servable_lora.training.live_passes import LivePasses
 from servable_lora.training.live_probe import ProbeRecorder
 from servable_lora.training.log import log_failure
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.run_record import RunRecord
 from servable_lora.training.saving.exports import Exports
 from servable_lora.training.saving.history import SaveHistory
-from servable_lora.training.saving.manifests import SavedAdapter
+from servable_lora.training.saving.manifests import SavedAdapter, with_replaced
 from servable_lora.training.sharding.gather import Gather
 from servable_lora.training.sharding.ranks import RankError, together
 from servable_lora.training.sharding.roll_call import RollCall
@@ -40,9 +42,11 @@ class RunState:
             self.deployer = Deployer(info, options.deployment, options.engines)
         self.probes_checkpoints = bool(options.smoke or (self.deployer and self.deployer.follows_best))
         """Whether each checkpoint gets a probe. It is the same on every rank."""
+        passes = LivePasses(info, outermost, shards)
+        self.comparisons = Comparisons(info, passes, self.gather, lambda: self.record, self.history)
         self.probes = None
         if task and (options.smoke or options.probe or self.deployer):
-            self.probes = ProbeRecorder(info, outermost, self.shards, task)
+            self.probes = ProbeRecorder(info, passes, task)
         self.smoke = None
         if options.smoke:
             self.smoke = SmokeScheduler(info, options.smoke, self.history, self.exports)
@@ -85,6 +89,13 @@ class RunState:
         self.recent = best + saved
         if self.smoke:
             self.smoke.add_checkpoint(saved)
+
+    def revise_checkpoint(self, saved: SavedAdapter) -> None:
+        """Replace what is kept of an earlier checkpoint, whose manifest has been written again."""
+        self.history.revise(saved)
+        self.recent = with_replaced(self.recent, saved)
+        if self.smoke:
+            self.smoke.revise_checkpoint(saved)
 
     def deploy(self, saved: SavedAdapter, *, is_checkpoint: bool) -> None:
         """Deploy a checkpoint if it is the best so far, or after training the first save with the final weights."""

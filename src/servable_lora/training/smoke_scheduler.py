@@ -81,6 +81,9 @@ class SmokeScheduler:
                 self._worker = threading.Thread(target=self._work, args=[threading.get_ident()], daemon=True)
                 self._worker.start()
 
+    def revise_checkpoint(self, saved: SavedAdapter) -> None:
+        self._checkpoints = manifests.with_replaced(self._checkpoints, saved)
+
     def test_checkpoints(self) -> None:
         """Test the checkpoints that are left when training ends, and put the results into their manifests."""
         kept = []

@@ -7,18 +7,14 @@ import contextlib
 import datetime
 import hashlib
 import json
-import shutil
-import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from transformers import AutoTokenizer
 
-from servable_lora.artifacts.base_model import stop_ids
-from servable_lora.artifacts.prompt_record import FLAG_PATHS, SERVING_FOLDER, Prompt, PromptFlag, ids_digest
+from servable_lora.artifacts.prompt_record import Prompt, ids_digest
 from servable_lora.formats.chat_templates import (
     ANSWER,
     CONVERSATIONS,
@@ -29,22 +25,26 @@ from servable_lora.formats.chat_templates import (
     with_own,
     without_final,
 )
-from servable_lora.formats.small_files import read_optional
 from servable_lora.training import data_turns, served_tokenizer
 from servable_lora.training.derived_template import derive_template
-from servable_lora.training.log import log_failure, logger
+from servable_lora.training.log import log_failure
 from servable_lora.training.own_templates import LlamaFactoryTemplate, OwnTemplate, SwiftTemplate
-from servable_lora.training.undisturbed import TEMPLATE_SECONDS, TemplateTimeout, own_random_state, template_time_limit
+from servable_lora.training.prompt_setup import (
+    PromptSetup,
+    TokenIds,
+    Tokenizer,
+    as_served,
+    endless_templates,
+    files_of,
+    render,
+    serving_files,
+    template_of,
+    usual_setup,
+)
+from servable_lora.training.undisturbed import own_random_state
 from servable_lora.training.upstream import Trainer
 
-Tokenizer = Any  # transformers has several classes, and a processor may stand in for them
-TokenIds = tuple[int, ...] | None
-PromptKind = Literal["chat", "plain", "unknown"]
-"""Whether a framework makes its rows with one chat template, of plain text, or in a way that is not known."""
-
-_MAX_CHARACTERS = 100_000
 _ANSWERED = {"messages": [QUESTION, ANSWER]}
-_endless: set[str] = set()  # the templates that have run out of time, and are not tried again
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,11 @@ class Renderer:
     """The framework's own template, which takes the place of the tokenizer's."""
     data_has_tools: bool = False
     dataset: object = None
-    prompts: PromptKind = "chat"
+    processor: object = None
+    """What the trainer was given as its tokenizer. For a multimodal model, that also processes images."""
+    collator: object = None
+    is_from_framework: bool = False
+    """Whether a framework has said that it renders the data's own messages with `template`."""
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Renderer | None":
@@ -78,25 +82,26 @@ class Renderer:
         columns = getattr(rows, "column_names", None) or ()
         return replace(
             renderer,
-            template=_template_of(trainer) or renderer.template,
+            template=template_of(trainer) or renderer.template,
             variables=variables,
             own=own,
             data_has_tools="tools" in columns,
             dataset=dataset,
+            collator=trainer.data_collator,
         )
 
     @classmethod
     def of_tokenizer(cls, holder: object) -> "Renderer | None":
         """Return the renderer of a tokenizer, or of a processor that has one. Return None for anything else."""
         tokenizer = getattr(holder, "tokenizer", holder)
-        template = _template_of(holder) or _template_of(tokenizer)
+        template = template_of(holder) or template_of(tokenizer)
         if not hasattr(tokenizer, "get_vocab"):
             return None
-        return cls(tokenizer, saved_template=template, template=template, variables={})
+        return cls(tokenizer, saved_template=template, template=template, variables={}, processor=holder)
 
     def prompt(self, chat: Chat) -> TokenIds:
         if self.own is None:
-            return _render(self.tokenizer, self.template, chat, self.variables)
+            return render(self.tokenizer, self.template, chat, self.variables)
         with contextlib.suppress(Exception), own_random_state():  # not every template has a form for tools
             return tuple(self.own.encode(chat))
         return None
@@ -141,21 +146,13 @@ def _own_template(trainer: Trainer, tokenizer: Tokenizer) -> OwnTemplate | None:
     return None
 
 
-class _Setup(NamedTuple):
-    """A tokenizer and a chat template with which a server could be started."""
-
-    tokenizer: Tokenizer
-    template: str | None
-    tokenizer_files: Mapping[str, bytes] = {}
-    """The tokenizer's saved files. This is empty for the base model's tokenizer."""
-    has_new_template: bool = False
-    needs_own_tokenizer: bool = False
-
-    def render(self, chat: Chat) -> TokenIds:
-        return _render(self.tokenizer, self.template, chat, {})
-
-    def with_template(self, template: str) -> "_Setup":
-        return self._replace(template=template, has_new_template=True)
+class TrainedPrompt(NamedTuple):
+    prompt: Prompt
+    files: dict[str, bytes]
+    """Those that the prompt's flags need, by their path in an adapter's folder."""
+    setup: PromptSetup | None = None
+    """That of a server with those flags. None if the base model's could not be tried."""
+    base_template: str | None = None
 
 
 def record(
@@ -165,24 +162,24 @@ def record(
     *,
     skips_eos: bool = False,
     embeds_as_chat: bool = False,
-) -> tuple[Prompt, dict[str, bytes]]:
-    """Return the prompt's record, and the files that its flags need, by their path in an adapter's folder.
+) -> TrainedPrompt:
+    """Render the fixed conversations as the trainer would, and find a server's setup that gives the same ids.
 
     `skips_eos` is for a model that scores the token before a final EOS.
     `embeds_as_chat` is for an embedding model that puts each text into the chat template.
     """
-    _endless.clear()
+    endless_templates.clear()
     tokenizer = renderer.tokenizer
     chats = with_own(own)
     stop = renderer.stop_token_id()
     trained = {name: renderer.prompt(chat) for name, chat in chats.items()}
     in_data = renderer.kinds_in_data(PLAIN)
 
-    def misses(setup: _Setup) -> set[str]:
+    def misses(setup: PromptSetup) -> set[str]:
         """Return the names of the chats that the setup renders differently from training."""
         return {name for name, ids in trained.items() if ids and ids != setup.render(chats[name])}
 
-    missed_by_saved = misses(_Setup(tokenizer, renderer.saved_template))
+    missed_by_saved = misses(PromptSetup(tokenizer, renderer.saved_template))
     ids_of_own_chats = list(trained.values())[len(CONVERSATIONS) :]
     prompt = Prompt(
         source=renderer.own.source if renderer.own else "tokenizer",
@@ -197,13 +194,13 @@ def record(
         saved_template_agrees=not missed_by_saved,
         data_has_tools=renderer.data_has_tools,
         in_data=in_data,
-        has_unknown_prompts=renderer.prompts == "unknown",
         date=_date_in(renderer.template),
     )
-    if base_folder is None or renderer.template in _endless:
-        return prompt, {}
+    if base_folder is None or renderer.template in endless_templates:
+        return TrainedPrompt(prompt, {})
 
-    setup = _usual_setup(tokenizer, base_folder)
+    setup = usual_setup(tokenizer, base_folder)
+    base_template = setup.template
     missed = misses(setup)
     base_template_agrees = missed.isdisjoint(PLAIN)
     if in_data[PLAIN[0]]:
@@ -241,7 +238,7 @@ def record(
             setup = wrapping
             text_ids = tuple(wrapping.tokenizer.encode(QUESTION["content"]))
 
-    flags, files = _serving_files(setup, base_folder, stop)
+    flags, files = serving_files(setup, base_folder, stop)
     prompt = msgspec.structs.replace(
         prompt,
         saved_template_agrees=missed_by_saved <= missed.difference(PLAIN),
@@ -252,7 +249,7 @@ def record(
         text_ids=text_ids,
         needs_own_tokenizer=setup.needs_own_tokenizer,
     )
-    return prompt, files
+    return TrainedPrompt(prompt, files, setup, base_template)
 
 
 def _date_in(template: str | None) -> str | None:
@@ -262,19 +259,7 @@ def _date_in(template: str | None) -> str | None:
     return None
 
 
-def _usual_setup(tokenizer: Tokenizer, base_folder: Path) -> _Setup:
-    """Return the base model's tokenizer and chat template.
-
-    Return training's instead if the base model's tokenizer has other tokens, or cannot be shown to have the same.
-    """
-    served = _load_tokenizer(base_folder)
-    if served is None or served.get_vocab() != tokenizer.get_vocab():
-        return _Setup(tokenizer, _template_of(tokenizer), _tokenizer_files(tokenizer))
-    template = read_optional(base_folder / "chat_template.json").get("chat_template")
-    return _Setup(served, template or _template_of(served))
-
-
-def _other_setups(renderer: Renderer, usual: _Setup, base_folder: Path) -> Iterator[_Setup]:
+def _other_setups(renderer: Renderer, usual: PromptSetup, base_folder: Path) -> Iterator[PromptSetup]:
     """Yield the setups that may render as training did, the simplest first. The caller tries each before using it."""
     tokenizer = renderer.tokenizer
     own = renderer.own
@@ -290,7 +275,7 @@ def _other_setups(renderer: Renderer, usual: _Setup, base_folder: Path) -> Itera
     yield from map(usual.with_template, templates)
 
     if own is None:  # then training may have changed how its tokenizer splits a text
-        trained = _as_served(_tokenizer_files(tokenizer), base_folder)
+        trained = as_served(files_of(tokenizer), base_folder)
         if trained:
             yield from map(trained.with_template, templates)
         return
@@ -303,15 +288,15 @@ def _other_setups(renderer: Renderer, usual: _Setup, base_folder: Path) -> Itera
     if whole:
         yield usual.with_template(whole)
 
-    splitting_files = served_tokenizer.splitting_at_marks(_tokenizer_files(tokenizer))
-    splitting = _as_served(splitting_files, base_folder)
+    splitting_files = served_tokenizer.splitting_at_marks(files_of(tokenizer))
+    splitting = as_served(splitting_files, base_folder)
     if splitting:
         in_pieces = derive_template(marked)
         if in_pieces:
             yield splitting.with_template(in_pieces)
 
 
-def _wrapping_each_text(setup: _Setup, base_folder: Path) -> _Setup | None:
+def _wrapping_each_text(setup: PromptSetup, base_folder: Path) -> PromptSetup | None:
     """Return a setup whose tokenizer gives a plain text the ids that it has as a user's message.
 
     Return None if no such tokenizer can be made.
@@ -329,8 +314,8 @@ def _wrapping_each_text(setup: _Setup, base_folder: Path) -> _Setup | None:
 
     before = message_ids[:start]
     after = message_ids[start + len(text_ids) :]
-    files = served_tokenizer.wrapping_each_text(_tokenizer_files(setup.tokenizer), before, after)
-    wrapping = _as_served(files, base_folder)
+    files = served_tokenizer.wrapping_each_text(files_of(setup.tokenizer), before, after)
+    wrapping = as_served(files, base_folder)
 
     other_text = "0 degrees, in a café."
     if wrapping is None or tuple(wrapping.tokenizer.encode(other_text)) != as_message(other_text):
@@ -344,94 +329,6 @@ def _find_ids(part: tuple[int, ...], whole: tuple[int, ...]) -> int | None:
         if whole[start : start + len(part)] == part:
             return start
     return None
-
-
-def _as_served(files: Mapping[str, bytes] | None, base_folder: Path) -> _Setup | None:
-    """Load a tokenizer's files as a server would: with the model's config, which can choose the tokenizer's class."""
-    if files is None:
-        return None
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copyfile(base_folder / "config.json", Path(folder, "config.json"))
-        for name, content in files.items():
-            Path(folder, name).write_bytes(content)
-        tokenizer = _load_tokenizer(Path(folder))
-
-    if tokenizer is None:
-        return None
-    return _Setup(tokenizer, None, files, needs_own_tokenizer=True)
-
-
-def _serving_files(
-    setup: _Setup, base_folder: Path, stop: int | None
-) -> tuple[tuple[PromptFlag, ...], dict[str, bytes]]:
-    flags: list[PromptFlag] = []
-    files = {f"{SERVING_FOLDER}/{name}": content for name, content in setup.tokenizer_files.items()}
-    if files:
-        flags.append("--tokenizer")
-    if setup.template and setup.has_new_template:
-        flags.append("--chat-template")
-        files[FLAG_PATHS["--chat-template"]] = setup.template.encode()
-
-    generation = _generation_config(base_folder, setup.tokenizer.eos_token_id, stop)
-    if generation:
-        flags.append("--generation-config")
-        files[f"{SERVING_FOLDER}/generation_config.json"] = json.dumps(generation, indent=2).encode()
-    return tuple(flags), files
-
-
-def _template_of(holder: object) -> str | None:
-    template = getattr(holder, "chat_template", None)
-    if isinstance(template, dict):
-        template = template.get("default")
-    return template if isinstance(template, str) else None
-
-
-def _render(tokenizer: Tokenizer, template: str | None, chat: Chat, variables: Mapping[str, Any]) -> TokenIds:
-    """Return the ids of the template's text with no special tokens added, as vLLM's chat route and TRL both do."""
-    if template is None or template in _endless:
-        return None
-    wants_answer = chat.get("add_generation_prompt", chat["messages"][-1]["role"] != "assistant")
-    options = {"tools": chat.get("tools"), "add_generation_prompt": wants_answer}
-    try:
-        with own_random_state(), template_time_limit():  # Jinja has loops, and a `random` filter
-            text = tokenizer.apply_chat_template(
-                chat["messages"], chat_template=template, tokenize=False, **{**variables, **options}
-            )
-    except TemplateTimeout:
-        logger.warning("A chat template took more than %g s for a short conversation.", TEMPLATE_SECONDS)
-        _endless.add(template)
-        return None
-    except Exception:  # a template is a program, and may refuse a conversation in any way
-        return None
-    return tuple(tokenizer.encode(text[:_MAX_CHARACTERS], add_special_tokens=False))
-
-
-def _generation_config(base_folder: Path, eos: int | None, stop: int | None) -> dict[str, Any] | None:
-    """Return the base model's generation config with `stop` among its stop tokens, or None if vLLM stops there anyway.
-
-    vLLM stops at the tokenizer's EOS and at this file's `eos_token_id`. `--override-generation-config` does not
-    reach that field (vllm/config/model.py, 0.32 and 0.35), so the flag has to name a folder.
-    """
-    ids = stop_ids(base_folder)
-    if stop in (None, eos, *ids):
-        return None
-    return {**read_optional(base_folder / "generation_config.json"), "eos_token_id": [*ids, stop]}
-
-
-def _load_tokenizer(folder: Path) -> Tokenizer | None:
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
-        return None
-    try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    except Exception:  # it may need remote code, or a library that is not installed
-        logger.debug("The base model's tokenizer could not be loaded.", exc_info=True)
-        return None
-
-
-def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def _sha256(text: str) -> str:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from servable_lora.artifacts import keys
+from servable_lora.training import live_model
 from servable_lora.training.patching import calling_trainer, replaced
 from servable_lora.training.run_info import Framework, Loop, RunInfo, RunSettings
 from servable_lora.training.sharding.gather import Gather
@@ -51,6 +52,7 @@ def settings_of(args: Arguments, state: State) -> RunSettings:
         has_best_metric=bool(args.metric_for_best_model),
         evaluates_and_saves="no" not in (args.eval_strategy, args.save_strategy),
         generates_with_engine=bool(getattr(args, "use_vllm", False)),  # TRL's
+        generates_answers=hasattr(args, "use_vllm") or hasattr(args, "lmbda"),  # its online trainers, and GKD
     )
 
 
@@ -72,6 +74,8 @@ def describe(trainer: Trainer, model: LoraModel, framework: Framework) -> RunInf
         merged_adapters=framework.merged_adapters,
         has_value_head=stage == "rm",
         saves_at_end=framework.saves_at_end,
+        not_optimized=live_model.not_optimized(trainer.model, trainer.optimizer),
+        is_compiled=trainer.args.torch_compile or live_model.is_compiled(trainer.model, model),
     )
 
 
@@ -80,13 +84,10 @@ def _renderer(trainer: Trainer, framework: Framework) -> Renderer | None:
     if renderer is None:
         return None
 
-    template = None
-    if framework.prompts != "plain":
-        template = framework.template or renderer.template
     return dataclasses.replace(
         renderer,
-        template=template,
-        prompts=framework.prompts,
+        template=framework.template or renderer.template,
+        is_from_framework=framework.template is not None,
         variables={**framework.template_variables, **renderer.variables},
         data_has_tools=framework.data_has_tools or renderer.data_has_tools,
     )

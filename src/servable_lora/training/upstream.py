@@ -26,6 +26,7 @@ class Arguments(Protocol):
     metric_for_best_model: str | None
     load_best_model_at_end: bool
     ddp_timeout: int
+    torch_compile: bool
     bf16: bool
     fp16: bool
     push_to_hub: bool
@@ -68,6 +69,7 @@ class Trainer(Protocol):
     state: State
     model: torch.nn.Module
     model_wrapped: torch.nn.Module
+    optimizer: Any
     accelerator: Any
     deepspeed: Any
     processing_class: Any

@@ -8,6 +8,7 @@ from servable_lora.artifacts.findings import verdict_of
 from servable_lora.artifacts.folder_names import may_be_rotated, name_by_folder
 from servable_lora.artifacts.manifest import EngineRecord, Manifest, engine_fields
 from servable_lora.artifacts.report import AdapterReport, Checks, Report, Request, Serve
+from servable_lora.artifacts.run_comparisons import ForwardComparison, RowComparison
 from servable_lora.artifacts.versions import installed_version
 from servable_lora.engines import registry
 from servable_lora.engines.launcher import ServedAdapter
@@ -62,6 +63,10 @@ def _what_was_compared(check: Check) -> Checks:
         compared["base weights"] = facts.base_weights is not None
         compared["base config"] = bool(facts.base and facts.recorded_base and facts.recorded_base.settings)
         compared["prompt"] = _prompt_was_compared(check)
+    if check.task.kind == "generate":
+        training = facts.training
+        compared["training rows"] = training is not None and _has_result(training.rows)
+        compared["forward pass"] = training is not None and _has_result(training.forward_pass)
     if check.engine.args is not None:
         compared["server flags"] = is_read or facts.is_merged
     compared["served output"] = check.evidence_level == "parity"
@@ -69,6 +74,10 @@ def _what_was_compared(check: Check) -> Checks:
         compared=tuple(name for name, done in compared.items() if done),
         not_compared=tuple(name for name, done in compared.items() if not done),
     )
+
+
+def _has_result(comparison: RowComparison | ForwardComparison | None) -> bool:
+    return comparison is not None and comparison.result in ("same", "differs")
 
 
 def _prompt_was_compared(check: Check) -> bool:
@@ -214,8 +223,7 @@ def example_request(served: ServedAdapter) -> Request:
             body["use_activation"] = False
         return Request("/classify", body)
 
-    is_plain_text = record is not None and record.is_plain_text
-    if _has_chat_template(check) and not is_plain_text:
+    if _has_chat_template(check) and not check.facts.is_plain_text:
         return Request(CHAT_ROUTE, body | {"messages": _AS_CHAT})
     return Request("/v1/completions", body | {"prompt": _TEXT})
 

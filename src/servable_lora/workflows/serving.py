@@ -164,6 +164,8 @@ def _check_one_base(checks: Sequence[Check]) -> None:
         raise UsageError(
             "These adapters were trained with different changes to the model's config. Serve them separately."
         )
+    if any(check.facts.image_arguments != checks[0].facts.image_arguments for check in checks):
+        raise UsageError("These adapters were trained with different sizes of images. Serve them separately.")
     if len({(check.task.kind, check.task.pooling) for check in checks}) > 1:
         raise UsageError("These adapters are for different tasks or kinds of pooling. Serve them separately.")
     if len(bases) > 1:

@@ -50,7 +50,13 @@ def required_flags(vllm: Vllm, checks: Sequence[Check]) -> list[str]:
     if checks[0].facts.config_overrides:
         flags += ["--hf-overrides", json.dumps(checks[0].facts.config_overrides)]
 
-    return flags + pooling_flags.required(vllm, checks)
+    return flags + image_flags(checks[0]) + pooling_flags.required(vllm, checks)
+
+
+def image_flags(check: Check) -> list[str]:
+    if not check.facts.image_arguments:
+        return []
+    return ["--mm-processor-kwargs", json.dumps(check.facts.image_arguments)]
 
 
 def serve_command(vllm: Vllm, adapters: Sequence[ServedAdapter], *, portable: bool = False) -> list[str]:
@@ -75,7 +81,7 @@ def serve_command(vllm: Vllm, adapters: Sequence[ServedAdapter], *, portable: bo
 
 def _flags_for_merged_model(vllm: Vllm, check: Check) -> list[str]:
     if vllm.flags is None:
-        return precision_flags(check)
+        return precision_flags(check) + image_flags(check)
     return without_lora_flags(vllm.flags.argv)
 
 

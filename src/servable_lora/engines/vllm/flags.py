@@ -41,6 +41,7 @@ class ServerFlags(ParsedFlags):
         self.model_impl = self.value("--model-impl") or "auto"
         self.lora_dtype = dtype_name(self.value("--lora-dtype"))
         self.overrides = self._object("--hf-overrides")
+        self.processor_arguments = self._object("--mm-processor-kwargs")
         self.pooler = self._object("--pooler-config")
         self.template_variables = self._object("--default-chat-template-kwargs")
 

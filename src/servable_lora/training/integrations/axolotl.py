@@ -16,7 +16,6 @@ from servable_lora.training.integrations.entry import ENTRY, arguments_from, wit
 from servable_lora.training.log import log_failure, logger
 from servable_lora.training.run_info import Framework
 from servable_lora.training.saving.session import SaveSession
-from servable_lora.training.trained_prompt import PromptKind
 from servable_lora.training.upstream import Arguments, State
 
 
@@ -46,23 +45,12 @@ class AxolotlPlugin(BasePlugin):  # type: ignore[misc]
             return []
 
         logger.filters.insert(0, _log_as_axolotl)
-        template = _template_of_data(cfg, trainer)
-        is_plain_text = _is_plain_text(cfg)
-        prompts: PromptKind
-        if template:
-            prompts = "chat"
-        elif is_plain_text:
-            prompts = "plain"
-        else:
-            prompts = "unknown"
-
         callback._run.framework = Framework(
             loading={"revision": cfg.revision_of_model},
             add_lora="Set adapter: lora, or remove the plugin.",
             train_anyway=f"To train anyway, set preflight: warn under {ENTRY}.",
             setting_names={"modules_to_save": "lora_modules_to_save"},
-            template=template,
-            prompts=prompts,
+            template=_template_of_data(cfg, trainer),
             template_variables={} if cfg.rl else dict(cfg.chat_template_kwargs or {}),
         )
         return [callback]
@@ -140,7 +128,3 @@ def _template_of_data(cfg: Any, trainer: Any) -> str | None:
         if len(templates) == 1 and len(chat_datasets) == len(datasets):
             return str(templates.pop())
     return None
-
-
-def _is_plain_text(cfg: Any) -> bool:
-    return all(dataset.get("type") in ("completion", "pretrain") for dataset in cfg.datasets or ())

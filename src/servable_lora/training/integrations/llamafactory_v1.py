@@ -44,7 +44,8 @@ def fit_with_entry(fit: Callable[[Any], None], trainer: Any) -> None:
 
     with without_traceback():
         progress = LoopProgress(trainer.global_step)
-        loop.begin(run, trainer.model, Path(trainer.args.output_dir), renderer, progress)
+        splits_rows = bool(trainer.args.dist_config) and trainer.args.dist_config.get("cp_size", 1) > 1
+        loop.begin(run, trainer.model, Path(trainer.args.output_dir), renderer, progress, splits_rows=splits_rows)
         if run.state is None:
             fit(trainer)
             return
@@ -55,10 +56,23 @@ def fit_with_entry(fit: Callable[[Any], None], trainer: Any) -> None:
         else:
             logger.warning("With this version of LLaMA-Factory, only the final save is verified.")
         wrap_method(trainer, "save_model", functools.partial(_save_model, trainer, run))
+        wrap_method(trainer.callback_handler, "on_step_begin", functools.partial(_begin_step, run))
+        wrap_method(trainer.callback_handler, "on_step_end", functools.partial(_end_step, trainer, run, progress))
 
         fit(trainer)
         progress.global_step = trainer.global_step
         run.end()
+
+
+def _begin_step(run: Run, stock: Callable[..., None], call: Call) -> None:
+    invoke(stock, call)
+    run.begin_step()
+
+
+def _end_step(trainer: Any, run: Run, progress: LoopProgress, stock: Callable[..., None], call: Call) -> None:
+    progress.global_step = trainer.global_step
+    run.end_step()
+    invoke(stock, call)
 
 
 def _save_checkpoint(trainer: Any, run: Run, progress: LoopProgress, stock: Callable[..., None], call: Call) -> None:

@@ -96,9 +96,9 @@ def _holds(folder: Path, initial: Mapping[str, LazyArray]) -> bool:
 
 
 def _read(record: RunRecord, folder: Path) -> Adapter:
-    for file, content in record.prompt_files.items():
+    for file, content in record.prompt.files.items():
         atomic.write(folder / file, content)
-    return read_back(folder, record.prompt_files)
+    return read_back(folder, record.prompt.files)
 
 
 def _needs_conversion(record: RunRecord, saved: list[Check]) -> bool:

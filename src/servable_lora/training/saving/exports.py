@@ -94,7 +94,7 @@ class Exports:
         return saved
 
     def update(self, saved: Sequence[SavedAdapter]) -> None:
-        """Record the probes and the smoke tests' results, and move `latest` back from an export that has failed."""
+        """Record what has become known since the saves, and move `latest` back from an export that has failed."""
         exported = {adapter.export: adapter for adapter in saved if adapter.export and adapter.export.is_dir()}
         for parent in {folder.parent for folder in exported}:
             siblings = {folder: adapter for folder, adapter in exported.items() if folder.parent == parent}
@@ -196,8 +196,7 @@ def _holds(store: Store, name: str, manifest: Manifest) -> bool:
 
 def _update(store: Store, exported: dict[str, SavedAdapter], latest: str) -> None:
     for name, adapter in exported.items():
-        if adapter.manifest.probe or any(row.smoke for row in adapter.rows):
-            store.write(f"{name}/{MANIFEST_FILE}", encode_manifest(adapter.manifest))
+        store.write(f"{name}/{MANIFEST_FILE}", encode_manifest(adapter.manifest))
 
     if latest in exported and exported[latest].report.verdict == "unservable":
         servable = [name for name, adapter in exported.items() if adapter.report.verdict == "servable"]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from servable_lora.artifacts.findings import Finding, Verdict
+from servable_lora.artifacts.evidence import Training
+from servable_lora.artifacts.findings import Finding, Verdict, verdict_of
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
 from servable_lora.engines import registry
 from servable_lora.errors import NotServableError
@@ -30,7 +31,7 @@ class _Checkpoint(NamedTuple):
     """Why it is not servable, unless that is to be expected."""
 
 
-class _Kept(NamedTuple):
+class Kept(NamedTuple):
     """The few facts about a save that the end of a run needs. A long run has thousands of saves."""
 
     folder: Path
@@ -38,13 +39,18 @@ class _Kept(NamedTuple):
     verdict: Verdict
     warnings: str
     """The warnings and the errors, as lines for the log."""
+    name: str
+    parents: Sequence[Path]
+    training: Training | None
 
     @classmethod
-    def of(cls, saved: SavedAdapter) -> "_Kept":
+    def of(cls, saved: SavedAdapter) -> "Kept":
         findings = []
         for row in saved.rows:
             findings += [finding for finding in row.findings if finding.severity != "note"]
-        return cls(saved.folder, saved.export, saved.report.verdict, format_findings(dict.fromkeys(findings)))
+        warnings = format_findings(dict.fromkeys(findings))
+        training = saved.manifest.training
+        return cls(saved.folder, saved.export, saved.report.verdict, warnings, saved.name, saved.parents, training)
 
     @property
     def place(self) -> Path | None:
@@ -64,9 +70,9 @@ class SaveHistory:
         self.halted = False
         """Whether a bad checkpoint has ended the run. The same on every rank."""
         self.logged: set[Finding | str] = set()
-        self._saved: dict[int | None, _Kept] = {}
+        self._saved: dict[int | None, Kept] = {}
         """Each checkpoint's first adapter."""
-        self._final: _Kept | None = None
+        self._final: Kept | None = None
         self._checkpoints: dict[int | None, _Checkpoint] = {}
         self._late_failures: list[str] = []
         self._unshared: _Checkpoint | None = None
@@ -96,7 +102,7 @@ class SaveHistory:
         self._unshared = _Checkpoint(report.verdict, errors, "\n".join(failures) or None)
         step = saved[0].report.step
         self._checkpoints[step] = self._unshared
-        self._saved[step] = _Kept.of(saved[0])
+        self._saved[step] = Kept.of(saved[0])
 
         if failures and self._on_failure != "warn":
             # The checkpoint completes, so that it resumes, but it must not displace a good one here or on the Hub.
@@ -107,7 +113,7 @@ class SaveHistory:
 
         A framework that goes on logging after that save calls `log_final_adapter` itself, when it has ended.
         """
-        self._final = _Kept.of(saved)
+        self._final = Kept.of(saved)
         if not self._info.saves_at_end:
             self.log_final_adapter()
 
@@ -194,7 +200,7 @@ class SaveHistory:
         else:
             logger.warning("%s", summary)
 
-    def _available_to_serve(self) -> dict[int | None, _Kept]:
+    def _available_to_serve(self) -> dict[int | None, Kept]:
         """Return, by step, the servable checkpoints whose files still exist, in their own folder or as an export."""
         available = {}
         for step, saved in self._saved.items():
@@ -214,11 +220,35 @@ class SaveHistory:
             verdict = VERDICT_WORDS[saved.verdict]
             logger.log(_LEVELS[saved.verdict], "The final adapter, %s, is %s.%s", saved.folder, verdict, saved.warnings)
 
-    def _how_to_serve(self, saved: _Kept) -> str:
+    def _how_to_serve(self, saved: Kept) -> str:
         command = ["servable-lora", "serve", as_argument(saved.place)]
         if self._engine.key != registry.DEFAULT_KEY:
             command += [f"--{self._engine.key}", str(self._engine.version)]
         return f"Serve it with: {shell_command(command)}{saved.warnings}"
+
+    def log_early_findings(self, findings: Sequence[Finding]) -> None:
+        """Log what the first steps have shown, without waiting for a checkpoint."""
+        new_findings = [finding for finding in findings if finding not in self.logged]
+        if not new_findings:
+            return
+        self.logged.update(new_findings)
+        verdict = verdict_of(new_findings)
+        step = self._info.progress.global_step
+        if verdict == "servable":
+            headline = f"About serving this run's adapter, as of step {step}:"
+        else:
+            headline = f"As of step {step}, this run's adapter is {VERDICT_WORDS[verdict]}."
+        logger.log(_LEVELS[verdict], "%s%s", headline, format_findings(new_findings))
+
+    def checkpoints(self) -> list[Kept]:
+        return list(self._saved.values())
+
+    def revise(self, saved: SavedAdapter) -> None:
+        """Record and log the new verdict of an earlier checkpoint."""
+        report = saved.report
+        failure = self._log(saved.checks[saved.rows.index(report)], report)
+        self._checkpoints[report.step] = _Checkpoint(report.verdict, len(_errors(report)), failure)
+        self._saved[report.step] = Kept.of(saved)
 
     def warn_once(self, message: str) -> None:
         if self._info.settings.writes and message not in self.logged:

@@ -46,6 +46,10 @@ class SavedAdapter(NamedTuple):
         return None
 
 
+def with_replaced(adapters: Sequence[SavedAdapter], new: SavedAdapter) -> list[SavedAdapter]:
+    return [new if adapter.folder == new.folder else adapter for adapter in adapters]
+
+
 def write_all(
     folder: Path, subfolders: Mapping[str, str], adapters: Mapping[str, Sequence[Check]], libraries: dict[str, str]
 ) -> list[SavedAdapter]:

@@ -68,6 +68,8 @@ class SaveSession:
 
     def save(self, write: Callable[[], T]) -> T:
         # 1. Gather and write, on every rank that the user or the trainer called.
+        if self.is_checkpoint:
+            self.training.comparisons.catch_up()
         if self.training.probes and self.training.probes_checkpoints and self.is_checkpoint:
             self.probe = self.training.probes.record()
         with self._gathering_only_adapters():
@@ -82,6 +84,7 @@ class SaveSession:
     def _verify(self) -> None:
         training = self.training
         record = training.record
+        training.comparisons.wait_for_save()
         folders = live_model.adapter_folders(training.info.model)
         trained = [name for name in folders if name not in record.frozen_adapters]
 

@@ -1,12 +1,13 @@
 """Does SGLang compute the base model as transformers does? Its files under srt/models/ ignore some settings."""
 
+import json
 import math
 import re
 
 from servable_lora.engines.sglang.behaviour import Sglang, ignored_window_size
-from servable_lora.rules import CheckOn, Problem, Problems, Remedy, RuleGroup, Topic
+from servable_lora.rules import CheckOn, Problem, Problems, Remedy, RuleGroup, Topic, run_rules
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
-from servable_lora.text import some
+from servable_lora.text import shell_command, some
 
 rules = RuleGroup("Base models in SGLang", Topic.MODULES, needs_config=False)
 
@@ -49,4 +50,15 @@ def ignored_bias(check: CheckOn[Sglang]) -> Problems:
         yield Problem(
             f"The base model has {some(names)}, and {check.engine} may leave those biases out without an error.",
             Remedy(f"Serve it with vLLM. {RUN_SMOKE_TEST}"),
+        )
+
+
+@rules.part_of(run_rules.image_settings, kind="unchecked")
+def image_settings(check: CheckOn[Sglang]) -> Problems:
+    """Whether SGLang's `--mm-process-config` has the same effect has not been run."""
+    if check.facts.image_arguments:
+        settings = json.dumps({"image": check.facts.image_arguments})
+        yield Problem(
+            "Training made another number of tokens of an image than the base model's processor does by default.",
+            Remedy(f"Try {shell_command(['--mm-process-config', settings])}, and count a request's prompt tokens."),
         )

@@ -4,11 +4,11 @@ import json
 from collections import Counter
 
 from servable_lora.artifacts import keys, model_config
-from servable_lora.engines.vllm import pooling_flags
+from servable_lora.engines.vllm import command, pooling_flags
 from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.engines.vllm.flag_classes import FlagClass
 from servable_lora.engines.vllm.flags import ServerFlags
-from servable_lora.rules import CheckOn, Problem, Problems, Remedy, RuleGroup, Topic, start_rules
+from servable_lora.rules import CheckOn, Problem, Problems, Remedy, RuleGroup, Topic, run_rules, start_rules
 from servable_lora.rules.overrides import compare_overrides
 from servable_lora.text import shell_command, some
 
@@ -138,6 +138,26 @@ def config_override(check: CheckOn[Vllm]) -> Problems:
         )
 
 
+@rules.part_of(run_rules.image_settings)
+def image_settings(check: CheckOn[Vllm]) -> Problems:
+    if check.engine.flags is None and check.facts.image_arguments:
+        flag = shell_command(command.image_flags(check))
+        yield Problem(
+            "Training made another number of tokens of an image than the base model's processor does by default.",
+            Remedy(f"The serve command includes {flag}, which applies to every model on that server."),
+        )
+
+
+@rules.part_of(run_rules.other_image_tokens)
+def other_image_tokens(check: CheckOn[Vllm]) -> Problems:
+    flags = _flags(check)
+    if flags and not check.facts.image_arguments.items() <= flags.processor_arguments.items():
+        yield Problem(
+            "The server's processor has other settings for the size of an image than training's had.",
+            Remedy(f"Start the server with {shell_command(command.image_flags(check))}."),
+        )
+
+
 @rules.part_of(start_rules.unchecked_flag)
 def unchecked_flag(check: CheckOn[Vllm]) -> Problems:
     flags = _flags(check)
@@ -153,7 +173,13 @@ def _unchecked_by_class(check: CheckOn[Vllm], flags: ServerFlags) -> list[str]:
         classes.append(FlagClass.UNCHECKED_FOR_EXPERTS)
     if any(keys.is_tower(pair.module) for pair in check.adapter.pairs):
         classes.append(FlagClass.UNCHECKED_FOR_TOWERS)
-    return [name for name in flags.of_class(*classes) if name not in pooling_flags.modelled(flags, check)]
+    modelled = ["--mm-processor-kwargs"] if _was_trained_on_images(check) else []
+    modelled += pooling_flags.modelled(flags, check)
+    return [name for name in flags.of_class(*classes) if name not in modelled]
+
+
+def _was_trained_on_images(check: CheckOn[Vllm]) -> bool:
+    return check.facts.training is not None and check.facts.training.images is not None
 
 
 def _unchecked_by_value(check: CheckOn[Vllm], flags: ServerFlags) -> list[str]:
@@ -169,6 +195,8 @@ def _unchecked_by_value(check: CheckOn[Vllm], flags: ServerFlags) -> list[str]:
 
     if compare_overrides(check, flags.overrides).further:
         names.append("--hf-overrides")
+    if _was_trained_on_images(check) and flags.processor_arguments.keys() - check.facts.image_arguments.keys():
+        names.append("--mm-processor-kwargs")
     if _wraps_experts(check, flags) and _splits_tokens(flags):
         names.append("--enable-expert-parallel")
     if flags.quantization and not _is_checked_quantization(check, flags.quantization):

@@ -1,0 +1,99 @@
+"""What is kept of one forward pass. The live model and the one built from its files are both run through this."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft.tuners.lora import LoraLayer
+
+from servable_lora.artifacts import keys
+
+_POSITIONS = 64
+_LIKELY_TOKENS = 8
+_STATE_POSITIONS = 8
+
+Floats = NDArray[np.float32]
+
+
+class Outputs(NamedTuple):
+    tokens: NDArray[np.int64]
+    """For each compared position, the row's next token and the most likely ones."""
+    log_probabilities: Floats
+    """Of those tokens."""
+    states: dict[str, Floats]
+    """The last positions of the embedding's and of each layer's output, in the order in which they ran."""
+
+
+def compared_positions(length: int) -> list[int]:
+    """Return positions that are spread over a row, and that each have a next token."""
+    stride = length // _POSITIONS + 1
+    return list(range(length - 2, -1, -stride))[::-1]
+
+
+def layers_of(model: Any) -> dict[str, torch.nn.Module]:
+    """Return the members of the model's outermost lists of modules, by their names without any wrapper's."""
+    layers: dict[str, torch.nn.Module] = {}
+    lists: list[str] = []
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.ModuleList) and not path.startswith(tuple(lists)):
+            lists.append(f"{path}.")
+            for number, layer in module.named_children():
+                layers[keys.without_prefix(keys.without_wrappers(f"{path}.{number}"))] = layer
+    return layers
+
+
+@contextlib.contextmanager
+def keeping_states(model: Any) -> Iterator[dict[str, Floats]]:
+    states: dict[str, Floats] = {}
+
+    def keep(name: str, _module: object, _inputs: object, output: object) -> None:
+        if isinstance(output, tuple | list):
+            output = output[0]
+        if isinstance(output, torch.Tensor) and output.ndim == 3:
+            states[name] = output[0, -_STATE_POSITIONS:].to("cpu", torch.float32, copy=True).numpy()
+
+    watched = {"the embedding": model.get_input_embeddings(), **layers_of(model)}
+    with contextlib.ExitStack() as hooks:
+        for name, module in watched.items():
+            hooks.enter_context(module.register_forward_hook(functools.partial(keep, name)))
+        yield states
+
+
+def outputs_of(logits: torch.Tensor, ids: Sequence[int], states: dict[str, Floats], like: Outputs | None) -> Outputs:
+    """`logits` are those of the compared positions. With `like`, the same tokens are kept as there."""
+    log_probabilities = logits.float().log_softmax(-1)
+    if like is None:
+        following = torch.tensor([[ids[position + 1]] for position in compared_positions(len(ids))])
+        tokens = torch.cat([following, log_probabilities.topk(_LIKELY_TOKENS).indices.cpu()], 1)
+    else:
+        tokens = torch.from_numpy(like.tokens)
+    values = log_probabilities.gather(1, tokens.to(logits.device))
+    return Outputs(tokens.numpy(), values.cpu().numpy(), states)
+
+
+@contextlib.contextmanager
+def amplified(model: Any, adapter: str, gain: float) -> Iterator[None]:
+    """Multiply the adapter's update by `gain`. PEFT's own switch would change which parameters are trained."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer) and adapter in module.scaling]
+    scales = [layer.scaling[adapter] for layer in layers]
+    try:
+        for layer, scale in zip(layers, scales, strict=True):
+            layer.scaling[adapter] = scale * gain
+        yield
+    finally:
+        for layer, scale in zip(layers, scales, strict=True):
+            layer.scaling[adapter] = scale
+
+
+def distance(one: Outputs, other: Outputs, *, typical: bool = False) -> float:
+    """Return the root mean square of the difference between the log-probabilities.
+
+    With `typical`, return the median over the positions. Rounding can send a few tokens to other experts.
+    """
+    with np.errstate(invalid="ignore"):
+        squares = np.square(one.log_probabilities - other.log_probabilities, dtype=np.float64).mean(1)
+    return float(np.sqrt(np.median(squares) if typical else squares.mean()))

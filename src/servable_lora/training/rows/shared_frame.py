@@ -1,0 +1,165 @@
+"""Find the fixed text that all rows have around their questions, such as Alpaca's `### Instruction:`.
+
+The shared text is cut back to a line break or a label, so that words which the questions happen to share stay out.
+"""
+
+import collections
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from servable_lora.text import common_end, common_start
+from servable_lora.training.rows.frames import RowText
+
+FEWEST_PROMPTS = 2
+_SEARCHED_CHARACTERS = 4000
+_LONGEST_LABEL = 200
+
+_MARK = r"[:\uff1a\]>}#|=*~]"
+_PART_OF_START = re.compile(rf".*?(?:\n\s*|{_MARK}+\s*|[.!?] \s*|-+\s+)", re.DOTALL)
+"""A line, a label or a sentence, with the spaces after it."""
+_LABEL = re.compile(rf".*{_MARK}\s*", re.DOTALL)
+_BEGINS_END = re.compile(r"\n|\s?[\[<#=|~*{>]|\s-+>| (?=[A-Z])| \w+:|\s$")
+_ANSWER_LABEL = re.compile(
+    r"(?:(?:\b|(?<=_))(?i:response|answer|assistant|output|completion|reply|bot|gpt|model|ai)|\bA(?=:)|/INST)"
+    r"(?:\b|(?=_))(?:[^\n]{0,24}?[:\uff1a\]>])?\s*"
+)
+_PLAIN_ANSWER_LABEL = re.compile(r"(?i)(?:#+ ?|\n|<\|?)(?:response|assistant)(?::|\|?>)|\[/INST\]")
+
+
+class SharedFrame(NamedTuple):
+    start: str
+    end: str
+    inner: tuple[str, ...] = ()
+    """The labels of further fields that every question has, such as `### Input:`."""
+    optional_field: str = ""
+    """The last of those labels, if some rows leave its field empty."""
+    other_start: str | None = None
+    """If only some rows have the further fields, the start of those that lack them."""
+
+
+def looks_like_chat(sources: Sequence[RowText]) -> bool:
+    """Whether most rows have a well-known label before an answer, even if they share no frame."""
+    labelled = [source for source in sources if _PLAIN_ANSWER_LABEL.search(source.text)]
+    return 2 * len(labelled) > len(sources)
+
+
+def prompts_of(sources: Sequence[RowText]) -> list[str]:
+    """Return the distinct prompts. Where the whole row is in the loss, a label that all rows have ends the prompt."""
+    whole = [source for source in sources if not source.row.may_be_cut]
+    if len(whole) < FEWEST_PROMPTS:
+        whole = list(sources)
+    if all(source.masked for source in whole):
+        return list(dict.fromkeys(source.masked for source in whole))
+
+    texts = list(dict.fromkeys(source.text for source in whole))
+    separator = _separator(texts) if len(texts) >= FEWEST_PROMPTS else None
+    if separator is None:
+        return []
+    start = _shared_start(texts)
+    return list(dict.fromkeys(text[: text.index(separator, len(start)) + len(separator)] for text in texts))
+
+
+def shared_frame(prompts: Sequence[str], *, are_requests: bool) -> SharedFrame | None:
+    """Return the frame of these prompts, or None if they are in several formats.
+
+    `are_requests` says that the data set has each prompt as one text, which is then also what a request would send.
+    """
+    frame = _one_frame(prompts)
+    questions = _questions(prompts, frame.start, frame.end)
+    if are_requests or not _have_own_frames(questions, frame.start):
+        return frame
+    return _with_two_starts(prompts)
+
+
+def parts_of_start(start: str) -> list[str]:
+    return _PART_OF_START.findall(start)
+
+
+def _one_frame(prompts: Sequence[str]) -> SharedFrame:
+    start = _shared_start(prompts)
+    shared_end = functools.reduce(common_end, [prompt.removeprefix(start) for prompt in prompts])
+    boundary = _BEGINS_END.search(shared_end)
+    end = shared_end[boundary.start() :] if boundary else ""
+
+    questions = _questions(prompts, start, end)
+    inner = _shared_labels(questions)
+    is_optional = bool(inner) and any(question.endswith(inner[-1]) for question in questions)
+    return SharedFrame(start, end, tuple(inner), inner[-1] if is_optional else "")
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    shared = functools.reduce(common_start, texts)
+    return "".join(parts_of_start(shared))
+
+
+def _questions(prompts: Sequence[str], start: str, end: str) -> list[str]:
+    return [prompt.removeprefix(start).removesuffix(end) for prompt in prompts]
+
+
+def _have_own_frames(questions: Sequence[str], start: str) -> bool:
+    """Whether the prompts share no label at their start, while most of them do with some of the others."""
+    if re.search(r"\w", re.sub(r"^<[^<>\s]+>", "", start)):  # more than a BOS
+        return False
+    first_parts = [_first_part(question) for question in questions]
+    counts = collections.Counter(first_parts)
+    repeated = [part for part in first_parts if part and counts[part] > 1]
+    return 2 * len(repeated) > len(questions)
+
+
+def _first_part(text: str) -> str:
+    part = _PART_OF_START.match(text)
+    return part[0] if part else ""
+
+
+def _with_two_starts(prompts: Sequence[str]) -> SharedFrame | None:
+    """Return a frame like the original Alpaca's, which starts with another sentence if the row has an input."""
+    groups = collections.defaultdict(list)
+    start = _shared_start(prompts)
+    for prompt in prompts:
+        groups[_first_part(prompt.removeprefix(start))].append(prompt)
+    if len(groups) != 2 or any(len(group) < FEWEST_PROMPTS for group in groups.values()):
+        return None
+
+    short, long = sorted(map(_one_frame, groups.values()), key=lambda frame: len(frame.inner))
+    if short.end != long.end or short.inner or not long.inner:
+        return None
+    return long._replace(optional_field="", other_start=short.start)
+
+
+def _separator(texts: Sequence[str]) -> str | None:
+    """Return the label that stands before the answer in all of these whole rows."""
+    start = _shared_start(texts)
+    labels = _shared_labels([text.removeprefix(start) for text in texts])
+    for label in labels:
+        named = _ANSWER_LABEL.search(label)
+        if named:
+            return label[: named.end()]
+
+    # Without a telling name, it is the last label that occurs once in each row, and is followed by something.
+    for label in reversed(labels):
+        is_once = all(text.count(label) == 1 for text in texts)
+        if is_once and not any(text.rstrip().endswith(label.rstrip()) for text in texts):
+            return label
+    return None
+
+
+def _shared_labels(texts: Sequence[str]) -> list[str]:
+    """Return the labels that all of these texts have, in their order."""
+    shortest = min(texts, key=len)[:_SEARCHED_CHARACTERS]
+    labels = []
+    position = 0
+    while boundary := _BEGINS_END.search(shortest, position):
+        begin = boundary.start()
+        end = begin
+        while end < min(len(shortest), begin + _LONGEST_LABEL):
+            if not all(shortest[begin : end + 1] in text for text in texts):
+                break
+            end += 1
+
+        label = _LABEL.match(shortest[begin:end])
+        if label and len(label[0].strip()) > 1:
+            labels.append(label[0])
+        position = max(end, begin + 1)
+    return labels
