@@ -25,7 +25,7 @@ def test_dpo_s_frozen_reference_is_saved_but_not_judged(base, tmp_path):
     trainer.train()
     saved.assert_holds(tmp_path / "checkpoint-4/ref", saved.as_saved(trainer.model.named_parameters(), "ref"))
     assert Folder(tmp_path / "checkpoint-4/ref").outcome() == ("unservable", "zero-update")
-    assert Folder(tmp_path / "checkpoint-4").outcome() == ("servable",)
+    assert Folder(tmp_path / "checkpoint-4").report().verdict == "servable"
 
 
 def four_bit(base):

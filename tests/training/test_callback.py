@@ -106,7 +106,7 @@ def test_base_weights_that_were_changed_for_good_are_no_pass(base, tmp_path):
 
     tiny.trainer(tiny.lora_model(base), tmp_path, [ServableLoRA(), MergesAndRestarts()]).train()
     assert Folder(tmp_path / "checkpoint-2").outcome() == Folder(tmp_path / "while-merged-2").outcome() == ("servable",)
-    assert Folder(tmp_path / "checkpoint-4").outcome() == ("inconclusive", "changed-base")
+    assert Folder(tmp_path / "checkpoint-4").outcome() == ("unservable", "other-forward-pass")
 
 
 def test_a_small_change_of_a_float32_base_between_two_runs_is_no_pass(base, tmp_path):

@@ -124,7 +124,15 @@ def test_without_a_fingerprint_the_weights_are_listed_as_not_compared(adapter):
     assert report.verdict == "servable"
     assert report.findings == ()
     assert report.checks.compared == ("tensors", "base layers")
-    assert report.checks.not_compared == ("file hashes", "base weights", "base config", "prompt", "served output")
+    assert report.checks.not_compared == (
+        "file hashes",
+        "base weights",
+        "base config",
+        "prompt",
+        "training rows",
+        "forward pass",
+        "served output",
+    )
 
 
 @pytest.mark.parametrize(

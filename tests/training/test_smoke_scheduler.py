@@ -1,5 +1,6 @@
 """The callback's smoke tests, on a real engine."""
 
+import contextlib
 import threading
 
 import pytest
@@ -56,11 +57,18 @@ def test_results_reach_every_manifest_and_the_folders_keep_their_times(base, eng
 
 
 def test_an_update_that_the_files_do_not_hold_fails_and_leaves_latest(base, engine, tmp_path):
+    hooks = contextlib.ExitStack()
+
     class Rescales(transformers.TrainerCallback):
+        """It does so only between the two comparisons of the forward pass, which therefore miss it."""
+
+        def on_train_end(self, *args, **kwargs):
+            hooks.close()
+
         def on_step_begin(self, args, state, control, model, **kwargs):
             for name, module in model.named_modules() if state.global_step == 2 else ():
                 if name.endswith("lora_B.default"):
-                    module.register_forward_hook(lambda _, given, out: 1.5 * out)
+                    hooks.enter_context(module.register_forward_hook(lambda _, given, out: 1.5 * out))
 
     callback = ServableLoRA(smoke=engine.url, export_dir=tmp_path / "export")
     tiny.trainer(tiny.lora_model(base), tmp_path, [Rescales(), callback]).train()

@@ -100,6 +100,11 @@ class AdapterFacts:
         return self.prompt is not None and self.prompt.is_plain_text
 
     @property
+    def has_whole_prompts(self) -> bool:
+        """Whether training's prompts were plain texts, which need no chat template on the completions route."""
+        return self.training is not None and self.training.rows is not None and self.training.rows.has_whole_prompts
+
+    @property
     def image_arguments(self) -> dict[str, Any]:
         """What a server's processor needs in order to make as many tokens of an image as training did."""
         if self.training is None or self.training.images is None:

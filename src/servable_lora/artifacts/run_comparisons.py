@@ -38,6 +38,8 @@ class RowComparison(msgspec.Struct, frozen=True):
     rows: int = 0
     differing: int = 0
     is_plain_text: bool = False
+    has_whole_prompts: bool = False
+    """Whether each prompt is one text from the data, which the completions route turns into the same token ids."""
     shares_system_prompt: bool = False
     """Whether all rows have one system prompt, which the server does not add by itself."""
     answers: AnswerEnds = AnswerEnds()
@@ -64,6 +66,6 @@ class ForwardComparison(msgspec.Struct, frozen=True):
     layer: str | None = None
     """The first whose output differs. Null if only the log-probabilities do."""
     distance: float = 0.0
-    """Between the two sides' log-probabilities, in nats."""
+    """By how much the layers that differ move the log-probabilities, in nats."""
     rounding: float = 0.0
-    """The distance that computing in bfloat16 causes by itself."""
+    """By how much rounding to bfloat16 in the same layers moves them."""

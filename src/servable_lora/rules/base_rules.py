@@ -62,7 +62,7 @@ def other_base_weights(check: Check) -> Problems:
         )
 
 
-@rules.rule("unchecked")
+@rules.rule("unchecked", unless=["other-forward-pass"])
 def other_active_adapter(check: Check) -> Problems:
     """Several adapters were active together in training. The server applies one to each request."""
     if check.facts.training and check.facts.training.other_active_adapters:
@@ -253,7 +253,7 @@ def base_drift(check: Check) -> Problems:
         )
 
 
-@rules.rule("unchecked", settled_by_parity=True)
+@rules.rule("unchecked", unless=["other-forward-pass"], settled_by_parity=True)
 def changed_base(check: Check) -> Problems:
     """The base weights changed during training by more than rounding, as when ReLoRA merges an adapter into them."""
     message = _drift(check, by_rounding=False)

@@ -16,7 +16,7 @@ from servable_lora.artifacts.evidence import EvidenceLevel, SmokeResult
 from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.findings import Conversion, Finding, Verdict, verdict_of
 from servable_lora.artifacts.lora_config import LoraConfig
-from servable_lora.artifacts.prompt_record import PromptComparison, PromptNeed, prompt_needs
+from servable_lora.artifacts.prompt_record import PromptComparison, PromptFlag, PromptNeed, prompt_needs
 from servable_lora.artifacts.task import Task, task_of
 from servable_lora.errors import RefusalError
 from servable_lora.formats.scanning import Tensor
@@ -148,6 +148,12 @@ class CheckOn(Generic[EngineT]):
         if prompts.scoring_template and self.engine.prompt_options is None:  # which the command has instead
             needs = tuple(need for need in needs if need.flag != "--chat-template")
         return tuple(need for need in needs if self.task.depends_on(need.flag))
+
+    def server_needs(self, flag: PromptFlag) -> bool:
+        """Whether a server that already exists must be right in this respect, for the request that is printed."""
+        if flag == "--chat-template" and self.facts.has_whole_prompts:
+            return False
+        return self.task.depends_on(flag)
 
     @property
     def needs_messages(self) -> bool:

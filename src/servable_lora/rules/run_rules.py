@@ -136,7 +136,7 @@ def other_forward_pass(check: Check) -> Problems:
     when = "already without the adapter" if forward.stage == "base" else "with the adapter"
     yield Problem(
         f"At step {forward.step}, the model in training computed something else than its files give, {where} and "
-        f"{when}. The log-probabilities differ by {forward.distance:.2g}, where rounding explains "
+        f"{when}. That moves the log-probabilities by {forward.distance:.2g}, where rounding explains "
         f"{forward.rounding:.2g}.",
         Remedy(
             "Look there for a hook, a patch or a change of the model after it was loaded. Remove it, or save the "

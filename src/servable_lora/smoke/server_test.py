@@ -58,7 +58,7 @@ class ServerTest(Prober):
     def with_prompts_compared(self, check: Check, result: SmokeResult) -> SmokeResult:
         """Ask whether the server turns the recorded conversations into the token ids that training used."""
         record = check.facts.prompt
-        if result.outcome != "passed" or record is None or not check.task.depends_on("--chat-template"):
+        if result.outcome != "passed" or record is None or not check.server_needs("--chat-template"):
             return result
         if record.date not in (None, str(datetime.date.today())):
             return result

@@ -11,7 +11,7 @@ from servable_lora.training.forward.job import JobResult
 from servable_lora.training.forward.worker import worker
 from servable_lora.training.live_passes import LivePasses
 from servable_lora.training.live_probe import probe_ids
-from servable_lora.training.log import log_failure
+from servable_lora.training.log import log_failure, logger
 from servable_lora.training.preflight import findings_of_run
 from servable_lora.training.rows.batches import Batch, Row
 from servable_lora.training.rows.image_tokens import image_token_id
@@ -30,7 +30,7 @@ SAMPLED_STEPS = 16
 SAVE_SECONDS = 60
 """For how long all saves of a run together wait for the child process. A step never does."""
 END_SECONDS = 600
-_ROW_TOKENS = 256
+_ROW_TOKENS = 128
 _FEWEST_TOKENS = 8
 
 
@@ -170,7 +170,10 @@ class Comparisons:
         with log_failure("record the comparison of the forward pass"):
             record = self._record()
             record.forward_pass = self._unfinished("its result could not be read")
+            overrides = record.config_overrides
             record.add_forward_result(pending.result())
+            if record.config_overrides != overrides:
+                logger.info("A change of the model's config has no effect on it, so the serve command leaves that out.")
             if record.forward_pass.result != "same":
                 self._report()
 

@@ -52,6 +52,9 @@ def revise_checkpoints(training: RunState) -> None:
         training.revise_checkpoint(revised[-1])
     if training.exports and revised:
         training.exports.update(revised)
+        servable = [kept.export for kept in training.history.checkpoints() if kept.verdict == "servable"]
+        if servable and servable[-1]:
+            training.exports.point_latest_to(servable[-1])
 
 
 def _result_for(saved: Training, then: ForwardComparison, now: ForwardComparison | None) -> ForwardComparison | None:

@@ -78,7 +78,7 @@ def _with_differences(check: Check, base: BaseModel) -> Check:
     try:
         comparison = _Comparison(check, options, own, saved, has_changed)
         for flag, reason in comparison.differences():
-            if check.task.depends_on(flag):
+            if check.server_needs(flag):
                 differences.append((flag, reason))
     except ReadError as error:
         unchecked.append(str(error))
@@ -89,7 +89,7 @@ def _with_differences(check: Check, base: BaseModel) -> Check:
 def _with_served_template(check: Check) -> Check:
     """Look at the template and the tokenizer that the server gets, whatever training used."""
     assert check.base is not None
-    if not check.task.depends_on("--chat-template"):
+    if not check.server_needs("--chat-template"):
         return check
     options = check.engine.prompt_options or _as_printed(check)
     training_rendered_it = check.facts.prompt is not None and check.engine.prompt_options is None
@@ -173,7 +173,7 @@ class _Comparison(NamedTuple):
         if stop:
             yield "--generation-config", f"Training ended answers with {stop}, and the server does not stop there."
 
-        if check.task.depends_on("--chat-template"):
+        if check.server_needs("--chat-template"):
             if lacks_template:
                 raise ReadError("training used no chat template that the server's could be compared with")
             names = self._other_prompts(trained, served)

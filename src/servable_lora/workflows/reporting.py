@@ -223,7 +223,8 @@ def example_request(served: ServedAdapter) -> Request:
             body["use_activation"] = False
         return Request("/classify", body)
 
-    if _has_chat_template(check) and not check.facts.is_plain_text:
+    had_conversations = not (check.facts.is_plain_text or check.facts.has_whole_prompts)
+    if had_conversations and _has_chat_template(check):
         return Request(CHAT_ROUTE, body | {"messages": _AS_CHAT})
     return Request("/v1/completions", body | {"prompt": _TEXT})
 

@@ -84,6 +84,19 @@ def second_stage(base, output, mode):
     return {}
 
 
+def steered(base, output, mode):
+    def make_model():
+        model = tiny.lora_model(base, dtype=modes.dtype(mode))
+        model.get_base_model().model.layers[1].mlp.register_forward_hook(lambda _, given, result: result + 0.2)
+        return model
+
+    cpu_ranks.forget_the_last_trainer()
+    settings = modes.settings(mode, output, save_steps=100)
+    trainer = trainers.build("trainer", make_model, base, settings, [ServableLoRA(on_failure="stop")])
+    trainer.train()
+    return {"step": trainer.state.global_step}
+
+
 def resumed(base, output, mode, run="every_save"):
     trainer = build(base, output, mode, [] if run == "stock" else [ServableLoRA()])
     trainer.train(resume_from_checkpoint=str(output.with_name(f"{run}@{mode}") / "checkpoint-2"))

@@ -26,6 +26,7 @@ VARIANTS = [
 FAILURES = [f"{mode}@{action}" for mode in ("ddp", "zero3", "fsdp2-sharded") for action in ("stop", "raise")]
 FAULTS = ["zero3@disk", "zero3@bug", "fsdp2-sharded@bug"]
 PISSA = ["zero3", "fsdp1-full", "fsdp2-sharded"]
+STEERED = ["ddp", "zero3", "fsdp1-full", "fsdp2-sharded"]
 BY_HAND = ["fsdp1-full", "fsdp2-full"]
 SCENARIOS = [
     *(f"pissa@{mode}" for mode in PISSA),
@@ -37,6 +38,7 @@ SCENARIOS = [
     "own_saving@fsdp2-full",
     "between_evaluations@fsdp2-full",
     *(f"between_checkpoints@{mode}" for mode in BY_HAND),
+    *(f"steered@{mode}" for mode in STEERED),
     "tensor_parallel",
     "cannot_attach@zero3",
     *(f"second_stage@{mode}" for mode in PISSA),
@@ -44,7 +46,7 @@ SCENARIOS = [
 SAMPLE = Sample(
     left_out=r"zero[12]|fsdp1-sharded|fsdp2-full|ddp$|@(grpo|named|only-model|checkpointing|reentrant|compiled|disk)"
     r"|zero3@(sft|dpo|best|raise)|ddp@(best|stop)|fsdp2-sharded@(stop|raise|bug)|tensor_parallel"
-    r"|(pissa|second_stage)@fsdp|(stock|every_save|resumed)@zero3"
+    r"|steered@fsdp|(pissa|second_stage)@fsdp|(stock|every_save|resumed)@zero3"
 )
 
 
@@ -99,6 +101,22 @@ def test_vllm_agrees_with_the_probe_of_the_live_model(runs, mode):
 def test_weights_that_changed_are_never_saved_stale(runs, mode):
     folder = runs.folder / f"every_save@{mode}/after-change"
     assert not folder.exists() if mode in SHARDED else Folder(folder).outcome() == ("unservable", "non-finite")
+
+
+@pytest.mark.parametrize("mode", SAMPLE.cases(MODES, "every_save@"))
+def test_the_rows_and_the_forward_pass_are_compared(runs, mode):
+    training = saved.manifest(runs.folder / f"every_save@{mode}")["training"]
+    assert training["rows"]["result"] == "same"
+    assert training["forward_pass"]["result"] == "same"
+
+
+@pytest.mark.parametrize("mode", SAMPLE.cases(STEERED, "steered@"))
+def test_a_hook_in_a_sharded_model_is_found_and_ends_every_rank(runs, mode):
+    steps = [runs.seen(f"steered@{mode}", rank)["step"] for rank in (0, 1)]
+    assert steps[0] == steps[1]
+    manifest = saved.manifest(runs.folder / f"steered@{mode}/checkpoint-{steps[0]}")
+    assert manifest["verdict"] == "unservable"
+    assert manifest["training"]["forward_pass"]["layer"] == "model.layers.1"
 
 
 @pytest.mark.parametrize("mode", SAMPLE.cases(BY_HAND))

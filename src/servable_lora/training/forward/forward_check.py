@@ -172,7 +172,7 @@ class ForwardCheck:
         self._earlier = None
         adapter_state = live_outputs.adapter_state(model)
         if live.base and adapter_state and distance(live.adapted, live.base) > STRONG / 4:  # or it said little of LoRA
-            self._earlier = _Earlier(live.base, adapter_state)
+            self._earlier = _Earlier(live.base._replace(states={}), adapter_state)
 
     def _finish(self, result: Result, detail: str) -> None:
         self._earlier = None

@@ -25,7 +25,9 @@ class LiveSettings(NamedTuple):
     in_16_bits: bool
     has_rounded_buffers: bool
     """DeepSpeed and `model.to()` also round the frequencies of RoPE."""
+    is_quantized: bool
     quantized: dict[str, Quantization]
+    """The weights that training quantized as it loaded them."""
 
 
 class LiveOutputs(NamedTuple):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 
@@ -18,7 +19,8 @@ from servable_lora.training.upstream import LoraModel
 
 STRONG = 1.0
 """The effect to which the adapter is amplified, in nats."""
-_LARGEST_FACTOR = 64.0
+_FACTORS = (8.0, 64.0)
+"""The limits for one amplification. In 16 bits, a small effect looks larger than it is."""
 _AMPLIFICATIONS = 2
 _LIBRARIES = ("torch.", "peft.", "bitsandbytes.", "deepspeed.", "accelerate.")
 
@@ -58,7 +60,7 @@ class LiveRunner:
             effect = self._passes.agreed(distance(found.adapted, base))
             if not effect < STRONG / 2:
                 break
-            gain = found.gain * min(STRONG / max(effect, 1e-9), _LARGEST_FACTOR)
+            gain = found.gain * float(np.clip(STRONG / max(effect, 1e-9), *_FACTORS))
             found = LiveOutputs(self.run(gain, base), gain, base)
 
         # Code of the user's own may ignore the scale, and float16 may overflow.
@@ -90,7 +92,8 @@ def settings_of(model: LoraModel, *, in_32_bits: bool) -> LiveSettings:
         model_class=library_class(model) or "",
         has_experts=bool(experts),
         has_fused_experts=any(not isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict) for module in experts),
-        in_16_bits=bool(quantized) or not in_32_bits,
+        in_16_bits=not in_32_bits,
+        is_quantized=bool(quantized),
         has_rounded_buffers=any(buffer.is_floating_point() and buffer.itemsize == 2 for buffer in network.buffers()),
         quantized=quantized,
     )

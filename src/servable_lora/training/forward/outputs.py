@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ from servable_lora.artifacts import keys
 
 _POSITIONS = 64
 _LIKELY_TOKENS = 8
-_STATE_POSITIONS = 8
 
 Floats = NDArray[np.float32]
+Replace = Callable[[str, Floats], Floats | None]
+"""Is given a layer's name and its output, and may return another output for the model to go on with."""
 
 
 class Outputs(NamedTuple):
@@ -25,7 +26,7 @@ class Outputs(NamedTuple):
     log_probabilities: Floats
     """Of those tokens."""
     states: dict[str, Floats]
-    """The last positions of the embedding's and of each layer's output, in the order in which they ran."""
+    """The output of the embedding and of each layer, in the order in which they ran."""
 
 
 def compared_positions(length: int) -> list[int]:
@@ -47,14 +48,20 @@ def layers_of(model: Any) -> dict[str, torch.nn.Module]:
 
 
 @contextlib.contextmanager
-def keeping_states(model: Any) -> Iterator[dict[str, Floats]]:
+def keeping_states(model: Any, replace: Replace | None = None) -> Iterator[dict[str, Floats]]:
     states: dict[str, Floats] = {}
 
-    def keep(name: str, _module: object, _inputs: object, output: object) -> None:
-        if isinstance(output, tuple | list):
-            output = output[0]
-        if isinstance(output, torch.Tensor) and output.ndim == 3:
-            states[name] = output[0, -_STATE_POSITIONS:].to("cpu", torch.float32, copy=True).numpy()
+    def keep(name: str, _module: object, _inputs: object, output: Any) -> object:
+        state = output[0] if isinstance(output, tuple) else output
+        if not isinstance(state, torch.Tensor) or state.ndim != 3:
+            return None
+        states[name] = state[0].to("cpu", torch.float32, copy=True).numpy()
+
+        values = replace(name, states[name]) if replace else None
+        if values is None:
+            return None
+        other = torch.tensor(values[None], dtype=state.dtype)
+        return (other, *output[1:]) if isinstance(output, tuple) else other
 
     watched = {"the embedding": model.get_input_embeddings(), **layers_of(model)}
     with contextlib.ExitStack() as hooks:
@@ -90,10 +97,15 @@ def amplified(model: Any, adapter: str, gain: float) -> Iterator[None]:
 
 
 def distance(one: Outputs, other: Outputs, *, typical: bool = False) -> float:
-    """Return the root mean square of the difference between the log-probabilities.
-
-    With `typical`, return the median over the positions. Rounding can send a few tokens to other experts.
-    """
+    """Return how far apart the log-probabilities are, in nats."""
     with np.errstate(invalid="ignore"):
-        squares = np.square(one.log_probabilities - other.log_probabilities, dtype=np.float64).mean(1)
+        squares = np.square(one.log_probabilities - other.log_probabilities).mean(1)
+    return overall(squares, typical=typical)
+
+
+def overall(squares: Floats, *, typical: bool) -> float:
+    """Return the root of the mean of each position's squared error.
+
+    With `typical`, the median takes the place of the mean, because rounding can send a few tokens to other experts.
+    """
     return float(np.sqrt(np.median(squares) if typical else squares.mean()))

@@ -14,7 +14,7 @@ from peft.utils import load_peft_weights
 from servable_lora.artifacts import keys, model_config
 from servable_lora.training.forward import outputs
 from servable_lora.training.forward.job import Job, Quantization
-from servable_lora.training.forward.outputs import Outputs
+from servable_lora.training.forward.outputs import Outputs, Replace
 from servable_lora.training.forward.stored_weights import StoredWeights
 
 _ADAPTER = "default"
@@ -45,7 +45,7 @@ class StreamedModel:
         self._model = _with_adapter(network, job).eval()
         self._model.get_output_embeddings().register_forward_pre_hook(self._at_compared_positions)
 
-    def run(self, ids: Sequence[int], gain: float, like: Outputs, dtype: torch.dtype) -> Outputs:
+    def run(self, ids: Sequence[int], gain: float, like: Outputs, dtype: torch.dtype, replace: Replace) -> Outputs:
         self._dtype = dtype
         self._positions = outputs.compared_positions(len(ids))
         for parameter in self._names:
@@ -57,7 +57,7 @@ class StreamedModel:
         with (
             torch.no_grad(),
             outputs.amplified(self._model, _ADAPTER, gain),
-            outputs.keeping_states(self._model) as states,
+            outputs.keeping_states(self._model, replace) as states,
         ):
             logits = self._model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
         if len(logits) == len(ids):  # the model has not called its head as a module
@@ -176,6 +176,8 @@ def _with_adapter(network: torch.nn.Module, job: Job) -> Any:
     tensors = {keys.without_wrappers(key): tensor for key, tensor in saved.items() if ".lora_" in key}
     config = peft.PeftConfig.from_pretrained(str(job.adapter_folder))
     config.init_lora_weights = True  # any other would read or change the base weights
+    if not isinstance(config.target_modules, str):
+        config.target_modules = {keys.without_wrappers(name) for name in config.target_modules or ()}
     config.task_type = None
     config.modules_to_save = None
     model = peft.get_peft_model(network, config)

@@ -45,7 +45,8 @@ def in_words(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | Non
     shown = _SHOWN_TOKENS if len(prompts) > 1 else 1
     trained = functools.reduce(common_start, [setup.decode(place.trained[:shown]) for _, place in alike])
     served = functools.reduce(common_start, [setup.decode(place.served[:shown]) for _, place in alike])
-    if trained == served:
+    if trained.startswith(served) or served.startswith(trained):
+        trained = min(trained, served, key=len)
         return f"At token {place.position + 1}, the server makes other tokens of {trained!r} than the row has."
     return f"At token {place.position + 1}, the row has {trained!r} where the server has {served!r}."
 

@@ -43,7 +43,7 @@ def new_templates(sources: Sequence[RowText], shared: SharedFrame, setup: Prompt
 
         # Some tokenizers put a space after a special token, and decode it although the text had none.
         for as_text in (as_literal, lambda text: as_literal(_without_added_spaces(text, setup))):
-            template = _TEMPLATE.format(**_values(shared, frame, as_text))
+            template = _TEMPLATE.format(**_values(shared, frame, setup.tokenizer.bos_token or "", as_text))
             yield Candidate(template, "have a format of their own", tuple(frames))
 
 
@@ -76,12 +76,12 @@ def _without_added_spaces(text: str, setup: PromptSetup) -> str:
     return text
 
 
-def _values(shared: SharedFrame, frame: Frame, as_text: Callable[[str], str]) -> dict[str, str]:
+def _values(shared: SharedFrame, frame: Frame, bos: str, as_text: Callable[[str], str]) -> dict[str, str]:
     """Return the Jinja expressions that `_TEMPLATE` needs."""
     question = "message.content"
     for start in (shared.start, shared.other_start or ""):
-        for part in shared_frame.parts_of_start(start):
-            question += f".removeprefix({as_literal(part)})"
+        for ending in filter(None, shared_frame.endings_of(start.removeprefix(bos))):
+            question += f".removeprefix({as_literal(ending)})"
     if shared.end.strip():
         question += f".removesuffix({as_literal(shared.end)}).removesuffix({as_literal(shared.end.rstrip())})"
 

@@ -68,6 +68,8 @@ def compare_rows(
             readings = repaired
 
     comparison = _summary(readings, setup, frame)
+    if repair and repair.frames and _suit_completions_route(readings, repair.frames[0], setup, kind):
+        comparison = msgspec.structs.replace(comparison, has_whole_prompts=True)
     if kind.generates_answers:
         return RowFindings(comparison, repair)
     end_token = answer_ends.end_token(readings, setup, stops)
@@ -188,6 +190,20 @@ def _first_that_gives_all(
         if len(readings) == len(sources) and len(same) > len(merged):
             return candidate, readings
     return None, []
+
+
+def _suit_completions_route(readings: Sequence[Reading], frame: Frame, setup: PromptSetup, kind: DataKind) -> bool:
+    """Whether a user has the whole text of a prompt, and the tokenizer makes the same ids of it with no template."""
+    bos = setup.tokenizer.bos_token or ""
+    has_frame = bool((frame.start.removeprefix(bos) + frame.end).strip())
+    if has_frame and not kind.has_whole_prompts:
+        return False
+
+    prompts = [reading.prompt for reading in readings if reading.match == Match.SAME]
+    texts = [
+        setup.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) for ids in prompts
+    ]
+    return all(tuple(setup.tokenizer.encode(text)) == ids for text, ids in zip(texts, prompts, strict=True))
 
 
 def _share_system_prompt(readings: Sequence[Reading]) -> bool:

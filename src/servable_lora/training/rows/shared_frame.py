@@ -17,7 +17,7 @@ _SEARCHED_CHARACTERS = 4000
 _LONGEST_LABEL = 200
 
 _MARK = r"[:\uff1a\]>}#|=*~]"
-_PART_OF_START = re.compile(rf".*?(?:\n\s*|{_MARK}+\s*|[.!?] \s*|-+\s+)", re.DOTALL)
+_PART_OF_START = re.compile(rf".*?(?:\n\s*|{_MARK}+\s*|[.!?] \s*|-+\s+|[<\[]+(?![<\[\w|/]))", re.DOTALL)
 """A line, a label or a sentence, with the spaces after it."""
 _LABEL = re.compile(rf".*{_MARK}\s*", re.DOTALL)
 _BEGINS_END = re.compile(r"\n|\s?[\[<#=|~*{>]|\s-+>| (?=[A-Z])| \w+:|\s$")
@@ -68,13 +68,27 @@ def shared_frame(prompts: Sequence[str], *, are_requests: bool) -> SharedFrame |
     """
     frame = _one_frame(prompts)
     questions = _questions(prompts, frame.start, frame.end)
-    if are_requests or not _have_own_frames(questions, frame.start):
+    if are_requests:
         return frame
-    return _with_two_starts(prompts)
+    if _have_own_frames(questions, frame.start):
+        return _with_two_starts(prompts)
+    if _ends_inside_answer(frame):
+        return None
+    return frame
 
 
-def parts_of_start(start: str) -> list[str]:
-    return _PART_OF_START.findall(start)
+def endings_of(start: str) -> list[str]:
+    """Return the start, and its last few lines or labels, which a user's question may already begin with."""
+    parts = _PART_OF_START.findall(start)
+    endings = ["".join(parts[-number:]) for number in (3, 2, 1)]
+    return list(dict.fromkeys([start, *(ending for ending in endings if re.search(r"\w", ending))]))
+
+
+def _ends_inside_answer(frame: SharedFrame) -> bool:
+    """Whether the last shared label is not the end of the prompts, because the loss begins somewhere after it."""
+    if not frame.inner:
+        return False
+    return not frame.end.strip() or bool(_ANSWER_LABEL.search(frame.inner[-1]) and not _ANSWER_LABEL.search(frame.end))
 
 
 def _one_frame(prompts: Sequence[str]) -> SharedFrame:
@@ -91,7 +105,7 @@ def _one_frame(prompts: Sequence[str]) -> SharedFrame:
 
 def _shared_start(texts: Sequence[str]) -> str:
     shared = functools.reduce(common_start, texts)
-    return "".join(parts_of_start(shared))
+    return "".join(_PART_OF_START.findall(shared))
 
 
 def _questions(prompts: Sequence[str], start: str, end: str) -> list[str]:

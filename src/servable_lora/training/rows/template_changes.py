@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from servable_lora.formats.chat_templates import as_literal, with_text_changed
-from servable_lora.text import common_start, count
+from servable_lora.text import common_start
 from servable_lora.training.prompt_setup import PromptSetup
 from servable_lora.training.rows.frames import Frame, RowText, frame_of
 from servable_lora.training.rows.shared_frame import FEWEST_PROMPTS
@@ -61,8 +61,11 @@ def _with_bos_of_rows(sources: Sequence[RowText], setup: PromptSetup, frame: Fra
     served = leading(frame.start)
     if trained == served:
         return None
+    more = "more" if trained > served else "fewer"
     changed = f"{as_literal(bos * trained)} ~ whole_text.removeprefix({as_literal(bos * served)})"
-    return Candidate(with_text_changed(setup.template, changed), f"start with {count(trained, 'BOS token')}")
+    return Candidate(
+        with_text_changed(setup.template, changed), f"start with {more} BOS tokens than the server's prompts"
+    )
 
 
 def _with_variables(template: str) -> Iterator[Candidate]:

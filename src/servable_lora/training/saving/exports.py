@@ -103,6 +103,15 @@ class Exports:
             if isinstance(self._destination, Bucket):
                 self._uploads.add("update the manifests in the bucket", partial(self._update_bucket, siblings))
 
+    def point_latest_to(self, export: Path) -> None:
+        LocalStore(export.parent).link(LATEST, export.name)
+        if isinstance(self._destination, Bucket):
+            self._uploads.add("point latest to a servable export", partial(self._point_in_bucket, export))
+
+    def _point_in_bucket(self, export: Path) -> None:
+        if export in self._uploaded:
+            self._bucket_for(export).link(LATEST, self._uploaded[export])
+
     def wait(self, seconds: float) -> None:
         """Wait for the uploads when training has ended.
 
