@@ -16,10 +16,11 @@ _FILE_OPERATIONS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "o
 _GLUE_FILES = ("patching.py", "log.py", "wrappers.py")
 _GLUE = {
     *("agree", "from_every_rank", "__exit__", "Failures.__init__", "raise_again", "compute"),
-    *("forward_together.<locals>.<lambda>", "_on_every_rank", "stock_gathers", "writes", "act_on_checkpoint"),
+    *("forward_together.<locals>.<lambda>", "agreed", "stock_gathers", "writes", "act_on_checkpoint"),
     *("ProbeRecorder.record", "ProbeRecorder._run", "RunState.gather", "SaveSession.run", "SaveSession._gather"),
     *("SaveSession.save", "SaveSession.verify", "Run.release", "Run.note_update", "Run.after_checkpoint"),
     *("write_adapters", "write_adapters.<locals>.stock", "on_save", "on_step_begin", "on_optimizer_step"),
+    *("on_step_end", "Run.end_step", "Comparisons.end_step", "stop_watching", "catch_up", "ForwardCheck.start"),
 }
 
 

@@ -15,7 +15,7 @@ from servable_lora.training.log import log_failure, logger
 from servable_lora.training.preflight import findings_of_run
 from servable_lora.training.rows.batches import Batch, Row
 from servable_lora.training.rows.image_tokens import image_token_id
-from servable_lora.training.rows.row_sample import RowSample
+from servable_lora.training.rows.row_sample import MOST_ROWS, RowSample
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.run_record import RunRecord
 from servable_lora.training.saving.history import SaveHistory
@@ -72,7 +72,8 @@ class Comparisons:
 
     def stop_watching(self) -> None:
         """The rows of an evaluation or of another callback's forward pass are not training's."""
-        self._sample.end_step()
+        with log_failure("keep the training rows"):
+            self._sample.end_step()
 
     def end_step(self) -> None:
         """Compare if it is time to, and log any result that has arrived. Every rank must call it."""
@@ -80,7 +81,8 @@ class Comparisons:
         self._steps += 1
         if self._steps in (FIRST_STEPS, SAMPLED_STEPS):
             self.catch_up()
-        self._take_result(0)
+        with log_failure("record the comparison of the forward pass"):
+            self._take_result(0)
 
     def catch_up(self) -> None:
         """Compare the rows sampled so far, and start on the forward pass if that is new. Every rank must call it."""
@@ -89,7 +91,7 @@ class Comparisons:
             return
         self._compared_steps = min(self._steps, SAMPLED_STEPS)
 
-        rows = self._sample.rows
+        rows = list(self._sample.rows)[:MOST_ROWS]
         if self._info.settings.save_on_each_node:
             rows = from_every_rank(rows)[0]
         is_new = is_first or rows != self._rows
@@ -100,7 +102,7 @@ class Comparisons:
                 prompt.compare(rows, has_trained=self._steps > 0)
                 self._report()
         if is_first:
-            self._forward.start(self._row_to_run())
+            self._forward.start(self._row_to_run)
 
     def wait_for_save(self) -> None:
         """Wait a limited time for the forward pass, since a save's verdict depends on it."""
@@ -120,7 +122,7 @@ class Comparisons:
         is_finished = from_every_rank(self._taken is self._forward.result)[0]
 
         if has_compared and is_finished and self._forward.has_changed():
-            self._forward.start(self._row_to_run())
+            self._forward.start(self._row_to_run)
             self._take_result(deadline - time.monotonic())
         if self._taken is not self._forward.result:
             self._taken = self._forward.result
@@ -135,7 +137,8 @@ class Comparisons:
             return False
         if is_last_step:
             self.catch_up()
-            self.wait_for_save()
+            with log_failure("wait for the comparison of the forward pass"):
+                self.wait_for_save()
         is_settled = self._steps >= SAMPLED_STEPS and self._taken is self._forward.result
         has_fault, is_settled = from_every_rank((self._has_fault, is_settled))[0]
         self._has_answered = has_fault or is_settled
@@ -152,15 +155,13 @@ class Comparisons:
 
     def _row_to_run(self) -> list[int]:
         """Return the start of the longest row, without image tokens. A fixed text stands in if there is no row."""
-        ids: list[int] = []
-        with log_failure("choose a row for the forward pass"):
-            image_token = image_token_id(self._info.model.config)
-            vocab_size = live_model.vocab_size(self._info.model) or 0
-            longest = max((row.ids for row in self._rows), key=len, default=())
-            ids = [token for token in longest if token != image_token and token < vocab_size][:_ROW_TOKENS]
-            if len(ids) < _FEWEST_TOKENS:
-                ids = probe_ids(self._info)
-        return ids
+        image_token = image_token_id(self._info.model.config)
+        vocab_size = live_model.vocab_size(self._info.model) or 0
+        longest = max((row.ids for row in self._rows), key=len, default=())
+        ids = [token for token in longest if token != image_token and token < vocab_size]
+        if len(ids) < _FEWEST_TOKENS:
+            return probe_ids(self._info)
+        return ids[:_ROW_TOKENS]
 
     def _take_result(self, seconds: float) -> None:
         pending = self._forward.result

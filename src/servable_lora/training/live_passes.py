@@ -8,7 +8,7 @@ import torch
 
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.sharding.gather import Gather
-from servable_lora.training.sharding.ranks import forward_together, from_every_rank
+from servable_lora.training.sharding.ranks import Failures, forward_together, from_every_rank
 from servable_lora.training.undisturbed import own_random_state
 
 T = TypeVar("T")
@@ -20,6 +20,7 @@ class LivePasses:
     def __init__(self, info: RunInfo, outermost: torch.nn.Module, shards: Gather | None) -> None:
         self._sharding = info.sharding
         self._shards = shards
+        self.is_sharded = shards is not None
         self.device = info.settings.device
         self.takes_part = (shards is not None or info.settings.writes) and not info.is_model_parallel
 
@@ -46,8 +47,9 @@ class LivePasses:
 
     def agreed(self, value: T) -> T:
         """Return one value for all ranks that take part, so that they go on to run the same passes."""
-        if self._shards is None:
+        if not self.is_sharded:
             return value
+        Failures(self.device).agree()
         return from_every_rank(value)[0]
 
     @contextlib.contextmanager

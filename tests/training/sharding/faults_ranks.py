@@ -33,15 +33,17 @@ def stock(base, output, mode, steps="4"):
 
 
 def probe_fails(base, output, mode, rank):
-    """One rank runs out of memory in the middle of the third forward pass of the first checkpoint."""
+    """One rank runs out of memory in the middle of the third forward pass of the first checkpoint's probe."""
     trainer = build(base, output, mode, [ServableLoRA(smoke=nobody_listening())])
     calls = []
     layer = next(module for name, module in trainer.model.named_modules() if name.endswith("1.mlp.up_proj.base_layer"))
     forward = layer.forward
 
     def failing(*args):
-        calls.extend([1] * (not layer.training))
-        if len(calls) == 3 and not layer.training and scenarios.rank() == int(rank):
+        is_probe = not layer.training and args[0].shape[1] > len(tiny.token_lists()[0]["input_ids"])
+        if is_probe:
+            calls.append(args[0].shape)
+        if is_probe and len(calls) == 3 and scenarios.rank() == int(rank):
             raise torch.OutOfMemoryError("injected")
         return forward(*args)
 
@@ -226,6 +228,36 @@ def random_faults(base, output, mode, seed, saves, kind="fail"):
     trainer = build(base, output, mode, [before, callback, After()], max_steps=int(saves), save_steps=1, ddp_timeout=60)
     trainer.train()
     return outcome(trainer, faults=faults)
+
+
+def comparison_fails(base, output, mode, runs):
+    """In each run but the first, one random step of the comparisons after step 3 fails on one random rank."""
+    draw = random.Random(0)
+    outcomes = []
+    steps = {}
+
+    class Before(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 3:
+                rank = int(draw.random() < 0.3)
+                function = draw.random()
+                name = sorted(steps)[int(function * len(steps))] if steps and rank == scenarios.rank() else None
+                print("Fault at", name, flush=True)
+                STEPS.start((name, 1))
+
+    class After(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 3:
+                STEPS.stop()
+                steps.update(STEPS.seen if not outcomes else {})
+
+    for number in range(int(runs)):
+        cpu_ranks.forget_the_last_trainer()
+        callbacks = [Before(), ServableLoRA(), After()]
+        trainer = build(base, output / str(number), mode, callbacks, save_steps=4, ddp_timeout=180)
+        trainer.train()
+        outcomes.append(outcome(trainer, fired=STEPS.fired))
+    return {"runs": outcomes}
 
 
 if __name__ == "__main__":

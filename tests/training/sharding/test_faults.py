@@ -212,3 +212,15 @@ def test_a_random_rank_is_killed_at_a_random_step_of_a_save(base, tmp_path, mode
         saved.assert_servable(tmp_path / name / f"checkpoint-{step}", saved.as_saved(weights))
     assert verify(tmp_path / name / "export/latest").verdict == "servable"
     assert_nothing_is_vouched_for_wrongly(tmp_path / name)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("mode", ["ddp", *SHARDED])
+def test_a_random_step_of_the_comparisons_fails_on_a_random_rank(base, tmp_path, mode):
+    name = f"comparison_fails@{mode}@10"
+    runs = scenarios.launch(RANKS, "train", 2, base, tmp_path, [name])
+    undisturbed, *others = runs.seen(name)["runs"]
+    assert sum(run["fired"] for rank in (0, 1) for run in runs.seen(name, rank)["runs"]) >= 5
+    for number, run in enumerate(others, 1):
+        assert_same_training(run, undisturbed)
+        saved.assert_holds(tmp_path / name / f"{number}/checkpoint-4", saved.as_saved(run["weights"]))

@@ -1,8 +1,9 @@
 """Start the comparison of the forward pass, which a child process then finishes beside training."""
 
+import contextlib
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from servable_lora.training.forward.live_outputs import STRONG, LiveRunner
 from servable_lora.training.forward.outputs import Outputs, distance
 from servable_lora.training.forward.worker import worker
 from servable_lora.training.live_passes import LivePasses
-from servable_lora.training.log import logger
+from servable_lora.training.log import log_failure
 from servable_lora.training.patching import without_wrapping
 from servable_lora.training.run_info import RunInfo
 from servable_lora.training.run_record import RunRecord
@@ -70,52 +71,59 @@ class ForwardCheck:
         if _why_not_compared(self._info, self._record()) is None:
             worker().warm_up()
 
-    def start(self, ids: Sequence[int]) -> None:
+    def start(self, choose_row: Callable[[], list[int]]) -> None:
         """Save the adapter to a temporary folder, run the live model, and give both to the child process."""
+        result: Result = "failed"
         try:
-            self._plan = self._agree_on_plan(ids)
-            if self._plan:
-                self._run(self._plan)
-        except Exception as error:  # in a step that needs every rank, that is a `RankError` on all of them
-            logger.debug("The forward pass could not be compared.", exc_info=True)
-            reason = str(error) if isinstance(error, RankError) else f"{type(error).__name__}: {error}"
-            self._finish("failed", reason.strip().partition("\n")[0][:200])
+            with together(self._info.settings.device):
+                plan = self._plan_for(choose_row)
+            self._plan = from_every_rank(plan)[0]
+            if self._plan is None:
+                return
+
+            result = "not-compared"  # if only the trainer's own gather of the whole model works, as it will for a save
+            weights = self._gather() if self._passes.is_sharded else None
+            result = "failed"
+            with together(self._info.settings.device):
+                self._run(self._plan, weights)
+        except RankError as error:
+            with log_failure("record why the forward pass was not compared"):
+                self._finish(result, str(error).strip().partition("\n")[0][:200])
 
     def has_changed(self) -> bool:
         """Whether the model may compute in another way than at the last comparison, apart from its adapter's values."""
-        plan = self._plan
-        if plan is None:
+        if self._plan is None:
             return False
-
         is_same = False
-        try:
-            if self._passes.takes_part and not plan.changes_base:
-                earlier = self._earlier
-                base = self._runner(plan).run(0.0, earlier.base if earlier else None)
-                if earlier and earlier.adapter_state == live_outputs.adapter_state(self._info.model):
-                    is_same = distance(base, earlier.base) <= _UNCHANGED
-        except Exception:
-            logger.debug("The live model could not be run again.", exc_info=True)
+        with contextlib.suppress(RankError), together(self._info.settings.device):
+            is_same = self._is_as_before(self._plan)
         return not from_every_rank(is_same)[0]
 
-    def _agree_on_plan(self, ids: Sequence[int]) -> _Plan | None:
-        plan = None
-        with together(self._info.settings.device):
-            if self._info.settings.writes:
-                record = self._record()
-                reason = _why_not_compared(self._info, record)
-                if reason:
-                    self._finish("not-compared", reason)
-                elif record.compared_adapter:
-                    plan = _Plan(list(ids), record.compared_adapter, _changes_base(self._info, record))
-        return from_every_rank(plan)[0]
+    def _is_as_before(self, plan: _Plan) -> bool:
+        if plan.changes_base or not self._passes.takes_part:
+            return False
+        earlier = self._earlier
+        base = self._runner(plan).run(0.0, earlier.base if earlier else None)
+        if earlier is None or earlier.adapter_state != live_outputs.adapter_state(self._info.model):
+            return False
+        return distance(base, earlier.base) <= _UNCHANGED
 
-    def _run(self, plan: _Plan) -> None:
-        weights = self._gather()
+    def _plan_for(self, choose_row: Callable[[], list[int]]) -> _Plan | None:
+        if not self._info.settings.writes:
+            return None
+        record = self._record()
+        reason = _why_not_compared(self._info, record)
+        if reason:
+            self._finish("not-compared", reason)
+            return None
+        assert record.compared_adapter is not None
+        return _Plan(choose_row(), record.compared_adapter, _changes_base(self._info, record))
+
+    def _run(self, plan: _Plan, weights: StateDict | None) -> None:
+        """Call it within `together`. Each collective call on the way begins with the ranks' agreement."""
         saved = None
-        with together(self._info.settings.device):
-            if self._info.settings.writes:
-                saved = self._save_adapter(plan, weights)
+        if self._info.settings.writes:
+            saved = self._save_adapter(plan, weights or self._gather())
         if not self._passes.takes_part:
             return
 

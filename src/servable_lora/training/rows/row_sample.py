@@ -25,18 +25,14 @@ class RowSample:
     def __init__(self, model: LoraModel, *, is_compiled: bool) -> None:
         self._model = model
         self._is_compiled = is_compiled
-        self._rows: dict[Row, None] = {}
+        self.rows: dict[Row, None] = {}
         self._from_gradients: list[Row] = []
         self._from_batches: list[Row] = []
         self._hooks = contextlib.ExitStack()
         self._is_watching = False
 
-    @property
-    def rows(self) -> list[Row]:
-        return list(self._rows)[:MOST_ROWS]
-
     def begin_step(self) -> None:
-        self._is_watching = len(self._rows) < MOST_ROWS
+        self._is_watching = len(self.rows) < MOST_ROWS
         if self._is_watching and not self._is_compiled:
             backbone = live_model.network(self._model).base_model
             self._hooks.enter_context(backbone.register_forward_hook(self._see_forward_pass, with_kwargs=True))
@@ -52,7 +48,7 @@ class RowSample:
     def end_step(self) -> None:
         self._hooks.close()
         self._is_watching = False
-        self._rows |= dict.fromkeys(self._from_gradients or self._from_batches)
+        self.rows |= dict.fromkeys(self._from_gradients or self._from_batches)
         self._from_gradients = []
         self._from_batches = []
 
