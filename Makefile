@@ -71,6 +71,7 @@ demo: .venvs/train/.ready .venvs/vllm/.ready  ## Train, verify, deploy and audit
 bench: .venvs/sglang/.ready .venvs/vllm/.ready .venvs/official/.ready .venvs/programs/.ready  ## The figures in docs/benchmarks.md
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.fingerprint
+	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.comparisons
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.catches

@@ -52,7 +52,7 @@ def small(folder: Path) -> None:
         f"{ours:.3f} s",
         f"{floor:.3f} s to import numpy",
         f"{ours / floor:.1f} times",
-        ours <= 3 * floor,
+        ours <= 1.6 * floor,
     )
 
 
@@ -78,8 +78,8 @@ def many(folder: Path) -> None:
         "100,000 tensors",
         f"{whole:.2f} s",
         f"{floor:.3f} s to import numpy",
-        f"{whole / floor:.0f} times",
-        whole <= 12 * floor,
+        f"{whole / floor:.1f} times",
+        whole <= 10 * floor,
     )
     growth = (whole - start) / (quarter - start)
     show(

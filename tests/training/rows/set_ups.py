@@ -89,6 +89,11 @@ def a_system_field_that_varies(run):
 
 
 @repaired
+def other_names_for_the_roles(run):
+    return run.on_texts(run.texts("<s>human\n{question}</s><s>gpt\n{answer}</s>"))
+
+
+@repaired
 def two_bos_tokens(run):
     run.change_base(adds_bos=True)
     tokenizer = run.tokenizer()

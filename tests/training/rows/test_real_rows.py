@@ -51,7 +51,8 @@ def test_the_printed_command_gives_every_row(run, name):
 @pytest.mark.parametrize(
     "case", ON_SERVERS.cases(f"{engine} {name}" for engine in ("vllm", "sglang") for name in REPAIRED)
 )
-def test_a_real_server_gives_every_row_and_stops(run, request, case):
+def test_a_real_server_gives_every_row_and_stops(run, request, monkeypatch, case):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang.ADMIN_KEY)
     engine_name, name = case.split()
     run.train(REPAIRED[name])
     version = {"vllm": vllm.VERSION, "sglang": sglang.VERSION}[engine_name]
@@ -62,7 +63,8 @@ def test_a_real_server_gives_every_row_and_stops(run, request, case):
         for turns, answer in zip(run.turns, run.answers, strict=True):
             assert run.has_row_with(tool_chats.served_prompt(engine, {"messages": turns}), answer), turns
         assert engine.stops_at("out", last_token)
-        assert verify(run.out, smoke=engine.url).verdict == "servable"
+        (tested,) = verify(run.out, smoke=engine.url, **{engine_name: version}).adapters
+        assert tested.verdict == "servable", tested.findings
 
 
 @pytest.mark.parametrize("name", FAULTY)

@@ -94,7 +94,7 @@ def _examples(renderer: Renderer, processor: Any, token: int) -> list[_Example]:
         for row in data_turns.first_rows(renderer.dataset, _ROWS):
             images = _images_in(row)
             if images:
-                batch = copy.copy(renderer.collator)([row])  # type: ignore[operator]
+                batch = copy.copy(renderer.collator)([copy.deepcopy(row)])  # type: ignore[operator]
                 examples.append(_Example(images, int((batch["input_ids"] == token).sum())))
     if examples or processor is None:
         return examples

@@ -19,7 +19,8 @@ _LONGEST_LABEL = 200
 _MARK = r"[:\uff1a\]>}#|=*~]"
 _PART_OF_START = re.compile(rf".*?(?:\n\s*|{_MARK}+\s*|[.!?] \s*|-+\s+|[<\[]+(?![<\[\w|/]))", re.DOTALL)
 """A line, a label or a sentence, with the spaces after it."""
-_LABEL = re.compile(rf".*{_MARK}\s*", re.DOTALL)
+_LABEL = re.compile(rf".*{_MARK}(?:(?<=>)\w+\n)?\s*", re.DOTALL)
+"""A text up to its last mark. After a special token, the name of a role may follow."""
 _BEGINS_END = re.compile(r"\n|\s?[\[<#=|~*{>]|\s-+>| (?=[A-Z])| \w+:|\s$")
 _ANSWER_LABEL = re.compile(
     r"(?:(?:\b|(?<=_))(?i:response|answer|assistant|output|completion|reply|bot|gpt|model|ai)|\bA(?=:)|/INST)"
