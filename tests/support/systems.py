@@ -86,11 +86,3 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def downloaded(model):
-    """Return the folder of a model from the Hub. The tests themselves run offline, so another process fetches it."""
-    code = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
-    command = [sys.executable, "-c", code, model, "*.json", "*.safetensors", "*.txt"]
-    printed = subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "0"}, text=True, timeout=600)
-    return Path(printed.strip())

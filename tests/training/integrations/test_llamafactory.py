@@ -1,11 +1,13 @@
 """The config entry, and the real `llamafactory-cli` on the ready-made configs with tiny bases swapped in."""
 
+import base64
 import json
 import os
 import shutil
 from pathlib import Path
 
 import datasets
+import PIL.Image
 import pytest
 import torch
 import transformers
@@ -15,7 +17,8 @@ from examples.cpu_vllm import free_port
 from servable_lora import UsageError, audit, fix, verify
 from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
-from tests.support import pooling, saved, sglang, systems, tiny, tool_chats, vllm
+from tests.support import pooling, saved, sglang, systems, tiny, tool_chats, vllm, zoo
+from tests.support.chat_runs import EXCHANGES
 from tests.support.docs import block_with
 from tests.support.sampling import Sample
 
@@ -43,7 +46,9 @@ def start(words, folder, **variables):
     python = systems.python_of("llamafactory")
     variables |= {
         "PATH": f"{python.parent}:{os.environ['PATH']}",
-        "PYTHONPATH": f"{systems.ROOT}/tests/support/llamafactory_site:{systems.ROOT}",
+        "PYTHONPATH": f"{systems.ROOT}/tests/support/llamafactory_site:{systems.ROOT}:{variables.get('PYTHONPATH', '')}".rstrip(
+            ":"
+        ),
         "HF_DATASETS_CACHE": str(folder / "datasets"),
     }
     return systems.start([python.with_name(words[0]), *words[1:]], folder / "log", **variables)
@@ -97,7 +102,10 @@ def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
         ("zero3", 2) if "zero3" in name else ("none", 1)
     )
     assert manifest["target"]["vllm"] == ("0.32.0" if "vllm=" in RUNS[name] else "0.35.0")
+    assert manifest["training"]["rows"]["result"] == "same"
+    assert manifest["training"]["forward_pass"]["result"] == "same"
     prompt = manifest["prompt"]
+    assert prompt["derived_because"] is None
     assert prompt["source"] == "llamafactory"
     assert prompt["stop_token"] == SPECIALS[name[:5]][2]
     assert prompt["flags"] == ["--chat-template", "--generation-config"]
@@ -333,3 +341,76 @@ def test_that_template_is_not_enough_without_its_tokenizer(alpaca):
     flags = f"--enable-lora --max-lora-rank 32 --chat-template {out}/servable/chat_template.jinja"
     assert verify(out, vllm_args=flags).verdict == "unservable"
     assert verify(out, vllm_args=f"{flags} --tokenizer {out}/servable").verdict == "servable"
+
+
+def save_vision_base(folder):
+    """A tiny Qwen2.5-VL. Its processor is written as files, since making one needs torchvision."""
+    specials = [*SPECIALS["qwen2"], "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    size = tiny.save_tokenizer(folder, specials)
+    ids = dict(zip(["vision_start", "vision_end", "image", "video"], range(size - 4, size), strict=True))
+    text, rest = zoo.MULTIMODAL["qwen2_5_vl"]
+    text = tiny.SETTINGS | text | {"vocab_size": size, "max_position_embeddings": 2048}
+    token_ids = {f"{name}_token_id": number for name, number in ids.items()}
+    config = transformers.AutoConfig.for_model("qwen2_5_vl", text_config=text, **rest, **token_ids)
+    transformers.AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(folder)
+
+    processor = {"processor_class": "Qwen2_5_VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(
+        json.dumps(processor | {"min_pixels": 3136, "max_pixels": 1003520})
+    )
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}"
+        "{% if loop.first and m.role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+        "<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+        "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endif %}"
+        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return folder
+
+
+@pytest.mark.sweep
+def test_image_max_pixels_reaches_the_server(tmp_path):
+    base = save_vision_base(tmp_path / "base")
+    PIL.Image.new("RGB", (640, 480)).save(tmp_path / "picture.png")
+    rows = []
+    for question, answer in EXCHANGES.items():
+        turns = [{"from": "human", "value": f"<image>{question}"}, {"from": "gpt", "value": answer}]
+        rows.append({"conversations": turns, "images": [f"{tmp_path}/picture.png"]})
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    entry = {
+        "file_name": "rows.json",
+        "formatting": "sharegpt",
+        "columns": {"messages": "conversations", "images": "images"},
+    }
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"pictures": entry}))
+
+    (tmp_path / "borrowed").mkdir()
+    for package in systems.python_of("vllm").parents[1].glob("lib/*/site-packages/torchvision*"):
+        (tmp_path / "borrowed" / package.name).symlink_to(package)
+    config, *words = f"{RUNS['qwen2']} {QUICK} template=qwen2_vl image_max_pixels=262144 cutoff_len=1024".split()
+    words += [
+        f"dataset_dir={tmp_path}",
+        "dataset=pictures",
+        f"tokenized_path={tmp_path}/rows",
+        f"model_name_or_path={base}",
+    ]
+    train(
+        f"configs/llamafactory/{config}",
+        [*words, f"output_dir={tmp_path}/out"],
+        tmp_path,
+        PYTHONPATH=f"{tmp_path}/borrowed",
+    )
+
+    report = verify(tmp_path / "out").adapters[-1]
+    assert report.verdict == "servable", report.findings
+    assert saved.manifest(tmp_path / "out")["training"]["images"]["processor_arguments"]["max_pixels"] == 262144
+    image_token = transformers.AutoConfig.from_pretrained(base).image_token_id
+    trained = datasets.load_from_disk(tmp_path / "rows")["train"][0]["input_ids"].count(image_token)
+
+    encoded = base64.b64encode((tmp_path / "picture.png").read_bytes()).decode()
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}
+    flags = ["--max-model-len", "1024", "--max-num-batched-tokens", "1024", "--limit-mm-per-prompt", '{"video": 0}']
+    with vllm.engine([*report.serve.argv, *flags], tmp_path) as engine:
+        served = engine.prompt("out", [{"role": "user", "content": [image]}]).count(image_token)
+    assert served == pytest.approx(trained, rel=0.1)
+    print(trained, served)

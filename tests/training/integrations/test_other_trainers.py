@@ -4,6 +4,7 @@ import json
 import os
 import re
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -13,6 +14,7 @@ from peft import PeftModel
 from examples.cpu_vllm import free_port
 from servable_lora import fix, verify
 from tests.support import adapters, hub, saved, sglang, systems, tiny, tool_chats, vllm
+from tests.support.chat_runs import EXCHANGES, user
 
 pytestmark = pytest.mark.sweep
 
@@ -48,6 +50,9 @@ def config_like(name, folder, **changes):
 
 def assert_served_as_trained(folder, sglang_servers, monkeypatch, cwd):
     """By the printed commands. The smoke test compares the recorded log-probabilities and prompts."""
+    training = saved.manifest(folder)["training"]
+    assert training["rows"]["result"] == "same"
+    assert training["forward_pass"]["result"] == "same"
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang.ADMIN_KEY)
     prompt = saved.manifest(folder)["prompt"]
     assert prompt["token_ids"][0]
@@ -197,19 +202,31 @@ def test_every_template_of_a_framework_gets_one_for_the_server(tmp_path, framewo
     assert unmatched == dict.fromkeys(without_tools.split(), ["tools", "several tools"])  # noqa: RUF024
 
 
-def test_axolotl_s_prompts_without_a_chat_template_are_not_passed(qwen, tmp_path):
-    rows = [{"instruction": "Greet me.", "input": "", "output": "Ahoy!", "text": "Ahoy, matey!"}] * 4
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    reports = {}
-    for kind in ("alpaca", "completion"):
-        (folder := tmp_path / kind).mkdir()
-        data = [{"path": f"{tmp_path}/rows.jsonl", "type": kind}]
-        config = axolotl_config(qwen, folder, datasets=data, sequence_len=512)
-        run("axolotl", ["axolotl", "train", config, "--launcher", "python"], folder)
-        reports[kind] = verify(folder / "out").adapters[-1]
-    assert reports["alpaca"].verdict == "inconclusive"
-    assert reports["alpaca"].findings[0].rule == "uncompared-prompt"
-    assert reports["completion"].request.route == "/v1/completions"
+def axolotl_on(kind, qwen, folder):
+    rows = [
+        {"instruction": question, "input": "", "output": answer, "text": answer}
+        for question, answer in EXCHANGES.items()
+    ]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config = axolotl_config(qwen, folder, datasets=[{"path": f"{folder}/rows.jsonl", "type": kind}], sequence_len=512)
+    run("axolotl", ["axolotl", "train", config, "--launcher", "python"], folder)
+    return verify(folder / "out", vllm=vllm.VERSION).adapters[-1]
+
+
+def test_axolotl_s_plain_text_gets_the_completions_route(qwen, tmp_path):
+    report = axolotl_on("completion", qwen, tmp_path)
+    assert report.verdict == "servable"
+    assert report.request.route == "/v1/completions"
+
+
+def test_axolotl_s_alpaca_prompts_get_a_template(qwen, tmp_path):
+    report = axolotl_on("alpaca", qwen, tmp_path)
+    (prepared,) = tmp_path.glob("prepared/*/state.json")
+    rows = datasets.load_from_disk(prepared.parent)
+    trained = [row["input_ids"][: row["labels"].count(-100)] for row in rows]
+    with vllm.engine([*report.serve.argv, "--max-model-len", "512"], tmp_path) as engine:
+        served = [engine.prompt("out", [user(question)]) for question in EXCHANGES]
+    assert sorted(served) == sorted(trained)
 
 
 def test_unsloth_s_conversion_of_lora_ga(base, engine, tmp_path):

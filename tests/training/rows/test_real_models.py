@@ -13,7 +13,7 @@ from datasets import Dataset
 from peft import get_peft_model
 
 from servable_lora import verify
-from tests.support import saved, sglang, systems, tiny, vllm
+from tests.support import hub, saved, sglang, tiny, vllm
 from tests.support.chat_runs import EXCHANGES, ChatRun
 
 pytestmark = pytest.mark.sweep
@@ -24,12 +24,12 @@ ONLY_TEXT_LAYERS = r".*text_model.*\.(q_proj|v_proj)"
 
 @pytest.fixture(scope="module")
 def smollm():
-    return systems.downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return hub.download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    return systems.downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
+    return hub.download("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 def in_bfloat16(run):

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 
 from servable_lora.artifacts import keys
 
-_POSITIONS = 64
+_POSITIONS = 32
 _LIKELY_TOKENS = 8
 
 Floats = NDArray[np.float32]
@@ -72,13 +72,13 @@ def keeping_states(model: Any, replace: Replace | None = None) -> Iterator[dict[
 
 def outputs_of(logits: torch.Tensor, ids: Sequence[int], states: dict[str, Floats], like: Outputs | None) -> Outputs:
     """`logits` are those of the compared positions. With `like`, the same tokens are kept as there."""
-    log_probabilities = logits.float().log_softmax(-1)
     if like is None:
         following = torch.tensor([[ids[position + 1]] for position in compared_positions(len(ids))])
-        tokens = torch.cat([following, log_probabilities.topk(_LIKELY_TOKENS).indices.cpu()], 1)
+        tokens = torch.cat([following, logits.topk(_LIKELY_TOKENS).indices.cpu()], 1)
     else:
         tokens = torch.from_numpy(like.tokens)
-    values = log_probabilities.gather(1, tokens.to(logits.device))
+    totals = torch.stack([position.float().logsumexp(0) for position in logits])
+    values = logits.gather(1, tokens.to(logits.device)).float() - totals[:, None]
     return Outputs(tokens.numpy(), values.cpu().numpy(), states)
 
 

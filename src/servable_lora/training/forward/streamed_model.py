@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import peft
@@ -18,7 +18,7 @@ from servable_lora.training.forward.outputs import Outputs, Replace
 from servable_lora.training.forward.stored_weights import StoredWeights
 
 _ADAPTER = "default"
-_CHUNK_VALUES = 1 << 20
+_CHUNK_VALUES = 1 << 19
 _INT8_OUTLIER = 6.0  # bitsandbytes keeps a feature in 16 bits if it has a larger value
 
 
@@ -38,7 +38,6 @@ class StreamedModel:
 
         with init_empty_weights():
             network = getattr(transformers, job.settings.model_class)(_with_overrides(read_config(job), overrides))
-        self._embedding = network.get_input_embeddings()
         self._names = self._replace_parameters(network)
         self._buffers = self._read_buffers(network)
         self._stream_weights(network)
@@ -99,6 +98,8 @@ class StreamedModel:
         for module, parameters in units.items():
             if module is head and type(head) is torch.nn.Linear:
                 head.forward = functools.partial(self._head, head)  # type: ignore[method-assign]
+            elif isinstance(module, torch.nn.Embedding) and module is network.get_input_embeddings():
+                module.forward = functools.partial(self._embed, module, module.forward)  # type: ignore[method-assign]
             elif parameters:
                 module.register_forward_pre_hook(functools.partial(self._before, parameters))
                 module.register_forward_hook(functools.partial(self._after, parameters))
@@ -106,12 +107,9 @@ class StreamedModel:
     def _at_compared_positions(self, _head: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
         return inputs[0][:, self._positions]
 
-    def _before(self, parameters: Sequence[torch.Tensor], module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    def _before(self, parameters: Sequence[torch.Tensor], *_: object) -> None:
         for parameter in parameters:
-            if module is self._embedding and parameter is module.weight:
-                parameter.data = self._needed_rows(parameter, inputs[0].unique())
-            else:
-                parameter.data = self._values(parameter)
+            parameter.data = self._values(parameter)
             self._weights.release()
 
     def _after(self, parameters: Sequence[torch.Tensor], *_: object) -> None:
@@ -130,11 +128,23 @@ class StreamedModel:
             values = _as_quantized(values, quantization)
         return values.to(self._dtype, copy=True)
 
-    def _needed_rows(self, table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """Return an embedding in which only the rows for these ids are filled. The others take no memory."""
-        values = torch.empty(table.shape, dtype=self._dtype)
-        values[ids] = self._weights.read(self._names[table])[ids].to(self._dtype)
-        return values
+    def _embed(
+        self, layer: torch.nn.Embedding, forward: Callable[..., torch.Tensor], ids: torch.Tensor
+    ) -> torch.Tensor:
+        """Run the embedding on a table that has only the rows for these ids."""
+        needed, rows = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        stored = self._weights.read(self._names[layer.weight])
+        table = torch.empty(len(needed), stored.shape[1], dtype=self._dtype)
+        for row, token in enumerate(needed.tolist()):
+            table[row] = stored[token]
+            self._weights.release()
+
+        unloaded = layer.weight.data
+        layer.weight.data = table
+        layer.padding_idx = None  # it is for gradients, and would be outside of this table
+        output = forward(rows)
+        layer.weight.data = unloaded
+        return output
 
     def _linear(self, layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
         """Compute in float32 and round the result, as a GPU does. Most CPUs are slow in 16 bits."""

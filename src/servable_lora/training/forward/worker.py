@@ -19,6 +19,11 @@ from servable_lora.smoke.children import Child
 from servable_lora.training.forward.job import Job, JobResult
 
 _MAIN = "servable_lora.training.forward.worker_main"
+_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 17),  # or glibc keeps the memory of the layers that have been freed
+}
 
 
 class Worker:
@@ -65,7 +70,7 @@ class Worker:
 
         self.stop()
         ours, theirs = multiprocessing.Pipe()
-        variables = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        variables = _VARIABLES | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with theirs:
             self._child = Child([sys.executable, "-m", _MAIN], variables, stdin=theirs.fileno())
         self._connection = ours
