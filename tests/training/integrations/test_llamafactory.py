@@ -44,11 +44,12 @@ SECOND_STAGE = f"{RUNS['qwen2-dpo']} servable_lora.vllm=0.32 lora_rank=4 create_
 
 def start(words, folder, **variables):
     python = systems.python_of("llamafactory")
+    imported_from = [f"{systems.ROOT}/tests/support/llamafactory_site", str(systems.ROOT)]
+    if "PYTHONPATH" in variables:
+        imported_from.append(variables["PYTHONPATH"])
     variables |= {
         "PATH": f"{python.parent}:{os.environ['PATH']}",
-        "PYTHONPATH": f"{systems.ROOT}/tests/support/llamafactory_site:{systems.ROOT}:{variables.get('PYTHONPATH', '')}".rstrip(
-            ":"
-        ),
+        "PYTHONPATH": ":".join(imported_from),
         "HF_DATASETS_CACHE": str(folder / "datasets"),
     }
     return systems.start([python.with_name(words[0]), *words[1:]], folder / "log", **variables)
@@ -360,10 +361,11 @@ def save_vision_base(folder):
     )
     (folder / "chat_template.jinja").write_text(
         "{% for m in messages %}"
-        "{% if loop.first and m.role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+        "{% if loop.first and m.role != 'system' %}"
+        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
         "<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-        "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endif %}"
-        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     return folder
 
