@@ -154,14 +154,24 @@ class Comparisons:
         return ForwardComparison("failed", reason, int(self._info.progress.global_step))
 
     def _row_to_run(self) -> list[int]:
-        """Return the start of the longest row, without image tokens. A fixed text stands in if there is no row."""
+        """Return the start and the end of the longest row, without image tokens. A fixed text stands in for no row.
+
+        Further rows follow a short one, up to the tokens of one step, so that more of the vocabulary is tried.
+        """
         image_token = image_token_id(self._info.model.config)
         vocab_size = live_model.vocab_size(self._info.model) or 0
-        longest = max((row.ids for row in self._rows), key=len, default=())
-        ids = [token for token in longest if token != image_token and token < vocab_size]
+        in_one_step = sum(len(row.ids) for row in self._rows) // max(min(self._steps, SAMPLED_STEPS), 1)
+        ids: list[int] = []
+        for row in sorted(self._rows, key=lambda row: len(row.ids), reverse=True):
+            ids += [token for token in row.ids if token != image_token and token < vocab_size]
+            if len(ids) >= min(in_one_step, _ROW_TOKENS):
+                break
+
         if len(ids) < _FEWEST_TOKENS:
             return probe_ids(self._info)
-        return ids[:_ROW_TOKENS]
+        if len(ids) > _ROW_TOKENS:
+            return ids[: _ROW_TOKENS // 2] + ids[-_ROW_TOKENS // 2 :]
+        return ids
 
     def _take_result(self, seconds: float) -> None:
         pending = self._forward.result

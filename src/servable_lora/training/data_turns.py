@@ -20,6 +20,7 @@ _SYSTEM = "a system turn"
 _REASONING = "a reasoning turn"
 _THOUGHT = re.compile(r"<think>\s*(?!</think>)\S")
 _WORD = "Qzq"
+_SHORTEST_VALUE = 12
 
 Row = Mapping[str, Any]
 InData = dict[str, bool | None]
@@ -76,6 +77,15 @@ def has_no_system_turns(rows: Sequence[Row]) -> bool:
     if not rows or any("seq_lengths" in row or any("system" in name for name in row) for row in rows):
         return False
     return not any(message["role"] == "system" for row in rows for message in _messages(row))
+
+
+def field_values(rows: Sequence[Row]) -> list[str]:
+    """Return the longer texts in these rows' own fields. A `text` column holds whole rows, with their format."""
+    values = []
+    for row in rows:
+        values += [value for name, value in row.items() if name != "text"]
+        values += [message.get("content") for message in _messages(row)]
+    return [value.strip() for value in values if isinstance(value, str) and len(value.strip()) >= _SHORTEST_VALUE]
 
 
 def _reader(dataset: Any, *, with_media: bool = False) -> tuple[int, Callable[[list[int]], list[Row]]]:

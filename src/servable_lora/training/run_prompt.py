@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 
 from servable_lora.artifacts.base_model import stop_ids
-from servable_lora.artifacts.prompt_record import Prompt, ids_digest
+from servable_lora.artifacts.manifest import read_manifest
+from servable_lora.artifacts.prompt_record import SERVING_FOLDER, Prompt, ids_digest
 from servable_lora.artifacts.run_comparisons import ImageComparison, RowComparison
 from servable_lora.formats.chat_templates import CONVERSATIONS, PLAIN, Chat, with_own
 from servable_lora.training import data_turns, prompt_setup, trained_prompt
@@ -51,13 +52,29 @@ class RunPrompt:
         setup = self._expected.setup if self._expected else None
         if setup is None:
             self.rows = RowComparison("not-compared", "the base model's tokenizer could not be loaded")
-        elif self._info.is_model_parallel or not has_trained:
-            self.rows = RowComparison("not-compared", "no whole rows were seen")
+        elif self._info.is_model_parallel:
+            self.rows = RowComparison("not-compared", "the computation is split between ranks")
+        elif not has_trained:
+            self.rows = RowComparison("failed", "this run has taken no step")
+            self._take_from_checkpoint()
         elif not rows:
             self.rows = RowComparison("failed", "no batch showed token ids and which of them are in the loss")
         else:
             self.rows = RowComparison("failed", "an error occurred, which is in the log of the run")
             self._compare(rows, setup)
+
+    def _take_from_checkpoint(self) -> None:
+        """Use the results of the checkpoint from which a finished run was resumed, as when a job is queued again."""
+        folder = self._info.settings.output_dir / f"checkpoint-{self._info.progress.global_step}"
+        manifest = read_manifest(folder)
+        if manifest is None or manifest.training is None:
+            return
+        served = folder / manifest.adapter_path
+        names = [name for name in manifest.files if name.startswith(f"{SERVING_FOLDER}/")]
+        self.files = {name: (served / name).read_bytes() for name in names}
+        self.prompt = manifest.prompt
+        self.rows = manifest.training.rows
+        self.images = manifest.training.images
 
     def _use_expected(self) -> None:
         """A trainer without a tokenizer gets no record, unless the rows need a flag."""
@@ -94,6 +111,7 @@ class RunPrompt:
             generates_answers=self._info.settings.generates_answers,
             has_whole_prompts=any(isinstance(row.get("prompt"), str) for row in examples),
             has_no_system_turns=not has_known_template and data_turns.has_no_system_turns(examples),
+            field_values=data_turns.field_values(examples),
         )
 
     def _repair(self, found: RowFindings, setup: PromptSetup) -> None:

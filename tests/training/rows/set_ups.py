@@ -11,6 +11,7 @@ from tests.support.chat_runs import EXCHANGES, assistant, system, user
 REPAIRED = {}
 FAULTY = {}
 SOUND = {}
+PRIVATE = "Never mention the merger."
 IN_OWN_FORMAT = "<s>user\n{question}</s><s>assistant\n"
 THINKING = (
     tiny.CHAT_TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}<think></think>\n{% endif %}"
@@ -91,6 +92,25 @@ def a_system_field_that_varies(run):
 @repaired
 def other_names_for_the_roles(run):
     return run.on_texts(run.texts("<s>human\n{question}</s><s>gpt\n{answer}</s>"))
+
+
+@repaired
+def a_reasoning_before_the_answer(run):
+    run.answers = [f"{len(answer)} ideas.\nAnswer:\n{answer}" for answer in run.answers]
+    return run.on_texts([f"Question: {chat[0]['content']}\nReasoning:\n{chat[1]['content']}" for chat in run.chats])
+
+
+@repaired
+def messages_as_python_prints_them(run):
+    return run.on_texts([str(chat) for chat in run.chats])
+
+
+@repaired
+def a_field_that_all_rows_share(run):
+    run.turns = [[system(PRIVATE), *turns] for turns in run.turns]
+    rows = [{"rules": PRIVATE, "question": question, "answer": answer} for question, answer in EXCHANGES.items()]
+    pattern = "### Rules:\n{rules}\n### Question:\n{question}\n### Answer:\n{answer}"
+    return run.sft(rows, formatting_func=lambda row: pattern.format(**row))
 
 
 @repaired
@@ -206,6 +226,14 @@ def eos_that_only_the_loss_function_ignores(run):
     return run.plain(run.tokenized(run.texts(IN_OWN_FORMAT)), IgnoresEos)
 
 
+@faulty("endless-answer", "not in the loss")
+def only_the_user_s_end_is_trained(run):
+    rows = run.tokenized(run.texts(IN_OWN_FORMAT), run.texts("{answer}</s><s>user\nThanks</s>"))
+    for row in rows:
+        row["labels"][row["labels"].index(2)] = -100
+    return run.plain(rows)
+
+
 @faulty("endless-answer", "cut before their end")
 def rows_cut_in_their_answers(run):
     run.answers = [f"{answer} {'And more. ' * 9}" for answer in run.answers]
@@ -294,6 +322,12 @@ def a_row_that_is_cut_at_its_start(run):
     run.turns[1] = [user("Why? " * 40)]
     rows = run.tokenized([IN_OWN_FORMAT.format(question=turns[0]["content"]) for turns in run.turns])
     return run.plain([{name: values[-96:] for name, values in row.items()} for row in rows])
+
+
+@sound
+def most_rows_cut_at_their_start(run):
+    rows = run.tokenized(run.texts(IN_OWN_FORMAT))
+    return run.plain([{name: values[-42:] for name, values in row.items()} for row in rows])
 
 
 @sound

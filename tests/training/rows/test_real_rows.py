@@ -92,8 +92,12 @@ def test_sound_rows_need_no_flag(run, name):
     [
         [f"{question} {answer}" for question, answer in EXCHANGES.items()],
         [f"Fact {number}: x = {number} + y;\nif x:\n    print(x)\n" * (number + 1) for number in range(8)],
+        [
+            "".join(f"{number}{line}\n# part {line} of the file, the same in all of them:\n" for line in "abcde")
+            for number in range(8)
+        ],
     ],
-    ids=["prose", "code"],
+    ids=["prose", "code", "boilerplate"],
 )
 def test_plain_text_is_served_on_the_completions_route(run, texts):
     report = run.train(lambda run: run.on_texts(texts))
@@ -135,6 +139,26 @@ def test_a_request_can_still_choose_its_system_prompt(run):
     assert text == "<s>system\nBe plain.</s><s>user\nHi</s><s>assistant\n"
 
 
+def test_a_format_is_found_in_blocks_that_begin_anywhere(run):
+    texts = run.texts("### Instruction:\n{question}\n\n### Response:\n{answer}") * 3
+    report = run.train(lambda run: run.on_texts(texts, packing=True, packing_strategy="wrapped", max_length=70))
+    assert (
+        run.tokenizer().decode(printed_prompt(run, report, [user("Hi")])) == "### Instruction:\nHi\n\n### Response:\n"
+    )
+
+
+@pytest.mark.parametrize("set_up", [set_ups.alpaca_by_formatting_func, set_ups.eos_masked_as_padding])
+def test_a_finished_run_that_is_resumed_keeps_its_verdict_and_its_template(run, set_up):
+    for resumes in (False, True):
+        trainer = set_up(ChatRun(run.base, run.folder))
+        trainer.args.save_strategy = "steps"
+        trainer.train(resume_from_checkpoint=resumes)
+    trainer.save_model()
+    checkpoint, final = (saved.manifest(folder) for folder in (run.out / "checkpoint-4", run.out))
+    assert final["verdict"] == checkpoint["verdict"]
+    assert final["files"] == checkpoint["files"]
+
+
 def test_a_few_rows_in_another_format_are_named(run):
     prompts = run.texts(set_ups.IN_OWN_FORMAT)
     prompts[3] = "Q: name a prime\n"
@@ -161,12 +185,14 @@ def test_a_model_that_gets_no_token_ids_is_not_passed(run):
     assert "training rows" in report.checks.not_compared
 
 
-@pytest.mark.parametrize("name", ["alpaca_by_formatting_func", "a_masked_history", "two_formats"])
+@pytest.mark.parametrize(
+    "name", ["alpaca_by_formatting_func", "a_field_that_all_rows_share", "a_masked_history", "two_formats"]
+)
 def test_no_text_of_a_row_reaches_a_file_or_the_log(run, name, caplog):
     caplog.set_level(logging.DEBUG, "servable_lora")
     run.train(REPAIRED.get(name) or SOUND.get(name) or FAULTY[name][0])
     written = caplog.text.encode() + b"".join(path.read_bytes() for path in run.out.rglob("*") if path.is_file())
-    for text in [*EXCHANGES, *EXCHANGES.values(), "Be brief."]:
+    for text in [*EXCHANGES, *EXCHANGES.values(), "Be brief.", set_ups.PRIVATE]:
         if len(text) > 6:
             assert text[:7].encode() not in written
             assert json.dumps(run.tokenizer().encode(text))[1:-1].encode() not in written

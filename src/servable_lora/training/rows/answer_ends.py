@@ -37,10 +37,8 @@ def count_ends(readings: Sequence[Reading], stops: Collection[int]) -> AnswerEnd
             continue
         answer = _answer(reading)
         stops_in_loss = [in_loss for token, in_loss in zip(answer.ids, answer.in_loss, strict=True) if token in stops]
-        if any(stops_in_loss):
-            counts["stopping"] += 1
-        elif stops_in_loss:
-            counts["masked"] += 1
+        if stops_in_loss:
+            counts["stopping" if stops_in_loss[0] else "masked"] += 1
         elif not row.is_from_block:
             counts["cut" if row.may_be_cut else "missing"] += 1
     return AnswerEnds(**counts)

@@ -25,6 +25,7 @@ class Row(NamedTuple):
     """Whether it is as long as the longest row of the sample, so that truncation may have shortened it."""
     is_from_block: bool = False
     """Whether packing has cut it from a stream of examples, so that it goes on in another row."""
+    has_its_start: bool = True
 
     @property
     def first_trained(self) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from servable_lora.artifacts.run_comparisons import RowComparison
+from servable_lora.formats.chat_templates import as_literal
 from servable_lora.training.prompt_setup import PromptSetup
 from servable_lora.training.rows import answer_ends, first_difference, shared_frame, template_changes
 from servable_lora.training.rows.batches import Row
@@ -30,6 +31,8 @@ class DataKind(NamedTuple):
     """Whether the data set has each prompt as one text."""
     has_no_system_turns: bool = False
     """Whether any system prompt in a row is known to come from the code that built it, and not from the data."""
+    field_values: Sequence[str] = ()
+    """Texts from the data set's own fields. No template may hold one."""
 
 
 class RowFindings(NamedTuple):
@@ -48,21 +51,21 @@ def compare_rows(
     frames = [frame] if frame else []
     readings = [read(source, setup, frames) for source in sources]
     readings = _without_plain_text(readings, frame, stops)
-    if not readings:
-        return RowFindings(RowComparison("same", rows=len(rows), is_plain_text=True))
+    if 2 * len(readings) < len(sources):
+        return RowFindings(RowComparison("same", rows=len(sources), is_plain_text=True))
 
     sources = [reading.source for reading in readings]
     repair = None
     if not _is_good_enough(readings, frame):
         candidates = _candidates(sources, setup, kind, other_templates)
-        repair, repaired = _first_that_gives_all(candidates, sources, setup)
+        repair, repaired = _first_that_gives_all(candidates, sources, setup, kind)
         if repair is None:
             return RowFindings(_without_repair(readings, setup, frame))
         readings = repaired
 
     if _share_system_prompt(readings) and kind.has_no_system_turns:
         current = setup.with_template(repair.template) if repair else setup
-        with_default, repaired = _first_that_gives_all(_with_default_system(sources, current), sources, setup)
+        with_default, repaired = _first_that_gives_all(_with_default_system(sources, current), sources, setup, kind)
         if with_default:
             repair = with_default
             readings = repaired
@@ -86,23 +89,29 @@ def _as_examples(rows: Sequence[Row], setup: PromptSetup, frame: Frame | None) -
     if begin_alike or 2 * len(blocks) <= len(rows):
         return marked
 
-    start = setup.encode(frame.start)[:-1] if frame else ()
+    are_whole = all(row.has_masked_prompt and row.ids[-1] == setup.tokenizer.eos_token_id for row in blocks)
+    if are_whole and len(blocks) == len(rows) and not (frame and frame.shows_in(setup.decode(rows[0].ids))):
+        return marked  # examples that happen to have one length
+
     examples = []
     for row in marked:
-        examples += _examples_in(row._replace(is_from_block=True), start, setup.tokenizer.eos_token_id)
+        examples += _examples_in(row._replace(may_be_cut=True, is_from_block=True), setup, frame)
     return [row for row in examples if any(row.in_loss)]
 
 
-def _examples_in(block: Row, start: tuple[int, ...], eos: int | None) -> list[Row]:
-    """Return the block from the template's start on, or else its whole examples between EOS tokens."""
+def _examples_in(block: Row, setup: PromptSetup, frame: Frame | None) -> list[Row]:
+    """Return the block from the template's start on, or in another format the examples that follow an EOS token."""
+    start = setup.encode(frame.start)[:-1] if frame else ()
     if len(start) > 1:
         for index in range(len(block.ids)):
             if block.ids[index : index + len(start)] == start:
                 return [block.part(index)]
 
-    ends = [index + 1 for index, token in enumerate(block.ids) if token == eos]
+    ends = [index + 1 for index, token in enumerate(block.ids[:-1]) if token == setup.tokenizer.eos_token_id]
+    if not ends or (frame and frame.shows_in(setup.decode(block.ids))):
+        return [block._replace(has_its_start=False)]
     whole = [block.part(first, last)._replace(may_be_cut=False) for first, last in itertools.pairwise(ends)]
-    return whole or [block]
+    return [*whole, block.part(ends[-1])]
 
 
 def _without_plain_text(readings: list[Reading], frame: Frame | None, stops: Collection[int]) -> list[Reading]:
@@ -161,7 +170,7 @@ def _candidates(
             yield Candidate(template, "were rendered with another chat template")
     yield from template_changes.changed_templates(sources, setup)
 
-    prompts = shared_frame.prompts_of(sources)
+    prompts = shared_frame.prompts_of(sources, kind.field_values)
     if len(prompts) >= FEWEST_PROMPTS:
         shared = shared_frame.shared_frame(prompts, are_requests=kind.has_whole_prompts)
         if shared:
@@ -177,10 +186,13 @@ def _with_default_system(sources: Sequence[RowText], setup: PromptSetup) -> Iter
 
 
 def _first_that_gives_all(
-    candidates: Iterator[Candidate], sources: Sequence[RowText], setup: PromptSetup
+    candidates: Iterator[Candidate], sources: Sequence[RowText], setup: PromptSetup, kind: DataKind
 ) -> tuple[Candidate | None, list[Reading]]:
     """Return the first candidate that gives the prompt of every row, and how the rows read with it."""
+    private = [as_literal(value)[1:-1] for value in kind.field_values if value not in (setup.template or "")]
     for candidate in candidates:
+        if any(value in candidate.template for value in private):
+            continue
         changed = setup.with_template(candidate.template)
         frames = candidate.frames or [frame for frame in [frame_of(changed)] if frame]
         each_reading = (read(source, changed, frames) for source in sources)
@@ -220,7 +232,10 @@ def _summary(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | Non
 
 
 def _without_repair(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | None) -> RowComparison:
-    texts = {reading.source.masked or reading.source.text for reading in readings}
+    with_start = [reading.source for reading in readings if reading.source.row.has_its_start]
+    if not with_start:
+        return RowComparison("failed", "packing or truncation has cut off the start of every row", len(readings))
+    texts = {source.masked or source.text for source in with_start}
     if len(texts) < FEWEST_PROMPTS:
         detail = "their format is not the server's, and one prompt alone does not show which of its text is fixed"
         return RowComparison("failed", detail, len(readings))

@@ -16,15 +16,23 @@ FEWEST_PROMPTS = 2
 _SEARCHED_CHARACTERS = 4000
 _LONGEST_LABEL = 200
 
+_MOST_LABELS = 4
+_LONGEST_UNKNOWN_LABEL = 30
+
 _MARK = r"[:\uff1a\]>}#|=*~]"
-_PART_OF_START = re.compile(rf".*?(?:\n\s*|{_MARK}+\s*|[.!?] \s*|-+\s+|[<\[]+(?![<\[\w|/]))", re.DOTALL)
+_SPACE_OR_QUOTE = r"""\s*['"]?"""
+_PART_OF_START = re.compile(rf".*?(?:\n\s*|{_MARK}+{_SPACE_OR_QUOTE}|[.!?] \s*|-+\s+|[<\[]+(?![<\[\w|/]))", re.DOTALL)
 """A line, a label or a sentence, with the spaces after it."""
-_LABEL = re.compile(rf".*{_MARK}(?:(?<=>)\w+\n)?\s*", re.DOTALL)
+_LABEL = re.compile(rf".*{_MARK}(?:(?<=>)\w+\n)?{_SPACE_OR_QUOTE}", re.DOTALL)
 """A text up to its last mark. After a special token, the name of a role may follow."""
-_BEGINS_END = re.compile(r"\n|\s?[\[<#=|~*{>]|\s-+>| (?=[A-Z])| \w+:|\s$")
+_BEGINS_END = re.compile(r"""\n|\s?[\[<#=|~*{>]|\s-+>| (?=[A-Z])| \w+:|['"](?=[,}])|\s$""")
 _ANSWER_LABEL = re.compile(
     r"(?:(?:\b|(?<=_))(?i:response|answer|assistant|output|completion|reply|bot|gpt|model|ai)|\bA(?=:)|/INST)"
-    r"(?:\b|(?=_))(?:[^\n]{0,24}?[:\uff1a\]>])?\s*"
+    rf"(?:\b|(?=_))(?:[^\n]{{0,24}}?[:\uff1a\]>])?{_SPACE_OR_QUOTE}"
+)
+_INPUT_LABEL = re.compile(
+    r"(?i)input|context|passage|document|question|query|user|human|instruction|option|choice|schema|table|text|sys"
+    r"|prompt|task|hint|premise|hypothesis|sentence|\bQ:"
 )
 _PLAIN_ANSWER_LABEL = re.compile(r"(?i)(?:#+ ?|\n|<\|?)(?:response|assistant)(?::|\|?>)|\[/INST\]")
 
@@ -46,20 +54,36 @@ def looks_like_chat(sources: Sequence[RowText]) -> bool:
     return 2 * len(labelled) > len(sources)
 
 
-def prompts_of(sources: Sequence[RowText]) -> list[str]:
-    """Return the distinct prompts. Where the whole row is in the loss, a label that all rows have ends the prompt."""
-    whole = [source for source in sources if not source.row.may_be_cut]
-    if len(whole) < FEWEST_PROMPTS:
-        whole = list(sources)
-    if all(source.masked for source in whole):
-        return list(dict.fromkeys(source.masked for source in whole))
+def prompts_of(sources: Sequence[RowText], field_values: Sequence[str] = ()) -> list[str]:
+    """Return the distinct prompts. Where the whole row is in the loss, a label that all rows have ends the prompt.
 
-    texts = list(dict.fromkeys(source.text for source in whole))
+    A value of the data set's own fields is no part of the frame, even if all rows have it. Another text stands for it.
+    """
+    usable = _least_damaged(sources)
+    are_masked = all(source.masked for source in usable)
+    texts = list(dict.fromkeys(source.masked if are_masked else source.text for source in usable))
+    for value in field_values:
+        if all(value in text for text in texts):
+            texts = [text.replace(value, f"{number}x{number}") for number, text in enumerate(texts)]
+    if are_masked:
+        return texts
+
     separator = _separator(texts) if len(texts) >= FEWEST_PROMPTS else None
     if separator is None:
         return []
     start = _shared_start(texts)
     return list(dict.fromkeys(text[: text.index(separator, len(start)) + len(separator)] for text in texts))
+
+
+def _least_damaged(sources: Sequence[RowText]) -> list[RowText]:
+    """Return the rows that are whole if there are enough, and never those that may have lost their start."""
+    whole = [source for source in sources if not source.row.may_be_cut]
+    with_start = [source for source in sources if source.row.has_its_start]
+    with_answer = [source for source in with_start if source.masked or _PLAIN_ANSWER_LABEL.search(source.text)]
+    for choice in (whole, with_answer):
+        if len(choice) >= FEWEST_PROMPTS:
+            return choice
+    return with_start
 
 
 def shared_frame(prompts: Sequence[str], *, are_requests: bool) -> SharedFrame | None:
@@ -144,20 +168,35 @@ def _with_two_starts(prompts: Sequence[str]) -> SharedFrame | None:
 
 
 def _separator(texts: Sequence[str]) -> str | None:
-    """Return the label that stands before the answer in all of these whole rows."""
+    """Return the label that stands before the answer in all of these whole rows.
+
+    That is the first one that opens no further input. So a reasoning before the final answer belongs to the answer.
+    """
     start = _shared_start(texts)
     labels = _shared_labels([text.removeprefix(start) for text in texts])
+    has_named_answer = any(_ANSWER_LABEL.search(label) for label in labels)
+    if len(labels) > _MOST_LABELS and not has_named_answer:  # documents with the same boilerplate
+        return None
+
     for label in labels:
         named = _ANSWER_LABEL.search(label)
         if named:
             return label[: named.end()]
-
-    # Without a telling name, it is the last label that occurs once in each row, and is followed by something.
-    for label in reversed(labels):
-        is_once = all(text.count(label) == 1 for text in texts)
-        if is_once and not any(text.rstrip().endswith(label.rstrip()) for text in texts):
+        has_name = re.match(r"\s*\n\W*\w|<", label)
+        if (has_name or not has_named_answer) and _may_open_answer(label, labels, texts):
             return label
     return None
+
+
+def _may_open_answer(label: str, labels: Sequence[str], texts: Sequence[str]) -> bool:
+    """Whether a label without a telling name is short, occurs once in each row, and always has a text after it."""
+    if len(label.strip()) > _LONGEST_UNKNOWN_LABEL or (label != labels[-1] and _INPUT_LABEL.search(label)):
+        return False
+    for text in texts:
+        following = text.partition(label)[2]
+        if text.count(label) != 1 or not following.strip() or following.startswith(tuple(labels)):
+            return False
+    return True
 
 
 def _shared_labels(texts: Sequence[str]) -> list[str]:
