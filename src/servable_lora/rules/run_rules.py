@@ -79,7 +79,7 @@ def shared_system_prompt(check: Check) -> Problems:
     """All sampled rows have the same system prompt. It may be private, so it is not written into a chat template."""
     if _rows(check).shares_system_prompt:
         yield Problem(
-            "All sampled training rows have the same system prompt, and the server does not add it.",
+            "All sampled training rows have the same system prompt or context, and the server does not add it.",
             Remedy("Send it with each request."),
         )
 

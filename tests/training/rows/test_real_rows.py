@@ -139,9 +139,17 @@ def test_a_request_can_still_choose_its_system_prompt(run):
     assert text == "<s>system\nBe plain.</s><s>user\nHi</s><s>assistant\n"
 
 
-def test_a_format_is_found_in_blocks_that_begin_anywhere(run):
+def test_a_question_without_the_shared_field_goes_into_its_own(run):
+    report = run.train(set_ups.a_field_that_all_rows_share)
+    assert "shared-system-prompt" in [finding.rule for finding in report.findings]
+    text = run.tokenizer().decode(printed_prompt(run, report, [user("Hi")]))
+    assert text == "### Rules:\n\n### Question:\nHi\n### Answer:\n"
+
+
+@pytest.mark.parametrize("length", [70, 1000])
+def test_a_format_is_found_in_blocks_that_begin_anywhere(run, length):
     texts = run.texts("### Instruction:\n{question}\n\n### Response:\n{answer}") * 3
-    report = run.train(lambda run: run.on_texts(texts, packing=True, packing_strategy="wrapped", max_length=70))
+    report = run.train(lambda run: run.on_texts(texts, packing=True, packing_strategy="wrapped", max_length=length))
     assert (
         run.tokenizer().decode(printed_prompt(run, report, [user("Hi")])) == "### Instruction:\nHi\n\n### Response:\n"
     )

@@ -18,6 +18,8 @@ _TEMPLATE = """\
 {{%- set question = {question} %}}
 {{%- if loop.first and system not in {fixed_text} %}}
 {{%- set question = system ~ {after_system} ~ question %}}
+{{%- elif loop.first and {question_label} not in question %}}
+{{%- set question = {question_label} ~ question %}}
 {{%- endif %}}
 {{%- if {optional_field} not in question %}}
 {{%- set question = question ~ {optional_field} %}}
@@ -92,6 +94,7 @@ def _values(shared: SharedFrame, frame: Frame, bos: str, as_text: Callable[[str]
         "start": start,
         "question": question,
         "after_system": as_literal(shared.inner[0] if shared.inner else "\n\n"),
+        "question_label": as_literal(shared.question_label),
         "optional_field": as_literal(shared.optional_field),
         "end": as_text(frame.end),
         "space": as_literal(frame.before_answer.removeprefix(frame.end)),

@@ -70,7 +70,7 @@ def compare_rows(
             repair = with_default
             readings = repaired
 
-    comparison = _summary(readings, setup, frame)
+    comparison = _summary(readings, setup, frame, kind)
     if repair and repair.frames and _suit_completions_route(readings, repair.frames[0], setup, kind):
         comparison = msgspec.structs.replace(comparison, has_whole_prompts=True)
     if kind.generates_answers:
@@ -84,19 +84,26 @@ def _as_examples(rows: Sequence[Row], setup: PromptSetup, frame: Frame | None) -
     """Mark the rows that may have been cut. If packing has made blocks that begin anywhere, find their examples."""
     longest = max(len(row.ids) for row in rows)
     marked = [row._replace(may_be_cut=len(row.ids) == longest) for row in rows]
-    blocks = [row for row in marked if row.may_be_cut]
-    begin_alike = len({row.ids[0] for row in blocks}) == 1
-    if begin_alike or 2 * len(blocks) <= len(rows):
+    if not _are_blocks(marked, setup, frame):
         return marked
-
-    are_whole = all(row.has_masked_prompt and row.ids[-1] == setup.tokenizer.eos_token_id for row in blocks)
-    if are_whole and len(blocks) == len(rows) and not (frame and frame.shows_in(setup.decode(rows[0].ids))):
-        return marked  # examples that happen to have one length
 
     examples = []
     for row in marked:
         examples += _examples_in(row._replace(may_be_cut=True, is_from_block=True), setup, frame)
     return [row for row in examples if any(row.in_loss)]
+
+
+def _are_blocks(rows: Sequence[Row], setup: PromptSetup, frame: Frame | None) -> bool:
+    """Whether rows begin at any place in their examples, because packing or truncation has cut them to one length."""
+    if len({row.ids[0] for row in rows}) == 1:
+        return False
+    eos = setup.tokenizer.eos_token_id
+    if not (frame and frame.shows_in(setup.decode(rows[0].ids))):
+        if all(eos in row.ids[:-2] and not row.has_masked_prompt for row in rows):
+            return True
+        if all(row.has_masked_prompt and row.ids[-1] == eos for row in rows):  # examples that happen to have one length
+            return False
+    return 2 * sum(row.may_be_cut for row in rows) > len(rows)
 
 
 def _examples_in(block: Row, setup: PromptSetup, frame: Frame | None) -> list[Row]:
@@ -224,10 +231,14 @@ def _share_system_prompt(readings: Sequence[Reading]) -> bool:
     return len(same) >= FEWEST_PROMPTS and len(system_prompts) == 1 and all(system_prompts)
 
 
-def _summary(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | None) -> RowComparison:
+def _summary(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | None, kind: DataKind) -> RowComparison:
     different = [reading for reading in readings if reading.match == Match.DIFFERENT]
     detail = first_difference.in_words(different, setup, frame) if different else ""
-    shares_system_prompt = _share_system_prompt(readings)
+    prompts = {setup.decode(reading.prompt) for reading in readings if reading.prompt}
+    shares_field = len(prompts) >= FEWEST_PROMPTS and any(
+        all(value in text for text in prompts) for value in kind.field_values
+    )
+    shares_system_prompt = shares_field or _share_system_prompt(readings)
     return RowComparison("same", detail, len(readings), len(different), shares_system_prompt=shares_system_prompt)
 
 

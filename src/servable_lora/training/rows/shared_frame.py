@@ -23,13 +23,14 @@ _MARK = r"[:\uff1a\]>}#|=*~]"
 _SPACE_OR_QUOTE = r"""\s*['"]?"""
 _PART_OF_START = re.compile(rf".*?(?:\n\s*|{_MARK}+{_SPACE_OR_QUOTE}|[.!?] \s*|-+\s+|[<\[]+(?![<\[\w|/]))", re.DOTALL)
 """A line, a label or a sentence, with the spaces after it."""
-_LABEL = re.compile(rf".*{_MARK}(?:(?<=>)\w+\n)?{_SPACE_OR_QUOTE}", re.DOTALL)
-"""A text up to its last mark. After a special token, the name of a role may follow."""
+_LABEL = re.compile(rf".*{_MARK}(?:(?<=>)\w+\n)?{_SPACE_OR_QUOTE}|\n\s*\w[^\n]+\n\s*", re.DOTALL)
+"""A text up to its last mark, or a whole line. After a special token, the name of a role may follow."""
 _BEGINS_END = re.compile(r"""\n|\s?[\[<#=|~*{>]|\s-+>| (?=[A-Z])| \w+:|['"](?=[,}])|\s$""")
 _ANSWER_LABEL = re.compile(
     r"(?:(?:\b|(?<=_))(?i:response|answer|assistant|output|completion|reply|bot|gpt|model|ai)|\bA(?=:)|/INST)"
     rf"(?:\b|(?=_))(?:[^\n]{{0,24}}?[:\uff1a\]>])?{_SPACE_OR_QUOTE}"
 )
+_QUESTION_LABEL = re.compile(r"(?i)user|human|question|instruction|query")
 _INPUT_LABEL = re.compile(
     r"(?i)input|context|passage|document|question|query|user|human|instruction|option|choice|schema|table|text|sys"
     r"|prompt|task|hint|premise|hypothesis|sentence|\bQ:"
@@ -46,6 +47,13 @@ class SharedFrame(NamedTuple):
     """The last of those labels, if some rows leave its field empty."""
     other_start: str | None = None
     """If only some rows have the further fields, the start of those that lack them."""
+
+    @property
+    def question_label(self) -> str:
+        """The label of the question's field, if a system prompt or a context comes before that."""
+        if self.inner and self.other_start is None and _QUESTION_LABEL.search(self.inner[0]):
+            return self.inner[0]
+        return ""
 
 
 def looks_like_chat(sources: Sequence[RowText]) -> bool:
@@ -123,6 +131,8 @@ def _one_frame(prompts: Sequence[str]) -> SharedFrame:
     end = shared_end[boundary.start() :] if boundary else ""
 
     questions = _questions(prompts, start, end)
+    if end.strip():
+        questions = [question.partition(end)[0] for question in questions]  # the first of several turns
     inner = _shared_labels(questions)
     is_optional = bool(inner) and any(question.endswith(inner[-1]) for question in questions)
     return SharedFrame(start, end, tuple(inner), inner[-1] if is_optional else "")
@@ -191,6 +201,8 @@ def _separator(texts: Sequence[str]) -> str | None:
 def _may_open_answer(label: str, labels: Sequence[str], texts: Sequence[str]) -> bool:
     """Whether a label without a telling name is short, occurs once in each row, and always has a text after it."""
     if len(label.strip()) > _LONGEST_UNKNOWN_LABEL or (label != labels[-1] and _INPUT_LABEL.search(label)):
+        return False
+    if re.search(r"\n[ \t]+\S", label):  # an indented line of a program
         return False
     for text in texts:
         following = text.partition(label)[2]
