@@ -26,7 +26,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: test test-gpu sweep fuzz newest pythons quick lint demo bench docs picture lock facts facts-sglang forward
 
-test: lint $(READY)  ## Lint, types and every test
+test:  ## Lint, types and every test
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint $(READY)
 	$(BIN)/$(SUITE)
 
 test-gpu:  ## The tests for one NVIDIA GPU, with the packages that $(PYTHON) has. It installs nothing

@@ -22,6 +22,7 @@ from servable_lora.training.integrations.llamafactory import callback_from
 from tests.support import saved, systems, tiny
 from tests.support.adapters import as_if_trained, save_adapter
 from tests.support.docs import PAGES, blocks
+from tests.support.sampling import Sample
 
 pytestmark = pytest.mark.slow
 
@@ -72,9 +73,7 @@ def on_real_servers(line, request):
     return line
 
 
-@pytest.mark.parametrize(
-    "line", [pytest.param(line, marks=[pytest.mark.sweep] * ("--smoke engine" in line)) for line in commands()]
-)
+@pytest.mark.parametrize("line", Sample(left_out="--smoke engine").cases(commands()))
 def test_a_command(workspace, line, request):
     line = on_real_servers(line.partition(" > ")[0], request)
     program, *words = shlex.split(line.replace("/opt/vllm/bin/python", str(systems.python_of("vllm"))))

@@ -16,7 +16,7 @@ from peft import PeftModel
 from examples import cpu_vllm
 from tests.support import saved, servers, sglang, systems, tiny, vllm
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 MODEL = "acme/tiny"
 COMMIT = "ab" * 20
@@ -74,9 +74,7 @@ def on_a_cpu(port):
     return ["--vllm-python", systems.python_of("vllm"), "--", *flags]
 
 
-@pytest.mark.parametrize(
-    "hub", ["lacks commits", *(pytest.param(state, marks=pytest.mark.sweep) for state in ("is down", "is offline"))]
-)
+@pytest.mark.parametrize("hub", ["lacks commits", "is down", "is offline"])
 def test_the_callback_s_command_starts_vllm_on_the_trained_snapshot(run, hub, tmp_path):
     changes = {
         "is down": {"HF_ENDPOINT": f"http://127.0.0.1:{cpu_vllm.free_port()}"},
@@ -90,7 +88,6 @@ def test_the_callback_s_command_starts_vllm_on_the_trained_snapshot(run, hub, tm
         assert vllm.Engine(server, MODEL).error("pirate", run.trained) < 1e-3
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_the_smoke_test(run, tmp_path, engine):
     python = sglang.python_for_a_cpu(tmp_path) if engine == "sglang" else systems.python_of("vllm")
@@ -112,7 +109,6 @@ def test_the_manifest_keeps_the_pin(run):
     assert saved.manifest(run.adapter)["serve"]["argv"][2:5] == [MODEL, "--revision", COMMIT]
 
 
-@pytest.mark.sweep
 def test_a_server_that_cannot_get_the_model_says_why_in_a_few_lines(run, tmp_path):
     shutil.copytree(run.variables["HF_HUB_CACHE"], tmp_path / "hub", ignore=shutil.ignore_patterns("snapshots"))
     variables = cpu_vllm.ENVIRONMENT | {"HF_HUB_CACHE": str(tmp_path / "hub")}

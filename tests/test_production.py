@@ -144,7 +144,8 @@ class Interrupted:
         return process.returncode
 
 
-@pytest.mark.parametrize("numbers", [[8], pytest.param(EACH_FIRST_LOAD, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("numbers", [[8], EACH_FIRST_LOAD])
 def test_an_interrupt_at_a_load_changes_neither_server(both, trained, tmp_path, numbers):
     before = [each.state() for each in both]
     with contextlib.ExitStack() as stack:

@@ -90,6 +90,7 @@ def test_an_adapter_that_would_end_the_server_is_never_sent_to_it(server, adapte
     assert str(adapter.path) not in server.log.read_text()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("change", "found"), [(0, []), (1, ["changed-embedding"])])
 def test_a_whole_embedding_is_compared_with_the_base_model_s(base, server, trained, tmp_path, change, found):
     adapter = trained[0][0].copy(tmp_path / "pirate")
@@ -281,6 +282,7 @@ def test_explain_names_what_a_real_server_says(base, server, sound_adapter, tmp_
         assert causes(server.last_words) == [f"sglang-{name}"], server.last_words[-3000:]
 
 
+@pytest.mark.sweep
 def test_damaged_replies_give_a_verdict(server, trained, tmp_path):
     def keep(route, reply):
         is_read = re.compile("version|model_path|.*lora.*|dtype|dp_size|tokenizer_.*|json_model_.*").fullmatch

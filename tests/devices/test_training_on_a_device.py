@@ -26,7 +26,7 @@ def launch(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mode", NEEDS)
-@pytest.mark.parametrize("device", ["cpu", devices.GPU])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.sweep), devices.GPU])
 def test_every_save_has_the_live_weights_and_training_is_unchanged(launch, device, mode):
     devices.require(device, *NEEDS[mode])
     runs = launch(device, *NEEDS) if device == "cpu" else launch(device, mode)  # one failure should not hide the rest

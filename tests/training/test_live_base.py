@@ -172,7 +172,7 @@ def test_two_adapters_that_were_active_together(base, tmp_path):
     assert saved.manifest(tmp_path)["findings"][0]["rule"] == "other-active-adapter"
 
 
-@pytest.mark.parametrize(("second", "rules"), [("0.self_attn.q_proj", ["reordered-pattern"]), ("k_proj", [])])
+@pytest.mark.parametrize(("second", "rules"), [("0.self_attn.q_proj", ["changed-scale"]), ("k_proj", [])])
 def test_patterns_that_an_older_peft_sorts_as_it_saves(base, tmp_path, monkeypatch, second, rules):
     monkeypatch.setattr("peft.config.CONFIG_KEYS_WITH_PRESERVED_ORDER", ())
     train_adapter(base, tmp_path, alpha_pattern={"q_proj": 40, second: 3})

@@ -68,7 +68,8 @@ def test_training_goes_on_and_each_save_gets_a_copy_without_the_name(trained):
         assert manifest["findings"] == []
 
 
-@pytest.mark.parametrize("has_manifest", [True, pytest.param(False, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("has_manifest", [True, False])
 def test_a_model_that_pads_with_eos_gets_its_trained_score_from_the_printed_command(base, tmp_path, has_manifest):
     chats = {name: [[QUESTION, {"role": "assistant", "content": name}]] * 8 for name in ("chosen", "rejected")}
     trainer = reward_trainer(base, tmp_path / "run", chats, pad_token="</s>", max_steps=2)

@@ -60,7 +60,7 @@ def test_told_of_the_earlier_adapter_the_callback_joins_the_two(base, sft, engin
         report = Folder(place / "servable/default").report(smoke=engine.url)
         assert report.verdict == "servable"
         assert report.evidence == "parity"
-        assert report.findings == ()
+        assert [finding for finding in report.findings if finding.severity != "note"] == []
     assert engine.error(engine.load(tmp_path / "servable/default"), trained) < 1e-3
     assert Folder(tmp_path).config["r"] == 4  # for resuming
 

@@ -49,6 +49,7 @@ def test_a_folder_that_was_saved_again_with_its_manifest(base, engine, served):
     assert [f.rule for f in audit(engine.url).adapters[0].findings] == ["smoke-parity", "saved-since-start"]
 
 
+@pytest.mark.sweep
 def test_an_adapter_without_effect_with_a_manifest_and_without(adapter, base, engine, relay, served):
     """The server has read weights that it cannot place, and the files have been put right since."""
     for name, each in [("recorded", served), ("plain", adapter)]:

@@ -25,7 +25,7 @@ class ServesTheFirstCheckpoint(transformers.TrainerCallback):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exports", [False, True])
+@pytest.mark.parametrize("exports", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_a_server_outlives_the_checkpoint_and_the_last_lines_are_true(base, empty_engine, tmp_path, caplog, exports):
     caplog.set_level(logging.INFO, "servable_lora")
     user = ServesTheFirstCheckpoint(empty_engine)

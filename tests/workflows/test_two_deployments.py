@@ -111,6 +111,7 @@ def test_on_one_machine_the_second_waits_for_the_first(
         assert_serves(engine, row, wanted)
 
 
+@pytest.mark.sweep
 @cases((False, False, True, [7, 8]), (True, True, False, [3, 5]))
 def test_from_two_machines_an_undo_leaves_the_other_s_work_alone(
     engine, relay, runs, tmp_path, monkeypatch, is_new_name, is_same, is_cancelled, numbers

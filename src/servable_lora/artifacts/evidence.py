@@ -182,7 +182,7 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     other_active_adapters: tuple[str, ...] = ()
     """Adapters that the model applied together with this one."""
     has_reordered_alphas: bool = False
-    """Whether the saved `alpha_pattern` gives some module another alpha than the live one did."""
+    """Only 0.1.0 wrote this. Where it is true, `other_scales` has the result."""
     other_scales: dict[str, float] = {}
     """The first few modules that the live model scaled otherwise than the saved config does, with the live scale."""
     keeps_all_checkpoints: bool = False

@@ -27,6 +27,7 @@ from servable_lora.rules import (
     base_rules,
     module_rules,
     prompt_rules,
+    run_rules,
     tensor_rules,
     variant_rules,
 )
@@ -46,8 +47,8 @@ _LOSSES = (
     module_rules.duplicate_module,
     base_rules.changed_base,
     base_rules.other_active_adapter,
-    base_rules.reordered_pattern,
     base_rules.changed_scale,
+    run_rules.other_forward_pass,
     variant_rules.unknown_initialization,
 )
 """If one of these rules fires, the files do not hold the model that was trained."""

@@ -74,21 +74,12 @@ def other_active_adapter(check: Check) -> Problems:
 
 
 @rules.rule("error")
-def reordered_pattern(check: Check) -> Problems:
-    """Several keys of `alpha_pattern` match one module, and the first wins. PEFT before 0.22 saves them sorted."""
-    if check.facts.training and check.facts.training.has_reordered_alphas:
-        yield Problem(
-            "PEFT saved the keys of alpha_pattern in another order, so a module gets another scale than in training.",
-            Remedy("Put them back in training's order and delete the manifest, or train with PEFT 0.22 or later."),
-        )
-
-
-@rules.rule("error", unless=["reordered-pattern"])
 def changed_scale(check: Check) -> Problems:
     """Training scaled the LoRA update otherwise than the saved config says.
 
     PEFT saves nothing of a change through `set_scale` or `scale_layer`. It does save a `lora_alpha` that was changed
-    after the layers were made, which training then never used.
+    after the layers were made, which training then never used. PEFT before 0.22 also sorts the keys of
+    `alpha_pattern`, of which the first that matches a module wins.
     """
     if check.facts.training and check.facts.training.other_scales:
         module, scale = next(iter(check.facts.training.other_scales.items()))

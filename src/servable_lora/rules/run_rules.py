@@ -119,7 +119,7 @@ def image_settings() -> None:
 
 @rules.rule(
     "error",
-    unless=["changed-scale", "reordered-pattern", "unsaved-weights", "other-base-weights"],
+    unless=["changed-scale", "unsaved-weights", "other-base-weights"],
     server_setting=True,
 )
 def other_forward_pass(check: Check) -> Problems:

@@ -110,7 +110,7 @@ class Comparisons:
         self._take_result(min(self._seconds_left, time_to_spare(self._info.settings)))
         self._seconds_left = max(self._seconds_left - (time.monotonic() - started), 0)
         if self._taken is not self._forward.result:
-            self._record().forward_pass = self._unfinished("it was still running when this was saved")
+            self._note_unfinished("it was still running when this was saved")
 
     def end(self) -> None:
         """Compare again if the model may have changed, and wait for the result. Every rank must call it."""
@@ -128,7 +128,7 @@ class Comparisons:
             self._taken = self._forward.result
             with log_failure("stop the comparison of the forward pass"):
                 worker().stop()
-                self._record().forward_pass = self._unfinished("it had not finished in time after training")
+                self._note_unfinished("it had not finished in time after training")
         from_every_rank(None)  # so that the others wait here, and not in a group with a shorter timeout
 
     def needs_checkpoint(self, *, is_last_step: bool) -> bool:
@@ -150,8 +150,9 @@ class Comparisons:
         if self._info.settings.rank == 0:
             self._sample.add_batch(batch)
 
-    def _unfinished(self, reason: str) -> ForwardComparison:
-        return ForwardComparison("failed", reason, int(self._info.progress.global_step))
+    def _note_unfinished(self, reason: str) -> None:
+        step = int(self._info.progress.global_step)
+        self._record().add_forward_result(JobResult(ForwardComparison("failed", reason, step)))
 
     def _row_to_run(self) -> list[int]:
         """Return the start and the end of the longest row, without image tokens. A fixed text stands in for no row.
@@ -180,12 +181,14 @@ class Comparisons:
         self._taken = pending
         with log_failure("record the comparison of the forward pass"):
             record = self._record()
-            record.forward_pass = self._unfinished("its result could not be read")
             overrides = record.config_overrides
-            record.add_forward_result(pending.result())
+            if pending.exception():
+                self._note_unfinished(f"an error occurred ({pending.exception()})")
+            else:
+                record.add_forward_result(pending.result())
             if record.config_overrides != overrides:
                 logger.info("A change of the model's config has no effect on it, so the serve command leaves that out.")
-            if record.forward_pass.result != "same":
+            if record.forward_pass and record.forward_pass.result != "same":
                 self._report()
 
     def _report(self) -> None:

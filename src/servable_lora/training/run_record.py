@@ -11,8 +11,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import BaseModel
@@ -74,9 +72,6 @@ class RunRecord:
         self.task = live_model.probed_task(info.model, has_value_head=info.has_value_head)
         self._pooling = live_model.pooling(info.outer_model)
         self.inits = {name: config.init_lora_weights for name, config in info.model.peft_config.items()}
-        self._alpha_keys = {
-            name: list(getattr(config, "alpha_pattern", None) or ()) for name, config in info.model.peft_config.items()
-        }
         self.base_sample = base_sample or BaseSample(info.model)
         self.libraries = _library_versions()
         self.initial_adapters: dict[str, dict[str, LazyArray]] = {}
@@ -147,6 +142,10 @@ class RunRecord:
         return self._base_weights is not None and self._base_weights.differing > 0
 
     def add_forward_result(self, result: JobResult) -> None:
+        """Keep the newest result. A difference is not forgotten because a later comparison could not be made."""
+        has_differed = self.forward_pass is not None and self.forward_pass.result == "differs"
+        if has_differed and result.comparison.result not in ("same", "differs"):
+            return
         self.forward_pass = result.comparison
         if result.config_overrides is not None:
             self._effective_changes = result.config_overrides
@@ -199,7 +198,6 @@ class RunRecord:
             lora_modules=len(self._layers[name]) if name in self._layers else None,
             config_overrides=self.config_overrides,
             other_active_adapters=other_active_adapters,
-            has_reordered_alphas=_has_reordered_alphas(adapter, self._alpha_keys.get(name, [])),
             other_scales=dict(itertools.islice(_other_scales(adapter, name, self._layers.get(name, {})), 3)),
             keeps_all_checkpoints=info.settings.keeps_all_checkpoints,
             rows=self.prompt.rows,
@@ -225,20 +223,6 @@ class RunRecord:
     def planned(self, folder: Path, name: str) -> AdapterFacts:
         """Return the facts of the adapter that a save will write, which has names and shapes but no values."""
         return self.facts_of(folder, live_model.planned_adapter(self._info.model, name), name)
-
-
-def _has_reordered_alphas(adapter: Adapter, live_keys: list[str]) -> bool:
-    """Whether the saved `alpha_pattern` has the live keys in another order, and that changes a module's scale."""
-    saved = adapter.config
-    if not saved or not saved.alpha_pattern:
-        return False
-
-    saved_keys = list(saved.alpha_pattern)
-    if saved_keys == live_keys or set(saved_keys) != set(live_keys):
-        return False
-
-    live = msgspec.structs.replace(saved, alpha_pattern={key: saved.alpha_pattern[key] for key in live_keys})
-    return any(live.scale(pair.module) != saved.scale(pair.module) for pair in adapter.pairs)
 
 
 def _other_scales(adapter: Adapter, name: str, layers: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -93,7 +93,7 @@ def trained(bases, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", Sample(left_out="llama|dpo").cases(RUNS))
+@pytest.mark.parametrize("name", Sample(left_out="llama|dpo|qwen2$").cases(RUNS))
 def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     folder = trained(name)
     for place in ["out/checkpoint-4", "out", *(["export/latest"] if "zero3" in name else [])]:
@@ -113,6 +113,7 @@ def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     assert (folder / "log").read_text().count("is servable on vLLM") == 3
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_vllm_reproduces_the_trained_model_and_its_prompt(trained, bases):
     checkpoint = trained("qwen2") / "out/checkpoint-4"

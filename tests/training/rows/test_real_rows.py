@@ -13,7 +13,7 @@ from tests.support.sampling import Sample
 from tests.training.rows import set_ups
 from tests.training.rows.set_ups import FAULTY, REPAIRED, SOUND
 
-ON_SERVERS = Sample(left_out=r"^(?!vllm alpaca_by_formatting_func)")
+SAMPLE = Sample(left_out=r"alpaca_with|rows_without|one_row|most_rows|padding_on|streamed|python|arrow|names_for|equal")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def printed_prompt(run, report, turns):
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-@pytest.mark.parametrize("name", REPAIRED)
+@pytest.mark.parametrize("name", SAMPLE.cases(REPAIRED))
 def test_the_printed_command_gives_every_row(run, name):
     report = run.train(REPAIRED[name])
     assert report.verdict == "servable", report.findings
@@ -48,12 +48,11 @@ def test_the_printed_command_gives_every_row(run, name):
         assert run.has_row_with(printed_prompt(run, report, turns), answer), turns
 
 
-@pytest.mark.parametrize(
-    "case", ON_SERVERS.cases(f"{engine} {name}" for engine in ("vllm", "sglang") for name in REPAIRED)
-)
-def test_a_real_server_gives_every_row_and_stops(run, request, monkeypatch, case):
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", REPAIRED)
+@pytest.mark.parametrize("engine_name", ["vllm", "sglang"])
+def test_a_real_server_gives_every_row_and_stops(run, request, monkeypatch, engine_name, name):
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang.ADMIN_KEY)
-    engine_name, name = case.split()
     run.train(REPAIRED[name])
     version = {"vllm": vllm.VERSION, "sglang": sglang.VERSION}[engine_name]
     report = verify(run.out, **{engine_name: version}).adapters[-1]
@@ -78,7 +77,7 @@ def test_rows_that_no_server_gives_are_not_servable(run, name, caplog):
     assert f"As of step 3, this run's adapter is not servable.\n  {rule}" in caplog.text
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", SAMPLE.cases(SOUND))
 def test_sound_rows_need_no_flag(run, name):
     report = run.train(SOUND[name])
     assert report.verdict == "servable", report.findings
@@ -175,8 +174,9 @@ def test_a_few_rows_in_another_format_are_named(run):
     assert [finding.rule for finding in report.findings] == ["mixed-prompts"]
 
 
-def test_one_row_in_another_format_shows_no_frame(run):
-    report = run.train(lambda run: run.on_texts(["### Instruction:\nSing.\n\n### Response:\nLa."] * 8))
+@pytest.mark.parametrize("text", ["### Instruction:\nSing.\n\n### Response:\nLa.", "<s>user\nSing.\nBot: La."])
+def test_one_row_in_another_format_shows_no_frame(run, text):
+    report = run.train(lambda run: run.on_texts([text] * 8))
     assert report.verdict == "inconclusive"
     assert [finding.rule for finding in report.findings] == ["uncompared-rows"]
 

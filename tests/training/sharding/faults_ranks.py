@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 
 from examples.cpu_vllm import free_port
 from servable_lora import ServableLoRA
+from servable_lora.smoke.parity import PROBE_TOKENS
 from servable_lora.training.sharding import zero3
 from tests.support import cpu_ranks, modes, scenarios, servers, tiny, trainers
 from tests.support.adapters import with_second_adapter
@@ -40,7 +41,7 @@ def probe_fails(base, output, mode, rank):
     forward = layer.forward
 
     def failing(*args):
-        is_probe = not layer.training and args[0].shape[1] > len(tiny.token_lists()[0]["input_ids"])
+        is_probe = not layer.training and args[0].shape[1] == PROBE_TOKENS
         if is_probe:
             calls.append(args[0].shape)
         if is_probe and len(calls) == 3 and scenarios.rank() == int(rank):

@@ -28,8 +28,8 @@ SCENARIOS = [
     "merges_and_unmerges@zero3",
 ]
 SAMPLE = Sample(
-    left_out=r"fsdp1-full|zero3@0$|fsdp2-sharded(@[01])?$|(ddp|sharded)@0@6|evaluation|own_gather|selected"
-    r"|chat_template|slow_smoke|weight_sync|merges|older_adapter@ddp|pissa_start"
+    left_out=r"fsdp1-full|zero3@0$|fsdp2-sharded(@[01])?$|(ddp|sharded)(@0)?@6|evaluation|own_gather|selected"
+    r"|chat_template|slow_smoke|weight_sync|merges|older_adapter|pissa_start"
 )
 
 

@@ -46,7 +46,7 @@ SCENARIOS = [
 SAMPLE = Sample(
     left_out=r"zero[12]|fsdp1-sharded|fsdp2-full|ddp$|@(grpo|named|only-model|checkpointing|reentrant|compiled|disk)"
     r"|zero3@(sft|dpo|best|raise)|ddp@(best|stop)|fsdp2-sharded@(stop|raise|bug)|tensor_parallel"
-    r"|steered@fsdp|(pissa|second_stage)@fsdp|(stock|every_save|resumed)@zero3"
+    r"|steered@(fsdp|ddp)|(pissa|second_stage)@|ddp@sft|(stock|every_save|resumed)@zero3"
 )
 
 

@@ -4,20 +4,18 @@ import pytest
 
 from examples.cpu_vllm import free_port
 from tests.support import saved, scenarios, systems
-from tests.support.sampling import Sample
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 LAYOUTS = ["shared@first", "shared@each", "separate@each"]
 SCENARIOS = [f"nodes@{mode}@{layout}" for mode in ("ddp", "zero3", "fsdp2-full") for layout in LAYOUTS]
-SAMPLE = Sample(left_out=r"ddp|fsdp2|shared")
 
 
 @pytest.fixture(scope="module")
-def runs(request, base, tmp_path_factory):
+def runs(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("nodes")
     port = free_port()
-    script = ["-m", "tests.training.sharding.nodes_ranks", base, folder, *SAMPLE.scenarios(request, SCENARIOS)]
+    script = ["-m", "tests.training.sharding.nodes_ranks", base, folder, *SCENARIOS]
     agents = {
         folder / f"log-{node}": [*systems.torchrun("train", 1, port), "--nnodes", 2, "--node-rank", node, *script]
         for node in (0, 1)
@@ -33,7 +31,7 @@ def runs(request, base, tmp_path_factory):
     return scenarios.Results(folder, 2)
 
 
-@pytest.mark.parametrize("scenario", SAMPLE.cases(SCENARIOS))
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_every_writing_node_has_the_whole_adapter(runs, scenario):
     want = saved.as_saved(runs.seen(scenario)["weights"])
     disks = ["shared"] if "shared" in scenario else ["node-0", "node-1"]

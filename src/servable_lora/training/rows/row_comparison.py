@@ -12,6 +12,7 @@ from servable_lora.formats.chat_templates import as_literal
 from servable_lora.training.prompt_setup import PromptSetup
 from servable_lora.training.rows import answer_ends, first_difference, shared_frame, template_changes
 from servable_lora.training.rows.batches import Row
+from servable_lora.training.rows.cut_rows import as_examples
 from servable_lora.training.rows.frame_template import new_templates
 from servable_lora.training.rows.frames import Frame, Match, Reading, RowText, frame_of, read
 from servable_lora.training.rows.shared_frame import FEWEST_PROMPTS
@@ -47,7 +48,7 @@ def compare_rows(
 ) -> RowFindings:
     """Compare the rows with a server that has this setup, and stops at these tokens."""
     frame = frame_of(setup)
-    sources = [RowText(row, setup) for row in _as_examples(rows, setup, frame)]
+    sources = [RowText(row, setup) for row in as_examples(rows, setup, frame)]
     frames = [frame] if frame else []
     readings = [read(source, setup, frames) for source in sources]
     readings = _without_plain_text(readings, frame, stops)
@@ -56,7 +57,7 @@ def compare_rows(
 
     sources = [reading.source for reading in readings]
     repair = None
-    if not _is_good_enough(readings, frame):
+    if not _is_good_enough(readings, frame, stops):
         candidates = _candidates(sources, setup, kind, other_templates)
         repair, repaired = _first_that_gives_all(candidates, sources, setup, kind)
         if repair is None:
@@ -78,47 +79,6 @@ def compare_rows(
     end_token = answer_ends.end_token(readings, setup, stops)
     answers = answer_ends.count_ends(readings, stops if end_token is None else {*stops, end_token})
     return RowFindings(msgspec.structs.replace(comparison, answers=answers), repair, end_token)
-
-
-def _as_examples(rows: Sequence[Row], setup: PromptSetup, frame: Frame | None) -> list[Row]:
-    """Mark the rows that may have been cut. If packing has made blocks that begin anywhere, find their examples."""
-    longest = max(len(row.ids) for row in rows)
-    marked = [row._replace(may_be_cut=len(row.ids) == longest) for row in rows]
-    if not _are_blocks(marked, setup, frame):
-        return marked
-
-    examples = []
-    for row in marked:
-        examples += _examples_in(row._replace(may_be_cut=True, is_from_block=True), setup, frame)
-    return [row for row in examples if any(row.in_loss)]
-
-
-def _are_blocks(rows: Sequence[Row], setup: PromptSetup, frame: Frame | None) -> bool:
-    """Whether rows begin at any place in their examples, because packing or truncation has cut them to one length."""
-    if len({row.ids[0] for row in rows}) == 1:
-        return False
-    eos = setup.tokenizer.eos_token_id
-    if not (frame and frame.shows_in(setup.decode(rows[0].ids))):
-        if all(eos in row.ids[:-2] and not row.has_masked_prompt for row in rows):
-            return True
-        if all(row.has_masked_prompt and row.ids[-1] == eos for row in rows):  # examples that happen to have one length
-            return False
-    return 2 * sum(row.may_be_cut for row in rows) > len(rows)
-
-
-def _examples_in(block: Row, setup: PromptSetup, frame: Frame | None) -> list[Row]:
-    """Return the block from the template's start on, or in another format the examples that follow an EOS token."""
-    start = setup.encode(frame.start)[:-1] if frame else ()
-    if len(start) > 1:
-        for index in range(len(block.ids)):
-            if block.ids[index : index + len(start)] == start:
-                return [block.part(index)]
-
-    ends = [index + 1 for index, token in enumerate(block.ids[:-1]) if token == setup.tokenizer.eos_token_id]
-    if not ends or (frame and frame.shows_in(setup.decode(block.ids))):
-        return [block._replace(has_its_start=False)]
-    whole = [block.part(first, last)._replace(may_be_cut=False) for first, last in itertools.pairwise(ends)]
-    return [*whole, block.part(ends[-1])]
 
 
 def _without_plain_text(readings: list[Reading], frame: Frame | None, stops: Collection[int]) -> list[Reading]:
@@ -151,21 +111,22 @@ def _has_fixed_mask(rows: Sequence[Row], stops: Collection[int]) -> bool:
     return begins_alike and len(rows) > 1 and not all(row.ids[-1] in stops for row in rows)
 
 
-def _is_good_enough(readings: Sequence[Reading], frame: Frame | None) -> bool:
+def _is_good_enough(readings: Sequence[Reading], frame: Frame | None, stops: Collection[int]) -> bool:
     """Whether the server's template gives most rows' prompts, or all of them as far as truncation has left them."""
     if frame is None:
         return False
     counts = collections.Counter(reading.match for reading in readings)
     if counts[Match.CUT] == len(readings):
         starts = tuple(start for start in (frame.start, frame.before_system) if start)
-        return all(_is_cut_prompt(reading.source, starts) for reading in readings)
+        return all(_is_cut_prompt(reading.source, starts, stops) for reading in readings)
     is_mostly_same = counts[Match.SAME] > counts[Match.MERGED]
     return is_mostly_same and counts[Match.DIFFERENT] <= _MOST_OTHER_ROWS * (len(readings) - counts[Match.CUT])
 
 
-def _is_cut_prompt(source: RowText, starts: tuple[str, ...]) -> bool:
+def _is_cut_prompt(source: RowText, starts: tuple[str, ...], stops: Collection[int]) -> bool:
     begins_right = source.text.startswith(starts) or any(start.startswith(source.text) for start in starts)
-    return begins_right and not source.masked
+    has_end = any(token in stops for token in source.row.ids[-2:])
+    return begins_right and not (source.masked or has_end)
 
 
 def _candidates(
@@ -201,7 +162,7 @@ def _first_that_gives_all(
         if any(value in candidate.template for value in private):
             continue
         changed = setup.with_template(candidate.template)
-        frames = candidate.frames or [frame for frame in [frame_of(changed)] if frame]
+        frames = candidate.frames or _frames_of(changed)
         each_reading = (read(source, changed, frames) for source in sources)
         readings = list(itertools.takewhile(lambda reading: reading.match != Match.DIFFERENT, each_reading))
         same = [reading for reading in readings if reading.match == Match.SAME]
@@ -209,6 +170,11 @@ def _first_that_gives_all(
         if len(readings) == len(sources) and len(same) > len(merged):
             return candidate, readings
     return None, []
+
+
+def _frames_of(setup: PromptSetup) -> list[Frame]:
+    frame = frame_of(setup)
+    return [frame] if frame else []
 
 
 def _suit_completions_route(readings: Sequence[Reading], frame: Frame, setup: PromptSetup, kind: DataKind) -> bool:
@@ -231,14 +197,17 @@ def _share_system_prompt(readings: Sequence[Reading]) -> bool:
     return len(same) >= FEWEST_PROMPTS and len(system_prompts) == 1 and all(system_prompts)
 
 
+def _share_field(readings: Sequence[Reading], setup: PromptSetup, kind: DataKind) -> bool:
+    prompts = {setup.decode(reading.prompt) for reading in readings if reading.prompt}
+    if len(prompts) < FEWEST_PROMPTS:
+        return False
+    return any(all(value in prompt for prompt in prompts) for value in kind.field_values)
+
+
 def _summary(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | None, kind: DataKind) -> RowComparison:
     different = [reading for reading in readings if reading.match == Match.DIFFERENT]
     detail = first_difference.in_words(different, setup, frame) if different else ""
-    prompts = {setup.decode(reading.prompt) for reading in readings if reading.prompt}
-    shares_field = len(prompts) >= FEWEST_PROMPTS and any(
-        all(value in text for text in prompts) for value in kind.field_values
-    )
-    shares_system_prompt = shares_field or _share_system_prompt(readings)
+    shares_system_prompt = _share_system_prompt(readings) or _share_field(readings, setup, kind)
     return RowComparison("same", detail, len(readings), len(different), shares_system_prompt=shares_system_prompt)
 
 
