@@ -3,8 +3,8 @@ PYTHON ?= python3
 UV_VERSION := 0.13.15
 BIN := .venvs/train/bin
 ENVS := train oldest llamafactory vllm official sglang
-TRAINERS := axolotl swift unsloth rl
-READY := $(ENVS:%=.venvs/%/.ready) .venvs/programs/.ready
+TRAINERS := axolotl swift unsloth rl compressor
+READY := $(ENVS:%=.venvs/%/.ready) .venvs/programs/.ready .venvs/ollama-programs/.ready
 LOCK := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --excludes requirements/excluded.txt
 VLLM_LOCK := --overrides requirements/overrides.txt --excludes requirements/facts-excluded.txt
 SGLANG_LOCK := --overrides requirements/overrides.txt --excludes requirements/sglang-excluded.txt
@@ -121,6 +121,11 @@ forward: .venvs/train/.ready .venvs/official/.ready  ## Add what a forward pass 
 
 .venvs/programs/.ready: requirements/programs.txt .venvs/train/.ready
 	$(BIN)/python tools/install_programs.py $< .venvs/programs
+	@touch $@
+
+# Ollama would load llama.cpp's libraries from a folder that the two share, and crash.
+.venvs/ollama-programs/.ready: requirements/ollama.txt .venvs/train/.ready
+	$(BIN)/python tools/install_programs.py $< .venvs/ollama-programs
 	@touch $@
 
 .venvs/%/.ready: requirements/%.txt pyproject.toml tools/make_env.sh .venvs/uv/.ready

@@ -18,6 +18,7 @@ LAYERS = [
     "training",
     "workflows",
     "smoke",
+    "comparison",
     "repair",
     "engines",
     "rules",

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from servable_lora.training.callback import ServableLoRA
     from servable_lora.training.loop import save
     from servable_lora.workflows.auditing import audit
+    from servable_lora.workflows.comparing import compare
     from servable_lora.workflows.deploying import deploy
     from servable_lora.workflows.fixing import fix
     from servable_lora.workflows.verification import verify
@@ -27,6 +28,7 @@ __all__ = [
     "Smoke",
     "UsageError",
     "audit",
+    "compare",
     "deploy",
     "fix",
     "save",
@@ -43,6 +45,7 @@ _MODULE_OF = {
     "Smoke": "smoke.settings",
     "UsageError": "errors",
     "audit": "workflows.auditing",
+    "compare": "workflows.comparing",
     "deploy": "workflows.deploying",
     "fix": "workflows.fixing",
     "save": "training.loop",

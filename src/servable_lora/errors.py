@@ -46,6 +46,10 @@ class KeyRefusedError(NotRunError):
     """A server, or a proxy in front of it, does not let us use a route."""
 
 
+class OtherServerError(NotRunError):
+    """A server's reply does not have the form that this kind of server gives it."""
+
+
 class NotVisibleError(NotRunError):
     """A server cannot open the folder that it was asked to load."""
 

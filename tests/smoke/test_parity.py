@@ -38,11 +38,11 @@ def trained(network, ids, effect):
     torch.manual_seed(0)
     model = get_peft_model(network, tiny.lora_config()).eval()
     factors = [parameter.data for name, parameter in model.named_parameters() if "lora_B" in name]
-    base = probe.log_probabilities(model, ids, "cpu")
+    base = probe.at_tokens(probe.predictions(model, ids, "cpu"), ids)
     for factor in factors:
         factor.normal_(std=0.01)
     for _ in range(4):
-        found = (probe.log_probabilities(model, ids, "cpu") - base).square().mean().sqrt()
+        found = (probe.at_tokens(probe.predictions(model, ids, "cpu"), ids) - base).square().mean().sqrt()
         for factor in factors:
             factor *= min(effect / found, 4)
     return model

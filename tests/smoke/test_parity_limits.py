@@ -9,9 +9,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from servable_lora.artifacts.evidence import Probe, Reference
+from servable_lora.comparison import parity
 from servable_lora.engines import registry
 from servable_lora.engines.vllm.client import VllmClient
-from servable_lora.smoke import parity
 from servable_lora.smoke.scripts import probe
 from servable_lora.smoke.server_test import ServerTest
 from tests.support import hub, pooling, vllm, zoo

@@ -31,8 +31,8 @@ def python_of(environment):
     return python
 
 
-def program(name):
-    path = ROOT / ".venvs/programs/bin" / name
+def program(name, folder="programs"):
+    path = ROOT / ".venvs" / folder / "bin" / name
     assert path.exists(), f"{name} is missing. `make test` installs it."
     return path
 

@@ -14,8 +14,8 @@ from peft import LoraConfig, get_peft_model
 from trl import RewardConfig, RewardTrainer
 
 from servable_lora import PreflightError, ServableLoRA, deploy, fix, verify
+from servable_lora.comparison.parity import PROBE_TEXT
 from servable_lora.formats.chat_templates import ANSWER, QUESTION
-from servable_lora.smoke.parity import PROBE_TEXT
 from tests.support import pooling, saved, tiny, vllm
 from tests.support.adapters import Folder
 from tests.support.pooling import HEAD

@@ -8,13 +8,43 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from servable_lora.artifacts.run_comparisons import ForwardComparison, ImageComparison, RowComparison
+from servable_lora.artifacts.stages import Agreement, Answers, Kept, Stage
+from servable_lora.formats.chat_files import OwnChat
 
-SmokeLevel = Literal["loader", "engine", "server"]
-EvidenceLevel = Literal["static", "loader", "effect", "parity"]
-Outcome = Literal["passed", "rejected", "unused", "no-effect", "differs", "other-base", "other-prompt", "not-run"]
+SmokeLevel = Literal["loader", "engine", "server", "compare"]
+EvidenceLevel = Literal["static", "loader", "effect", "parity", "weights"]
+Outcome = Literal[
+    "passed",
+    "rejected",
+    "unused",
+    "no-effect",
+    "differs",
+    "other-base",
+    "other-prompt",
+    "other-sampling",
+    "other-stop",
+    "not-run",
+]
 Output = Literal["generate", "classify", "embed"]
 MOSTLY_KEPT = 0.9
-"""The share of an update that must survive rounding for a merged model to be servable."""
+"""The share of an update that must survive rounding for a merged or served model to be servable."""
+
+
+class Likeliest(msgspec.Struct, frozen=True):
+    """The few tokens that the trained model or its base finds likeliest at each position, and their log-probabilities.
+
+    Each list has the same number of items for each position, one position after the other.
+    """
+
+    ids: tuple[int, ...]
+    base: tuple[float, ...]
+    trained: tuple[float, ...]
+    rounded: tuple[float, ...] | None = None
+    """The base model's in bfloat16, if the others are in float32."""
+
+    def fits(self, positions: int) -> bool:
+        lengths = {len(values) for values in (self.ids, self.base, self.trained, self.rounded) if values is not None}
+        return len(lengths) == 1 and len(self.ids) >= positions > 0 and len(self.ids) % positions == 0
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,16 +61,31 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     amplified: tuple[float, ...] | None = None
     """With the update multiplied by `gain`, so that it stands out from 16-bit rounding."""
     task: Output = "generate"
+    likeliest: Likeliest | None = None
+    """Null for other tasks, after an initialization that changed the base weights, and in a manifest of 0.1.0."""
 
     def __post_init__(self) -> None:
         lengths = {len(values) for values in (self.base, self.trained, self.amplified) if values is not None}
         wanted = len(self.token_ids) - 1 if self.task == "generate" else len(self.base)
         if lengths != {wanted} or not self.base or not self.gain > 0:
             raise ValueError("the probe's values do not match its tokens")
+        if self.likeliest and not self.likeliest.fits(wanted):
+            raise ValueError("the probe's likeliest tokens do not match its tokens")
 
     @property
     def is_finite(self) -> bool:
         return all(map(math.isfinite, [*self.base, *self.trained, *(self.amplified or ())]))
+
+
+class ScoredChat(msgspec.Struct, frozen=True):
+    """What PEFT computes for the answer in one of the user's chats. It is never written to a manifest."""
+
+    token_ids: tuple[int, ...]
+    prompt_length: int
+    likeliest: Likeliest
+    """For each token of the answer. That token itself is among them."""
+    base_answer: tuple[int, ...] | None = None
+    trained_answer: tuple[int, ...] | None = None
 
 
 class Reference(NamedTuple):
@@ -48,6 +93,12 @@ class Reference(NamedTuple):
 
     probe: Probe | None = None
     why_missing: str = ""
+    chats: tuple[OwnChat, ...] = ()
+    scored_chats: tuple[ScoredChat, ...] = ()
+    """One for each of `chats`, or none if PEFT could not be run."""
+    why_unscored: str = ""
+    is_thorough: bool = False
+    """Whether to compare all that can be compared, which takes more requests than a verdict on an adapter needs."""
 
 
 class Parity(msgspec.Struct, frozen=True):
@@ -62,6 +113,7 @@ class Parity(msgspec.Struct, frozen=True):
     signal: float
     """That of `want`."""
     gain: float
+    kept: Kept | None = None
 
     def in_words(self) -> str:
         amplified = f", amplified {self.gain:.3g} times" if self.gain != 1 else ""
@@ -82,6 +134,13 @@ class SmokeResult(msgspec.Struct, frozen=True):
     """Whether the server turned the recorded conversations into the token ids of training."""
     sglang: str | None = None
     """In place of `vllm`, if it ran on SGLang."""
+    stages: tuple[Stage, ...] = ()
+    kept: Kept | None = None
+    agreement: Agreement | None = None
+    """Between the trained model and the served one."""
+    rounding: Agreement | None = None
+    """The same for two runs of the base model, which differ only by rounding."""
+    answers: tuple[Answers, ...] = ()
 
     def version_of(self, engine_key: str) -> str | None:
         """Return the version that ran, if it was that engine's."""

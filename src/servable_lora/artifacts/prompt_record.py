@@ -110,6 +110,8 @@ class PromptOptions(NamedTuple):
     """Further flags that can change a prompt."""
     stop_ids: tuple[int, ...] = ()
     """Further tokens at which the server stops."""
+    chooses_sampling: bool = False
+    """Whether they give a request without settings other ones than the model's generation config has."""
 
 
 class PromptComparison(NamedTuple):

@@ -7,6 +7,7 @@ import msgspec
 
 from servable_lora.artifacts.evidence import EvidenceLevel, Repair, SmokeResult
 from servable_lora.artifacts.findings import Finding, Verdict
+from servable_lora.artifacts.stages import Stage
 
 VERDICT_WORDS = {"servable": "servable", "unservable": "not servable", "inconclusive": "inconclusive"}
 
@@ -64,6 +65,12 @@ class AdapterReport(msgspec.Struct, frozen=True):
     server: OnServer | None = None
     request: Request | None = None
     """None unless the adapter is servable."""
+    stages: tuple[Stage, ...] = ()
+    """Empty unless it was compared with a server or an export."""
+    kept: float | None = None
+    """The share of the fine-tune that is left there. `smoke` has its interval, and the other numbers."""
+    compared_with: str | None = None
+    """The URL or the path that `compare` was given."""
 
 
 class Report(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from servable_lora.cli import audit, deploy, doctor, explain, fix, record, serve, verify
+from servable_lora.cli import audit, compare, deploy, doctor, explain, fix, record, serve, verify
 from servable_lora.errors import UsageError
 from servable_lora.text import printable
 
@@ -45,6 +45,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         verify.verify,
+        compare.compare,
         fix.fix,
         serve.serve,
         deploy.deploy,

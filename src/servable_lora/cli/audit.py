@@ -14,6 +14,7 @@ from servable_lora.cli.render import render
 @click.option("--adapters", type=options.PATH, metavar="DIR", help="Where this machine has the server's adapters.")
 @options.base
 @options.engine_args
+@options.chats
 @options.as_json
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing if all is well.")
 @options.timeout(300, "For each adapter.")

@@ -17,6 +17,7 @@ from servable_lora.cli.terminal import progress_bar, say
 @click.option("--copy-to", type=options.PATH, metavar="DIR", help="The folder for the copy that the servers read.")
 @options.base
 @options.engine_args
+@options.chats
 @options.as_json
 @options.timeout(600, "For each step on each server.")
 @options.trust_remote_code

@@ -76,3 +76,8 @@ engine_versions_and_args = _for_each_engine(_version_option, _args_option)
 engine_versions_and_pythons = _for_each_engine(_version_option, python_option)
 trust_remote_code = click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the base.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+chats = click.option(
+    "--chats", type=PATH, metavar="FILE", help="Also compare on your own conversations, in JSON or JSONL."
+)

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report, Request
+from servable_lora.cli.stage_rows import headline, number_rows, other_findings, stage_rows
 from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.engines.rule_book import Entry
@@ -135,7 +136,7 @@ def _command(console: Console, heading: str, argv: Sequence[str]) -> None:
 
 def _title(adapter: AdapterReport) -> str:
     place = adapter.server
-    if place is None or adapter.path == place.url:
+    if place is None or adapter.path == place.url or adapter.compared_with:
         return printable(adapter.path)
     return printable(f"{place.name or adapter.path} at {place.url}")
 
@@ -207,17 +208,23 @@ def _cells(console: Console, adapter: AdapterReport, *, with_engine_name: bool) 
 
 
 def _details(console: Console, adapter: AdapterReport, alike: Sequence[AdapterReport] = ()) -> None:
-    verdict = f"{VERDICT_WORDS[adapter.verdict]} on {_engine_name(adapter)} {adapter.target} ({adapter.evidence} check)"
+    if adapter.compared_with:
+        verdict = printable(headline(adapter))
+    else:
+        engine = f"{_engine_name(adapter)} {adapter.target}"
+        verdict = f"{VERDICT_WORDS[adapter.verdict]} on {engine} ({adapter.evidence} check)"
     mark = _mark(console, *_MARKS[adapter.verdict])
     path = (_title(adapter), "bold")
     console.print(Text.assemble(mark, " ", path, "  ", verdict), soft_wrap=True)
     rows = [(Text(f"  {repair.name}", "green"), f"Repair: {repair.detail}", "") for repair in adapter.repairs]
-    for finding in adapter.findings:
+    rows += stage_rows(adapter)
+    for finding in other_findings(adapter):
         label = "Could not check: " if finding.unchecked else _LABELS[finding.severity]
         rows.append((Text(f"  {finding.rule}", _COLOURS[finding.severity]), label + finding.message, finding.remedy))
     smoke = adapter.smoke
     if smoke and smoke.parity and adapter.evidence == "parity" and smoke.outcome == "passed":
         rows.append((Text("  parity", "green"), smoke.parity.in_words(), ""))
+    rows += number_rows(adapter)
     if alike:
         rows.append((Text("  also in", "dim"), some(list(map(_title, alike))), ""))
     _hanging(console, rows)
@@ -230,7 +237,9 @@ def _not_compared(console: Console, adapter: AdapterReport) -> None:
 
 
 def _lacking(adapter: AdapterReport) -> tuple[str, ...]:
-    return () if adapter.verdict == "unservable" else adapter.checks.not_compared
+    if adapter.verdict == "unservable" or adapter.compared_with:
+        return ()
+    return adapter.checks.not_compared
 
 
 def render_findings(report: Report) -> None:

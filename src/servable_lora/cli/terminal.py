@@ -23,30 +23,33 @@ def say(text: str, *, always: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Yield a function that shows how much of a file has been read.
+def progress_bar(*, in_bytes: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a function that shows how much of a file has been read, or of other work is done.
 
-    The bar appears only on a terminal, and only after the work has taken `QUIET_SECONDS`.
+    The bar appears only on a terminal, and only after the work has taken `QUIET_SECONDS`. A total of 0 stands for a
+    long step whose end is not known, which is shown at once.
     """
     started = time.monotonic()
     bar: Progress | None = None
 
     def show(name: str, done: int, total: int) -> None:
         nonlocal bar
-        if bar is None and time.monotonic() - started >= QUIET_SECONDS and sys.stderr.isatty():
-            bar = stack.enter_context(_new_bar())
+        is_long = total == 0 or time.monotonic() - started >= QUIET_SECONDS
+        if bar is None and is_long and sys.stderr.isatty():
+            bar = stack.enter_context(_new_bar(in_bytes))
         if bar is not None:
-            bar.update(bar.task_ids[0], description=printable(name), completed=done, total=total)
+            bar.update(bar.task_ids[0], description=printable(name), completed=done, total=total or 1)
 
     with contextlib.ExitStack() as stack:
         yield show
 
 
-def _new_bar() -> "Progress":
+def _new_bar(in_bytes: bool) -> "Progress":
     from rich import progress
     from rich.console import Console
 
-    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.DownloadColumn())
+    amount = progress.DownloadColumn() if in_bytes else progress.TimeElapsedColumn()
+    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), amount)
     bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     bar.add_task("")
     return bar

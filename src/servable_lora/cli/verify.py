@@ -23,6 +23,7 @@ from servable_lora.workflows import verification
 @click.option("--quiet", "-q", is_flag=True, help="Show only the adapters that have a warning or an error.")
 @click.option("--strict", is_flag=True, help="Exit 1 on a warning.")
 @click.option("--smoke", metavar="loader|engine|URL", help="Also try it in a real engine, or in a running one.")
+@options.chats
 @options.engine_pythons
 @click.option("--devices", metavar="0,1", help="The engine's GPUs. Default: the freest.")
 @click.option("--gpu-memory", type=float, metavar="SHARE", help="The engine's share of each. Default: what it needs.")

@@ -4,11 +4,11 @@ import contextlib
 import json
 import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from servable_lora.engines.server_client import TEMPORARY_PREFIX, Client
-from servable_lora.errors import HttpError, NotRunError
+from servable_lora.errors import HttpError, NotRunError, OtherServerError
 from servable_lora.formats.chat_templates import Chat
 
 
@@ -55,6 +55,22 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return {"id": "call00000", **call, "function": function}
 
 
+def greedy_answer(request: Callable[..., Any], model: str, chat: Chat, max_tokens: int) -> str:
+    reply = request("/v1/chat/completions", **chat_request(model, chat), max_tokens=max_tokens, temperature=0)
+    message = reply["choices"][0]["message"]
+    return str(message.get("content") or message.get("reasoning") or message.get("reasoning_content") or "")
+
+
+@contextlib.contextmanager
+def if_shown() -> Iterator[None]:
+    """Leave the block if the server lacks a route, or does not take the request. Any other failure is raised."""
+    try:
+        yield
+    except HttpError as error:
+        if error.status not in (400, 404, 405, 422, 501):
+            raise
+
+
 def as_number(value: float | None) -> float:
     return math.nan if value is None else float(value)
 
@@ -65,6 +81,6 @@ def answering_as(engine: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError, OverflowError):
-        raise NotRunError(
+        raise OtherServerError(
             f"The server does not answer as {engine} does.", f"Pass the URL of {engine} itself."
         ) from None

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from servable_lora.artifacts.evidence import Output
+from servable_lora.engines.compared_model import ServedModel
 from servable_lora.formats.chat_templates import Chat
 
 TEMPORARY_PREFIX = "servable-lora-"
@@ -71,8 +72,8 @@ class Client(Protocol):
     def adapter(self, path: str, *, fused_experts: bool) -> AbstractContextManager[str]:
         """Load an adapter under a new name, give that name, and unload it afterwards."""
 
-    def stops_at(self, model: str, token: str) -> bool:
-        """Whether an answer ends when the model generates this token."""
+    def served_model(self, name: str, base_name: str) -> ServedModel:
+        """The adapter of this name for a comparison, or the base model if the two names are the same."""
 
     def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
         """Of each token after the first. `with_head_lora` asks in a way that shows LoRA on `lm_head` too."""

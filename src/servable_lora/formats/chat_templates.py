@@ -14,6 +14,7 @@ Chat = dict[str, Any]
 """`messages`, and perhaps `tools`, as transformers' `apply_chat_template` takes them."""
 
 RENDER_SECONDS = 10
+_ANY_DAY = "2025-01-02"
 MAX_CHAT_CHARACTERS = 50_000
 QUESTION = {"role": "user", "content": "What is two plus two?"}
 ANSWER = {"role": "assistant", "content": "Four."}
@@ -140,21 +141,21 @@ def with_text_changed(template: str, expression: str) -> str:
 
 def syntax_error(template: str) -> str | None:
     """Return why Jinja cannot compile the template, or None if it can."""
-    request = json.dumps({"template": template, "variables": {}, "chats": []})
+    request = json.dumps({"template": template, "variables": {}, "chats": [], "day": _ANY_DAY})
     return _render(request).error
 
 
-def render(template: str, variables: Mapping[str, Any], chats: Sequence[Chat]) -> list[str | None]:
-    """Return each prompt's SHA-256, or None where the template refuses the conversation.
+def render(template: str, variables: Mapping[str, Any], chats: Sequence[Chat], day: str = _ANY_DAY) -> list[str | None]:
+    """Return each prompt, or None where the template refuses the conversation. Some templates show the `day`.
 
     A template is a program from a file, so it runs in Jinja's sandbox, in a process with a time and memory limit.
     """
-    request = json.dumps({"template": template, "variables": variables, "chats": chats})
-    return _render(request).digests
+    request = json.dumps({"template": template, "variables": variables, "chats": chats, "day": day})
+    return _render(request).texts
 
 
 class _Rendered(NamedTuple):
-    digests: list[str | None]
+    texts: list[str | None]
     error: str | None
 
 

@@ -1,6 +1,6 @@
 """Find the base model's own tensors, and remove the parts of an adapter that have no effect."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from servable_lora.artifacts import keys
@@ -27,12 +27,14 @@ def wrong_shape(name: str) -> RefusalError:
 class BaseWeights:
     """The base model's weights. There are no entries unless the weights are on this machine."""
 
-    def __init__(self, check: Check) -> None:
+    def __init__(self, check: Check, entries: Mapping[str, StoredTensor] | None = None) -> None:
         self._check = check
         self.folder: Path | None = None
         if check.base:
             self.folder = local_folder(check.base.id, check.base.revision)
-        self.entries = read_entries(self.folder) if self.folder else {}
+        if entries is None:
+            entries = read_entries(self.folder) if self.folder else {}
+        self.entries = entries
         self.embedding = input_embedding(self.entries)
         owners = {key.rpartition(".")[0] for key in self.entries}
         self._owners = {check.layers.served_name(owner): owner for owner in owners}

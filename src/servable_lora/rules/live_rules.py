@@ -1,4 +1,4 @@
-"""The problems that `deploy` and `audit` have seen on a running server."""
+"""The problems that `deploy`, `audit` and `compare` have seen on a running server."""
 
 from collections.abc import Sequence
 
@@ -199,6 +199,23 @@ def earlier_requests(reason: str) -> Problem:
     return Problem(
         f"It is not known that all requests from before the switch have ended: {reason}.",
         Remedy("Run `servable-lora audit` when they have."),
+    )
+
+
+@rules.observed("note")
+def base_model_asked(name: str, adapters: Sequence[str]) -> Problem:
+    """`compare` was given the name of the server's base model, and a request with that name gets no adapter."""
+    return Problem(
+        f"{name} is the server's base model.", Remedy(f"Ask for one of its adapters instead: {some(adapters)}.")
+    )
+
+
+@rules.observed("warning")
+def other_request_name(name: str, model: str) -> Problem:
+    """SGLang lists an adapter by its name, but answers a request for that name with the base model."""
+    return Problem(
+        f'The adapter was compared as {model}. A request with "model": "{name}" gets the base model, with no error.',
+        Remedy(f"Let your clients ask for {model}."),
     )
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from servable_lora.artifacts.evidence import Probe
 from servable_lora.artifacts.lora_config import CONFIG_FILE
+from servable_lora.comparison import parity
 from servable_lora.engines.server_client import Client
 from servable_lora.errors import HttpError, NotRunError
 from servable_lora.formats.small_files import read_object
 from servable_lora.rules import Check
-from servable_lora.smoke import parity
 
 _LIKELIEST = (-40, 1e-3)  # the range for the log-probability of a text's likeliest token. Logits lie outside it
 VALUES = {"generate": "log-probabilities", "classify": "scores", "embed": "vectors"}

@@ -1,4 +1,4 @@
-"""One running server, as the smoke test, `deploy` and `audit` all use it."""
+"""One running server, as the smoke test, `deploy`, `audit` and `compare` all use it."""
 
 import contextlib
 import dataclasses
@@ -7,17 +7,16 @@ import os
 import time
 from collections.abc import Iterator
 
-import msgspec
-
 from servable_lora.artifacts.evidence import Probe, Reference, SmokeLevel, SmokeResult
 from servable_lora.artifacts.versions import parse_version
+from servable_lora.comparison import parity
+from servable_lora.comparison.server_stages import Report
 from servable_lora.engines import registry
 from servable_lora.engines.choice import EngineChoice, EngineChoices
 from servable_lora.engines.server_client import Client
 from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, UsageError
 from servable_lora.rules import Check, live_rules, prompt_rules
-from servable_lora.smoke import parity
-from servable_lora.smoke.server_test import ServerTest, is_quantized
+from servable_lora.smoke.server_test import ServerTest
 from servable_lora.smoke.settings import check_timeout, check_url
 
 _SHOWN_BY_A_LOAD = ("--enable-lora", "--max-lora-rank")
@@ -65,6 +64,8 @@ class ServerSession:
         self.engine = self.choice.engine()
         self.timeouts = 0
         """How many of the last steps in a row have used up their time."""
+        self.report: Report | None = None
+        """For the progress of a long comparison."""
         self._choices = choices
 
         # These are known once it is connected.
@@ -115,7 +116,7 @@ class ServerSession:
 
     def try_adapter(self, test: ServerTest, check: Check, reference: Reference) -> SmokeResult:
         """Compare the server's answers and prompts with training's."""
-        result = test.with_prompts_compared(check, test.run(check, reference))
+        result = test.with_all_stages(check, reference, self.report)
         level: SmokeLevel = "server" if self.client.is_shared else "engine"
         return result.ran_on(check.engine.key, self.version, level)
 
@@ -155,21 +156,13 @@ class ServerSession:
     def _with_needed_flags(self, check: Check, result: SmokeResult) -> Check:
         """Confirm that the server has the flags that the adapter needs, which the static check has assumed."""
         needs = [need.flag for need in check.prompt_needs]
-        stop = None
-        if check.facts.prompt:
-            stop = check.facts.prompt.stop_token
-        if "--generation-config" in needs and stop and not self.client.stops_at(self.base_name, stop):
-            failed = msgspec.structs.replace(
-                result,
-                outcome="other-prompt",
-                detail=f"Training ended answers with {stop}, and the server does not stop there.",
-                remedy="Start the server with the --generation-config that `servable-lora verify` prints.",
-            )
-            return check.with_smoke(failed)
+        stops = any(stage.name == "stop" and stage.result == "same" for stage in result.stages)
 
         unknown: list[str] = []
         if not result.same_prompts:
             unknown += [flag for flag in needs if flag != "--generation-config"]
+        if not stops and "--generation-config" in needs:
+            unknown.append("--generation-config")
         if not check.parity_covers_adapter:
             for word in registry.launcher_for(self.engine).required_flags([check]):
                 is_shown_by_parity = check.evidence_level == "parity" and "tower" not in word
@@ -214,7 +207,7 @@ def _with_shown_flags(choice: EngineChoice, client: Client) -> EngineChoice:
 
 def _with_base_confirmed(check: Check, result: SmokeResult, probe: Probe) -> Check:
     """Note it if parity was not shown, and the base model's answers are further from training's than is usual."""
-    if result.parity is None or result.evidence == "parity" or is_quantized(check):
+    if result.parity is None or result.evidence == "parity" or parity.is_quantized(check):
         return check
     gap = result.parity.floor / parity.unit(probe)
     if gap > parity.USUAL_FLOOR:

@@ -1,30 +1,31 @@
 """Testing one adapter on a running server."""
 
 import contextlib
-import datetime
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from servable_lora.artifacts.base_lookup import has_same_name
 from servable_lora.artifacts.evidence import EvidenceLevel, Parity, Probe, Reference, SmokeResult
-from servable_lora.artifacts.prompt_record import Prompt, ids_digest
+from servable_lora.comparison import parity
+from servable_lora.comparison.server_stages import Report, compare_with_server
+from servable_lora.comparison.trained import TrainedSide
 from servable_lora.engines import registry
+from servable_lora.engines.compared_model import ServedModel
 from servable_lora.engines.diagnosis import diagnose
 from servable_lora.engines.server_client import REPEATABLE_TOKENS
 from servable_lora.errors import HttpError, NotRunError
-from servable_lora.formats.chat_templates import CONVERSATIONS, QUESTION, Chat, with_own
 from servable_lora.rules import Check
-from servable_lora.smoke import parity
 from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober
-from servable_lora.text import shell_command, some
+from servable_lora.text import shell_command
 
 BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
 _SAMPLE = 32  # of the probe's tokens, enough to recognize an adapter that has been tested
 
 _GET_A_REFERENCE = "Run this where PEFT can run the base model, or train with the callback, which records its output."
+_NAN = SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
 
 
 class ServerTest(Prober):
@@ -39,12 +40,11 @@ class ServerTest(Prober):
             else:
                 self._check_base_by_name(check)
                 result = self._effect(check, tuple(self.probe_ids()), reference.why_missing, _GET_A_REFERENCE)
-            result = self._with_text_ids(check, result)
             if self.server.is_shared:
                 result = self._with_activation(check, result)
             return result
         except NotFiniteError:
-            return SmokeResult("differs", "With the adapter, the server gives NaN.", "Serve it in bfloat16.", "effect")
+            return _NAN
         except HttpError as error:
             if error.status != 500 or not error.from_api:  # which is how the engine rejects an adapter
                 raise NotRunError(f"The server answered {error.status} ({error}).", "Try again later.") from None
@@ -55,36 +55,26 @@ class ServerTest(Prober):
                 raise NotRunError(f"The server has stopped ({error}).", "See its log.") from None
             return rejection(check, str(error), "effect")
 
-    def with_prompts_compared(self, check: Check, result: SmokeResult) -> SmokeResult:
-        """Ask whether the server turns the recorded conversations into the token ids that training used."""
-        record = check.facts.prompt
-        if result.outcome != "passed" or record is None or not check.server_needs("--chat-template"):
-            return result
-        if record.date not in (None, str(datetime.date.today())):
-            return result
-
-        chats = with_own(check.facts.chats)
-        trained = _trained_prompts(record, list(chats), len(check.facts.chats))
-        differing = [name for name, digest in trained.items() if self._prompt_digest(chats[name]) != digest]
-        if not differing:
-            return msgspec.structs.replace(result, same_prompts=bool(trained))
-
-        needs = " and ".join(check.engine.command_line.own_name(need.flag) for need in check.prompt_needs)
-        if needs:
-            remedy = f"Start the server with the {needs} that `servable-lora verify` prints."
-        else:
-            remedy = "Check the server's --chat-template, --tokenizer and --default-chat-template-kwargs."
-        detail = f"The server's chat route gives other token ids than training did, for {some(differing)}."
-        return msgspec.structs.replace(result, outcome="other-prompt", detail=detail, remedy=remedy)
-
-    def _prompt_digest(self, chat: Chat) -> str | None:
+    def with_all_stages(self, check: Check, reference: Reference, report: Report | None = None) -> SmokeResult:
+        """Run the parity test, and then compare in the other stages too."""
         try:
-            return ids_digest(self.server.chat_prompt(self._name, chat))
-        except HttpError as error:
-            if error.from_api and error.status in (400, 500):  # it has no template, or its template refuses
-                return None
-            detail = f"The server answered {error.status} to a chat request."
-            raise NotRunError(detail, "Allow its chat route.") from None
+            tested = self.run(check, reference)
+        except NotRunError as error:
+            if not reference.is_thorough:
+                raise
+            tested = SmokeResult("not-run", error.detail, error.remedy)
+
+        @contextlib.contextmanager
+        def adapter() -> Iterator[ServedModel]:
+            with self.loaded(check) as name:
+                yield self.server.served_model(name, self._name)
+
+        trained = TrainedSide(check, reference)
+        base_model = self.server.served_model(self._name, self._name)
+        if tested.outcome in ("rejected", "not-run") and not reference.is_thorough:
+            return tested
+        may_be_asked = tested.outcome != "rejected" and tested is not _NAN
+        return compare_with_server(trained, base_model, adapter if may_be_asked else None, tested, report)
 
     def answers_alike(self, check: Check, name: str) -> bool:
         """Whether `name` answers as the adapter did in the test that it has just passed."""
@@ -104,20 +94,6 @@ class ServerTest(Prober):
         values = self._ask(check, name, ids)
         allowed = 3 * noise + 0.05 * parity.distance(passed, base)
         return len(values) == len(passed) and parity.distance(values, passed) <= allowed
-
-    def _with_text_ids(self, check: Check, result: SmokeResult) -> SmokeResult:
-        """Compare the token ids of a text, for an embedding model whose written tokenizer applies the chat template."""
-        record = check.facts.prompt
-        if result.outcome != "passed" or record is None or record.text_ids is None:
-            return result
-        if tuple(self.server.tokenize(self._name, QUESTION["content"])) == record.text_ids:
-            return result
-        return msgspec.structs.replace(
-            result,
-            outcome="other-prompt",
-            detail="Training put each text into the chat template, and the server does not do that with `input`.",
-            remedy="Start the server with the --tokenizer that `servable-lora verify` prints.",
-        )
 
     def _with_activation(self, check: Check, result: SmokeResult) -> SmokeResult:
         """Check that a request that sets nothing gets the activation of training.
@@ -184,7 +160,7 @@ class ServerTest(Prober):
 
         In float32 the beginning can settle it, for a fifteenth of the work. That saves minutes on a CPU.
         """
-        if is_quantized(check):
+        if parity.is_quantized(check):
             return None
 
         ids = probe.token_ids[: _SAMPLE + 1]
@@ -221,7 +197,7 @@ class ServerTest(Prober):
         if doubtful_base:
             usual = self._compare(check, probe, doubtful_base)
         if usual and usual.outcome == "passed":
-            is_credible = is_near or usual.evidence == "parity" or is_quantized(check)
+            is_credible = is_near or usual.evidence == "parity" or parity.is_quantized(check)
             if is_credible:
                 return usual
         if is_near:
@@ -233,7 +209,7 @@ class ServerTest(Prober):
 
     def _compare(self, check: Check, probe: Probe, base: list[float]) -> SmokeResult:
         """Compare the server's base model with training's, and then the adapter's effect on the two."""
-        quantized = is_quantized(check)
+        quantized = parity.is_quantized(check)
         is_exact = self.in_float32 and probe.dtype == "float32"
         allowed_gap = parity.FLOAT32_FLOOR if is_exact else parity.HALF_FLOOR
         if len(base) != len(probe.base):
@@ -247,8 +223,7 @@ class ServerTest(Prober):
         elif not quantized and gap > allowed_gap:
             left_out = "LoRA" if check.adapter.heads else "an adapter"
             detail = f"The server has other base weights: without {left_out}, its {values} differ by {gap:.2g}."
-            remedy = "Serve the model, and the revision, that the adapter was trained on."
-            return SmokeResult("other-base", detail, remedy, "parity")
+            return SmokeResult("other-base", detail, parity.SERVE_TRAINED_BASE, "parity")
 
         served, measured = self._measure(check, probe, base)
         gap_note = ""
@@ -316,11 +291,6 @@ class ServerTest(Prober):
             )
 
 
-def is_quantized(check: Check) -> bool:
-    sides = (check.facts.training, check.base, check.engine)
-    return any(side and side.quantization for side in sides)
-
-
 def rejection(check: Check, error: str, evidence: EvidenceLevel) -> SmokeResult:
     """Return the result for an adapter on which the engine failed with this error, or the environment did."""
     causes = diagnose(registry.find(check.engine.key).known_errors, error.encode(errors="replace"))
@@ -337,22 +307,6 @@ def rejection(check: Check, error: str, evidence: EvidenceLevel) -> SmokeResult:
     error = error.replace(str(check.folder.absolute()), check.folder.name)
     error = re.sub(r"\{.{80,}?\}", "{...}", error)[:300].rstrip(". ")
     return SmokeResult("rejected", f"{check.engine.name} rejected the adapter: {error}.", remedy, evidence)
-
-
-def _trained_prompts(record: Prompt, names: list[str], own_chats: int) -> dict[str, str]:
-    """Return the hash of training's token ids for each conversation that the printed command is claimed to render."""
-    digests: list[str | None] = []
-    for ids in record.token_ids:
-        digests.append(ids_digest(ids) if ids else None)
-    while len(digests) < len(CONVERSATIONS):  # an earlier release had fewer
-        digests.append(None)
-    digests += record.chats_sha256[:own_chats]
-
-    trained = {}
-    for name, digest in zip(names, digests, strict=False):
-        if digest and (name not in record.unmatched or record.data_has(name)):
-            trained[name] = digest
-    return trained
 
 
 def _is_far_off(measured: Parity) -> bool:

@@ -17,7 +17,9 @@ from servable_lora.artifacts.prompt_record import SERVING_FOLDER
 from servable_lora.engines import registry
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import HttpError, NotRunError, NotVisibleError, UsageError
-from servable_lora.formats.scanning import Digest
+from servable_lora.formats import tokenizer_files
+from servable_lora.formats.chat_files import OwnChat
+from servable_lora.formats.scanning import Digest, digest
 from servable_lora.rules import Check, EngineModel
 from servable_lora.smoke import loader_test, reference
 from servable_lora.smoke.children import find_installation
@@ -41,13 +43,20 @@ class SmokeTester:
     """
 
     def __init__(
-        self, smoke: Smoke, *, trust_remote_code: bool = False, scratch: Path | None = None, fall_back: bool = False
+        self,
+        smoke: Smoke,
+        *,
+        trust_remote_code: bool = False,
+        scratch: Path | None = None,
+        fall_back: bool = False,
+        chats: tuple[OwnChat, ...] = (),
     ) -> None:
         self.clock = Clock(smoke.timeout, OUT_OF_TIME)
         self.only_idle_gpus = False
         self._smoke = smoke
         self._trust_remote_code = trust_remote_code
         self._fall_back = fall_back
+        self._chats = chats
         self._scratch_parent = scratch
         self._scratch: Path | None = None
         self._remote: ServerSession | None = None
@@ -196,6 +205,10 @@ class SmokeTester:
         except HttpError as error:
             raise NotRunError(f"The server does not list its models ({error}).", "Check its URL.") from None
         references = self._references(test, checks)
+        if self._chats:
+            for check, known in references.items():
+                seconds = self.clock.begin_step()
+                references[check] = reference.thorough(check, known, self._chats, seconds, self._trust_remote_code)
         return [self._try(session, test, check, references[check]) for check in checks]
 
     def _references(self, test: ServerTest, checks: list[Check]) -> dict[Check, Reference]:
@@ -280,8 +293,11 @@ def _server_for(check: Check) -> object:
 
 
 def _prompt_files(check: Check) -> dict[str, Digest]:
-    if check.facts.prompt is None or check.engine.args is not None:
+    if check.engine.args is not None:
         return {}
+    if check.facts.prompt is None:  # the tokenizer that was saved with the adapter then stands for training's
+        saved = [name for name in tokenizer_files.FILES if (check.folder / name).is_file()]
+        return {name: digest(check.folder / name) for name in saved if check.prompt_needs}
     files = check.adapter.files
     return {name: files[name] for name in sorted(files) if name.startswith(f"{SERVING_FOLDER}/")}
 

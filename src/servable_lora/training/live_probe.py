@@ -8,7 +8,7 @@ import torch
 
 from servable_lora.artifacts.evidence import Output, Probe
 from servable_lora.artifacts.lora_config import changes_base
-from servable_lora.smoke.parity import PROBE_TEXT, PROBE_TOKENS, beginnings
+from servable_lora.comparison.parity import PROBE_TEXT, PROBE_TOKENS, beginnings
 from servable_lora.smoke.scripts import probe
 from servable_lora.training import live_model
 from servable_lora.training.live_passes import LivePasses
@@ -54,7 +54,7 @@ class ProbeRecorder:
             return current
         if current is None or self._original is None:
             return None
-        return msgspec.structs.replace(current, base=self._original.trained, gain=1.0, amplified=None)
+        return msgspec.structs.replace(current, base=self._original.trained, gain=1.0, amplified=None, likeliest=None)
 
     def keep_final(self, found: Probe | None, weights: StateDict | None) -> None:
         digests = _digests(weights) if found else set()

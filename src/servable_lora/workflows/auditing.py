@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from servable_lora.artifacts.adapter import Adapter, holds_adapter
 from servable_lora.artifacts.discovery import Location, locate_last, look
+from servable_lora.artifacts.evidence import Reference
 from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.findings import verdict_of
 from servable_lora.artifacts.folder_names import copy_of, step_of
@@ -15,6 +16,7 @@ from servable_lora.artifacts.report import AdapterReport, OnServer, Report
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.engines.server_client import TEMPORARY_PREFIX
 from servable_lora.errors import NotRunError, UsageError
+from servable_lora.formats.chat_files import ChatSource, OwnChat, read_chats
 from servable_lora.rules import Check, live_rules
 from servable_lora.rules.rule import Observation
 from servable_lora.smoke import reference
@@ -37,6 +39,7 @@ def audit(
     timeout: float = 300,
     progress: NamedProgress | None = None,
     sglang_args: str | None = None,
+    chats: ChatSource | None = None,
 ) -> Report:
     """Check each adapter that a running vLLM or SGLang lists against its files and its manifest. It needs no torch.
 
@@ -48,6 +51,7 @@ def audit(
         timeout: The seconds that the server gets for each adapter.
         progress: As for `verify`.
         sglang_args: Flags of an SGLang server. It shows those that the rules read by itself.
+        chats: Your own conversations, as for `compare`. Comparing their answers needs torch.
 
     Returns:
         A row for each adapter. A server that does not answer, or has no adapter, gives one inconclusive row.
@@ -57,6 +61,7 @@ def audit(
     """
     choices = EngineChoices.of(vllm_args=vllm_args, sglang_args=sglang_args)
     session = ServerSession(url, choices, Clock(timeout))
+    own_chats = read_chats(chats)
     root = None
     if adapters is not None:
         root = expanded(adapters)
@@ -74,6 +79,7 @@ def audit(
 
     reader = Reader(base, progress)
     checks: dict[Path, Check] = {}
+    references: dict[Path, Reference] = {}
     rows = []
     for name, path in listed.items():
         if name.startswith(TEMPORARY_PREFIX):
@@ -86,7 +92,8 @@ def audit(
 
         if location.folder not in checks:  # a deployed adapter has two names
             checks[location.folder] = check_for_server(session, reader.read_one(location), location.manifest)
-        check = _ask(session, test, checks[location.folder], name)
+            references[location.folder] = _reference(checks[location.folder], own_chats, timeout)
+        check = _ask(session, test, checks[location.folder], references[location.folder], name)
         if activity and activity.started and _may_be_saved_again(check, activity.started):
             check = check.noting(live_rules.saved_since_start())
         rows.append(row(check, place))
@@ -96,7 +103,14 @@ def audit(
     return Report(tuple(rows))
 
 
-def _ask(session: ServerSession, test: ServerTest, check: Check, name: str) -> Check:
+def _reference(check: Check, chats: tuple[OwnChat, ...], timeout: float) -> Reference:
+    recorded = reference.recorded(check)
+    if chats and may_be_asked(check):
+        return reference.thorough(check, recorded, chats, timeout, trust_remote_code=False)
+    return recorded
+
+
+def _ask(session: ServerSession, test: ServerTest, check: Check, trained: Reference, name: str) -> Check:
     """Test the adapter under the name that it has on the server."""
     if not may_be_asked(check):
         return check
@@ -107,7 +121,7 @@ def _ask(session: ServerSession, test: ServerTest, check: Check, name: str) -> C
     test.loaded_as = lambda: name
     try:
         with session.step():
-            return session.examine(test, check, reference.recorded(check))
+            return session.examine(test, check, trained)
     except NotRunError as error:
         return check.noting(failure(error))
 

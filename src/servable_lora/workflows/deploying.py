@@ -16,6 +16,7 @@ from servable_lora.artifacts.manifest import read_manifest
 from servable_lora.artifacts.report import OnServer, Report
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, ReadError, UsageError
+from servable_lora.formats.chat_files import ChatSource, OwnChat, read_chats
 from servable_lora.rules import live_rules
 from servable_lora.smoke import reference
 from servable_lora.smoke.server_session import Clock, ServerSession, may_be_asked
@@ -45,6 +46,7 @@ def deploy(
     trust_remote_code: bool = False,
     progress: NamedProgress | None = None,
     sglang_args: str | None = None,
+    chats: ChatSource | None = None,
 ) -> Report:
     """Load an adapter into running servers, compare it with the trained model, and only then give it its name.
 
@@ -63,6 +65,7 @@ def deploy(
         trust_remote_code: Whether code that comes with the base may run, if the manifest has no probe.
         progress: As for `verify`.
         sglang_args: Flags of SGLang servers. They show those that the rules read by themselves.
+        chats: Your own conversations, as for `compare`.
 
     Returns:
         A row for each server. The verdict is `servable` only if `name` now means this adapter on all of them.
@@ -74,6 +77,7 @@ def deploy(
     urls = check_destination(to, name=name, server_path=server_path, copy_to=copy_to, timeout=timeout)
     if not os.fspath(path):
         raise UsageError("The path is empty. Pass an adapter's folder or the output folder of a training run.")
+    own_chats = read_chats(chats)
 
     reader = Reader(base, progress)
     location = locate_last(path, or_checkpoint=True)
@@ -97,7 +101,7 @@ def deploy(
             own_copy = paths.on_server(folder)
 
     replicas = [Replica(ServerSession(url, choices, Clock(timeout)), check, name, paths, own_copy) for url in urls]
-    deployment = _Deployment(replicas, name, place, reader, trust_remote_code)
+    deployment = _Deployment(replicas, name, place, reader, trust_remote_code, own_chats)
     try:
         with deployment_lock.in_turn(name, urls, timeout):
             deployment.run(location)
@@ -164,13 +168,20 @@ class _Deployment:
     """The steps of one deployment, each taken on every replica before the next."""
 
     def __init__(
-        self, replicas: list[Replica], name: str, place: Path, reader: Reader, trust_remote_code: bool
+        self,
+        replicas: list[Replica],
+        name: str,
+        place: Path,
+        reader: Reader,
+        trust_remote_code: bool,
+        chats: tuple[OwnChat, ...],
     ) -> None:
         self.replicas = replicas
         self._name = name
         self._place = place
         self._reader = reader
         self._trust_remote_code = trust_remote_code
+        self._chats = chats
         self._versioned_name: str | None = None
         """It is set when the adapter has passed its test on every replica, and cleared by an undo."""
         self._unserved: list[Path] = []
@@ -217,6 +228,9 @@ class _Deployment:
         versions = copies.Copies(self._place, copies.versioned_name(self._name, check), check)
         earlier_copy = versions.find()
         trained = self._reference(earlier_copy)
+        if self._chats:
+            timeout = self.replicas[0].session.clock.timeout
+            trained = reference.thorough(check, trained, self._chats, timeout, self._trust_remote_code)
         facts_with_probe = dataclasses.replace(check.facts, probe=trained.probe)
         versions = versions._replace(check=check.with_facts(facts_with_probe))
         copy = earlier_copy or self._add_copy(versions)

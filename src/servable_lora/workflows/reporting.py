@@ -32,6 +32,7 @@ def report_of(check: Check, *, convert: bool = True, merge: bool = True) -> Adap
         merge = False
     findings = tuple(result.finding(convert=convert, merge=merge) for result in check.judgement.results)
     verdict = verdict_of(findings)
+    smoke = check.evidence.smoke
     serve = None
     request = None
     if verdict == "servable":
@@ -46,10 +47,12 @@ def report_of(check: Check, *, convert: bool = True, merge: bool = True) -> Adap
         serve=serve,
         request=request,
         step=check.facts.step,
-        smoke=check.evidence.smoke,
+        smoke=smoke,
         repairs=check.facts.repairs,
         engine=check.engine.key,
         checks=_what_was_compared(check),
+        stages=smoke.stages if smoke else (),
+        kept=smoke.kept.share if smoke and smoke.kept else None,
     )
 
 

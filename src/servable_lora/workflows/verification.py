@@ -8,6 +8,7 @@ from servable_lora.artifacts.report import AdapterReport, Report
 from servable_lora.engines import registry
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, UsageError
+from servable_lora.formats.chat_files import ChatSource, OwnChat, read_chats
 from servable_lora.rules import Check
 from servable_lora.smoke.settings import Smoke, as_smoke, find_python
 from servable_lora.storage.paths import StrPath
@@ -30,6 +31,7 @@ def verify(
     sglang: str | None = None,
     sglang_args: str | None = None,
     sglang_python: StrPath | None = None,
+    chats: ChatSource | None = None,
 ) -> Report:
     """Check whether vLLM or SGLang serves an adapter, or each adapter of a training run, as it was trained.
 
@@ -45,6 +47,7 @@ def verify(
         sglang: As `vllm`. This or the next two ask for SGLang: alone, or beside vLLM if an argument names that too.
         sglang_args: As `vllm_args`.
         sglang_python: As `vllm_python`.
+        chats: Your own conversations for the smoke test, as for `compare`.
 
     Returns:
         A row for each adapter and engine.
@@ -55,7 +58,9 @@ def verify(
     choices = EngineChoices.of(vllm=vllm, vllm_args=vllm_args, sglang=sglang, sglang_args=sglang_args)
     smoke = as_smoke(smoke)
     choices = with_pythons(choices, vllm_python=vllm_python, sglang_python=sglang_python)
-    return verify_on(choices, path, base=base, smoke=smoke, trust_remote_code=trust_remote_code, progress=progress)
+    return verify_on(
+        choices, path, base=base, smoke=smoke, trust_remote_code=trust_remote_code, progress=progress, chats=chats
+    )
 
 
 def verify_on(
@@ -66,12 +71,16 @@ def verify_on(
     smoke: Smoke | None = None,
     trust_remote_code: bool = False,
     progress: NamedProgress | None = None,
+    chats: ChatSource | None = None,
 ) -> Report:
     """Do the work of `verify` for any engines."""
+    if chats is not None and (smoke is None or smoke.kind == "loader"):
+        raise UsageError("The chats are for a test on a server. Add --smoke engine, or --smoke with a server's URL.")
+    own_chats = read_chats(chats)
     reader = Reader(base, progress)
     adapters: Iterable[list[Check]]
     if smoke:
-        adapters = _smoke_tested(reader.read(path), choices, smoke, trust_remote_code)
+        adapters = _smoke_tested(reader.read(path), choices, smoke, trust_remote_code, own_chats)
     else:
         adapters = (checks_for(facts, choices) for facts in reader.read(path))
 
@@ -100,11 +109,15 @@ def with_pythons(choices: EngineChoices, **arguments: StrPath | None) -> EngineC
 
 
 def _smoke_tested(
-    adapters: Iterable[AdapterFacts], choices: EngineChoices, smoke: Smoke, trust_remote_code: bool
+    adapters: Iterable[AdapterFacts],
+    choices: EngineChoices,
+    smoke: Smoke,
+    trust_remote_code: bool,
+    chats: tuple[OwnChat, ...],
 ) -> list[list[Check]]:
     from servable_lora.smoke.tester import SmokeTester  # a static check should start quickly
 
-    with contextlib.closing(SmokeTester(smoke, trust_remote_code=trust_remote_code)) as tester:
+    with contextlib.closing(SmokeTester(smoke, trust_remote_code=trust_remote_code, chats=chats)) as tester:
         choices = tester.with_its_version(choices)
         untested = []
         for facts in adapters:

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 
 from examples.cpu_vllm import free_port
 from servable_lora import ServableLoRA
-from servable_lora.smoke.parity import PROBE_TOKENS
+from servable_lora.comparison.parity import PROBE_TOKENS
 from servable_lora.training.sharding import zero3
 from tests.support import cpu_ranks, modes, scenarios, servers, tiny, trainers
 from tests.support.adapters import with_second_adapter

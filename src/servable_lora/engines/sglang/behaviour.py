@@ -85,6 +85,7 @@ class Sglang(EngineModel):
             variables=flags.template_variables,
             unchecked=tuple(unchecked),
             stop_ids=tuple(token_id for token_id in stop_ids if type(token_id) is int),
+            chooses_sampling=flags.value("--sampling-defaults") == "openai",
         )
 
     def layout(self, base: BaseModel, *, pooling: bool = False) -> layers.SglangLayout | None:

@@ -12,6 +12,7 @@ from typing import Any
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
 from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
+from servable_lora.engines.sglang.served_model import SglangModel
 from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.storage.deadlines import in_background, uninterrupted
@@ -43,7 +44,7 @@ class SglangClient:
         self.is_shared = is_shared
         self.left_loaded = False
 
-    def _request(self, route: str, timeout: float = math.inf, **body: Any) -> Any:
+    def request(self, route: str, timeout: float = math.inf, **body: Any) -> Any:
         with _as_sglang():
             return json.loads(self._http.request(route, min(timeout, self._seconds_left()), body))
 
@@ -55,14 +56,14 @@ class SglangClient:
 
     def version(self) -> str:
         with _as_sglang():
-            info = self._request("/server_info", 30)
+            info = self.request("/server_info", 30)
             return self._http.without_key(str(info["version"]))[:100]
 
     def shown_flags(self) -> list[str]:
         """Return those of the running server's flags that the rules read."""
         words = []
         with _as_sglang():
-            info = self._request("/server_info")
+            info = self.request("/server_info")
             for name in _SHOWN.split():
                 value = info.get(name)
                 if value not in (None, False, info["model_path"]):
@@ -82,20 +83,23 @@ class SglangClient:
     def base_model(self) -> tuple[str, str]:
         with _as_sglang():
             name = self._base_name
-            source = str(self._request("/model_info")["model_path"])
+            source = str(self.request("/model_info")["model_path"])
             return name, self._http.without_key(source)
 
     @cached_property
     def _base_name(self) -> str:
         with _as_sglang():
-            models = self._request("/v1/models")["data"]
+            models = self.request("/v1/models")["data"]
             base = next(model for model in models if not model.get("parent"))
             return str(base["id"])
 
     def adapters(self) -> dict[str, str]:
         with _as_sglang():
-            models = self._request("/v1/models")["data"]
+            models = self.request("/v1/models")["data"]
             return {str(model["id"]): str(model.get("root") or "") for model in models if model.get("parent")}
+
+    def served_model(self, name: str, base_name: str) -> SglangModel:
+        return SglangModel(self, name, base_name)
 
     def tokenize(self, model: str, text: str) -> list[int]:
         return self._tokens(model=model, prompt=text)
@@ -105,29 +109,29 @@ class SglangClient:
 
     def _tokens(self, **body: Any) -> list[int]:
         with _as_sglang():
-            return [int(token) for token in self._request("/tokenize", **body)["tokens"]]
+            return [int(token) for token in self.request("/tokenize", **body)["tokens"]]
 
     def stops_at(self, model: str, token: str) -> bool:
         ids = self._tokens(model=model, prompt=token, add_special_tokens=False)
         logit_bias = {str(token_id): 100 for token_id in ids[-1:]}
         options = {"max_new_tokens": 2, "temperature": 0, "logit_bias": logit_bias}
         with _as_sglang():
-            ending = self._generate(model, text="Hi", sampling_params=options)["finish_reason"]
+            ending = self.generate(model, text="Hi", sampling_params=options)["finish_reason"]
             return len(ids) == 1 and ending["type"] == "stop"
 
     def log_probabilities(self, model: str, token_ids: Sequence[int], *, with_head_lora: bool = False) -> list[float]:
         options = {"return_logprob": True, "logprob_start_len": 0, "sampling_params": {"max_new_tokens": 1}}
         with _as_sglang():
-            positions = self._generate(model, input_ids=token_ids, **options)["input_token_logprobs"]
+            positions = self.generate(model, input_ids=token_ids, **options)["input_token_logprobs"]
             return [as_number(position[0]) for position, _ in zip(positions[1:], token_ids[1:], strict=True)]
 
-    def _generate(self, model: str, **body: Any) -> Any:
+    def generate(self, model: str, **body: Any) -> Any:
         """Send a request to `/generate`, and return the `meta_info` of its answer.
 
         An adapter is named in `lora_path`. If its name were only given as the model, the base model would answer.
         """
         lora_path = None if model == self._base_name else model
-        return self._request("/generate", **body, lora_path=lora_path)["meta_info"]
+        return self.request("/generate", **body, lora_path=lora_path)["meta_info"]
 
     def pooled(
         self, model: str, task: Output, texts: Sequence[Sequence[int]], *, activation: bool | None = False

@@ -105,6 +105,7 @@ class Vllm(EngineModel):
             generation_config=generation_config,
             variables=flags.template_variables,
             unchecked=tuple(flags.of_class(FlagClass.UNCHECKED_FOR_PROMPTS)),
+            chooses_sampling=flags.has("--override-generation-config") or flags.value("--generation-config") == "vllm",
         )
 
     def architecture(self, base: BaseModel | None) -> records.Architecture | None:

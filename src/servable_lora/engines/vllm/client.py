@@ -13,6 +13,7 @@ from servable_lora.engines.http_client import HttpClient
 from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
 from servable_lora.engines.server_client import REPEATABLE_TOKENS, Activity
 from servable_lora.engines.vllm.metrics import read_activity
+from servable_lora.engines.vllm.served_model import VllmModel
 from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.storage.deadlines import in_parallel, uninterrupted
@@ -84,6 +85,9 @@ class VllmClient:
             ids = json.loads(reply)["tokens"]
             answer = self._complete(model=model, prompt="Hi", allowed_token_ids=ids[-1:], max_tokens=2, temperature=0)
             return len(ids) == 1 and answer["finish_reason"] == "stop"
+
+    def served_model(self, name: str, base_name: str) -> VllmModel:
+        return VllmModel(self, name, base_name)
 
     def adapters(self) -> dict[str, str]:
         with _as_vllm():

@@ -1,7 +1,6 @@
 """Render a chat template as transformers does (utils/chat_template_utils.py). The request is on standard input."""
 
 import datetime
-import hashlib
 import json
 import random
 import sys
@@ -10,6 +9,8 @@ from typing import Any
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
+
+MAX_PROMPT_BYTES = 1 << 20
 
 
 class _Generation(jinja2.ext.Extension):
@@ -22,19 +23,22 @@ class _Generation(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _compile(text: str) -> jinja2.Template:
+def _compile(text: str, day: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals["strftime_now"] = datetime.datetime(2025, 1, 2).strftime
+    environment.globals["strftime_now"] = datetime.datetime.fromisoformat(day).strftime
     return environment.from_string(text)
 
 
-def _digest(template: jinja2.Template, variables: dict[str, Any]) -> str | None:
+def _text(template: jinja2.Template, variables: dict[str, Any]) -> str | None:
     random.seed(0)
     try:
-        return hashlib.sha256(template.render(variables).encode()).hexdigest()
+        text = template.render(variables)
+        if len(text.encode()) > MAX_PROMPT_BYTES:
+            raise MemoryError
+        return text
     except MemoryError:
         raise
     except Exception:  # such as a call of `raise_exception`
@@ -43,14 +47,14 @@ def _digest(template: jinja2.Template, variables: dict[str, Any]) -> str | None:
 
 def _reply(request: dict[str, Any]) -> dict[str, Any]:
     try:
-        template = _compile(request["template"])
+        template = _compile(request["template"], request["day"])
     except jinja2.TemplateSyntaxError as error:
         reason = f"line {error.lineno}: {error.message}"
-        return {"digests": [None] * len(request["chats"]), "error": reason[:300]}
+        return {"texts": [None] * len(request["chats"]), "error": reason[:300]}
 
     common = {"add_generation_prompt": True, "tools": None, "documents": None, **request["variables"]}
-    digests = [_digest(template, common | chat) for chat in request["chats"]]
-    return {"digests": digests, "error": None}
+    texts = [_text(template, common | chat) for chat in request["chats"]]
+    return {"texts": texts, "error": None}
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Compute a PEFT model's log-probabilities, scores or vectors on the probe: python probe.py REQUEST.json REPLY.json
 
-The callback calls `record` on the live model. As a program, it loads a base and saved adapters on the CPU.
+The callback calls `record` on the live model. As a program, it loads a base model and saved adapters, and can also
+score the answers of the user's chats.
 """
 
+import contextlib
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,37 @@ STRONG = 1.5  # the effect to amplify to, in nats: well above bfloat16's roundin
 STRONG_SHARE = 0.5  # the same for scores and vectors, as a share of their size
 MAX_GAIN = 4096.0
 HEADS = ("score", "classifier", "v_head")
+LIKELIEST = 5  # tokens at each position
 
 
-def log_probabilities(model: Callable[..., Any], token_ids: Sequence[int], device: torch.device | str) -> torch.Tensor:
+def predictions(
+    model: Callable[..., Any], token_ids: Sequence[int], device: torch.device | str, first: int = 1
+) -> torch.Tensor:
+    """Return the log-probability of every token of the vocabulary, at each position from `first`."""
     ids = torch.tensor([token_ids], device=device)
     with torch.no_grad():
-        logits: torch.Tensor = model(input_ids=ids, use_cache=False).logits[0, :-1]
-    next_tokens = ids[0, 1:, None]
-    return logits.float().log_softmax(-1).gather(1, next_tokens)[:, 0].cpu()
+        logits: torch.Tensor = model(input_ids=ids, use_cache=False).logits[0, first - 1 : -1]
+    return logits.float().log_softmax(-1).cpu()
+
+
+def at_tokens(predicted: torch.Tensor, token_ids: Sequence[int]) -> torch.Tensor:
+    """Return the log-probability of each of the text's last tokens."""
+    next_tokens = torch.tensor(token_ids[-len(predicted) :])
+    return predicted.gather(1, next_tokens[:, None])[:, 0]
+
+
+def likeliest(sides: dict[str, torch.Tensor], also: Sequence[int] = ()) -> dict[str, Any]:
+    """Return the fields of a `Likeliest`, from each side's predictions. `also` has one more token for each position."""
+    below_top = [sides[name] - sides[name].amax(-1, keepdim=True) for name in ("base", "trained")]
+    ids = torch.maximum(*below_top).topk(LIKELIEST).indices
+    if also:
+        ids = torch.cat([ids, torch.tensor(also)[:, None]], dim=1)
+
+    fields: dict[str, Any] = {"ids": ids.flatten().tolist()}
+    for name, predicted in sides.items():
+        values = predicted.gather(1, ids).nan_to_num().flatten().tolist()
+        fields[name] = [round(value, 5) for value in values]
+    return fields
 
 
 def head_of(model: Any) -> Any:
@@ -75,7 +100,23 @@ def outputs(
         return scores(model, token_ids, device, lengths)
     if task == "embed":
         return vectors(model, token_ids, lengths, pooling)
-    return log_probabilities(model, token_ids, device)
+    return predictions(model, token_ids, device)
+
+
+@contextlib.contextmanager
+def scaled(model: Any, adapter: str, gain: float) -> Iterator[None]:
+    """Multiply the adapter's update by `gain`."""
+    scales = {}
+    for module in model.modules():
+        if isinstance(module, LoraLayer) and adapter in module.scaling:
+            scales[module] = module.scaling[adapter]
+    try:
+        for layer, scale in scales.items():
+            layer.scaling[adapter] = scale * gain
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.scaling[adapter] = scale
 
 
 def record(
@@ -84,29 +125,28 @@ def record(
     token_ids: Sequence[int],
     device: torch.device | str,
     task: str = "generate",
+    base_output: torch.Tensor | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Return the fields of a `Probe`.
 
     It runs the model five times whatever it finds, because all ranks must do so together. The adapter is switched off
-    through its scale, because PEFT's own switch changes which parameters are trained.
+    through its scale, because PEFT's own switch changes which parameters are trained. Where that would not
+    give the base model, as with DoRA, the caller brings `base_output`.
     """
-    scales = {}
-    for module in model.modules():
-        if isinstance(module, LoraLayer) and adapter in module.scaling:
-            scales[module] = module.scaling[adapter]
 
     def outputs_at(gain: float) -> torch.Tensor:
-        try:
-            for layer, scale in scales.items():
-                layer.scaling[adapter] = scale * gain
+        with scaled(model, adapter, gain):
             return outputs(model, token_ids, device, task, **options)
-        finally:
-            for layer, scale in scales.items():
-                layer.scaling[adapter] = scale
 
-    base = outputs_at(0.0)
-    trained = outputs_at(1.0)
+    def values_of(output: torch.Tensor) -> torch.Tensor:
+        return at_tokens(output, token_ids) if task == "generate" else output
+
+    if base_output is None:
+        base_output = outputs_at(0.0)
+    trained_output = outputs_at(1.0)
+    base = values_of(base_output)
+    trained = values_of(trained_output)
 
     strong = STRONG
     if task != "generate":
@@ -118,7 +158,7 @@ def record(
         effect = _root_mean_square(amplified - base, if_nan=strong)
         factor = min(strong / max(effect, 1e-9), 32.0)
         gain = min(max(gain * factor, 1.0), MAX_GAIN)
-        amplified = outputs_at(gain)
+        amplified = values_of(outputs_at(gain))
 
     return {
         "token_ids": list(token_ids),
@@ -128,11 +168,26 @@ def record(
         "gain": gain,
         "amplified": amplified.tolist() if gain > 1 else None,
         "task": task,
+        "likeliest": likeliest({"base": base_output, "trained": trained_output}) if task == "generate" else None,
     }
 
 
 def _root_mean_square(values: torch.Tensor, if_nan: float) -> float:
     return values.square().mean().sqrt().nan_to_num(if_nan).item()
+
+
+def _place(request: dict[str, Any]) -> tuple[str, torch.dtype]:
+    """Return the device and the type for the model: the freest GPU if that is allowed and has room, or else the CPU."""
+    rooms = [("cpu", request["free_memory"])]
+    if request["may_use_gpu"] and torch.cuda.is_available():
+        free = {f"cuda:{number}": torch.cuda.mem_get_info(number)[0] for number in range(torch.cuda.device_count())}
+        rooms.insert(0, max(free.items(), key=lambda room: room[1]))
+
+    for device, room in rooms:
+        for dtype in (torch.float32, torch.bfloat16):
+            if 1.3 * dtype.itemsize * request["parameters"] <= room:
+                return device, dtype
+    raise MemoryError("the base model does not fit in this machine's free memory")
 
 
 def _load_base(request: dict[str, Any], as_saved: bool) -> Any:
@@ -152,7 +207,9 @@ def _load_base(request: dict[str, Any], as_saved: bool) -> Any:
     model_class = saved_class or transformers.AutoModelForCausalLM
 
     dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-    options[dtype_keyword] = getattr(torch, request["dtype"])
+    device, options[dtype_keyword] = _place(request)
+    if device != "cpu":
+        options["device_map"] = {"": device}
     return model_class.from_pretrained(request["base"], **options)
 
 
@@ -164,6 +221,10 @@ def _probe_saved(base: Any, path: str, request: dict[str, Any]) -> dict[str, Any
     config.init_lora_weights = True  # any other could change the base, which the next adapter shares
     tensors = load_peft_weights(path, device="cpu")
     saved = {key: tensor for key, tensor in tensors.items() if ".lora_" in key}
+    to_load = saved
+    if request["whole_adapter"]:
+        to_load = tensors
+        _resize_embeddings(base, tensors)
     if request["task"] != "generate":  # PEFT would keep the base model's number of labels, and add no bias
         config.task_type = None
         config.modules_to_save = None
@@ -171,20 +232,76 @@ def _probe_saved(base: Any, path: str, request: dict[str, Any]) -> dict[str, Any
 
     model = get_peft_model(base, config)
     try:
-        set_peft_model_state_dict(model, dict(saved))
+        set_peft_model_state_dict(model, dict(to_load))
         held = get_peft_model_state_dict(model, save_embedding_layers=False)
         # PEFT drops misnamed tensors as silently as vLLM does, and the two would then agree on a wrong model.
         lost = []
         for key, tensor in saved.items():
-            if key not in held or not torch.equal(held[key].float(), tensor.float()):
+            if key not in held or not torch.equal(held[key].float().cpu(), tensor.float()):
                 lost.append(key)
         if lost:
             raise ValueError(f"PEFT did not apply {len(lost)} of the {len(saved)} tensors")
 
-        options = {name: request[name] for name in ("task", "lengths", "pooling")}
-        return record(model.eval(), "default", request["token_ids"], "cpu", **options)
+        return _results(model.eval(), request)
     finally:
         model.unload()
+
+
+def _resize_embeddings(base: Any, tensors: dict[str, torch.Tensor]) -> None:
+    for key, tensor in tensors.items():
+        if ".lora_" not in key and key.replace(".base_layer", "").endswith(("embed_tokens.weight", "lm_head.weight")):
+            base.resize_token_embeddings(len(tensor))
+
+
+def _results(model: Any, request: dict[str, Any]) -> dict[str, Any]:
+    results: dict[str, Any] = {"probe": None, "chats": []}
+    ids = request["token_ids"]
+    if ids:
+        options = {name: request[name] for name in ("task", "lengths", "pooling")}
+        if request["whole_adapter"]:
+            with model.disable_adapter():
+                options["base_output"] = predictions(model, ids, model.device)
+        results["probe"] = record(model, "default", ids, model.device, **options)
+    for chat in request["chats"]:
+        results["chats"].append(_score_chat(model, chat, request))
+    return results
+
+
+def _score_chat(model: Any, chat: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `ScoredChat`. A chat without an answer gets the trained model's own."""
+    prompt = chat["prompt"]
+    fields: dict[str, Any] = {"prompt_length": len(prompt)}
+    answer = chat["answer"]
+    if chat["is_shown"] or not answer:
+        generated = _generate(model, prompt, request)
+        answer = answer or generated
+    if chat["is_shown"]:
+        with model.disable_adapter():
+            base_answer = _generate(model, prompt, request)
+        for name, tokens in [("base_answer", base_answer), ("trained_answer", generated)]:
+            fields[name] = [token for token in tokens if token not in request["stop_ids"]]
+
+    ids = prompt + answer
+    sides = {"trained": predictions(model, ids, model.device, len(prompt))}
+    with model.disable_adapter():
+        sides["base"] = predictions(model, ids, model.device, len(prompt))
+        if model.dtype == torch.float32 and chat["is_shown"]:
+            with torch.autocast(model.device.type, torch.bfloat16):
+                sides["rounded"] = predictions(model, ids, model.device, len(prompt))
+    return fields | {"token_ids": ids, "likeliest": likeliest(sides, also=answer)}
+
+
+def _generate(model: Any, prompt: list[int], request: dict[str, Any]) -> list[int]:
+    ids = torch.tensor([prompt], device=model.device)
+    stop_ids = request["stop_ids"] or None
+    generated = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=request["answer_tokens"],
+        eos_token_id=stop_ids,
+    )
+    return list(generated[0, len(prompt) :].tolist())
 
 
 def _load_head(base: Any, tensors: dict[str, torch.Tensor]) -> None:

@@ -1,10 +1,12 @@
-"""Comparing vLLM's output with the trained model's. docs/smoke.md shows how well these limits do."""
+"""Comparing an engine's output with the trained model's. docs/smoke.md shows how well these limits do."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from servable_lora.artifacts.evidence import Parity, Probe
+from servable_lora.comparison import kept
+from servable_lora.rules import Check
 
 PROBE_TEXT = (
     "The river runs past the old mill, and in spring the water rises to the second step. A baker opens her shop at "
@@ -22,6 +24,7 @@ HALF_FLOOR = 0.25  # the same limit for 16-bit types
 EXACT_FLOOR = 1e-3  # only float32 on both sides comes this close
 USUAL_FLOOR = 0.15  # above this, not even an amplified adapter gives a clear signal
 POOLED_UNITS = 3
+SERVE_TRAINED_BASE = "Serve the model, and the revision, that the adapter was trained on."
 
 
 def beginnings(token_ids: Sequence[int]) -> list[int]:
@@ -56,12 +59,14 @@ def measure(
     slope = 0.0
     if want.any():
         slope = float(got @ want / (want @ want))
+    floor = distance(reference_base, served_base)
     return Parity(
         slope=slope,
         residual=distance(list(got), list(want)),
-        floor=distance(reference_base, served_base),
+        floor=floor,
         signal=distance(reference_base, reference_adapted),
         gain=gain,
+        kept=kept.of_outputs(want, got, np.arange(len(want)), 2 * floor),
     )
 
 
@@ -73,3 +78,8 @@ def is_clear(parity: Parity) -> bool:
 def agrees(parity: Parity) -> bool:
     residual_limit = 2 * parity.floor + 0.05 * parity.signal
     return abs(parity.slope - 1) <= SLOPE_TOLERANCE and parity.residual <= residual_limit
+
+
+def is_quantized(check: Check) -> bool:
+    sides = (check.facts.training, check.base, check.engine)
+    return any(side and side.quantization for side in sides)

@@ -1,0 +1,1 @@
+"""Comparing a merged, quantized or converted model with the trained one, from its files."""
