@@ -2,7 +2,7 @@
 
 LLaMA-Factory has no plugin mechanism and refuses unknown keys, so `servable_lora_hook.pth` imports this module as
 Python starts. It imports nothing, and does nothing until one of four modules of LLaMA-Factory is imported. It then
-wraps one function there, which passes a config without the entry through unchanged.
+wraps a function or two there, which pass a config without the entry through unchanged.
 SERVABLE_LORA_HOOK=0 switches it off.
 """
 
@@ -39,8 +39,28 @@ def wrap_run_exp(tuner: "Any") -> None:
     tuner.run_exp = run_exp
 
 
+def wrap_export_model(tuner: "Any") -> None:
+    """Compare the result of the `export` command, if it has the entry or its adapter was trained with the callback."""
+    original = tuner.export_model
+    read_args = tuner.read_args
+
+    def export_model(args: "Any" = None) -> "Any":
+        config = read_args(args)
+
+        from servable_lora.training.integrations.llamafactory_export import export_and_compare
+
+        return export_and_compare(lambda: original(args), config, from_command_line=args is None)
+
+    tuner.export_model = export_model
+
+
+def wrap_tuner(tuner: "Any") -> None:
+    wrap_run_exp(tuner)
+    wrap_export_model(tuner)
+
+
 def wrap_get_infer_args(parser: "Any") -> None:
-    """Drop the entry in the `export`, `chat` and `api` commands, which have no use for it."""
+    """Drop the entry before the `export`, `chat` and `api` commands parse their config."""
     original = parser.get_infer_args
     read_args = parser.read_args
 
@@ -96,7 +116,7 @@ def wrap_fit(module: "Any") -> None:
 
 
 WRAPPERS = {
-    "llamafactory.train.tuner": wrap_run_exp,
+    "llamafactory.train.tuner": wrap_tuner,
     "llamafactory.hparams.parser": wrap_get_infer_args,
     "llamafactory.v1.config.arg_parser": wrap_get_args,
     "llamafactory.v1.core.base_trainer": wrap_fit,

@@ -80,7 +80,7 @@ def as_gguf(folder, out, *, interleave=True, splitting="gpt-2", change=lambda wr
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     _add_tokenizer(writer, folder, splitting)
-    change(writer)
+    change(writer)  # a setting that is given again replaces the earlier one
 
     for key, tensor in load_file(folder / "model.safetensors").items():
         values = tensor.float().numpy()

@@ -10,7 +10,7 @@ from examples.train_sft import ANSWERS
 from servable_lora import ServableLoRA
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STRONG = 2e-4
+STRONG = 1e-3
 WEAK = 5e-6
 ROWS = [
     {

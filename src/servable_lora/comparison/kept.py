@@ -82,7 +82,7 @@ def is_missing(kept: Kept) -> bool:
 
 def _in_what_way(kept: Kept) -> str:
     if is_missing(kept):
-        return "The adapter has no effect."
+        return "Next to nothing of the adapter is there."
     if kept.share < kept.scale - 0.05 and kept.share < MOSTLY_KEPT:
         return "Other changes drown it, such as those of quantization or of another base model."
     if abs(kept.scale - 2) < 0.1:

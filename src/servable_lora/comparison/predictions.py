@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from servable_lora.artifacts.evidence import Likeliest, Probe, ScoredChat
+from servable_lora.artifacts.evidence import MOSTLY_KEPT, Likeliest, Probe, ScoredChat
 from servable_lora.artifacts.stages import Agreement, Answers, Kept, Stage
 from servable_lora.comparison import kept, parity
 from servable_lora.comparison.trained import TrainedSide
@@ -83,7 +83,15 @@ def compare_predictions(trained: TrainedSide, model: ServedModel, report: Callab
         adapter = Stage("adapter", "not-compared", "The adapter does not change the trained model's output here.")
     else:
         adapter = kept.adapter_stage(share, source, _IF_LOST, _IF_UNCLEAR)
+        if not reference.scored_chats and _is_only_drowned(share) and model.is_quantized():
+            detail = f"{source}, quantization changes more than the fine-tune does. On its own data it may not."
+            adapter = Stage("adapter", "not-compared", detail, _IF_UNCLEAR)
+            share = None
     return Measured(base_stage, adapter, share, _agreement(wanted, served), rounding)
+
+
+def _is_only_drowned(share: Kept) -> bool:
+    return abs(share.scale - 1) < 0.25 and share.share < min(share.scale - 0.05, MOSTLY_KEPT)
 
 
 def _not_measured(reason: str, remedy: str) -> Measured:

@@ -104,8 +104,8 @@ def compare(
     reader = Reader(base, progress)
     location = locate_last(path, or_checkpoint=True)
     (facts,) = reader.read_found(path, [location])
-    if facts.is_merged:
-        raise UsageError(f"{path} is a merged model. Pass the adapter first, and the merged model with --with.")
+    if facts.is_merged or (facts.adapter.config is None and (facts.folder / "config.json").is_file()):
+        raise UsageError(f"{path} is a whole model. Pass the adapter first, and the model with --with.")
 
     comparison = _Comparison(facts, location, own_chats, timeout, trust_remote_code, progress or _no_progress)
     if export:

@@ -6,7 +6,8 @@ from servable_lora.artifacts import keys
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.stages import Stage
 from servable_lora.comparison.exports.gguf_export import GgufWeights, weights_of
-from servable_lora.comparison.exports.weight_stages import IF_UNCLEAR, Measured, TensorSums, by_group, judge_update
+from servable_lora.comparison.exports.tensor_sums import TensorSums, by_group
+from servable_lora.comparison.exports.weight_stages import IF_UNCLEAR, Measured, judge_update
 from servable_lora.errors import ReadError
 from servable_lora.formats.gguf_files import GgufFile
 from servable_lora.repair import names, updates
@@ -16,7 +17,6 @@ from servable_lora.text import some
 
 _NO_BASE = Stage("base", "not-compared", "A GGUF adapter does not hold the base model.")
 _AS_A_MERGE = "Merge the adapter with `servable-lora fix --merge`, and convert that model."
-_QUANTIZED_ERROR = 0.03  # of A and B in 8 bits
 
 
 def compare_adapter(adapter: EditableAdapter, file: GgufFile) -> Measured:
@@ -104,4 +104,5 @@ def _sums(module: str, want: tuple[Array, Array], got: tuple[Array, Array]) -> T
     got_got = products(got, got)
     if not np.isfinite(got_got).all():
         raise ReadError(f"it has NaN or infinite values for {module}")
-    return TensorSums(module, products(want, want), products(got, want), got_got, _QUANTIZED_ERROR**2 * got_got.sum())
+    sums = TensorSums(module, products(want, want), products(got, want), got_got, noise_weight=0.0)
+    return sums._replace(unexplained=float(sums.residual.sum()))

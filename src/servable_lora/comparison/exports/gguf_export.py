@@ -119,7 +119,8 @@ def _dequantized(raw: Array, tensor_type: Any) -> Array:
     if tensor_type.name in _FLOATS:
         return as_float32(raw.view(_FLOATS[tensor_type.name]))
     try:
-        return np.asarray(gguf.dequantize(raw, tensor_type), np.float32)
+        as_one_row = raw.reshape(1, -1)  # the package works on 16 rows at a time, which is slow
+        return np.asarray(gguf.dequantize(as_one_row, tensor_type), np.float32).reshape(len(raw), -1)
     except NotImplementedError:
         raise ReadError(f"the installed gguf package does not read the type {tensor_type.name}") from None
 

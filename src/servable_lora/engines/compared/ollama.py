@@ -114,6 +114,10 @@ class OllamaModel(OpenAIModel):
             return None
         return False
 
+    def is_quantized(self) -> bool:
+        with _as_ollama():
+            return "Q" in self._shown["details"]["quantization_level"]
+
     def _next_tokens(self, text: str) -> tuple[int | None, dict[str, float]]:
         reply = self._generate(text, stop=[], raw=True, logprobs=True, top_logprobs=TOP_TOKENS)
         positions = reply.get("logprobs") or [{}]  # there are none if the answer ends here

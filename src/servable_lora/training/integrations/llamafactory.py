@@ -23,7 +23,7 @@ def run_with_entry(
         entry, config = take_entry(config)
         callback = callback_from(entry)
         if callback and not any(isinstance(other, ServableLoRA) for other in callbacks):
-            settings = config if isinstance(config, dict) else _as_settings(config)
+            settings = config if isinstance(config, dict) else as_settings(config)
             callback._run.framework = Framework(
                 loading={"cache_dir": settings.get("cache_dir"), "revision": settings.get("model_revision")},
                 add_lora=f"Set finetuning_type: lora, or remove the {ENTRY} entry.",
@@ -66,7 +66,7 @@ def take_entry(config: Config) -> tuple[object, Config]:
                 own_words.extend(words)
             else:
                 rest.extend(words)
-        own = _nested(_as_settings(own_words))
+        own = _nested(as_settings(own_words))
 
     for key in own:
         if key != ENTRY:
@@ -80,7 +80,7 @@ def _flags(words: list[str]) -> list[list[str]]:
     return [words[start:end] for start, end in pairwise([*starts, len(words)])]
 
 
-def _as_settings(words: list[str]) -> dict[str, Any]:
+def as_settings(words: list[str]) -> dict[str, Any]:
     """Return the flags' values by name. A value stays a string, unless it is `true` or `false`."""
     booleans = {"true": True, "false": False}
     settings = {}
