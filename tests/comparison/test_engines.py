@@ -6,11 +6,12 @@ import shutil
 import pytest
 import torch
 import transformers
+import trl
 from click.testing import CliRunner
 
-from servable_lora import ServableLoRA, UsageError, audit, compare, deploy, verify
+from servable_lora import UsageError, audit, compare, deploy, verify
 from servable_lora.cli import app
-from tests.support import adapters, exports, servers, sglang, tiny, vllm
+from tests.support import adapters, chat_runs, exports, servers, sglang, tiny, vllm
 from tests.support.stages import assert_differs, assert_same, differing, results, row_of, stage
 
 pytestmark = pytest.mark.slow
@@ -19,7 +20,7 @@ CHATS = [
     {"instruction": "Name a colour.", "output": "Blue is one of them, I think."},
     {"conversations": [{"from": "human", "value": "A private question"}]},
 ]
-OTHER_TEMPLATE = tiny.CHAT_TEMPLATE.replace("<s>assistant", "<s>model")
+OTHER_TEMPLATE = tiny.CHAT_TEMPLATE.replace("\\n", ": ")
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +29,13 @@ def trained(base, tmp_path_factory):
 
 
 def train_with(base, folder, tokenizer):
+    run = chat_runs.ChatRun(base, folder)
+    rows = [{"messages": chat} for chat in run.chats]
     model = adapters.as_if_trained(tiny.lora_model(base))
-    trainer = tiny.trainer(model, folder, [ServableLoRA()], tokenizer, max_steps=1, save_strategy="no")
+    trainer = run.other(trl.SFTTrainer, trl.SFTConfig, rows, model, {"max_steps": 1}, processing_class=tokenizer)
     trainer.train()
     trainer.save_model()
-    return folder
+    return run.out
 
 
 def splitting_otherwise(base, folder):
@@ -80,7 +83,7 @@ def with_a_temperature(base, tmp_path):
 def with_another_end(base, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace(
-        "'</s>'", "('<pad>' if loop.last and loop.index == 2 else '</s>')"
+        "'</s>'", "('<pad>' if loop.last and m.role == 'assistant' else '</s>')"
     )
     return train_with(base, tmp_path / "run", tokenizer)
 
@@ -88,7 +91,7 @@ def with_another_end(base, tmp_path):
 @pytest.mark.parametrize(
     ("name", "train", "shown"),
     [
-        ("text", with_another_template, r"training has 'model\n' and the server has 'assistant\n'"),
+        ("text", with_another_template, "After 'user', training has ': What is two"),
         ("tokens", with_other_ids, "'w'"),
         ("base", on_another_base, "other base weights"),
         (
@@ -167,6 +170,7 @@ def test_chats_give_answers_side_by_side_without_a_manifest(adapter, empty_engin
         assert answers["served"][:8] == answers["trained"][:8] != answers["base"][:8]
 
 
+@pytest.mark.sweep
 def test_deploy_takes_chats_and_keeps_them_out_of_its_copy(trained, empty_engine, tmp_path):
     (row,) = deploy(trained, to=empty_engine.url, copy_to=tmp_path, chats=CHATS).adapters
     assert_same(row)

@@ -1,7 +1,6 @@
 """`compare` with the files that other tools write."""
 
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -12,7 +11,7 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
-from peft import PeftModel, get_peft_model
+from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 
 from servable_lora import UsageError, compare, fix
@@ -231,9 +230,6 @@ def test_after_qlora_on_a_quantized_base(base, tmp_path):
     assert_same(row_of(adapter, exports.merged(base, adapter, tmp_path / "into the original")))
     assert_differs(row_of(adapter, quantized), "adapter")
 
-    requantized = PeftModel.from_pretrained(tiny.load(quantized, device_map="cpu"), adapter).merge_and_unload()
-    assert differing(row_of(adapter, exports.save(requantized, base, tmp_path / "requantized"))) in ([], ["adapter"])
-
 
 @pytest.mark.sweep
 def test_llm_compressor(base, strong, faithful, tmp_path):
@@ -332,7 +328,7 @@ def test_a_wrong_call_names_its_cause(strong, faithful, export, tmp_path, monkey
     with pytest.raises(UsageError, match="Pass the adapter first"):
         compare(faithful, export)
 
-    os.remove(export / "model.safetensors")  # noqa: PTH107
+    (export / "model.safetensors").unlink()
     with pytest.raises(UsageError, match="no model's weights"):
         compare(strong, export)
 

@@ -101,7 +101,7 @@ def _add_tokenizer(writer, folder, splitting):
     writer.add_tokenizer_pre(splitting)
     writer.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
     writer.add_token_types(kinds)
-    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_merges([" ".join(pair) for pair in merges] or ["no merge"])  # llama.cpp needs one
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(False)

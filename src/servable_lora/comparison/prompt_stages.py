@@ -61,8 +61,6 @@ class _PromptComparison:
         """Compare the prompts. If the template shows the date, a server in another time zone may have another one."""
         if not self._trained.check.server_needs("--chat-template"):
             return [], []
-        if self._trained.reference.is_thorough and not self._trained.has_chats:
-            return [], []
 
         attempts = []
         for days in (0, -1, 1):
@@ -126,8 +124,8 @@ class _PromptComparison:
         own = [difference for difference in differences if difference.stage == "text"]
         if own:
             return self._differs("text", f"The {subject} makes another prompt than training did", own)
-        if not prompts and not self._trained.has_chats:
-            return Stage("text", "not-compared", "Training had no conversations.")
+        if not prompts and self._trained.codec:
+            return Stage("text", "not-compared", "Training used no chat template.")
         if not prompts:
             return Stage("text", "not-compared", "No file on this machine has the template and tokenizer of training.")
 

@@ -84,8 +84,8 @@ class TrainedSide:
 
     @property
     def has_chats(self) -> bool:
-        """Whether the model is meant to be given conversations, and not plain text."""
-        return self.check.server_needs("--chat-template") and not self.check.facts.is_plain_text
+        """Whether the model can be given conversations, and not only plain text."""
+        return self.check.server_needs("--chat-template") and self.template is not None
 
     @property
     def shows_the_date(self) -> bool:
@@ -107,7 +107,7 @@ class TrainedSide:
         """Return the token ids that the trained model gets for each chat, or None if they are not known."""
         if self.codec is None:
             return None
-        if not self.has_chats or self.template is None:
+        if not self.has_chats:
             return [self.codec.encode(own.question, add_special_tokens=True) for own in chats]
 
         prompts = self._rendered({str(number): own.chat for number, own in enumerate(chats)}, datetime.date.today())
@@ -148,11 +148,14 @@ class TrainedSide:
     @cached_property
     def generation_config(self) -> dict[str, Any] | None:
         """None if the base model's files are not on this machine, and the adapter has none of its own."""
-        for folder in (self._written, self.check.folder, self._base):
+        trained_on = self.check.facts.recorded_base  # `check.base` may be the server's
+        base = local_folder(trained_on.id, trained_on.revision) if trained_on else None
+        base = base or self._base
+        for folder in (self._written, self.check.folder, base):
             config = read_optional(folder / "generation_config.json") if folder else None
             if config:
                 return config
-        if self._base:
+        if base:
             return {}
         return None
 

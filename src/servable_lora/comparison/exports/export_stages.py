@@ -63,6 +63,8 @@ def compare_with_export(trained: TrainedSide, read_adapter: ReadAdapter, path: P
     stages: list[Stage] = []
     try:
         measured = _compare(trained, read_adapter, path, report, stages)
+    except UsageError:
+        raise
     except RefusalError as error:
         measured = _not_measured(f"The trained weights cannot be worked out. {error.detail}", error.remedy)
     except ReadError as error:
