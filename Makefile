@@ -80,6 +80,7 @@ bench: .venvs/sglang/.ready .venvs/vllm/.ready .venvs/official/.ready .venvs/pro
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.production
 	$(BIN)/python -m benchmarks.repairs
 	$(BIN)/python -m benchmarks.conversions
+	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.exports
 
 docs: .venvs/train/.ready  ## Write the rule reference and the manifest's schema from the source
 	$(BIN)/python tools/write_docs.py

@@ -22,6 +22,16 @@ def has_entry(config: "Any") -> bool:
     return any(str(key).lower().startswith(start) for key in config)
 
 
+def names_a_manifest(config: "Any") -> bool:
+    """Whether one of its values is a folder that the callback has written, or a list that ends in one."""
+    values = config.values() if isinstance(config, dict) else config
+    for value in values:
+        folder = str(value).rpartition("=")[2].rpartition(",")[2].strip()
+        if folder and os.path.isfile(f"{folder}/servable_manifest.json"):  # noqa: PTH113
+            return True
+    return False
+
+
 def wrap_run_exp(tuner: "Any") -> None:
     """Handle the entry in the `train` command."""
     original = tuner.run_exp
@@ -46,6 +56,8 @@ def wrap_export_model(tuner: "Any") -> None:
 
     def export_model(args: "Any" = None) -> "Any":
         config = read_args(args)
+        if not (has_entry(config) or names_a_manifest(config)):
+            return original(args)
 
         from servable_lora.training.integrations.llamafactory_export import export_and_compare
 

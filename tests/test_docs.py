@@ -50,6 +50,8 @@ def files(base, tmp_path_factory):
         save_adapter(base, folder / "runs" / name)
     save_adapter(base, folder / "runs/dora", use_dora=True)
     save_adapter(base, folder / "broken").rename(".mlp.", "._orig_mod.mlp.")
+    servable_lora.fix(folder / "runs/pirate", out=folder / "merged-model", merge=True)
+    (folder / "chats.jsonl").write_text('{"instruction": "Hi"}')
     (folder / "vllm.log").write_text("/usr/bin/ld: cannot find -lcuda")
     return folder
 
@@ -63,7 +65,7 @@ def on_real_servers(line, request):
     """Each example's servers and bucket become those of the tests."""
     if "http://" in line:
         engine = request.getfixturevalue("empty_engine")
-        if " audit " in line:
+        if " audit " in line or " compare " in line:
             engine.load(Path("exports/pirate/latest").resolve())
         return re.sub(r"http://\S+", engine.url, line)
     if "s3://" in line:
@@ -91,7 +93,7 @@ def test_a_command(workspace, line, request):
         assert result.output or words[-1] == "--quiet"
 
 
-SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|url|model, out), \*", code)]
+SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|path, other|url|model, out), \*", code)]
 PROGRAMS = [
     code for code in blocks("python") if code not in SIGNATURES and not any(map(code.count, NEED_OTHER_ENVIRONMENTS))
 ]

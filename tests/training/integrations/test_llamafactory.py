@@ -14,10 +14,11 @@ import transformers
 from peft import PeftModel
 
 from examples.cpu_vllm import free_port
-from servable_lora import UsageError, audit, fix, verify
+from servable_lora import UsageError, audit, compare, fix, verify
 from servable_lora.formats.chat_templates import CONVERSATIONS
 from servable_lora.training.integrations.llamafactory import callback_from, run_with_entry
 from tests.support import pooling, saved, sglang, systems, tiny, tool_chats, vllm, zoo
+from tests.support.adapters import save_adapter
 from tests.support.chat_runs import EXCHANGES
 from tests.support.docs import block_with
 from tests.support.sampling import Sample
@@ -111,6 +112,37 @@ def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     assert prompt["stop_token"] == SPECIALS[name[:5]][2]
     assert prompt["flags"] == ["--chat-template", "--generation-config"]
     assert (folder / "log").read_text().count("is servable on vLLM") == 3
+
+
+def export(base, adapter, folder, *words, succeeds=True):
+    config = {"model_name_or_path": str(base), "adapter_name_or_path": str(adapter), "template": "qwen"}
+    (folder / "export.yaml").write_text(json.dumps(config | {"export_dir": str(folder / "merged")}))
+    systems.finish(
+        start(["llamafactory-cli", "export", folder / "export.yaml", *words], folder), folder / "log", succeeds=succeeds
+    )
+    return (folder / "log").read_text()
+
+
+@pytest.mark.sweep
+def test_export_checks_its_own_result(trained, bases, tmp_path):
+    """LLaMA-Factory saves the base model's chat template, although it has trained with its own."""
+    adapter = trained("qwen2") / "out"
+    log = export(bases["qwen2"], adapter, tmp_path)
+    assert f"The export in {tmp_path}/merged is not servable. 100% of the fine-tune is kept" in log
+    assert "smoke-other-prompt" in log
+
+    for name in ("chat_template.jinja", "generation_config.json"):
+        shutil.copy(adapter / "servable" / name, tmp_path / "merged")
+    assert compare(adapter, tmp_path / "merged").verdict == "servable"
+
+
+@pytest.mark.sweep
+def test_an_export_that_has_lost_the_fine_tune_can_fail_the_command(bases, tmp_path):
+    weak = save_adapter(bases["qwen2"], tmp_path / "weak", lora_alpha=0.01).path
+    log = export(bases["qwen2"], weak, tmp_path, "servable_lora.on_failure=raise", succeeds=False)
+    assert "smoke-parity" in log
+    assert "Traceback" not in log
+    assert (tmp_path / "merged/model.safetensors").exists()
 
 
 @pytest.mark.sweep
