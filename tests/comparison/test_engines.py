@@ -197,6 +197,18 @@ def test_sampling_defaults_that_the_operator_has_named_do_not_stop_a_deployment(
     assert_same(row, not_compared=["sampling"])
 
 
+def test_other_tokens_from_other_predictions_are_no_sign_of_other_settings(trained, empty_engine, relay):
+    """On a CPU, vLLM 0.32 can give a request for the base model the adapter of another request in its batch."""
+
+    def alter(route, body):
+        if "seed" in body and "temperature" not in body:
+            body["model"] = "pirate"
+
+    empty_engine.load(trained, "pirate")
+    relay.alter = alter
+    assert_same(audit(relay.url).adapters[0], not_compared=["sampling"])
+
+
 def only_openai_routes(*also_missing):
     def alter(route, body):
         if not route.startswith("/v1/") or route in also_missing:

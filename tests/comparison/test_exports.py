@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from servable_lora import UsageError, compare, fix
@@ -156,6 +156,37 @@ def test_a_merge_into_another_base_still_shows_its_update(base, strong, tmp_path
     assert_differs(row_of(strong, exports.with_bitsandbytes(merged, tmp_path / "4-bit", 4)), "base")
 
 
+def test_8_bits_do_not_hide_a_base_that_differs_only_in_its_linear_layers(base, weak, tmp_path):
+    other = shutil.copytree(base, tmp_path / "other")
+    edit_weights(other, lambda key, tensor: tensor + 0.03 * tensor.std() * torch.randn_like(tensor) * ("proj" in key))
+    merged = exports.merged(other, weak, tmp_path / "merged")
+    assert differing(row_of(weak, exports.with_bitsandbytes(merged, tmp_path / "8-bit", 8)))[0] == "base"
+    in_gguf = exports.quantized_gguf(exports.as_gguf(merged, tmp_path / "model.gguf"), "Q8_0")
+    assert differing(row_of(weak, in_gguf))[0] == "base"
+
+
+def test_a_published_config_and_a_padded_embedding_change_as_they_are_saved(tmp_path):
+    base = tiny.save_base(tmp_path / "base", "qwen2", vocab_size=320, tie_word_embeddings=True)
+    exports.edit_json(base / "config.json", sliding_window=32768, use_sliding_window=False)
+    adapter = adapters.save_adapter(base, tmp_path / "adapter").path
+    model = PeftModel.from_pretrained(tiny.load(base), adapter).merge_and_unload()
+    model.resize_token_embeddings(len(transformers.AutoTokenizer.from_pretrained(base)))
+    merged = exports.save(model, base, tmp_path / "merged")
+    assert_same(row_of(adapter, merged))
+
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    assert_differs(row_of(adapter, exports.save(model, base, merged)), "base")
+
+
+def test_a_chat_that_the_template_refuses_is_named(base, strong, faithful, tmp_path):
+    adapter = shutil.copytree(strong, tmp_path / "adapter")
+    template = "{{ raise_exception('No') if messages[0].role == 'system' }}" + tiny.CHAT_TEMPLATE
+    transformers.AutoTokenizer.from_pretrained(base, chat_template=template).save_pretrained(adapter)
+    with pytest.raises(UsageError, match="refuses row 2 of your chats"):
+        compare(adapter, faithful, chats=[{"instruction": "Hi"}, {"instruction": "Hi", "system": "Be brief."}])
+
+
 def other_vocabulary(folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
@@ -173,6 +204,11 @@ FAULTS = {
     "no template": ("text", lambda at: (at / "chat_template.jinja").unlink()),
     "a vocabulary": ("tokens", other_vocabulary),
     "a config": ("base", lambda at: exports.edit_json(at / "config.json", rope_parameters=tiny.YARN)),
+    "no vocabulary": ("tokens", lambda at: (at / "tokenizer.json").unlink()),
+    "an architecture": ("base", lambda at: exports.edit_json(at / "config.json", architectures=["GemmaForCausalLM"])),
+    "a vocab_size": ("base", lambda at: exports.edit_json(at / "config.json", vocab_size=300)),
+    "a tied head": ("base", lambda at: exports.edit_json(at / "config.json", tie_word_embeddings=True)),
+    "an adapter beside it": ("adapter", lambda at: (at / "adapter_config.json").write_text("{}")),
     "NaN": ("base", lambda at: edit_weights(at, lambda key, tensor: tensor * (torch.nan if key == UP else 1))),
     "a shape": ("base", lambda at: edit_weights(at, lambda key, tensor: tensor[:9] if key == UP else tensor)),
     "a temperature": ("sampling", lambda at: exports.edit_json(at / "generation_config.json", temperature=1.5)),
@@ -199,6 +235,8 @@ def test_the_report_shows_the_first_difference(strong, export):
 
 def test_a_lost_tensor_is_never_a_pass(strong, export):
     edit_weights(export, lambda key, tensor: None if key == "model.norm.weight" else tensor)
+    assert row_of(strong, export).verdict == "inconclusive"
+    edit_weights(export, lambda key, tensor: None)
     assert row_of(strong, export).verdict == "inconclusive"
 
 
@@ -264,6 +302,8 @@ def test_a_gguf_model_in_several_files_is_found_in_its_folder(strong, gguf_file,
         ("text", {"change": lambda writer: writer.add_chat_template("{{ messages[-1].content }}")}),
         ("base", {"interleave": False}),
         ("base", {"change": lambda writer: writer.add_rope_freq_base(5e5)}),
+        ("base", {"change": lambda writer: writer.add_rope_scaling_factor(8)}),
+        ("base", {"change": lambda writer: writer.add_block_count(1)}),
         ("sampling", {"change": lambda writer: writer.add_sampling_temp(1.5)}),
         ("stop", {"change": lambda writer: writer.add_eos_token_id(0)}),
     ],

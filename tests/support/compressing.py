@@ -24,6 +24,7 @@ def recipe_for(scheme):
 
 
 def main(source, out, *schemes):
+    torch.Tensor.pin_memory = lambda tensor: tensor  # AWQ pins its inputs, which needs a GPU
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     rows = torch.randint(3, 250, (8, 64), generator=torch.Generator().manual_seed(0)).tolist()
     dataset = Dataset.from_list([{"input_ids": row, "attention_mask": [1] * len(row)} for row in rows])

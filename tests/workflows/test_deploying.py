@@ -295,7 +295,7 @@ def test_one_dead_server_keeps_the_others_from_being_touched(relay, old):
 
 def test_a_stop_token_that_the_server_lacks_is_found_without_its_flags(engine, old):
     manifest = json.loads((path := old[0].path / "servable_manifest.json").read_text())
-    for token, found in [("<pad>", ["smoke-other-prompt"]), ("</s>", [])]:
+    for token, found in [("<pad>", ["smoke-other-stop"]), ("</s>", [])]:
         manifest["prompt"] |= {"flags": ["--generation-config"], "stop_token": token}
         path.write_text(json.dumps(manifest))
         assert [

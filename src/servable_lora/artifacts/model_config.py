@@ -68,6 +68,8 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     changed = {name: after[name] for name in after if name in before and not _agree(before[name], after[name])}
     if ROPE not in changed:
         changed.pop(LENGTH, None)
+    if before.get("use_sliding_window") is after.get("use_sliding_window") is False:
+        changed.pop("sliding_window", None)  # transformers saves null for a window that is not used
     return changed
 
 

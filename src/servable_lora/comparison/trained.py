@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.evidence import Reference
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER, Prompt
+from servable_lora.errors import UsageError
 from servable_lora.formats import chat_templates
-from servable_lora.formats.chat_files import OwnChat
 from servable_lora.formats.chat_templates import CONVERSATIONS, PLAIN, Chat
 from servable_lora.formats.small_files import read_optional
 from servable_lora.formats.token_codec import TokenCodec, read_codec
 from servable_lora.formats.tokenizer_files import Tokenizer, read_tokenizer
 from servable_lora.rules import Check
+from servable_lora.text import some
 
 _USUAL = (*PLAIN, "a system turn")
 
@@ -101,19 +102,24 @@ class TrainedSide:
         else:
             names = [name for name in CONVERSATIONS if self._was_trained_on(name)]
             prompts = self._rendered({name: CONVERSATIONS[name] for name in names}, day)
-        return prompts + self._rendered({f"{own.place} of your chats": own.chat for own in self.reference.chats}, day)
+        return prompts + self._own_prompts(day)
 
-    def prompt_ids(self, chats: tuple[OwnChat, ...]) -> list[list[int]] | None:
-        """Return the token ids that the trained model gets for each chat, or None if they are not known."""
+    def _own_prompts(self, day: datetime.date) -> list[TrainedPrompt]:
+        chats = {f"{own.place} of your chats": own.chat for own in self.reference.chats}
+        prompts = self._rendered(chats, day)
+        rendered = {prompt.name for prompt in prompts}
+        refused = [name for name in chats if name not in rendered]
+        if refused and self.template and self.codec:
+            raise UsageError(f"The chat template of training refuses {some(refused)}. Change that, or leave it out.")
+        return prompts
+
+    def prompt_ids(self) -> list[list[int]] | None:
+        """Return the trained model's token ids for each of the user's chats, or None if they are not known."""
         if self.codec is None:
             return None
         if not self.has_chats:
-            return [self.codec.encode(own.question, add_special_tokens=True) for own in chats]
-
-        prompts = self._rendered({str(number): own.chat for number, own in enumerate(chats)}, datetime.date.today())
-        if len(prompts) < len(chats):
-            return None
-        return [list(prompt.ids or ()) for prompt in prompts]
+            return [self.codec.encode(own.question, add_special_tokens=True) for own in self.reference.chats]
+        return [list(prompt.ids or ()) for prompt in self._own_prompts(datetime.date.today())]
 
     def _was_trained_on(self, name: str) -> bool:
         record = self._record
@@ -161,6 +167,8 @@ class TrainedSide:
 
     @property
     def stop_token(self) -> str | None:
+        if self._record and "--generation-config" in self._record.flags:
+            return self._record.stop_token
         if self._record:
             return self._record.trained_stop_token
         return self._token_after_an_answer() or self.special_tokens.get("eos_token")

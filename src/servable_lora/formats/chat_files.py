@@ -27,9 +27,12 @@ _ROLES = {
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
     "function_call": "function_call",
     "tool": "tool",
     "observation": "tool",
+    "ipython": "tool",
 }
 _SPACE = re.compile(r"\s*")
 
@@ -164,16 +167,18 @@ def _turns(row: dict[str, Any]) -> list[Message]:
         if row.get(field):
             return list(_decoded(row[field]))
 
-    if row.get("prompt"):  # as TRL has them
+    if row.get("prompt") and not row.get("instruction"):  # as TRL has them
         return _as_turns("user", row["prompt"]) + _as_turns("assistant", row.get("completion") or row.get("chosen"))
 
-    parts = [_text(row[field]) for field in ("instruction", "input") if row.get(field)]
+    parts = [_text(row[field]) for field in ("instruction", "input", "context") if row.get(field)]
     if "instruction" not in row or not parts:
         raise _BadRowError(f"has no conversation. Its fields are: {some(list(row), 6) or 'none'}. {_LAYOUTS}")
     turns = []
     for question, answer in row.get("history") or ():
         turns += _as_turns("user", question) + _as_turns("assistant", answer)
-    return turns + _as_turns("user", "\n".join(parts)) + _as_turns("assistant", row.get("output"))
+    return (
+        turns + _as_turns("user", "\n".join(parts)) + _as_turns("assistant", row.get("output") or row.get("response"))
+    )
 
 
 def _as_turns(role: str, value: object) -> list[Message]:

@@ -98,9 +98,9 @@ def _chats_request(trained: TrainedSide) -> dict[str, Any]:
     if trained.check.task.kind != "generate":
         raise ReadError("the model does not generate text")
     chats = trained.reference.chats
-    prompts = trained.prompt_ids(chats)
+    prompts = trained.prompt_ids()
     if prompts is None or trained.codec is None or not all(prompts):
-        raise ReadError("the tokenizer.json of training is not on this machine, or its template refuses one of them")
+        raise ReadError("the tokenizer.json of training is not on this machine")
 
     items = []
     for number, (own, prompt) in enumerate(zip(chats, prompts, strict=True)):

@@ -1,6 +1,7 @@
 """All six stages for an export: a model's folder, or a GGUF model or adapter."""
 
 import datetime
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from servable_lora.artifacts.adapter import holds_adapter
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import read_entries, weights_files
 from servable_lora.artifacts.evidence import EvidenceLevel, SmokeResult
+from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.stages import Stage, all_stages
 from servable_lora.comparison.exports.folder_export import FolderExport
 from servable_lora.comparison.exports.gguf_adapter import compare_adapter
@@ -112,6 +114,9 @@ def _compare(
 
     weights: ExportedWeights
     if isinstance(export, FolderExport):
+        if (path / CONFIG_FILE).exists():
+            detail = f"The folder also has {CONFIG_FILE}, so transformers applies an adapter to the merged weights."
+            stages.append(Stage("adapter", "differs", detail, "Keep the merged model in a folder of its own."))
         export.open_weights()
         weights = export
     else:
@@ -136,7 +141,9 @@ def _compare_weights(
     plan = MergePlan(adapter, BaseWeights(adapter.source, unquantized), initial)
 
     training = trained.check.facts.training
-    return compare_weights(plan, matrices, weights, bool(training and training.quantization), report)
+    was_quantized = bool(training and training.quantization)
+    token_count = max(trained.codec.ids.values()) + 1 if trained.codec else 0
+    return compare_weights(plan, matrices, weights, was_quantized, token_count, report)
 
 
 def _with_vocabulary(stage: Stage, trained: TrainedSide, export: FolderExport | GgufExport) -> Stage:
@@ -145,11 +152,17 @@ def _with_vocabulary(stage: Stage, trained: TrainedSide, export: FolderExport | 
     if stage.result == "differs" or trained.codec is None or theirs is None:
         return stage
 
+    if not theirs:
+        return Stage("tokens", "differs", "The export has no vocabulary that can be read.", export.remedies["tokens"])
+
     padding = trained.special_tokens.get("pad_token")
+    base = trained.check.base
+    training = trained.check.facts.training
+    rows = (training and training.vocab_size) or (base and base.vocab_size) or math.inf
     other = []
     for token, token_id in trained.codec.ids.items():
         their_id = theirs.get(token, theirs.get(token.replace("▁", " ")))  # as GGUF spells an added token
-        if their_id != token_id and token != padding:
+        if their_id != token_id and token != padding and token_id < rows:
             other.append(token)
     if other:
         names = some([repr(token) for token in sorted(other)])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts import model_config
-from servable_lora.artifacts.base_model import input_embedding, read_entries, stop_ids
+from servable_lora.artifacts.base_model import input_embedding, read_entries, read_folder, stop_ids
 from servable_lora.artifacts.stages import StageName
 from servable_lora.comparison.exports.matrices import Matrix
 from servable_lora.comparison.exports.quantized import read_matrices
@@ -70,25 +70,46 @@ class FolderExport:
         if isinstance(quantization, dict) and quantization.get("transform_config"):
             raise ReadError("its weights are rotated, as SpinQuant and QuIP do")
         entries = read_entries(self._folder)
+        if not entries:
+            raise ReadError("its weights file holds no tensor")
         self._matrices = read_matrices(entries)
         self._names = BaseWeights(self._check, dict.fromkeys(self._matrices, next(iter(entries.values()))))
 
-    def find(self, key: str, base: Matrix) -> Matrix | None:
-        name = key if key in self._matrices else self._names.key(key)
-        text_config = self._config.get("text_config")
         is_tied = self._config.get("tie_word_embeddings")
+        text_config = self._config.get("text_config")
         if is_tied is None and isinstance(text_config, dict):
             is_tied = text_config.get("tie_word_embeddings")
-        uses_embedding = is_tied or (is_tied is None and name is None)
-        if key.endswith("lm_head.weight") and uses_embedding:  # an engine then ignores a head in the files
+        if is_tied is None:
+            is_tied = not any(key.endswith("lm_head.weight") for key in entries)
+        self.has_own_head = not is_tied
+
+    def find(self, key: str, base: Matrix) -> Matrix | None:
+        name = key if key in self._matrices else self._names.key(key)
+        if key.endswith("lm_head.weight") and not self.has_own_head:  # an engine then ignores a head in the files
             name = input_embedding(self._matrices)
         return self._matrices.get(name or "")
 
     def other_settings(self, trained: Mapping[str, Any]) -> dict[str, Any]:
-        return model_config.changes(trained, model_config.settings(self._config))
+        model = read_folder(self._folder, "")
+        differing = model_config.changes(trained, model.settings)
+        base = self._check.base
+        is_text_model = base is not None and (base.architecture or "").endswith("ForCausalLM")
+        if base and is_text_model and model.architecture not in (None, base.architecture):
+            differing["the architecture"] = model.architecture
+        if model.config_vocab_size not in (None, model.vocab_size):
+            differing["vocab_size"] = f"{model.config_vocab_size} for an embedding of {model.vocab_size} rows"
+        if model.lacks_quantized_weights:
+            differing["quantization_config"] = "there although no weight is quantized"
+        return differing
 
     def vocabulary(self) -> Mapping[str, int] | None:
-        return self._codec.ids if self._codec else None
+        """None if only a file that is not read here has it, such as SentencePiece's."""
+        if self._codec:
+            return self._codec.ids
+        has_other_file = self._tokenizer is not None and self._tokenizer.has_vocabulary
+        if has_other_file and not (self._folder / "tokenizer.json").exists():
+            return None
+        return {}
 
     def prompt(self, chat: Chat) -> ShownPrompt:
         if self._tokenizer is None:

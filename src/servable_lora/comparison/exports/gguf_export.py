@@ -32,6 +32,7 @@ class GgufWeights:
 
         self._file = file
         self._head_size = head_size
+        self.has_own_head = "output.weight" in file.tensors
         self.architecture = str(file.setting("general.architecture"))
         known = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
         if self.architecture not in known:
@@ -60,7 +61,8 @@ class GgufWeights:
             raw = read_bytes(path, int(tensor.data_offset) + first * row_bytes, (end - first) * row_bytes)
             return _dequantized(raw.reshape(-1, row_bytes), tensor.tensor_type)
 
-        return Matrix(shape, rows, 8 * row_bytes / shape[-1])
+        bits = 8 * row_bytes / shape[-1]
+        return Matrix(shape, rows, bits, group=32 if 4 <= bits < 16 else 0)
 
     def find(self, key: str, base: Matrix) -> Matrix | None:
         expert = keys.split_expert(key.removesuffix(".weight"))
@@ -71,15 +73,12 @@ class GgufWeights:
         if key.endswith("lm_head.weight") and name not in self._file.tensors:
             name = "token_embd.weight"
         matrix = self.matrix(name)
-        if matrix is None or name is None:
+        if matrix is None or name is None or "linear_attn" in key or ".ssm_" in name:  # those are stored reordered
             return None
-        forms = [form for form in self._forms(name, matrix) if form.width == base.width and form.height >= base.height]
-        if len(forms) < 2:
-            return next(iter(forms), matrix if self.architecture == "llama" else None)
-
-        end = min(base.height, 64)
-        start = base.rows(0, end)
-        return min(forms, key=lambda form: float(np.linalg.norm(form.rows(0, end) - start)))
+        forms = list(self._forms(name, matrix))
+        if self.architecture == "llama":
+            return forms[0]
+        return _nearest(forms, base)
 
     def _expert(self, layer: str, number: int, projection: str) -> Matrix | None:
         """One tensor holds this projection of all the layer's experts."""
@@ -87,12 +86,14 @@ class GgufWeights:
         if stacked is None or len(stacked.shape) != 3 or number >= stacked.shape[0]:
             return None
         start = number * stacked.shape[1]
-        return Matrix(stacked.shape[1:], lambda first, end: stacked.rows(start + first, start + end), stacked.bits)
+        return stacked._replace(
+            shape=stacked.shape[1:], rows=lambda first, end: stacked.rows(start + first, start + end)
+        )
 
     def _forms(self, name: str, matrix: Matrix) -> Iterator[Matrix]:
         """Yield each thing that the tensor may stand for. The converter changes some, for some architectures."""
         if self.may_be_interleaved(name):
-            yield Matrix.of(self.in_trained_order(matrix.whole()), matrix.bits)
+            yield Matrix.of(self.in_trained_order(matrix.whole()), matrix.bits)._replace(group=matrix.group)
             if self.architecture == "llama":  # llama.cpp reads these in no other order
                 return
         yield matrix
@@ -111,6 +112,18 @@ class GgufWeights:
             return values
         by_head = values.reshape(-1, head_size // 2, 2, *values.shape[1:])
         return by_head.swapaxes(1, 2).reshape(values.shape)
+
+
+def _nearest(forms: list[Matrix], base: Matrix) -> Matrix | None:
+    """Return the form that is most like the base model's tensor. None if it has been made into something else."""
+    start = base.rows(0, min(base.height, 64))
+    distances = {}
+    for number, form in enumerate(forms):
+        if form.width == base.width and form.height >= len(start):
+            distances[number] = float(np.linalg.norm(form.rows(0, len(start)) - start))
+    if not distances or min(distances.values()) > np.linalg.norm(start) > 0:
+        return None
+    return forms[min(distances, key=distances.__getitem__)]
 
 
 def _dequantized(raw: Array, tensor_type: Any) -> Array:
@@ -151,19 +164,25 @@ class GgufExport:
         """Only the settings that every architecture has under one name are compared."""
         architecture = self._file.setting("general.architecture")
         rope = trained.get(model_config.ROPE) or {}
+
+        def setting(name: str) -> Any:
+            return self._file.setting(f"{architecture}.{name}")
+
         pairs = {
-            "rope_theta": (rope.get("rope_theta"), self._file.setting(f"{architecture}.rope.freq_base") or 10_000),
-            "rms_norm_eps": (
-                trained.get("rms_norm_eps"),
-                self._file.setting(f"{architecture}.attention.layer_norm_rms_epsilon"),
-            ),
+            "rope_theta": (rope.get("rope_theta"), setting("rope.freq_base") or 10_000),
+            "rms_norm_eps": (trained.get("rms_norm_eps"), setting("attention.layer_norm_rms_epsilon")),
+            "num_attention_heads": (trained.get("num_attention_heads"), setting("attention.head_count")),
         }
+        layers = setting("block_count")
+        if layers and layers < trained.get("num_hidden_layers", 0):  # it may have more, for speculative decoding
+            pairs["num_hidden_layers"] = (trained["num_hidden_layers"], layers)
+        if rope.get("rope_type") in ("default", "yarn", "linear"):
+            pairs["the RoPE factor"] = (rope.get("factor", 1), setting("rope.scaling.factor") or 1)
+
         differing = {}
         for name, (ours, theirs) in pairs.items():
-            if ours and theirs and not math.isclose(ours, theirs, rel_tol=1e-4):
+            if ours and isinstance(theirs, int | float) and not math.isclose(ours, theirs, rel_tol=1e-4):
                 differing[name] = theirs
-        if rope.get("rope_type") in ("yarn", "linear") and not self._file.setting(f"{architecture}.rope.scaling.type"):
-            differing["rope_type"] = "default"
         return differing
 
     def vocabulary(self) -> Mapping[str, int] | None:

@@ -28,6 +28,10 @@ class Matrix(NamedTuple):
     """Reads the rows from the first number up to the second."""
     bits: float
     """How many bits the file has for each value."""
+    group: int = 0
+    """How many values in a row share a scale, if each is rounded to one of evenly spaced steps. Otherwise 0."""
+    slack: float = 1.8
+    """How many times the error of that rounding its tool may have made."""
 
     @classmethod
     def of(cls, values: Array, bits: float) -> "Matrix":

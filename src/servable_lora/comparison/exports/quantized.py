@@ -52,7 +52,8 @@ def _matrix(entries: Entries, name: str, entry: StoredTensor) -> Matrix | None:
 
     row_maxima = entries.get(name.removesuffix("weight") + "SCB")
     if row_maxima and name.endswith(".weight"):
-        return _scaled(stored_matrix(entry), stored_matrix(row_maxima).whole()[:, None] / 127)
+        matrix = _scaled(stored_matrix(entry), stored_matrix(row_maxima).whole()[:, None] / 127)
+        return matrix._replace(group=matrix.width)
 
     if entry.dtype in FLOAT_BYTES:
         return stored_matrix(entry)
@@ -95,7 +96,7 @@ def _bitsandbytes_4bit(entries: Entries, name: str, state_entry: StoredTensor) -
 
         return rows
 
-    return Matrix((height, width), _on_use(load), 4)
+    return Matrix((height, width), _on_use(load), 4, block)
 
 
 def _pair_table(first: Array, second: Array) -> Array:
@@ -142,7 +143,10 @@ def _with_scales(entries: Entries, name: str, entry: StoredTensor) -> Matrix:
             zero_points = _from_words(np.ascontiguousarray(zero_points.T), int(values.bits))[:, : len(scales)].T
         return _scaled(values, scales, zero_points, read("g_idx")).rows
 
-    return values._replace(rows=_on_use(load))
+    group = 0
+    if entry.dtype in ("I8", "I32") and scale_entry.shape[:1] == (values.height,):
+        group = values.width // scale_entry.shape[-1]
+    return values._replace(rows=_on_use(load), group=group, slack=3.0)  # GPTQ makes larger errors on purpose
 
 
 def _scaled(values: Matrix, scales: Array, zero_points: Array | None = None, groups: Array | None = None) -> Matrix:

@@ -52,8 +52,8 @@ class TensorSums(NamedTuple):
 
 def sums_of(key: str, change: Change, base: Matrix, exported: Matrix, was_trained_quantized: bool) -> TensorSums:
     """Each difference is taken relative to the weights of its row and of its column, as the output feels it."""
-    height = math.prod(change.start.shape[:-1])
-    sample = base.rows(0, min(base.height, _SAMPLED_ROWS))
+    height = min(math.prod(change.start.shape[:-1]), exported.height)
+    sample = base.rows(0, min(base.height, height, _SAMPLED_ROWS))
     mean_square = float(np.square(sample).mean()) or 1.0
     by_column = np.maximum(np.square(sample).mean(axis=0) / mean_square, _SMALLEST_SHARE)
     column_factors = by_column**-0.5 if len(sample) > 1 else 1.0
@@ -62,7 +62,7 @@ def sums_of(key: str, change: Change, base: Matrix, exported: Matrix, was_traine
     plain = np.zeros(3)  # want·want, got·want and got·got, as `relative` has them for each row
     size = 0.0
     with np.errstate(all="ignore"):  # the caller reports values that are not finite
-        for first, original, want in _blocks(change, base):
+        for first, original, want in _blocks(change, base, height):
             rows = np.s_[first : first + len(original)]
             got = exported.rows(rows.start, rows.stop) - original
             row_sizes = _row_products(original, original)
@@ -78,13 +78,16 @@ def sums_of(key: str, change: Change, base: Matrix, exported: Matrix, was_traine
             by_row = np.where(row_sizes > 0, row_sizes / base.width, mean_square)
             relative[:, rows] = products / np.maximum(by_row, _SMALLEST_SHARE * mean_square)
 
-    update, along_update, difference = plain
+    update, along_update, difference = map(float, plain)
     values = height * base.width
     if change.is_none:
         relative[2] = difference / mean_square / height
 
     has_fine_values = _is_bfloat16(sample) and not _is_bfloat16(exported.rows(0, len(sample)))
     rounding = (size + update) * _relative_error(exported.bits, has_fine_values) ** 2
+    residual = difference - along_update**2 / update if update else difference
+    if exported.group and exported.width % exported.group == 0:
+        rounding = _error_of_steps(exported, height, size, residual)
     noise_weight = _NOISE_DIRECTIONS / min(height, base.width)
     smallest_update = rounding
     if exported.is_quantized:  # its errors do not depend on the update, and so average out
@@ -96,10 +99,25 @@ def sums_of(key: str, change: Change, base: Matrix, exported: Matrix, was_traine
         if not exported.is_quantized:
             noise_weight = 0.0
 
-    residual = difference - along_update**2 / update if update else difference
     unexplained = max(residual - rounding, 0.0) / mean_square
     want_want, got_want, got_got = map(by_group, relative)
-    return TensorSums(key, want_want, got_want, got_got, unexplained, noise_weight, bool(update > smallest_update))
+    return TensorSums(key, want_want, got_want, got_got, unexplained, noise_weight, update > smallest_update)
+
+
+def _error_of_steps(exported: Matrix, height: int, size: float, residual: float) -> float:
+    """Return the largest sum of squared errors that rounding explains, where a group's largest value sets its step."""
+    steps_to_maximum = math.pow(2, int(exported.bits) - 1)
+    per_maximum = exported.slack**2 / 12 / steps_to_maximum**2
+    if_normal = per_maximum * 5 * size  # of 32 normally distributed values, the largest has five times the mean square
+    if residual <= if_normal:  # which saves reading it again
+        return if_normal
+
+    maxima = 0.0
+    step = max(_BLOCK_VALUES // exported.width, 1)
+    for first in range(0, height, step):
+        groups = exported.rows(first, min(first + step, height)).reshape(-1, exported.group)
+        maxima += float(np.square(groups).max(axis=1).sum())
+    return per_maximum * exported.group * maxima
 
 
 def _row_products(one: Array, other: Array) -> Array:
@@ -122,7 +140,7 @@ def _relative_error(bits: float, has_fine_values: bool) -> float:
     return _FLOAT16_ERROR if has_fine_values else _BFLOAT16_ERROR
 
 
-def _blocks(change: Change, base: Matrix) -> Iterator[tuple[int, Array, Array | None]]:
+def _blocks(change: Change, base: Matrix, height: int) -> Iterator[tuple[int, Array, Array | None]]:
     """Yield the number of a block's first row, the base model's rows, and the update to them if there is one."""
     trained = None
     if not (change.is_none or change.is_plain_update):
@@ -130,7 +148,6 @@ def _blocks(change: Change, base: Matrix) -> Iterator[tuple[int, Array, Array | 
             change = change.starting_from(LazyArray.of(base.whole()))
         trained = Matrix.of(change.apply(np.dtype(np.float32)), 32)
 
-    height = math.prod(change.start.shape[:-1])
     step = max(_BLOCK_VALUES // base.width, 1)
     for first in range(0, height, step):
         end = min(first + step, height)

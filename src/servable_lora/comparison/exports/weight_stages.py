@@ -23,10 +23,14 @@ IF_UNCLEAR = "Serve the export, and compare with that server."
 _NOISE_DOUBT = 3.0
 """The effect of quantization on the output is only estimated, and may be this many times larger or smaller."""
 _UNUSED_PARTS = ("mtp.", "inv_freq", "masked_bias", "attn.bias")
-_SAME_BASE = "Merge the adapter into the model and the revision that it was trained on."
+_SAME_BASE = (
+    "Merge the adapter into the model and the revision that it was trained on. "
+    "If that was a quantized model, as in QLoRA, pass it with --base."
+)
 
 
 class ExportedWeights(Protocol):
+    has_own_head: bool
     is_rescaled: bool
     """Whether its tool has moved scales between layers, as AWQ and SmoothQuant do. That leaves the output the same."""
 
@@ -45,6 +49,7 @@ def compare_weights(
     base: dict[str, Matrix],
     export: ExportedWeights,
     was_trained_quantized: bool,
+    token_count: int,
     report: Callable[[int, int], None],
 ) -> Measured:
     """`report` is told how many values have been compared, and of how many."""
@@ -53,6 +58,7 @@ def compare_weights(
     misshapen = []
     total = sum(math.prod(change.start.shape) for change in plan.changes.values())
     done = 0
+    vocabulary = {key for key in plan.changes if key == plan.base.embedding or key.endswith("lm_head.weight")}
     for key, change in plan.changes.items():
         original = base.get(key) or base[plan.base.embedding or ""]  # a tied head has no tensor of its own
         exported = export.find(key, original)
@@ -60,9 +66,9 @@ def compare_weights(
         if exported is None:
             if not change.is_none or not _may_be_left_out(key):
                 missing.append(key)
-        elif not _fits(exported, change):
+        elif not _fits(exported, change, token_count if key in vocabulary else None):
             misshapen.append(key)
-        elif not (_is_repeated_head(key, plan) or is_rescaled_norm):
+        elif not (_is_repeated_head(key, plan, export) or is_rescaled_norm):
             if export.is_rescaled and exported.is_quantized:
                 exported = _with_scales_undone(exported, original)
             sums.append(sums_of(key, change, original, exported, was_trained_quantized))
@@ -95,16 +101,18 @@ def _may_be_left_out(key: str) -> bool:
     return keys.is_tower(key) or any(part in key for part in _UNUSED_PARTS)
 
 
-def _fits(exported: Matrix, change: Change) -> bool:
-    """An embedding may have been padded with further rows."""
+def _fits(exported: Matrix, change: Change, token_count: int | None) -> bool:
+    """An embedding needs a row for each token. Further rows are padding."""
     shape = tuple(change.start.shape)
-    if len(shape) == len(exported.shape) == 2:
-        return exported.width == shape[1] and exported.height >= shape[0]
-    return exported.shape == shape
+    if token_count is None:
+        return exported.shape == shape
+    return exported.shape[1:] == shape[1:] and exported.height >= min(shape[0], token_count or shape[0])
 
 
-def _is_repeated_head(key: str, plan: MergePlan) -> bool:
+def _is_repeated_head(key: str, plan: MergePlan, export: ExportedWeights) -> bool:
     """Whether this is a tied head that training did not change. It is compared as the embedding."""
+    if export.has_own_head:
+        return False
     embedding = plan.changes.get(plan.base.embedding or "")
     return key == plan.tied_head and embedding is not None and embedding.is_none and plan.changes[key].is_none
 
@@ -132,7 +140,7 @@ def _base_stage(sums: Sequence[TensorSums], is_rescaled: bool) -> Stage:
         return Stage("base", "differs", detail, _SAME_BASE)
     if is_rescaled:
         return Stage("base", "not-compared", "Its tool has moved scales between the layers. The rest is the same.")
-    return Stage("base", "same", f"In {count(len(sums), 'tensor')}.")
+    return Stage("base", "same", f"In {count(len(sums), 'tensor')}, as far as their types can show.")
 
 
 def judge_update(sums: Sequence[TensorSums], *, has_other_base: bool = False) -> tuple[Stage, Kept | None]:

@@ -31,7 +31,8 @@ class LlamaCppServer(OpenAIServer):
 
 class LlamaCppModel(OpenAIModel):
     remedies: Mapping[StageName, str] = {
-        "text": "Start llama-server with --jinja, and with the template of training in --chat-template-file.",
+        "text": "Start llama-server with --jinja, and with the template of training in --chat-template-file. "
+        "Give it the template's variables, such as date_string, with --chat-template-kwargs.",
         "tokens": "Convert the model again, with the tokenizer of training in its folder.",
         "sampling": "Start llama-server with --temp, --top-p, --top-k, --min-p and --repeat-penalty set to those.",
         "stop": "Make it the eos_token in tokenizer_config.json and config.json, and convert the model again.",

@@ -83,7 +83,14 @@ class VllmClient:
         with _as_vllm():
             reply = self.request("/tokenize", model=model, prompt=token, add_special_tokens=False)
             ids = json.loads(reply)["tokens"]
-            answer = self._complete(model=model, prompt="Hi", allowed_token_ids=ids[-1:], max_tokens=2, temperature=0)
+            answer = self._complete(
+                model=model,
+                prompt="Hi",
+                allowed_token_ids=ids[-1:],
+                max_tokens=2,
+                temperature=0,
+                cache_salt=uuid.uuid4().hex,
+            )
             return len(ids) == 1 and answer["finish_reason"] == "stop"
 
     def served_model(self, name: str, base_name: str) -> VllmModel:

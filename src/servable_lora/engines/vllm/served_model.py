@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from servable_lora.artifacts.stages import StageName
 from servable_lora.engines.compared_model import NEUTRAL_SAMPLING, TOP_TOKENS, Prediction, Sampling, ShownPrompt
@@ -17,6 +17,25 @@ _as_vllm = partial(answering_as, "vLLM")
 _PARALLEL_REQUESTS = 8
 _SAMPLED = {"prompt": "red, green, red, green, blue, red, and", "seed": 0, "n": 4, "max_tokens": 12, "ignore_eos": True}
 """A prompt after which many tokens are likely, and which a repetition penalty acts on."""
+
+
+class _Sample(NamedTuple):
+    tokens: list[str]
+    top_log_probabilities: list[float]
+
+
+def _have_other_settings(one: list[_Sample], other: list[_Sample]) -> bool:
+    """Whether the two chose different tokens from the same predictions.
+
+    On a busy server the predictions themselves can differ, and then other tokens show nothing.
+    """
+    for ours, theirs in zip(one, other, strict=False):
+        for our_token, our_top, their_token, their_top in zip(*ours, *theirs, strict=False):
+            if not abs(our_top - their_top) < 1e-5:
+                break
+            if our_token != their_token:
+                return True
+    return False
 
 
 class _Routes(Protocol):
@@ -64,24 +83,28 @@ class VllmModel:
         with if_shown():
             right = self._sample(wanted)
             usual = self._sample({})
-            if usual == right:
+            if [sample.tokens for sample in usual] == [sample.tokens for sample in right]:
                 return {}
-            is_repeatable = self._sample(wanted) == right and self._sample({}) == usual
-            if not is_repeatable:  # on a busy server, rounding depends on the other requests
+            if not _have_other_settings(usual, right):
                 return None
 
             differing = []
             for name in wanted:
                 all_but_this = {other: value for other, value in wanted.items() if other != name}
-                if self._sample(all_but_this) != right:
+                if _have_other_settings(self._sample(all_but_this), right):
                     differing.append(name)
             return dict.fromkeys(differing) or None
         return None
 
-    def _sample(self, settings: Sampling) -> list[str]:
+    def _sample(self, settings: Sampling) -> list[_Sample]:
+        wanted = {"logprobs": 2, "return_tokens_as_token_ids": True, "cache_salt": uuid.uuid4().hex}
         with _as_vllm():
-            reply = self._request("/v1/completions", model=self._base_name, **_SAMPLED, **settings)
-            return sorted(str(choice["text"]) for choice in reply["choices"])
+            reply = self._request("/v1/completions", model=self._base_name, **_SAMPLED, **wanted, **settings)
+            samples = []
+            for choice in sorted(reply["choices"], key=lambda choice: choice["index"]):
+                tops = [max(map(as_number, top.values())) for top in choice["logprobs"]["top_logprobs"]]
+                samples.append(_Sample(list(choice["logprobs"]["tokens"]), tops))
+            return samples
 
     def stops_at(self, token: str, token_id: int | None) -> bool | None:
         with if_shown():
