@@ -15,8 +15,9 @@ from servable_lora.storage.deadlines import in_parallel
 
 _as_vllm = partial(answering_as, "vLLM")
 _PARALLEL_REQUESTS = 8
-_SAMPLED = {"prompt": "red, green, red, green, blue, red, and", "seed": 0, "n": 4, "max_tokens": 12, "ignore_eos": True}
-"""A prompt after which many tokens are likely, and which a repetition penalty acts on."""
+_SAMPLED_PROMPT = "The quick brown fox jumps over the lazy dog: red, green, red, green, blue, red, and"
+_SAMPLES: tuple[dict[str, float], ...] = ({"max_tokens": 32}, {"max_tokens": 16, "temperature": 0})
+"""A greedy answer soon repeats itself, and so shows a repetition penalty best."""
 
 
 class _Sample(NamedTuple):
@@ -24,17 +25,16 @@ class _Sample(NamedTuple):
     top_log_probabilities: list[float]
 
 
-def _have_other_settings(one: list[_Sample], other: list[_Sample]) -> bool:
+def _have_other_settings(one: _Sample, other: _Sample) -> bool:
     """Whether the two chose different tokens from the same predictions.
 
     On a busy server the predictions themselves can differ, and then other tokens show nothing.
     """
-    for ours, theirs in zip(one, other, strict=False):
-        for our_token, our_top, their_token, their_top in zip(*ours, *theirs, strict=False):
-            if not abs(our_top - their_top) < 1e-5:
-                break
-            if our_token != their_token:
-                return True
+    for token, top, other_token, other_top in zip(*one, *other, strict=False):
+        if not abs(top - other_top) < 1e-5:
+            return False
+        if token != other_token:
+            return True
     return False
 
 
@@ -81,30 +81,27 @@ class VllmModel:
         wanted = {**NEUTRAL_SAMPLING, **stated}
         wanted["top_k"] = int(wanted["top_k"])
         with if_shown():
-            right = self._sample(wanted)
-            usual = self._sample({})
-            if [sample.tokens for sample in usual] == [sample.tokens for sample in right]:
-                return {}
-            if not _have_other_settings(usual, right):
-                return None
+            for fixed in _SAMPLES:
+                right = self._sample(wanted | fixed)
+                usual = self._sample(fixed)
+                if usual.tokens == right.tokens:
+                    continue
 
-            differing = []
-            for name in wanted:
-                all_but_this = {other: value for other, value in wanted.items() if other != name}
-                if _have_other_settings(self._sample(all_but_this), right):
-                    differing.append(name)
-            return dict.fromkeys(differing) or None
+                differing = []
+                for name in wanted.keys() - fixed.keys():
+                    all_but_this = {other: value for other, value in wanted.items() if other != name}
+                    if _have_other_settings(self._sample(all_but_this | fixed), right):
+                        differing.append(name)
+                return dict.fromkeys(sorted(differing)) or None
+            return {}
         return None
 
-    def _sample(self, settings: Sampling) -> list[_Sample]:
+    def _sample(self, settings: Sampling) -> _Sample:
+        request = {"model": self._base_name, "prompt": _SAMPLED_PROMPT, "seed": 0, "ignore_eos": True}
         wanted = {"logprobs": 2, "return_tokens_as_token_ids": True, "cache_salt": uuid.uuid4().hex}
         with _as_vllm():
-            reply = self._request("/v1/completions", model=self._base_name, **_SAMPLED, **wanted, **settings)
-            samples = []
-            for choice in sorted(reply["choices"], key=lambda choice: choice["index"]):
-                tops = [max(map(as_number, top.values())) for top in choice["logprobs"]["top_logprobs"]]
-                samples.append(_Sample(list(choice["logprobs"]["tokens"]), tops))
-            return samples
+            shown = self._request("/v1/completions", **request, **wanted, **settings)["choices"][0]["logprobs"]
+            return _Sample(list(shown["tokens"]), [max(map(as_number, top.values())) for top in shown["top_logprobs"]])
 
     def stops_at(self, token: str, token_id: int | None) -> bool | None:
         with if_shown():
