@@ -31,6 +31,7 @@ from tests.support import exports, fine_tunes, gguf_servers, hub, tiny
 
 COMMAND = Path(sys.executable).with_name("servable-lora")
 LEARNING_RATES = (fine_tunes.STRONG, 2e-4, fine_tunes.WEAK)
+RESULTS = {"servable": "same", "unservable": "differs", "inconclusive": "not-compared"}
 MARKS = {"same": "passes", "differs": "fails", "not-compared": "inconclusive"}
 
 
@@ -84,7 +85,7 @@ def estimates(base: Path, adapter: Path, learning_rate: float, folder: Path) -> 
     for name, export in exports_of(base, adapter, folder):
         (row,) = compare(adapter, export).adapters
         outputs = from_outputs(trained, export)
-        cells = [cell(row.smoke.kept, row.stages[3].result), cell(outputs.kept, outputs.adapter.result)]
+        cells = [cell(row.smoke.kept, RESULTS[row.verdict]), cell(outputs.kept, outputs.adapter.result)]
         print(f"| {learning_rate:g} | {name} | {' | '.join(cells)} |", flush=True)
 
 

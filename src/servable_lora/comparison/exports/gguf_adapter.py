@@ -6,7 +6,7 @@ from servable_lora.artifacts import keys
 from servable_lora.artifacts.lora_config import changes_base
 from servable_lora.artifacts.stages import Stage
 from servable_lora.comparison.exports.gguf_export import GgufWeights, weights_of
-from servable_lora.comparison.exports.tensor_sums import TensorSums, by_group
+from servable_lora.comparison.exports.tensor_sums import LOST_BELOW, TensorSums, by_group
 from servable_lora.comparison.exports.weight_stages import IF_UNCLEAR, Measured, judge_update
 from servable_lora.errors import ReadError
 from servable_lora.formats.gguf_files import GgufFile
@@ -105,4 +105,5 @@ def _sums(module: str, want: tuple[Array, Array], got: tuple[Array, Array]) -> T
     if not np.isfinite(got_got).all():
         raise ReadError(f"it has NaN or infinite values for {module}")
     sums = TensorSums(module, products(want, want), products(got, want), got_got, noise_weight=0.0)
-    return sums._replace(unexplained=float(sums.residual.sum()))
+    has_lost_update = bool(sums.want_want.any()) and abs(sums.scale) < LOST_BELOW
+    return sums._replace(unexplained=float(sums.residual.sum()), has_lost_update=has_lost_update)

@@ -13,6 +13,7 @@ from servable_lora.repair.merge_plan import Change
 
 GROUPS = 32
 """The rows of all tensors are dealt out to this many groups, from which the interval is found."""
+LOST_BELOW = 0.3
 
 _BLOCK_VALUES = 1 << 17
 _SAMPLED_ROWS = 128
@@ -37,8 +38,10 @@ class TensorSums(NamedTuple):
     """The sum of the squared differences that neither the update nor the export's type explains."""
     noise_weight: float = 1.0
     """How much of its rounding errors counts against the update."""
-    can_hold_update: bool = True
-    """Whether the update is too large to be rounded away."""
+    has_lost_update: bool = False
+    """Whether it lacks an update that is too large to be rounded away."""
+    quantization_error: float = 0.0
+    """The sum of its squares, as a share of that of the weights."""
 
     @property
     def scale(self) -> float:
@@ -101,7 +104,9 @@ def sums_of(key: str, change: Change, base: Matrix, exported: Matrix, was_traine
 
     unexplained = max(residual - rounding, 0.0) / mean_square
     want_want, got_want, got_got = map(by_group, relative)
-    return TensorSums(key, want_want, got_want, got_got, unexplained, noise_weight, update > smallest_update)
+    has_lost_update = update > smallest_update and abs(along_update) < LOST_BELOW * update
+    error = residual / size if exported.is_quantized and not base.is_quantized and size else 0.0
+    return TensorSums(key, want_want, got_want, got_got, unexplained, noise_weight, has_lost_update, error)
 
 
 def _error_of_steps(exported: Matrix, height: int, size: float, residual: float) -> float:

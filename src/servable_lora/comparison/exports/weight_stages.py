@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 
 from servable_lora.artifacts import keys
 from servable_lora.artifacts.stages import Kept, Stage
 from servable_lora.comparison import kept
 from servable_lora.comparison.exports.matrices import Matrix
-from servable_lora.comparison.exports.tensor_sums import GROUPS, TensorSums, sums_of
+from servable_lora.comparison.exports.tensor_sums import GROUPS, LOST_BELOW, TensorSums, sums_of
 from servable_lora.repair.merge_plan import Change, MergePlan
 from servable_lora.text import count, some
 
@@ -22,6 +23,9 @@ IF_UNCLEAR = "Serve the export, and compare with that server."
 
 _NOISE_DOUBT = 3.0
 """The effect of quantization on the output is only estimated, and may be this many times larger or smaller."""
+_LOSS_PER_ERROR = 20.0
+"""Quantization can blunt even a strong fine-tune, by up to this many times the weights' relative squared error."""
+_LARGEST_LOSS = 0.17  # as 4 bits did to SmolLM2-135M
 _UNUSED_PARTS = ("mtp.", "inv_freq", "masked_bias", "attn.bias")
 _SAME_BASE = (
     "Merge the adapter into the model and the revision that it was trained on. "
@@ -159,9 +163,13 @@ def judge_update(sums: Sequence[TensorSums], *, has_other_base: bool = False) ->
             other_changes += one.unexplained / GROUPS
 
     share = kept.estimate(kept.Sums(want_want, got_want, other_changes), rounding, _NOISE_DOUBT)
+    error = np.mean([one.quantization_error for one in sums if one.want_want.any()])
+    if not has_other_base:
+        loss = min(_LOSS_PER_ERROR * float(error), _LARGEST_LOSS)
+        share = msgspec.structs.replace(share, low=round(max(share.low - loss, 0), 3))
     stage = kept.adapter_stage(share, "By the weights", IF_LOST, IF_UNCLEAR)
-    lost = [one.key for one in sums if one.can_hold_update and one.want_want.any() and abs(one.scale) < 0.3]
-    if lost and not has_other_base and not kept.is_missing(share):
+    lost = [one.key for one in sums if one.has_lost_update]
+    if lost and not has_other_base and share.scale > LOST_BELOW:
         detail = f"By the weights, {share.in_words()}. The update is missing from {some(lost)}."
         return Stage("adapter", "differs", detail, IF_LOST), share
     return stage, share
