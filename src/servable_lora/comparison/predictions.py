@@ -48,9 +48,10 @@ def compare_predictions(trained: TrainedSide, model: ServedModel, report: Callab
     reference = trained.reference
     texts = [_of_chat(scored) for scored in reference.scored_chats]
     source = "In the answers of your chats"
-    if not texts and reference.probe:
-        texts = [_of_probe(reference.probe)]
-        source = "In the output for a fixed text"
+    are_short = sum(len(text.base) for text in texts) < _FEWEST_POSITIONS
+    if are_short and reference.probe:
+        source = "In your chats and a fixed text" if texts else "In the output for a fixed text"
+        texts.append(_of_probe(reference.probe))
     if not texts:
         remedy = "Run this where PEFT can run the base model, or train with the callback, which records its output."
         return _not_measured(f"The trained model's output is not known: {reference.why_missing}.", remedy)
@@ -83,7 +84,7 @@ def compare_predictions(trained: TrainedSide, model: ServedModel, report: Callab
         adapter = Stage("adapter", "not-compared", "The adapter does not change the trained model's output here.")
     else:
         adapter = kept.adapter_stage(share, source, _IF_LOST, _IF_UNCLEAR)
-        if not reference.scored_chats and _is_only_drowned(share) and model.is_quantized():
+        if are_short and _is_only_drowned(share) and model.is_quantized():
             detail = f"{source}, quantization changes more than the fine-tune does. On its own data it may not."
             adapter = Stage("adapter", "not-compared", detail, _IF_UNCLEAR)
             share = None
