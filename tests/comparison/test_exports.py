@@ -233,6 +233,13 @@ def test_the_report_shows_the_first_difference(strong, export):
     assert "100% of the fine-tune is kept" in shown
 
 
+def test_long_work_shows_its_progress_in_a_log(strong, faithful, monkeypatch):
+    monkeypatch.setattr("servable_lora.cli.terminal.LINE_SECONDS", 0)
+    result = CliRunner().invoke(app, ["compare", str(strong), "--with", str(faithful), "--json"])
+    assert "Comparing the weights: 100%" in result.stderr
+    assert json.loads(result.stdout)["verdict"] == "servable"
+
+
 def test_a_lost_tensor_is_never_a_pass(strong, export):
     edit_weights(export, lambda key, tensor: None if key == "model.norm.weight" else tensor)
     assert row_of(strong, export).verdict == "inconclusive"

@@ -83,6 +83,7 @@ def test_a_long_file_is_sampled_from_start_to_end():
         ('{"messages": [{"role": "user", "text": "Hi"}]}', "line 3 has a message without `content`"),
         ('{"messages": [{"role": "assistant", "content": "Hi"}]}', "line 3 has no message from the user"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 3 has an image"),
+        ('{"instruction": null, "output": "Hi"}', "line 3 has an empty instruction"),
         ('{"messages": 5}', "line 3 is not a conversation"),
         ('{"instruction": "\\ud800"}', "line 3 is not a conversation"),
         (json.dumps({"instruction": "x" * 50_001}), "line 3 has more than 50,000 characters"),

@@ -41,7 +41,7 @@ def compare(path: str, other: str, as_json: bool, **arguments: Any) -> None:
     """
     from servable_lora.workflows import comparing  # the other commands should start quickly
 
-    with progress_bar(in_bytes=False) as progress:
+    with progress_bar(in_bytes=False, also_in_logs=True) as progress:
         report = comparing.compare(path, other, progress=progress, **arguments)
     render(report, as_json=as_json)
     sys.exit(report.exit_code())

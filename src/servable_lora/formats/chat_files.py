@@ -171,7 +171,9 @@ def _turns(row: dict[str, Any]) -> list[Message]:
         return _as_turns("user", row["prompt"]) + _as_turns("assistant", row.get("completion") or row.get("chosen"))
 
     parts = [_text(row[field]) for field in ("instruction", "input", "context") if row.get(field)]
-    if "instruction" not in row or not parts:
+    if "instruction" in row and not parts:
+        raise _BadRowError("has an empty instruction. Add one, or leave that row out.")
+    if "instruction" not in row:
         raise _BadRowError(f"has no conversation. Its fields are: {some(list(row), 6) or 'none'}. {_LAYOUTS}")
     turns = []
     for question, answer in row.get("history") or ():

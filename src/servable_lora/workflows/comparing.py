@@ -44,6 +44,7 @@ from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_plan import initial_adapter, recover
 from servable_lora.workflows.reporting import report_of
 
+_ASKING = "Asking the server"
 _ON_ANY_SERVER = {
     *smoke_rules.rules,
     *LOSSES,
@@ -80,7 +81,7 @@ def compare(
         base: As for `verify`.
         timeout: The seconds for the server's part, and again for PEFT's.
         trust_remote_code: Whether PEFT may run code that comes with the base.
-        progress: Called with the name of a step, how much of it is done, and its total.
+        progress: Called with the name of a step, how much of it is done, and its total or 0.
 
     Returns:
         One row, whose `stages` and `kept` have the result.
@@ -174,9 +175,10 @@ class _Comparison(NamedTuple):
 
         if _may_be_asked(check):
             trained = self._reference(check, base_model)
+            self.progress(_ASKING, 0, 0)
             with session.step():
                 test = ServerTest(session.client, None, loaded_as=lambda: name)
-                result = test.with_all_stages(check, trained, partial(self.progress, "Asking the server"))
+                result = test.with_all_stages(check, trained, partial(self.progress, _ASKING))
         else:
             unasked = SmokeResult(
                 "not-run", "No request was sent for it, since one for a broken adapter can end a server."
@@ -207,7 +209,8 @@ class _Comparison(NamedTuple):
 
     def _as_a_whole(self, session: ServerSession, check: Check, served: ServedModel) -> SmokeResult:
         trained = TrainedSide(check, self._reference(check, served))
-        report = partial(self.progress, "Asking the server")
+        report = partial(self.progress, _ASKING)
+        report(0, 0)
         with session.step():
             return compare_with_server(trained, served, lambda: contextlib.nullcontext(served), report=report)
 
