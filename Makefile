@@ -78,6 +78,7 @@ bench: .venvs/sglang/.ready .venvs/vllm/.ready .venvs/official/.ready .venvs/pro
 	$(BIN)/python -m benchmarks.catches
 	$(BIN)/python -m benchmarks.smoke
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.production
+	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.under_traffic
 	$(BIN)/python -m benchmarks.repairs
 	$(BIN)/python -m benchmarks.conversions
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.exports

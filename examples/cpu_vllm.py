@@ -55,7 +55,7 @@ def serving(python: Path, argv: Sequence[str], *, cwd: Path, log: Path, **variab
     _vllm, _serve, model, *flags = argv
     server = Server(free_port())
     # This build lacks the package metadata that the `vllm` command reads, so its server module is run directly.
-    command = [python.absolute(), "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command = [python.absolute(), "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", model]
     command += [*CPU_FLAGS.split(), *flags, "--host", "127.0.0.1", "--port", str(server.port)]
     with running(command, server, cwd=cwd, log=log, **variables):
         yield server

@@ -67,6 +67,9 @@ def on_real_servers(line, request):
         engine = request.getfixturevalue("empty_engine")
         if " audit " in line or " compare " in line:
             engine.load(Path("exports/pirate/latest").resolve())
+        if " rollback " in line:
+            for adapter in ("runs/poet", "runs/pirate"):
+                servable_lora.deploy(adapter, to=engine.url, name="pirate")
         return re.sub(r"http://\S+", engine.url, line)
     if "s3://" in line:
         bucket = request.getfixturevalue("bucket")
@@ -75,7 +78,7 @@ def on_real_servers(line, request):
     return line
 
 
-@pytest.mark.parametrize("line", Sample(left_out="--smoke engine").cases(commands()))
+@pytest.mark.parametrize("line", Sample(left_out="--smoke engine| rollback pirate").cases(commands()))
 def test_a_command(workspace, line, request):
     line = on_real_servers(line.partition(" > ")[0], request)
     program, *words = shlex.split(line.replace("/opt/vllm/bin/python", str(systems.python_of("vllm"))))
@@ -93,7 +96,7 @@ def test_a_command(workspace, line, request):
         assert result.output or words[-1] == "--quiet"
 
 
-SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|path, other|url|model, out), \*", code)]
+SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|path, other|url|name|model, out), \*", code)]
 PROGRAMS = [
     code for code in blocks("python") if code not in SIGNATURES and not any(map(code.count, NEED_OTHER_ENVIRONMENTS))
 ]

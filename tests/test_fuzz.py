@@ -179,7 +179,7 @@ def test_any_value_of_a_real_flag_gives_a_verdict_or_a_usage_error(adapter, tmp_
 
 
 def test_noise_is_no_signature():
-    assert not diagnose(KNOWN_ERRORS, random.Random(0).randbytes(10_000 * ROUNDS))
+    assert diagnose(KNOWN_ERRORS, random.Random(0).randbytes(10_000 * ROUNDS)) == ([], [])
 
 
 def test_a_signature_is_found_in_any_noise_and_any_pieces():
@@ -187,4 +187,6 @@ def test_a_signature_is_found_in_any_noise_and_any_pieces():
     for signature in draw.choices([each for each in KNOWN_ERRORS if not each.symptom], k=ROUNDS):
         log = draw.randbytes(draw.randrange(9000)) + b"\n " + signature.texts[0].encode() + draw.randbytes(300)
         size = draw.randint(50, 5000)
-        assert signature in diagnose(KNOWN_ERRORS, (log[start : start + size] for start in range(0, len(log), size)))
+        pieces = (log[start : start + size] for start in range(0, len(log), size))
+        found = diagnose(KNOWN_ERRORS, pieces)
+        assert signature in found.causes + found.possible

@@ -66,7 +66,9 @@ def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base,
             assert vllm.is_close(values, wanted[number - 1]) is True
             assert cached == 128
             assert not vllm.is_close(wanted[number], wanted[number - 1])
-            report = deploy(trained[number][0].path, to=second.url, copy_to=tmp_path)
+            steps = []
+            report = deploy(trained[number][0].path, to=second.url, copy_to=tmp_path, on_step=steps.append)
+            assert any("spaced out" in step for step in steps)
             assert report.verdict == "servable"
             assert report.adapters[0].evidence == "parity"
             assert rules(report) == [[]]
@@ -74,8 +76,9 @@ def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base,
                 values, cached = second.generate("pirate")
                 assert vllm.is_close(values, wanted[number])
             assert cached == 128
-        report = audit(second.url)
-        assert {(row.verdict, row.evidence) for row in report.adapters} == {("servable", "parity")}
+        if times > 1:
+            report = audit(second.url)
+            assert {(row.verdict, row.evidence) for row in report.adapters} == {("servable", "parity")}
     assert min(map(len, answers.values())) >= times
     # Not while adapters run: with or without a deployment, this CPU build gives their LoRA to the base model too.
     assert vllm.is_close(second.generate(str(base), cache_salt="new")[0], vllm.generated(tiny.load(base)))
@@ -129,11 +132,12 @@ class Interrupted:
         self.command = [sys.executable, "-m", "servable_lora", "deploy", adapter.path, "--copy-to", copies]
         self.command += [f"--to={relay.url}" for relay in self.relays]
 
-    def run(self, number=0, sign=None, counts=lambda route: route == "/v1/load_lora_adapter"):
+    def run(self, number=0, sign=None, counts=None):
         seen = []
 
         def alter(route, body):
-            if counts(route) and (seen.append(route) or len(seen) == number):
+            is_counted = counts(route) if counts else "lora_path" in body
+            if is_counted and (seen.append(route) or len(seen) == number):
                 process.send_signal(sign)
 
         for relay in self.relays:

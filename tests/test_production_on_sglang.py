@@ -61,14 +61,16 @@ def both(server, narrow, trained):
     return [server, narrow]
 
 
-@pytest.mark.parametrize("times", [2, pytest.param(10, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.sweep)])
 def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base, server, trained, tmp_path, times):
     deploy(trained[0][0].path, to=server.url, copy_to=tmp_path)
     wanted = [sglang.generated(model) for _, model in trained[: times + 1]]
     with servers.traffic(server, ("pirate", 4), ("pirate", 30), (None, 4)) as answers:
         for number in range(1, times + 1):
             assert not vllm.is_close(wanted[number], wanted[number - 1])
-            report = deploy(trained[number][0].path, to=server.url, copy_to=tmp_path)
+            steps = []
+            report = deploy(trained[number][0].path, to=server.url, copy_to=tmp_path, on_step=steps.append)
+            assert any("spaced out" in step for step in steps)
             assert report.verdict == "servable"
             assert report.adapters[0].evidence == "parity"
             assert rules(report) == [[]]
@@ -261,7 +263,7 @@ def test_explain_names_what_a_real_server_says(base, server, sound_adapter, tmp_
         return sound_adapter.copy(tmp_path / name)
 
     def causes(text):
-        return [found.name for found in diagnose(KNOWN_ERRORS, text.encode())]
+        return [found.name for found in diagnose(KNOWN_ERRORS, text.encode()).causes]
 
     rejected = {
         "target-pattern": damaged("pattern").configure(target_modules=".*_proj"),

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from servable_lora.workflows.comparing import compare
     from servable_lora.workflows.deploying import deploy
     from servable_lora.workflows.fixing import fix
+    from servable_lora.workflows.rolling_back import rollback
+    from servable_lora.workflows.server_status import status
     from servable_lora.workflows.verification import verify
 
 __all__ = [
@@ -31,7 +33,9 @@ __all__ = [
     "compare",
     "deploy",
     "fix",
+    "rollback",
     "save",
+    "status",
     "verify",
 ]
 _MODULE_OF = {
@@ -48,7 +52,9 @@ _MODULE_OF = {
     "compare": "workflows.comparing",
     "deploy": "workflows.deploying",
     "fix": "workflows.fixing",
+    "rollback": "workflows.rolling_back",
     "save": "training.loop",
+    "status": "workflows.server_status",
     "verify": "workflows.verification",
     # Not in `__all__`, since each imports its framework.
     "AxolotlPlugin": "training.integrations.axolotl",

@@ -83,7 +83,7 @@ def test_exit_codes(adapter, tmp_path):
 def test_a_wrong_call_is_one_line_on_standard_error(words):
     code, out, error = run(*words, "--json")
     assert code == 2
-    assert out == ""
+    assert json.loads(out)["error"] in error
     assert error.count("\n") == 1
 
 

@@ -11,7 +11,7 @@ from tests.support import forward, tiny, wider_zoo, zoo
 
 pytestmark = pytest.mark.slow
 
-VERSION = "0.35"
+VERSION = "0.36"
 SERVER = "--enable-lora --max-lora-rank 16 --enable-lora-embedding-modules"
 KINDS = ["plain", "embedding", "head", "patterns", "compiled", "text names", *samples.MIXTURE, *samples.ROUTER]
 FEW_KINDS = ["plain", "embedding", "head", "fused", "router"]

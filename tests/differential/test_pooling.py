@@ -30,12 +30,12 @@ def test_the_loader_takes_a_head_where_the_verdict_is_servable(name, tmp_path):
         reward.copy(tmp_path / "unlisted").configure(modules_to_save=None),
         *(reward.copy(tmp_path / fault).put(tensors) for fault, tensors in DAMAGE.items()),
     ]
-    checks = [check_of(each.path, vllm="0.35") for each in adapters]
+    checks = [check_of(each.path, vllm="0.36") for each in adapters]
     engine = checks[0].engine
     engine = engine.with_args(registry.launcher_for(engine).smoke_flags(checks))
     outcomes = [each.outcome for each in loader_test.run(engine, str(systems.python_of("official")), checks, 600)]
     assert outcomes == ["passed"] * 4 + ["rejected"] * 3
-    assert [each.report(vllm="0.35").verdict for each in adapters] == ["servable"] * 4 + ["unservable"] * 3
+    assert [each.report(vllm="0.36").verdict for each in adapters] == ["servable"] * 4 + ["unservable"] * 3
 
 
 def test_the_loader_uses_every_tensor_on_each_kind_of_base(base, tmp_path):

@@ -3,6 +3,9 @@
 import pytest
 
 from servable_lora import Smoke
+from servable_lora.engines.http_client import HttpClient
+from servable_lora.engines.vllm.client import VllmClient
+from servable_lora.errors import NotRunError
 from servable_lora.smoke import reference
 from tests.support.servers import reply, serving, slow_vllm
 
@@ -91,3 +94,21 @@ def test_an_echoed_key_reaches_no_report(adapter, base, monkeypatch, route, form
         report = adapter.report(smoke=url)
     assert report.verdict != "servable"
     assert key[:5] not in repr(report)
+
+
+@pytest.mark.parametrize("key", ["secret\r", " secret\r\n"])
+def test_white_space_around_a_key_is_not_a_part_of_it(key):
+    with serving(lambda handler, _: reply(handler, 200, handler.headers["Authorization"].encode())) as url:
+        assert HttpClient(url, key, "KEY").request("/", 5, {}) == b"Bearer secret"
+
+
+def test_a_key_that_cannot_be_sent_is_named_and_not_shown():
+    with pytest.raises(NotRunError, match="The key in MY_KEY has a line break") as error:
+        HttpClient("http://127.0.0.1:1", "sec\nret", "MY_KEY").request("/", 5, {})
+    assert "ret" not in str(error.value)
+
+
+@pytest.mark.parametrize("fault", [cut_off, cut_off_in_chunks, endless(200)])
+def test_metrics_that_cannot_be_read_count_as_none(fault):
+    with serving(fault) as url:
+        assert VllmClient(url, None, lambda: 5, is_shared=True).activity() is None

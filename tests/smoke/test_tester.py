@@ -53,7 +53,7 @@ def test_the_loader_shows_what_vllm_leaves_unused(tmp_path):
     whole, mlp, dora = verify(paths, smoke=Smoke("loader", python=systems.python_of("official"))).adapters
     assert mlp.verdict == "servable"
     assert mlp.evidence == "loader"
-    assert mlp.target == "0.35.0"
+    assert mlp.target == "0.36.0"
     assert mlp.findings == ()
     assert [finding.rule for finding in whole.findings] == ["ignored-module", "smoke-unused"]
     assert {name.split(".")[-3] for name in whole.smoke.tensors} == {"qkv_proj"}

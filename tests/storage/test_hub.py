@@ -1,5 +1,6 @@
 """The real Hub client, against a small server on loopback that answers as the Hub does."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -23,7 +24,7 @@ COMMIT = "ab" * 20
 @pytest.fixture
 def hub(base, adapter, tmp_path):
     """Runs `verify` against it, and gives the exit status, what was printed, and the files that were sent whole."""
-    repositories = {"acme/tiny": base, "acme/ailing": base, "acme/pirate": adapter.path}
+    repositories = {"acme/tiny": base, "acme/ailing": base, "acme/whole": base, "acme/pirate": adapter.path}
     sent = set()
     ended = threading.Event()
     repositories["acme/converted"] = tmp_path / "repository"
@@ -42,12 +43,24 @@ def hub(base, adapter, tmp_path):
                 return self.reply(409, "")
             if not path.is_file():
                 return self.reply(404, "EntryNotFound")
+            if name == "acme/whole" and self.command == "GET" and path.suffix == ".safetensors":
+                return self.reply_for_ever(path.read_bytes())
             first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
             if self.command == "GET" and not last:
                 sent.add(f"{name}/{path.name}")
             return self.reply(206 if last else 200, "", path.read_bytes()[int(first) : int(last) + 1 if last else None])
 
         do_HEAD = do_GET
+
+        def reply_for_ever(self, start):
+            """As a mirror that ignores `Range` does for a huge file."""
+            self.send_response(200)
+            self.send_header("Content-Length", 1 << 40)
+            self.end_headers()
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(start)
+                while not ended.wait(0.01):
+                    self.wfile.write(bytes(1 << 16))
 
         def reply(self, status, error, body=b""):
             self.send_response(status)
@@ -132,6 +145,9 @@ def test_the_weights_are_compared_through_range_reads(hub, base, tmp_path):
     trainer.train()
     trainer.model.merge_and_unload().save_pretrained(tmp_path / "repository", max_shard_size="200KB")
     code, out, _ = hub(tmp_path / "run", "--base", "acme/tiny")
+    assert code == 0
+    assert "base weights" in json.loads(out)["adapters"][0]["checks"]["compared"]
+    code, out, _ = hub(tmp_path / "run", "--base", "acme/whole")
     assert code == 0
     assert "base weights" in json.loads(out)["adapters"][0]["checks"]["compared"]
     code, out, sent = hub(tmp_path / "run", "--base", "acme/converted")

@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+import time
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
@@ -251,3 +252,26 @@ def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(UsageError, match="`buckets` extra"):
         verify("gs://bucket/run")
+
+
+def test_a_store_without_conditional_writes_is_found_before_training(base, bucket, proxy, tmp_path):
+    proxy.refusal = 501
+    proxy.lacks_conditions = True
+    with pytest.raises(PreflightError, match="lacks conditional writes"):
+        train(base, tmp_path / "run", bucket)
+
+
+@pytest.mark.parametrize("seconds", [4, pytest.param(40, marks=pytest.mark.sweep)])
+def test_an_upload_outlasts_an_outage(adapter, storage, bucket, proxy, seconds):
+    began = []
+
+    def is_out(method, path):
+        if path.endswith(".safetensors"):
+            began.append(time.monotonic())
+        return bool(began) and time.monotonic() < began[0] + seconds
+
+    proxy.refusal = 503
+    proxy.refuses = is_out
+    assert fix(adapter.path, out=bucket).verdict == "servable"
+    assert storage.keys(bucket) == FILES
+    assert len(began) > 4  # which is all that the client tries by itself

@@ -27,5 +27,6 @@ def run(jobs, folder):
     )
     systems.finish(process, folder / "log")
     replies = json.loads((folder / "reply").read_text())
-    assert [reply for reply in replies if isinstance(reply, str)] == []
+    failures = [f"{job['model']}: {reply}" for job, reply in zip(jobs, replies, strict=True) if isinstance(reply, str)]
+    assert not failures, "\n".join(failures)
     return replies

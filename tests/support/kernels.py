@@ -188,6 +188,7 @@ def main(request, reply):
     ops.moe_sum = lambda parts, output: output.copy_(parts.sum(1))
     torch.ops._C.silu_and_mul = silu_and_mul
     torch.ops._C.swigluoai_and_mul = swigluoai_and_mul
+    torch.accelerator.current_device_index = lambda: 0  # with which 0.36 looks up a tuned block size
     init_workspace_manager(CPU)
     replies = []
     for job in json.loads(Path(request).read_text()):

@@ -82,10 +82,11 @@ def watched(storage):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status = 507
+            status = proxy.refusal
             headers = [("Content-Length", "0")]
             content = b""
-            if not proxy.refuses(self.command, self.path):
+            is_lacking = proxy.lacks_conditions and "If-None-Match" in self.headers
+            if not (is_lacking or proxy.refuses(self.command, self.path)):
                 with contextlib.closing(http.client.HTTPConnection("127.0.0.1", storage.port)) as connection:
                     sent = {name: value for name, value in self.headers.items() if not value.startswith("Bearer")}
                     connection.request(self.command, self.path, body, sent)
@@ -106,6 +107,8 @@ def watched(storage):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
         proxy.url = f"http://127.0.0.1:{proxy.server_port}"
         proxy.seen = []
+        proxy.refusal = 507
+        proxy.lacks_conditions = False
         proxy.refuses = lambda method, path: False
         proxy.delivers = lambda path, content: content
         threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()

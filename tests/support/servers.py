@@ -43,6 +43,13 @@ def reply(handler, status, content):
     handler.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
 
 
+def pass_on(handler, engine):
+    try:
+        reply(handler, 200, engine.text_of(handler.path, **handler.body).encode())
+    except urllib.error.HTTPError as error:
+        reply(handler, error.code, error.read())
+
+
 @contextlib.contextmanager
 def relaying(*engines):
     """It takes turns between the engines.

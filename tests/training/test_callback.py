@@ -54,7 +54,7 @@ def test_every_save_is_verified_with_one_line(base, tmp_path, caplog, attach):
     for position, folder in ((3, folders[2]), (4, folders[3])):
         final = f"The final adapter is {folder}. Serve it with: servable-lora serve {folder}"
         assert lines.pop(position) == (logging.INFO, final)
-    assert lines == [(logging.INFO, f"{folder} is servable on vLLM 0.35.0 (static check)") for folder in folders]
+    assert lines == [(logging.INFO, f"{folder} is servable on vLLM 0.36.0 (static check)") for folder in folders]
 
 
 def test_training_and_its_files_are_the_same_with_and_without_the_callback(base, tmp_path):

@@ -43,7 +43,7 @@ def answers(engine, wanted, name="pirate"):
 
 
 def loads(relay):
-    return [body for route, body in relay.seen if "lora_adapter" in route]
+    return [body for route, body in relay.seen if "lora_adapter" in route and body]
 
 
 def command(*words):
@@ -116,12 +116,12 @@ def test_what_fails_the_static_check_for_this_server_is_never_sent(base, adapter
     assert not list(tmp_path.rglob("_deployed"))
 
 
-def test_an_adapter_for_other_weights_of_the_same_shapes(relay, tmp_path):
+def test_an_adapter_for_other_weights_of_the_same_shapes(engine, relay, tmp_path):
     adapter, _ = train_adapter(tiny.save_base(tmp_path / "other", initializer_range=0.16), tmp_path / "run")
     assert "other-base-weights" in rules(deploy(adapter.path, to=relay.url))[0]
     relay.edit = lambda route, text: text.replace('"root":"/', '"root":"/only/on/the/server/')
     assert rules(deploy(adapter.path, to=relay.url)) == [["smoke-other-base"]]
-    assert loads(relay) == []
+    assert engine.adapters() == {}
 
 
 @pytest.mark.parametrize(

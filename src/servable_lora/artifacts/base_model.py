@@ -1,6 +1,7 @@
 """The base model, from its config and the headers of its weights files."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     quantization: str | None = None
     lacks_quantized_weights: bool = False
     """Whether its config names a quantization although all its tensors are ordinary weights."""
+    stored_bytes: int | None = None
+    """The size of its tensors, if it is quantized."""
     remote_code: bool = False
     """Whether its config comes as code of its own."""
     vocab_size: int | None = None
@@ -44,6 +47,9 @@ class BaseModel(msgspec.Struct, frozen=True, kw_only=True):
     """Of its `tokenizer.json`, if that is on this machine."""
     tokenizer_error: str | None = None
     """Why one of its tokenizer's files could not be read."""
+    tokenizer_needs_transformers_5: bool = False
+    has_only_rope_parameters: bool = False
+    """Whether its config lacks `rope_theta`, as when transformers 5 has saved it."""
     eos_token: str | None = None
     stop_ids: tuple[int, ...] = ()
     """The further tokens at which its generation config stops."""
@@ -141,12 +147,14 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
         "dtype": config.get("dtype") or config.get("torch_dtype") or text.get("dtype") or text.get("torch_dtype"),
         "quantization": quantization.get("quant_method", "unknown") if quantization else None,
         "lacks_quantized_weights": lacks_quantized_weights,
+        "stored_bytes": sum(map(_size, tensors.values())) if quantization else None,
         "remote_code": "AutoConfig" in _section(config, "auto_map"),
         "vocab_size": embedding[0] if isinstance(embedding, tuple) else text.get("vocab_size"),
         "config_vocab_size": text.get("vocab_size"),
         "stop_ids": stop_ids(folder),
         "labels": len(_section(config, "id2label")) or 2,
         "settings": model_config.settings(config),
+        "has_only_rope_parameters": model_config.has_only_rope_parameters(config),
         "tied_embeddings": is_headless or bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
     }
     if tokenizer:
@@ -156,6 +164,7 @@ def describe(folder: Path, name: str, revision: str | None, tensors: Mapping[str
             "eos_token": tokenizer.eos_token,
             "tokenizer_sha256": tokenizer.sha256,
             "tokenizer_error": tokenizer.error,
+            "tokenizer_needs_transformers_5": tokenizer.needs_transformers_5,
         }
 
     try:
@@ -175,6 +184,12 @@ def _architecture(config: dict[str, Any]) -> object:
 def _is_quantized(name: str, tensor: Stored) -> bool:
     """Whether this tensor shows that the model is quantized. If only the KV cache is, only its scales show that."""
     return tensor.dtype not in ("F32", "F16", "BF16") or name.endswith(("_scale", "_scale_inv"))
+
+
+def _size(tensor: Stored) -> int:
+    """Return its bytes. The name of a type has its bits, as in `BF16` or `F8_E4M3`."""
+    bits = re.search(r"\d+", tensor.dtype)
+    return math.prod(tensor.shape) * (int(bits[0]) if bits else 8) // 8
 
 
 def _section(config: dict[str, Any], name: str) -> dict[str, Any]:

@@ -175,6 +175,7 @@ class RepairKind(enum.Enum):
     MERGE = "merge"
     MOVE_MODULES = "move-modules"
     PLAIN_INIT = "plain-init"
+    PORTABLE_TOKENIZER = "portable-tokenizer"
     REBALANCE = "rebalance"
     REBUILD = "rebuild"
     SPLIT_EXPERTS = "split-experts"

@@ -39,6 +39,7 @@ class Conversion(Enum):
     LIST_TARGETS = "lists the adapter's modules in target_modules"
     DROP_COPIES = "removes the full weights if training did not change them"
     DROP_ZERO = "removes these all-zero tensors"
+    PORTABLE_TOKENIZER = "writes the tokenizer in a form that transformers 4 and 5 both load"
     REBALANCE = "rescales lora_A and lora_B so that both fit in float16"
 
 

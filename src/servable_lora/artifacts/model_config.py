@@ -34,6 +34,14 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return relevant
 
 
+def has_only_rope_parameters(config: Mapping[str, Any]) -> bool:
+    """Whether the RoPE settings are only in the form that transformers 5 writes."""
+    text = config
+    if isinstance(config.get("text_config"), dict):
+        text = config["text_config"]
+    return bool(text.get(ROPE)) and "rope_theta" not in text
+
+
 def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     given = config.get("rope_scaling") or config.get(ROPE)
     rope = {}

@@ -128,6 +128,8 @@ class PromptComparison(NamedTuple):
     """For a model that scores the token before a final EOS: the server's template without that EOS, if it has one."""
     appends_eos: bool = False
     """For such a model, whether the server's tokenizer ends every text with EOS."""
+    tokenizer_needs_transformers_5: bool | None = None
+    """Of the tokenizer that `--tokenizer` names. None if the server gets the base model's."""
 
 
 class PromptNeed(NamedTuple):

@@ -46,6 +46,8 @@ class OnServer(msgspec.Struct, frozen=True):
     """Whether this call has changed what the server offers."""
     rollback: tuple[str, ...] | None = None
     """The command that goes back to what the name meant before."""
+    hash: str | None = None
+    """Of the adapter's config and weights, as in a versioned name."""
 
 
 class AdapterReport(msgspec.Struct, frozen=True):

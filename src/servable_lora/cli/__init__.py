@@ -1,41 +1,63 @@
 """The `servable-lora` command."""
 
-import os
+import itertools
 import signal
-import sys
 from typing import Any
 
 import click
 
-from servable_lora.cli import audit, compare, deploy, doctor, explain, fix, record, serve, verify
+from servable_lora.artifacts.report import Report
+from servable_lora.cli import audit, compare, deploy, doctor, explain, fix, record, rollback, serve, status, verify
+from servable_lora.cli.terminal import JSON_PRINTED, give_up_on_output, print_json, say
 from servable_lora.errors import UsageError
 from servable_lora.text import printable
 
+_INTERRUPTED = "Interrupted."
 
-def _give_up_on_output() -> None:
-    """If standard output is what failed, Python's last flush would fail again, aloud."""
+
+def _print_error(text: str) -> None:
+    """Print a report without rows, so that a program finds JSON after every exit."""
     try:
-        sys.stdout.flush()
+        print_json({**Report(()).to_dict(), "error": text})
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        give_up_on_output()
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Status 1 is a verdict, so an interruption and a closed pipe get the shell's usual ones."""
+        wants_json = "--json" in itertools.takewhile(lambda word: word != "--", ctx.args)
+        error_text = None
         try:
             return super().invoke(ctx)
+        except click.exceptions.Exit:  # as after --help
+            raise
+        except click.ClickException as error:
+            error_text = error.format_message()
+            raise
         except UsageError as error:
-            click.echo(f"servable-lora: {printable(str(error))}", err=True)
+            error_text = str(error)
+            say(f"servable-lora: {printable(error_text)}", always=True)
             ctx.exit(2)
         except KeyboardInterrupt:
+            error_text = _INTERRUPTED
             ctx.exit(128 + signal.SIGINT)
+        except SystemExit:  # which is a signal, unless the command has printed its report
+            error_text = _INTERRUPTED
+            raise
         except OSError as error:
-            _give_up_on_output()
+            give_up_on_output()
             if isinstance(error, BrokenPipeError):
                 ctx.exit(141)
-            click.echo(f"servable-lora: {printable(str(error))}", err=True)
+            error_text = str(error)
+            say(f"servable-lora: {printable(error_text)}", always=True)
             ctx.exit(2)
+        except Exception as error:
+            error_text = f"servable-lora has failed: {error!r}"
+            raise
+        finally:
+            if wants_json and error_text and not ctx.meta.get(JSON_PRINTED):
+                _print_error(error_text)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -49,6 +71,8 @@ class _Commands(click.Group):
         fix.fix,
         serve.serve,
         deploy.deploy,
+        status.status,
+        rollback.rollback,
         audit.audit,
         explain.explain,
         doctor.doctor,

@@ -7,14 +7,16 @@ import click
 
 from servable_lora.cli import options
 from servable_lora.cli.render import render
+from servable_lora.cli.terminal import step_lines
 
 
 @click.command()
 @click.argument("url")
-@click.option("--adapters", type=options.PATH, metavar="DIR", help="Where this machine has the server's adapters.")
+@options.adapters
 @options.base
 @options.engine_args
 @options.chats
+@options.require
 @options.as_json
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing if all is well.")
 @options.timeout(300, "For each adapter.")
@@ -30,7 +32,8 @@ def audit(url: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
     from servable_lora.workflows import auditing  # the other commands should start quickly
 
     engines: dict[str, Any] = options.take_engine_options(arguments)
-    report = auditing.audit(url, **engines, **arguments)
+    with step_lines(silent=quiet) as on_step:
+        report = auditing.audit(url, on_step=on_step, **engines, **arguments)
     if as_json or not quiet or report.exit_code():
         render(report, as_json=as_json, quiet=quiet)
     sys.exit(report.exit_code())

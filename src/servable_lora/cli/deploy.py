@@ -1,23 +1,27 @@
 """`servable-lora deploy`."""
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
+from servable_lora.artifacts.report import Report
 from servable_lora.cli import options
 from servable_lora.cli.render import render, render_deployment
-from servable_lora.cli.terminal import progress_bar, say
+from servable_lora.cli.terminal import give_up_on_output, progress_bar, say, step_lines
 
 
 @click.command()
 @click.argument("word", metavar="[NAME=]PATH", type=options.PATH)
-@click.option("--to", metavar="URL", multiple=True, required=True, help="A running server. Once for each replica.")
+@options.servers
 @click.option("--server-path", metavar="DIR", help="Where the servers see PATH, or with --copy-to that folder.")
 @click.option("--copy-to", type=options.PATH, metavar="DIR", help="The folder for the copy that the servers read.")
 @options.base
 @options.engine_args
 @options.chats
+@options.require
 @options.as_json
 @options.timeout(600, "For each step on each server.")
 @options.trust_remote_code
@@ -35,16 +39,33 @@ def deploy(word: str, as_json: bool, **arguments: Any) -> None:
 
     engines: dict[str, Any] = options.take_engine_options(arguments)
     name, path = serving.split_name(word)
+    with changing_servers() as on_step, progress_bar() as progress:
+        report = deploying.deploy(path, name=name, progress=progress, on_step=on_step, **engines, **arguments)
+    finish(report, as_json=as_json)
+
+
+@contextlib.contextmanager
+def changing_servers() -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows the steps. After an interrupt, say what has become of the servers."""
     try:
-        with progress_bar() as progress:
-            report = deploying.deploy(path, name=name, progress=progress, **engines, **arguments)
+        with step_lines() as on_step:
+            yield on_step
     except (KeyboardInterrupt, SystemExit) as error:
         if error.__context__ is None:
             say("Interrupted. Whatever the deployment had begun is undone.", always=True)
         else:
             say("Interrupted while it was being undone. Run the same command again to finish it.", always=True)
         raise
-    render(report, as_json=as_json)
-    if not as_json:
-        render_deployment(report)
+
+
+def finish(report: Report, *, as_json: bool, is_rollback: bool = False) -> None:
+    """Print the report and exit. The status says what the servers have now, even if the report cannot be written."""
+    try:
+        render(report, as_json=as_json)
+        if not as_json:
+            render_deployment(report, is_rollback=is_rollback)
+        sys.stdout.flush()
+    except OSError as error:
+        give_up_on_output()
+        say(f"servable-lora: The report could not be written ({error.strerror}). The exit status holds.", always=True)
     sys.exit(report.exit_code())

@@ -112,7 +112,7 @@ def _why_not_started(engine: EngineModel, log: bytes, status: int) -> str:
     error = last_error(log.decode(errors="replace")) or f"It ended with status {status}"
     lines = [f"{engine.name} did not start.", f"  {printable(error)}."]
 
-    causes = diagnose(registry.find(engine.key).known_errors, log)
+    causes = diagnose(registry.find(engine.key).known_errors, log).causes
     if causes:
         lines += [f"  {causes[0].cause}", f"  {causes[0].remedy}"]
 

@@ -81,3 +81,15 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the report
 chats = click.option(
     "--chats", type=PATH, metavar="FILE", help="Also compare on your own conversations, in JSON or JSONL."
 )
+
+
+require = click.option(
+    "--require",
+    metavar="EVIDENCE",
+    multiple=True,
+    help="Fail unless this was compared, such as file-hashes, forward-pass or served-output.",
+)
+adapters = click.option("--adapters", type=PATH, metavar="DIR", help="Where this machine has the server's adapters.")
+servers = click.option(
+    "--to", metavar="URL", multiple=True, required=True, help="A running server. Once for each replica."
+)

@@ -15,14 +15,16 @@ from rich.text import Text
 
 from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report, Request
 from servable_lora.cli.stage_rows import headline, number_rows, other_findings, stage_rows
+from servable_lora.cli.terminal import print_json
 from servable_lora.engines import registry
-from servable_lora.engines.diagnosis import KnownError
+from servable_lora.engines.diagnosis import Diagnosis, KnownError
 from servable_lora.engines.rule_book import Entry
 from servable_lora.text import count, printable, shell_command, some
 from servable_lora.workflows.reporting import CHAT_ROUTE
 
 if TYPE_CHECKING:
     from servable_lora.smoke.host_checks import HostCheck
+    from servable_lora.workflows.server_status import Status
 
 _MARKS = {"servable": ("✓", "green"), "unservable": ("✗", "red"), "inconclusive": ("?", "yellow")}
 _PLAIN_MARKS = {"✓": "+", "✗": "x"}
@@ -45,7 +47,7 @@ def _console(*, stderr: bool = False) -> Console:
 def render(report: Report, *, as_json: bool = False, quiet: bool = False, strict: bool = False) -> None:
     """With `quiet`, only the adapters that have a warning or worse."""
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2), flush=True)
+        print_json(report.to_dict())
         return
     console = _console()
     shown = list(report.adapters)
@@ -105,20 +107,23 @@ def _request_hint(console: Console, request: Request, engine: str) -> None:
         console.print(f'A request must have "model": "{model}". Otherwise the base model answers.', soft_wrap=True)
 
 
-def render_deployment(report: Report) -> None:
+def render_deployment(report: Report, *, is_rollback: bool = False) -> None:
     console = _console()
     places = [adapter.server for adapter in report.adapters if adapter.server]
     changed = [place.url for place in places if place.changed]
     if report.verdict == "servable":
         what = "is now" if changed else "was already"
         outcome = f"{places[0].name} {what} this adapter on {count(len(places), 'server')}."
+    elif is_rollback and all(place.changed and place.path for place in places):
+        outcome = f"{places[0].name} is the earlier adapter again, but has not passed the test after the switch."
     elif changed:
         outcome = f"The deployment is not complete. It has changed {', '.join(changed)}."
     else:
-        outcome = "Nothing was deployed. Every server answers as it did before."
+        done = "rolled back" if is_rollback else "deployed"
+        outcome = f"Nothing was {done}. Every server answers as it did before."
     console.print(f"\n{printable(outcome)}", soft_wrap=True)
     for argv in dict.fromkeys(place.rollback for place in places if place.rollback):
-        _command(console, "Go back with:", argv)
+        _command(console, "Undo this with:" if is_rollback else "Go back with:", argv)
     _repair(console, report.adapters)
 
 
@@ -167,6 +172,7 @@ def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
         "mark": "",
         "adapter": "adapter",
         "step": "step",
+        "hash": "hash",
         "verdict": "verdict",
         "engine": "engine" if has_several_engines else _engine_name(adapters[0]),
         "findings": "findings",
@@ -175,6 +181,8 @@ def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
     rows += [_cells(console, adapter, with_engine_name=has_several_engines) for adapter in adapters]
 
     widths = {column: max(row[column].cell_len for row in rows) for column in headings}
+    if not any(adapter.server and adapter.server.hash for adapter in adapters):
+        del widths["hash"]
     least_important = ["step", "findings"]
     if not has_several_engines:
         least_important.insert(0, "engine")
@@ -182,6 +190,10 @@ def _table(console: Console, adapters: Sequence[AdapterReport]) -> None:
         if console.is_terminal and sum(widths.values()) + 2 * (len(widths) - 1) > console.width:
             del widths[column]
 
+    _print_rows(console, rows, widths)
+
+
+def _print_rows(console: Console, rows: Sequence[dict[str, Text]], widths: dict[str, int]) -> None:
     for row in rows:
         for column, width in widths.items():
             row[column].align("right" if column == "step" else "left", width)
@@ -194,6 +206,7 @@ def _cells(console: Console, adapter: AdapterReport, *, with_engine_name: bool) 
     mark, colour = _MARKS[adapter.verdict]
     verdict = Text(VERDICT_WORDS[adapter.verdict])
     verdict.stylize(colour)
+    server_hash = adapter.server.hash if adapter.server else None
     version = adapter.target
     if with_engine_name:
         version = f"{_engine_name(adapter)} {version}"
@@ -201,6 +214,7 @@ def _cells(console: Console, adapter: AdapterReport, *, with_engine_name: bool) 
         "mark": _mark(console, mark, colour),
         "adapter": Text(_title(adapter)),
         "step": Text("" if adapter.step is None else str(adapter.step)),
+        "hash": Text(server_hash or ""),
         "verdict": verdict,
         "engine": Text(version),
         "findings": Text(", ".join(dict.fromkeys(finding.rule for finding in adapter.findings))),
@@ -251,6 +265,33 @@ def render_findings(report: Report) -> None:
         _repair(console, [adapter])
 
 
+def render_status(status: "Status") -> None:
+    console = _console()
+    engine = registry.registration(status.engine or registry.DEFAULT_KEY).name
+    console.print(printable(f"{engine} {status.version} at {status.url}, on {status.base_model}"), soft_wrap=True)
+    if not status.adapters:
+        console.print("It has no adapter.")
+        return
+
+    rows = [{column: Text(column, "bold") for column in ("name", "hash", "step", "since", "run")}]
+    for served in status.adapters:
+        mark = "" if served.is_copy or not served.hash else "*"
+        cells = {
+            "name": served.name,
+            "hash": f"{served.hash or '?'}{mark}",
+            "step": "" if served.step is None else str(served.step),
+            "since": f"{served.since.astimezone():%Y-%m-%d %H:%M:%S %Z}" if served.since else "",
+            "run": served.run or f"? (the server reads {served.path})",
+        }
+        rows.append({column: Text(printable(text)) for column, text in cells.items()})
+    _print_rows(console, rows, {column: max(row[column].cell_len for row in rows) for column in rows[0]})
+
+    if any(served.hash and not served.is_copy for served in status.adapters):
+        console.print("* Of what its folder holds now. That may have been saved again since the server read it.")
+    if any(served.run is None for served in status.adapters):
+        console.print("? Its files were not found. Pass the folder that holds them with --adapters.")
+
+
 def render_checks(checks: Sequence["HostCheck"]) -> None:
     marks = {"ok": _MARKS["servable"], "warning": ("!", "yellow"), "problem": _MARKS["unservable"]}
     console = _console()
@@ -262,15 +303,28 @@ def render_rule(entry: Entry) -> None:
     _console().print(Text.assemble((entry.rule.name, "bold"), f" ({entry.rule.label})"), *paragraphs, sep="\n\n")
 
 
-def render_causes(causes: Sequence[KnownError]) -> None:
+def render_diagnosis(diagnosis: Diagnosis) -> None:
     console = _console()
-    if not causes:
+    for number, found in enumerate(diagnosis.causes):
+        _cause(console, "Also in the log" if number else "Root cause", found)
+    for found in diagnosis.possible:
+        _cause(console, "Possible cause", found)
+
+    if diagnosis.possible:
+        console.print(
+            "\nThe log does not show at which step the error came, so the cause is not certain. To tell, run "
+            "`servable-lora verify ADAPTER` with the server's version: it finds a fault of the saved adapter. If it "
+            "finds none, start the server with LoRA on and no adapter. If that fails too, the adapter is not the cause."
+        )
+    elif not diagnosis.causes:
         console.print(
             "No known cause shows in this log. `servable-lora verify` checks the adapter, and `doctor` the host."
         )
-    for number, found in enumerate(causes):
-        console.print(f"{'Also in the log' if number else 'Root cause'}, in the {found.fault}:", style="bold")
-        _hanging(console, [(Text(f"  {found.name}", "red"), found.cause, found.remedy)])
+
+
+def _cause(console: Console, heading: str, found: KnownError) -> None:
+    console.print(f"{heading}, in the {found.fault}:", style="bold")
+    _hanging(console, [(Text(f"  {found.name}", "red"), found.cause, found.remedy)])
 
 
 def _hanging(console: Console, rows: Sequence[tuple[Text, str, str]]) -> None:

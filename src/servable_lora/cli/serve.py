@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 @options.base
 @options.engine_versions_and_pythons
 @click.option("--print", "only_print", is_flag=True, help="Print the command and a request, and run nothing.")
+@click.option("--for-deploy", is_flag=True, help="Prepare the server to take later adapters from `deploy`.")
 @click.option(
     "--format",
     "form",
@@ -39,7 +42,9 @@ if TYPE_CHECKING:
     default="shell",
     help="What --print writes. All but shell are for the engine's official image.",
 )
-def serve(words: tuple[str, ...], base: str | None, only_print: bool, form: str, **arguments: Any) -> None:
+def serve(
+    words: tuple[str, ...], base: str | None, only_print: bool, for_deploy: bool, form: str, **arguments: Any
+) -> None:
     """Verify adapters, work out the server's flags, and serve them.
 
     The adapters share one base. A training run's folder stands for its last adapter. FLAGS go to the server.
@@ -49,6 +54,7 @@ def serve(words: tuple[str, ...], base: str | None, only_print: bool, form: str,
       servable-lora serve runs/pirate --print
       servable-lora serve pirate=runs/pirate poet=runs/poet --print -- --port 9000
       servable-lora serve runs/pirate --print --format compose
+      servable-lora serve runs/pirate --print --for-deploy
       servable-lora serve runs/pirate --sglang 1.0.1 --print
     """
     from servable_lora.cli.foreground import run_server
@@ -73,23 +79,47 @@ def serve(words: tuple[str, ...], base: str | None, only_print: bool, form: str,
     if form != "shell":  # the image is for GPUs
         choices = choices.with_choice(dataclasses.replace(choices.of_engine(key), is_cpu_build=False))
 
-    naming = name_by_folder if form == "shell" else name_by_run
+    naming = name_by_folder if form == "shell" and not for_deploy else name_by_run
+    flags = words[len(paths) :]
+    if for_deploy and form == "kubernetes":  # a Service is open to the whole cluster
+        flags += ("--api-key", "from-the-secret")
     with progress_bar() as progress:
-        plan = plan_serving(adapters, words[len(paths) :], base, choices, progress, naming)
+        plan = plan_serving(adapters, flags, base, choices, progress, naming, for_deploy=for_deploy)
     render_findings(plan.report)
     if plan.report.verdict != "servable":
         if plan.shown:
-            say(f"To serve it anyway:\n  {shell_command(plan.shown)}", always=True)
+            say(f"To serve it anyway:\n  {_shell_line(plan)}", always=True)
         sys.exit(plan.report.exit_code())
 
     engine = registry.newest(key)
+    keys = [] if only_print else _keys_from_variables(plan)
     _show(plan, form, registry.launcher_for(engine).default_port, only_print=only_print)
     if only_print:
         return
+    command = [*plan.argv, *keys]
+    variables = dict(plan.setup.variables)
     if installed:
-        command = registry.launcher_for(engine).command_in(installed, plan.argv)
-        sys.exit(run_server(engine, command, installed.variables))
-    sys.exit(run_server(engine, plan.argv, {}))
+        command = registry.launcher_for(engine).command_in(installed, command)
+        variables |= installed.variables
+    sys.exit(run_server(engine, command, variables))
+
+
+def _keys_from_variables(plan: "ServePlan") -> list[str]:
+    words = []
+    for flag, variable in plan.setup.secret_flags.items():
+        key = os.environ.get(variable, "").strip()
+        if key:
+            words.append(f"{flag}={key}")
+        elif flag not in plan.argv:
+            raise UsageError(f"The server takes adapters only with a key. Put one of your choice in {variable}.")
+    return words
+
+
+def _shell_line(plan: "ServePlan") -> str:
+    """Return the command with its variables. The shell fills in the keys."""
+    variables = [f"{name}={shlex.quote(value)}" for name, value in plan.setup.variables.items()]
+    keys = [f'{flag} "${{{variable}:?}}"' for flag, variable in plan.setup.secret_flags.items()]
+    return " ".join([*variables, shell_command(plan.shown), *keys])
 
 
 def _named_engine(given: dict[str, str]) -> str | None:
@@ -148,9 +178,9 @@ def _with_version_on_path(choices: EngineChoices, key: str) -> EngineChoices:
 def _show(plan: "ServePlan", form: str, default_port: int, *, only_print: bool) -> None:
     """Print the command and a request."""
     if not only_print:
-        say(shell_command(plan.shown), always=True)
+        say(_shell_line(plan), always=True)
     elif form == "shell":
-        click.echo(shell_command(plan.shown))
+        click.echo(_shell_line(plan))
     else:
         click.echo(_for_a_container(plan, form))
 
@@ -165,6 +195,9 @@ def _show(plan: "ServePlan", form: str, default_port: int, *, only_print: bool) 
     else:
         what = "BASE:NAME, and not the name alone,"
     say(f"To use an adapter, a request must give {what} as its model:\n  {curl}", always=True)
+    if plan.copies_folder:
+        deploy = ["servable-lora", "deploy", f"{plan.names[0]}=PATH", "--to", f"http://127.0.0.1:{port}"]
+        say(f"To replace it later:\n  {shell_command([*deploy, '--copy-to', str(plan.copies_folder)])}", always=True)
 
 
 def _for_a_container(plan: "ServePlan", form: str) -> str:

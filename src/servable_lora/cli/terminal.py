@@ -1,7 +1,10 @@
-"""What the commands share on standard error: remarks and progress."""
+"""What the commands share in their output: remarks, progress and JSON."""
 
 import contextlib
+import json
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -15,12 +18,58 @@ if TYPE_CHECKING:
 
 QUIET_SECONDS = 0.5
 LINE_SECONDS = 15
+STEP_SECONDS = 10
+JSON_PRINTED = "servable_lora.json_printed"
 
 
 def say(text: str, *, always: bool = False) -> None:
     """Print a remark on standard error. Without `always`, it is printed only on a terminal."""
     if always or sys.stderr.isatty():
-        click.echo(text, err=True)
+        try:
+            click.echo(text, err=True)
+        except OSError:  # a remark is no reason to stop the work
+            give_up_on_output()
+
+
+def give_up_on_output() -> None:
+    """Drop what cannot be written. Python's last flush would fail on it again, and change the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def print_json(content: object) -> None:
+    click.get_current_context().meta[JSON_PRINTED] = True
+    print(json.dumps(content, indent=2), flush=True)
+
+
+@contextlib.contextmanager
+def step_lines(*, silent: bool = False) -> Iterator[Callable[[str], None]]:
+    """Yield a function that is told what is being done.
+
+    The latest of that is printed at even intervals, also into a log, and also while a request keeps us waiting.
+    """
+    started = time.monotonic()
+    interval = STEP_SECONDS / 4 if sys.stderr.isatty() else STEP_SECONDS
+    has_ended = threading.Event()
+    latest = "Checking the adapter and the servers"
+
+    def note(doing: str) -> None:
+        nonlocal latest
+        latest = doing
+
+    def print_lines() -> None:
+        while not has_ended.wait(interval):
+            say(f"{time.monotonic() - started:4.0f} s  {printable(latest)}", always=True)
+
+    if not silent:
+        threading.Thread(target=print_lines, daemon=True).start()
+    try:
+        yield note
+    finally:
+        has_ended.set()
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from servable_lora.workflows import verification
 @options.as_json
 @click.option("--quiet", "-q", is_flag=True, help="Show only the adapters that have a warning or an error.")
 @click.option("--strict", is_flag=True, help="Exit 1 on a warning.")
+@options.require
 @click.option("--smoke", metavar="loader|engine|URL", help="Also try it in a real engine, or in a running one.")
 @options.chats
 @options.engine_pythons

@@ -1,12 +1,12 @@
 """What the serve commands of all engines are built from."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 
 from servable_lora.artifacts.base_lookup import whole_snapshot
 from servable_lora.artifacts.base_model import BaseModel
+from servable_lora.engines.launcher import ServedAdapter
+from servable_lora.engines.mounts import reachable
 from servable_lora.formats.command_line import without
 from servable_lora.rules import Check
 
@@ -37,41 +37,6 @@ def _has_other_revision(flags: Sequence[str], commit: str) -> bool:
     return any(flag == "--revision" and value != commit for flag, value in pairwise(flags))
 
 
-def with_mounts(argv: Sequence[str], file_flags: Collection[str], paths: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Return `argv` with absolute paths after `file_flags`, and the volumes that hold those files and `paths`."""
-    absolute_argv = list(argv)
-    files = []
-    for index, (flag, value) in enumerate(pairwise(argv)):
-        if flag in file_flags and os.path.exists(value):  # noqa: PTH110
-            file = os.path.abspath(value)  # noqa: PTH100
-            absolute_argv[index + 1] = file
-            files.append(file)
-
-    mounts: set[Path] = set()
-    for path in (*paths, *files):
-        if path.startswith("/"):
-            mounts.update(_with_link_targets(Path(path)))
-
-    outermost = [mount for mount in mounts if mounts.isdisjoint(mount.parents)]
-    return absolute_argv, sorted(str(mount) for mount in outermost)
-
-
-def _with_link_targets(path: Path) -> Iterator[Path]:
-    """Yield `path`, and the places that its linked files point to.
-
-    The files of a snapshot in the Hub cache are links into a folder `blobs`, which is yielded as a whole.
-    """
-    yield path
-    for child in path.glob("*"):
-        if not (child.is_symlink() and child.is_file()):
-            continue
-        target = Path(os.path.normpath(path / child.readlink()))
-        if target.parent.name == "blobs":
-            yield target.parent
-        else:
-            yield target
-
-
 def prompt_flags(check: Check, adapter_path: str) -> list[str]:
     """Return the flags that point the server to files in the adapter's folder, such as its chat template."""
     relative_paths = {need.flag: need.path for need in check.prompt_needs if need.path}
@@ -86,3 +51,21 @@ def without_lora_flags(argv: Sequence[str]) -> list[str]:
     """Return a given server's flags for a merged model, which has no adapter and no revision."""
     lora_flags = [word for word in argv if word.startswith("--") and "lora" in word]
     return without(argv, ("--revision", *lora_flags))
+
+
+def rank_with_room(checks: Sequence[Check]) -> int:
+    """Return a limit for the rank that later adapters are likely to fit under. Raising it takes a restart."""
+    return max(64, *(2 * check.config.max_rank for check in checks))
+
+
+def for_a_container(adapters: Sequence[ServedAdapter]) -> list[ServedAdapter]:
+    """Return the adapters with the paths under which they are mounted."""
+    return [adapter._replace(path=reachable(adapter.path)) for adapter in adapters]
+
+
+def model_in_container(model: str, argv: Sequence[str]) -> tuple[str, list[str]]:
+    """Return the path under which the model is mounted, and flags with which it keeps its name."""
+    path = reachable(model)
+    if path == model or "--served-model-name" in argv:
+        return path, list(argv)
+    return path, [*argv, "--served-model-name", model]

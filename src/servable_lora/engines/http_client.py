@@ -23,7 +23,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 class HttpClient:
     def __init__(self, url: str, key: str | None, key_variable: str) -> None:
         self._url = url
-        self._key = key
+        self._key = (key or "").strip()  # a file from Windows leaves a carriage return in it
         self._key_variable = key_variable
 
         is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
@@ -33,6 +33,11 @@ class HttpClient:
     def request(self, route: str, seconds: float, body: dict[str, Any]) -> bytes:
         """Send a POST if there is a body, and otherwise a GET. Return the content of the reply."""
         headers = {"Content-Type": "application/json"}
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise NotRunError(
+                f"The key in {self._key_variable} has a line break or another character that cannot be sent.",
+                "Set that variable to the key alone.",
+            )
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
 
@@ -51,7 +56,7 @@ class HttpClient:
 
     def without_key(self, text: str) -> str:
         """Hide the API key in text from the server, which goes into reports and manifests."""
-        key = (self._key or "").strip()
+        key = self._key
         if key:
             spellings = {key, quote(key, safe=""), json.dumps(key)[1:-1], key.replace("/", "\\/")}
             for spelling in spellings:
@@ -60,7 +65,7 @@ class HttpClient:
 
     def _request_failed(self, error: Exception) -> NotRunError:
         if isinstance(error, ValueError):
-            reason = "the key or the URL cannot be sent"
+            reason = "the URL cannot be sent"
         else:
             reason = str(getattr(error, "reason", error))
         message = f"The request to the server failed ({self.without_key(reason)[:300]})."

@@ -2,7 +2,7 @@
 
 import abc
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -43,7 +43,9 @@ class GpuChoice(NamedTuple):
     numbers: tuple[int, ...]
     """As `nvidia-smi` counts them. Empty for the first GPU that the engine sees by itself."""
     share: float
-    """Of each GPU's memory."""
+    """Of each GPU's whole memory."""
+    share_of_free: float
+    """The same amount, as a share of what is free on the fullest of them."""
 
 
 class Launch(NamedTuple):
@@ -68,6 +70,19 @@ class Container(NamedTuple):
     secrets: list[str]
     """The environment variables that hold its keys."""
     health_url: str
+    variables: Mapping[str, str] = {}
+    """Its other environment variables."""
+    secret_flags: Mapping[str, str] = {}
+    """Further flags for `command`, each with the one of `secrets` that is its value."""
+
+
+class DeploySetup(NamedTuple):
+    """What a server needs in order to take later deployments."""
+
+    flags: list[str]
+    variables: Mapping[str, str] = {}
+    secret_flags: Mapping[str, str] = {}
+    """The flags that take a key, each with the environment variable that holds it."""
 
 
 class Launcher(abc.ABC, Generic[EngineT]):
@@ -79,6 +94,8 @@ class Launcher(abc.ABC, Generic[EngineT]):
     has_loader_test: ClassVar[bool] = False
     follows_torch_build: ClassVar[bool] = False
     """Whether it runs on a CPU if torch is a CPU build, and not only if it is such a build itself."""
+    needs_even_memory: ClassVar[bool] = False
+    """Whether it refuses to split a model between GPUs whose free memory differs by more than a tenth."""
 
     def __init__(self, engine: EngineT) -> None:
         self.engine = engine
@@ -101,6 +118,9 @@ class Launcher(abc.ABC, Generic[EngineT]):
 
     def container(self, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
         raise UsageError(f"{self.engine.name} has no official image. Leave out --format.")
+
+    def deploy_setup(self, checks: Sequence[Check]) -> DeploySetup:
+        raise UsageError(f"{self.engine.name} takes no deployments. Leave out --for-deploy.")
 
     def smoke_flags(self, checks: Sequence[Check]) -> list[str]:
         """Return the flags under which these adapters, which share a base model, are tried."""

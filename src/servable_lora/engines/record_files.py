@@ -97,7 +97,7 @@ def _differences(before: Any, after: Any, *place: str) -> Iterator[str]:
     if isinstance(present, list):
         yield from _list_differences(path, before or [], after or [])
     elif isinstance(present, dict):
-        state = "new" if after else "gone"
+        state = "gone" if after is None else "new"
         yield f"{path} is {state}"
     elif before != after:
         yield f"{path} was {json.dumps(before)}, and is {json.dumps(after)}"

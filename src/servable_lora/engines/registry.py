@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from servable_lora.engines.diagnosis import KnownError
 from servable_lora.engines.launcher import Launcher
 from servable_lora.engines.server_client import ClientFactory
+from servable_lora.formats.command_line import CommandLine
 from servable_lora.rules import EngineModel
 
 if TYPE_CHECKING:
@@ -61,6 +62,10 @@ def newest(key: str) -> EngineModel:
     """Return the engine in the newest version of which there is a record."""
     model = find(key).model
     return model(model.releases.known[-1], "newest")
+
+
+def command_lines_except(key: str) -> list[CommandLine]:
+    return [engine.load().model.command_line for engine in registered() if engine.key != key]
 
 
 def launcher_for(engine: EngineModel) -> Launcher[EngineModel]:

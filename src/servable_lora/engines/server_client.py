@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.compared_model import ServedModel
+from servable_lora.engines.pacer import Pacer
 from servable_lora.formats.chat_templates import Chat
 
 TEMPORARY_PREFIX = "servable-lora-"
@@ -37,6 +38,7 @@ class Client(Protocol):
     """Whether other clients may be using it. A probe then takes a request for each token."""
     left_loaded: bool
     """Whether an adapter could not be unloaded. Its files must then stay, because the server may read them again."""
+    pacer: Pacer
 
     def is_healthy(self) -> bool: ...
     def version(self) -> str: ...
@@ -59,6 +61,9 @@ class Client(Protocol):
 
     def may_have_run_adapters(self, seconds: float) -> bool:
         """For other clients, in the last so many seconds."""
+
+    def check_loading(self) -> None:
+        """Raise `NotRunError` if it would not let us load an adapter. It changes nothing, and computes nothing."""
 
     def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
         """Raises `NotVisibleError` if the server cannot open the path."""

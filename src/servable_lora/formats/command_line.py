@@ -213,8 +213,10 @@ class ParsedFlags:
             for spelling in (name, *flag.aliases, *flag.off):
                 self._spellings[spelling] = name
 
+        self.unknown: list[str] = []
+        """The given flags that this version does not have."""
         self.rejected: list[str] = []
-        """The reasons why the engine's argument parser would exit."""
+        """The other reasons why the engine's argument parser would exit."""
 
         words: list[str] = []
         for option in options:
@@ -251,6 +253,22 @@ class ParsedFlags:
     def relevant(self) -> list[str]:
         """The given flags that can change what is served."""
         return list(self._values)
+
+    def refusals(self, others: Sequence[CommandLine]) -> list[str]:
+        """Return why the engine's argument parser would exit. `others` are those of the other engines."""
+        return [f"It has no flag {flag}. {self._hint(flag, others)}".strip() for flag in self.unknown] + self.rejected
+
+    def _hint(self, flag: str, others: Sequence[CommandLine]) -> str:
+        """Suggest the flag that was meant: the counterpart of another engine's, or else one that is spelt alike."""
+        for other in others:
+            for shared in (*other.flag_names, *self._line.flag_names):
+                counterpart = self._line.own_name(shared)
+                if len(flag) > 6 and other.own_name(shared).startswith(flag) and counterpart in self._known:
+                    return f"That is a flag of {other.engine}. In {self._line.engine}, use {counterpart}."
+
+        if any(spelling.startswith(flag) for spelling in self._spellings):
+            return "It is the start of several."
+        return did_you_mean(flag, list(self._known))
 
     def conflicts(self) -> Iterator[str]:
         """Yield why no version starts with this combination of flags."""
@@ -300,7 +318,7 @@ class ParsedFlags:
         return (printed + dot + field, *values)
 
     def _full_spelling(self, start: str) -> str | None:
-        """Return the spelling that `start` is or abbreviates. If there is not exactly one, add to `rejected`."""
+        """Return the spelling that `start` is or abbreviates. If there is not exactly one, add to `unknown`."""
         if start in self._spellings:
             return start
 
@@ -310,9 +328,17 @@ class ParsedFlags:
         if len(longer) == 1:
             return longer[0]
 
-        hint = "It is the start of several. " if longer else did_you_mean(start, list(self._known))
-        self.rejected.append(f"It has no flag {start}. {hint}".strip())
+        self.unknown.append(start)
         return None
+
+    def _refuse_json_list(self, flag: str, word: str) -> bool:
+        """The engines would take the list's brackets and quotes for parts of a name and a path."""
+        is_list = isinstance(json_or_text(word), list)
+        if is_list:
+            self.rejected.append(
+                f"{flag} takes NAME=PATH for each adapter, with spaces between them, and no JSON list."
+            )
+        return is_list
 
     def _set_field(self, flag: str, field: str, value: str) -> None:
         """Set one field of the flag's JSON object, as `--hf-overrides.rope_parameters.factor 2` does."""

@@ -68,6 +68,14 @@ def read_row(entry: StoredTensor, row: int) -> Values | None:
     return as_values(b"".join(chunks(part)), entry.dtype)
 
 
+def first_rows(entry: StoredTensor, rows: int) -> StoredTensor:
+    """Return the place of a matrix's first rows. A tensor that cannot be cut like that is returned as it is."""
+    if entry.strides or len(entry.shape) != 2 or rows >= entry.shape[0]:
+        return entry
+    row_bytes = (entry.end - entry.start) // entry.shape[0]
+    return StoredTensor(entry.path, entry.dtype, (rows, entry.shape[1]), entry.start, entry.start + rows * row_bytes)
+
+
 def read_start(entry: StoredTensor, count: int) -> Values | None:
     """Return the first values of a float tensor that is stored in row order, or None for any other tensor.
 

@@ -34,6 +34,7 @@ class Tokenizer:
     """Why one of its files could not be read."""
     sha256: str | None = None
     """The SHA-256 of `tokenizer.json`."""
+    needs_transformers_5: bool = False
 
     @property
     def token_count(self) -> int | None:
@@ -61,6 +62,13 @@ class _File(msgspec.Struct):
     pad_token: _Token | str | None = None
     unk_token: _Token | str | None = None
     chat_template: list[_NamedTemplate] | str | None = None
+    tokenizer_class: Any = None
+    extra_special_tokens: Any = None
+
+    @property
+    def needs_transformers_5(self) -> bool:
+        """Whether transformers 4 fails on it, which lacks that class and expects those tokens by their names."""
+        return self.tokenizer_class == "TokenizersBackend" or isinstance(self.extra_special_tokens, list)
 
     @property
     def template(self) -> str | None:
@@ -113,7 +121,28 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         special_tokens=special,
         error=next(iter(errors), None),
         sha256=sha256,
+        needs_transformers_5=config.needs_transformers_5,
     )
+
+
+def for_transformers_4_too(content: bytes) -> bytes:
+    """Return a `tokenizer_config.json` that transformers 4 and 5 both read as the same tokenizer."""
+    config = decode_object(content, "tokenizer_config.json")
+    if not _decode("tokenizer_config.json", content).needs_transformers_5:
+        return content
+
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    return f"{json.dumps(config, indent=2)}\n".encode()
+
+
+def rewrite_for_transformers_4(folder: Path) -> None:
+    """Do that to the file in a folder that is being written, if it has one."""
+    path = folder / "tokenizer_config.json"
+    if path.is_file():
+        path.write_bytes(for_transformers_4_too(read_small(path)))
 
 
 def _special_tokens(config: _File) -> dict[str, str]:

@@ -59,6 +59,7 @@ def convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -
 def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) -> None:
     base_weights = BaseWeights(adapter.source)
     targets.tidy_files(adapter)
+    _note_portable_tokenizer(adapter)
     names.clean(adapter)
     other_tools.split_experts(adapter)
     drop_copies(adapter, base_weights)
@@ -83,6 +84,17 @@ def _convert(adapter: EditableAdapter, initial: Mapping[str, LazyArray] | None) 
     targets.fill_projections(adapter)
     targets.list_targets(adapter)
     _rebalance(adapter)
+
+
+def _note_portable_tokenizer(adapter: EditableAdapter) -> None:
+    """Count on the tokenizer's config being rewritten, which `fix` does as it copies that file."""
+    if Conversion.PORTABLE_TOKENIZER not in adapter.check.judgement.conversions:
+        return
+    adapter.found = [
+        check.with_prompts(check.evidence.prompts._replace(tokenizer_needs_transformers_5=False))
+        for check in adapter.found
+    ]
+    adapter.record(RepairKind.PORTABLE_TOKENIZER, "Wrote tokenizer_config.json so that transformers 4 loads it too.")
 
 
 def _rebalance(adapter: EditableAdapter) -> None:

@@ -1,14 +1,17 @@
 """Write a merged model's config, tokenizer and template."""
 
+import contextlib
 import json
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from servable_lora.artifacts import model_config
 from servable_lora.artifacts.prompt_record import SERVING_FOLDER
+from servable_lora.errors import ReadError
 from servable_lora.formats.small_files import read_object, read_optional
-from servable_lora.formats.tokenizer_files import FILES, TEMPLATE_FILE, read_tokenizer
+from servable_lora.formats.tokenizer_files import FILES, TEMPLATE_FILE, read_tokenizer, rewrite_for_transformers_4
 from servable_lora.rules import Check
 
 _SMALL_FILE = re.compile(
@@ -26,6 +29,8 @@ def write(check: Check, base: Path, out: Path, *, vocab_size: int | None, untied
     if check.facts.prompt:
         tokenizer_folder = check.folder / SERVING_FOLDER
     _use_trained_tokenizer(tokenizer_folder, out)
+    with contextlib.suppress(ReadError):  # `unreadable-tokenizer` reports that
+        rewrite_for_transformers_4(out)
 
     _update_config(check, out, vocab_size=vocab_size, untied=untied, dtype=dtype)
     _update_generation_config(check, out)
@@ -51,7 +56,21 @@ def _update_config(check: Check, out: Path, *, vocab_size: int | None, untied: b
         if "rope_theta" in rope:
             overrides["rope_theta"] = rope.pop("rope_theta")
     text_config |= overrides
+    if check.engine.needs_transformers_4:
+        _add_older_rope_settings(text_config)
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _add_older_rope_settings(config: dict[str, Any]) -> None:
+    """Repeat `rope_parameters` under the names that transformers 4 reads. Settings by kind of layer have none."""
+    rope = config.get(model_config.ROPE)
+    if not isinstance(rope, dict) or "rope_theta" not in rope:
+        return
+    config["rope_theta"] = rope["rope_theta"]
+    if "partial_rotary_factor" in rope:
+        config["partial_rotary_factor"] = rope["partial_rotary_factor"]
+    if rope.get("rope_type", "default") != "default":
+        config["rope_scaling"] = rope
 
 
 def _update_generation_config(check: Check, out: Path) -> None:

@@ -139,7 +139,8 @@ def unchecked_base_config(check: Check) -> Problems:
 def new_vocabulary(check: Check) -> Problems:
     """Training used more or fewer embedding rows than the base model has. An adapter cannot change the vocabulary.
 
-    vLLM once read new tokens from a file named `new_embeddings`, and ignores that file from 0.12 on.
+    vLLM once read new tokens from a file named `new_embeddings`, and ignores that file from 0.12 on. From 0.36
+    it takes an adapter with fewer rows, as long as every token of the tokenizer has one.
     """
     rows = check.base.vocab_size if check.base else None
     trained = _trained_rows(check)
@@ -149,7 +150,7 @@ def new_vocabulary(check: Check) -> Problems:
 
     if token_files:
         change = f"{token_files[0]} holds new tokens."
-    elif rows is not None and trained not in (None, rows):
+    elif check.base and rows and trained and not check.engine.serves_embedding_rows(check.base, trained):
         change = f"The model was trained with {trained} embedding rows, and the base model has {rows}."
     elif check.base and rows is not None and tokens and tokens > max(rows, check.base.token_count or 0):
         change = f"The adapter's tokenizer has {tokens} tokens, and the base model has {rows} embedding rows."

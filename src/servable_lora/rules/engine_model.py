@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -102,9 +102,6 @@ class EngineModel(abc.ABC):
     """What it does about the problem that a shared rule finds, by the rule's name."""
     vocabulary_padding: ClassVar[int | None] = None
     """The multiple to which it pads the vocabulary, if that does not follow the number of GPUs."""
-    joined_projections: ClassVar[Sequence[tuple[str, ...]]] = ()
-    """Of each group of layers: it finds the others only through the first, and then needs all but the optional."""
-    optional_projections: ClassVar[Sequence[str]] = ()
     unwanted_files: ClassVar[Sequence[str]] = ()
     """Tokenizer files for which it may reject an adapter, and which a repair therefore leaves out."""
 
@@ -135,6 +132,17 @@ class EngineModel(abc.ABC):
         """`options`, as this version understands them."""
 
     @property
+    def refused_flags(self) -> list[str]:
+        """Why its argument parser would exit with the given flags."""
+        if self.flags is None or not (self.flags.unknown or self.flags.rejected):
+            return []
+        return self.flags.refusals(self.other_command_lines())
+
+    def other_command_lines(self) -> list[CommandLine]:
+        """Return those of the other engines, whose flags a user may have given to this one."""
+        return []
+
+    @property
     def args(self) -> tuple[str, ...] | None:
         """The given server's flags, without keys. None if it will be started with whatever the adapter needs."""
         return self.flags.argv if self.flags else None
@@ -160,6 +168,19 @@ class EngineModel(abc.ABC):
     @abc.abstractmethod
     def layout(self, base: BaseModel, *, pooling: bool = False) -> Layout | None:
         """Return its layers for this model, or None if they are not known. With `pooling`, it classifies or embeds."""
+
+    @property
+    def needs_transformers_4(self) -> bool:
+        """Whether it cannot be installed together with transformers 5."""
+        return False
+
+    def absent_projections(self, layer_map: LayerMap, parent: str, present: Collection[str]) -> list[str]:
+        """Return the projections of `parent` that also need LoRA, because it joins them with the `present` ones."""
+        return []
+
+    def serves_embedding_rows(self, base: BaseModel, rows: int) -> bool:
+        """Whether it serves an adapter that was trained with this many rows in the embedding."""
+        return rows == base.vocab_size
 
     def as_read(self, adapter: Adapter) -> Adapter:
         """Return the adapter with the usual name for each tensor that this engine understands under another."""

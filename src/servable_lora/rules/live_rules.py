@@ -1,4 +1,4 @@
-"""The problems that `deploy`, `audit` and `compare` have seen on a running server."""
+"""The problems that a command has seen for itself, most of them on a running server."""
 
 from collections.abc import Sequence
 
@@ -216,6 +216,30 @@ def other_request_name(name: str, model: str) -> Problem:
     return Problem(
         f'The adapter was compared as {model}. A request with "model": "{name}" gets the base model, with no error.',
         Remedy(f"Let your clients ask for {model}."),
+    )
+
+
+@rules.observed("unchecked")
+def missing_evidence(names: Sequence[str]) -> Problem:
+    """`--require` names evidence that this adapter's verdict does not have, as when its manifest was deleted."""
+    return Problem(
+        f"This was required, and was not compared: {', '.join(names)}.",
+        Remedy(
+            "Most of it needs the manifest that the callback writes, and the base model's files. The served output "
+            "needs a test on a server."
+        ),
+    )
+
+
+@rules.observed("unchecked")
+def nothing_to_go_back_to(name: str, reason: str) -> Problem:
+    """`rollback` has found no earlier adapter for this name, and has changed nothing."""
+    return Problem(
+        f"{name} was not rolled back: {reason}.",
+        Remedy(
+            "If the server has mounted the copies elsewhere, pass --copy-to and --server-path as for `deploy`. "
+            "Otherwise deploy the adapter that the name should mean."
+        ),
     )
 
 

@@ -21,7 +21,7 @@ from servable_lora.rules import (
     RuleGroup,
     Topic,
 )
-from servable_lora.rules.coverage import missing_modules
+from servable_lora.rules.coverage import Shape, missing_modules
 from servable_lora.rules.placement import Placement
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import count, some
@@ -140,7 +140,7 @@ def shape_mismatch(check: Check) -> Problems:
 
     vLLM rejects a tensor that is too wide. One that is too narrow it silently copies into a corner of the layer.
     """
-    misfits = [placed for placed in check.layers.placements if not _fits(placed)]
+    misfits = [placed for placed in check.layers.placements if not _fits(check, placed)]
     if not misfits:
         return
 
@@ -165,11 +165,13 @@ def shape_mismatch(check: Check) -> Problems:
     yield Problem(message, remedy, keys_of(pairs), f"{check.engine.name} {effect}")
 
 
-def _fits(placed: Placement) -> bool:
+def _fits(check: Check, placed: Placement) -> bool:
     """Whether the module has the shape of its layer, or there is no shape to compare it with."""
     shape = placed.pair.weight_shape
     if placed.size == shape or placed.size is None or not placed.in_base:
         return True
+    if placed.support == "embedding" and check.base and isinstance(placed.size, tuple) and placed.size[1] == shape[1]:
+        return check.engine.serves_embedding_rows(check.base, shape[0])
     is_conv1d = placed.support is None and placed.size == shape[::-1]  # as GPT-2 stores weights
     return is_conv1d or placed.size == math.prod(shape)
 
@@ -317,3 +319,20 @@ def expert_layout() -> None:
 
     They are either *fused*, with one tensor for all experts of a layer, or stored *per expert*.
     """
+
+
+@rules.per_engine(
+    "error",
+    unless=[*NO_TEXT_LORA, "unmatched-module", "unpaired-tensor", "empty-tensor", "flat-tensor", "cannot-start"],
+)
+def missing_projection() -> None:
+    """The engine joins several projections into one layer, and needs LoRA on more of them than the adapter has."""
+
+
+def lacking_projections(check: Check, missing: Mapping[str, Shape | None], effect: str) -> Problem:
+    has_unknown_shape = None in missing.values()
+    return Problem(
+        f"There are no LoRA weights for {some(list(missing))}. {check.engine} joins such projections into one layer, "
+        f"and {effect}.",
+        Remedy(fix=Fix(Conversion.FILL_PROJECTIONS, merge=has_unknown_shape)),
+    )

@@ -1,11 +1,16 @@
 """What servable-lora's records do not say of this release of the engine."""
 
-from servable_lora.rules import Check, Problem, Problems, Remedy, RuleGroup, Topic
+from servable_lora.rules import Check, Conversion, Fix, Problem, Problems, Remedy, RuleGroup, Topic
 from servable_lora.rules.module_rules import NO_TEXT_LORA
 from servable_lora.rules.smoke_rules import RUN_SMOKE_TEST
 from servable_lora.text import some
 
 rules = RuleGroup("Releases of the engine", Topic.VERSIONS)
+
+_BY_HAND = (
+    "In its tokenizer_config.json, change TokenizersBackend to PreTrainedTokenizerFast, and extra_special_tokens to "
+    "additional_special_tokens."
+)
 
 
 @rules.rule("unchecked", unless=[*NO_TEXT_LORA, "classification-head"], settled_by_parity=True)
@@ -36,6 +41,27 @@ def unknown_quantization(check: Check) -> Problems:
             Remedy("Serve the adapter on the unquantized model: pass that to `servable-lora verify` with --base."),
             effect=f"It is not known whether {check.engine} applies LoRA to that.",
         )
+
+
+@rules.rule("error", needs_config=False, server_setting=True, settled_by_parity=True)
+def newer_tokenizer(check: Check) -> Problems:
+    """transformers 5 saved the tokenizer that the server gets, and this release requires transformers 4.
+
+    The server does not start. The tokenizers that servable-lora writes load in both.
+    """
+    engine = check.engine
+    if check.base is None or engine.is_running or not engine.needs_transformers_4:
+        return
+
+    cause = f"was saved by transformers 5. {engine} requires transformers 4, which cannot load it."
+    later = f"Or use a {engine.name} that takes transformers 5."
+    given_is_too_new = check.evidence.prompts.tokenizer_needs_transformers_5
+    if given_is_too_new and engine.prompt_options is None:
+        yield Problem(f"The adapter's tokenizer {cause}", Remedy(later, Fix(Conversion.PORTABLE_TOKENIZER)))
+    elif given_is_too_new:
+        yield Problem(f"The tokenizer in --tokenizer {cause}", Remedy(f"{_BY_HAND} {later}"))
+    elif given_is_too_new is None and check.base.tokenizer_needs_transformers_5:
+        yield Problem(f"The base model's tokenizer {cause}", Remedy(f"{_BY_HAND} {later}"))
 
 
 @rules.rule("warning")

@@ -68,7 +68,7 @@ def invalid_flag(check: Check) -> Problems:
         return
     reasons = []
     if check.engine.is_recorded:
-        reasons += flags.rejected
+        reasons += check.engine.refused_flags
     reasons += flags.conflicts()
     reasons += _uneven_splits(check, flags)
     for reason in reasons:
@@ -165,10 +165,10 @@ def rounded_update(check: Check) -> Problems:
 def unchecked_flag(check: Check) -> Problems:
     """The server has a flag that can change what is served, or lacks one, and the effect of that is not checked."""
     flags = _flags(check)
-    if flags and flags.rejected and not check.engine.is_recorded:
+    if flags and not check.engine.is_recorded and check.engine.refused_flags:
         yield Problem(
             f"The flags of {check.engine} are not known, and the nearest known version does not accept these. "
-            f"{flags.rejected[0]}",
+            f"{check.engine.refused_flags[0]}",
             Remedy(RUN_SMOKE_TEST),
         )
 

@@ -18,6 +18,9 @@ def run(engine: EngineModel, python: str, checks: Sequence[Check], timeout: floa
     """Try each adapter in the engine's loader. They share a base model, and `engine` has the flags of their server."""
     script, request = registry.launcher_for(engine).loader_job(checks)
     (reply,) = run_script(engine, python, script, request, timeout, f"{engine.name}'s loader")["jobs"]
+    if "refusal" in reply:
+        detail = f"{engine.name} does not start with these flags. Its own check says: {reply['refusal'][:300]}"
+        return [SmokeResult("rejected", detail, "Correct the server's flags.", "loader")] * len(checks)
     if "error" in reply:
         what = f"{engine.name} could not build the model without a GPU"
         raise explain_failure(registry.find(engine.key).known_errors, what, reply["error"])

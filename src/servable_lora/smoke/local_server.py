@@ -1,5 +1,6 @@
 """Starting a server of our own."""
 
+import contextlib
 import functools
 import secrets
 import socket
@@ -41,7 +42,7 @@ class LocalServer:
         if not installation.is_cpu_build:
             seconds = clock.seconds_left()
             chosen_gpus = choose_gpus(engine, installation, base, smoke, seconds, only_idle=only_idle_gpus)
-            variables = _showing(chosen_gpus.numbers or smoke.gpus)
+            variables = _showing(chosen_gpus.numbers) or _showing_named(smoke.gpus)
         launch = registry.launcher_for(engine).launch(installation, base, chosen_gpus, port, key)
         self.in_float32 = launch.in_float32
 
@@ -74,11 +75,13 @@ def choose_gpus(
     gpu_count = None
     if engine.flags and engine.flags.gpu_count > 1:
         gpu_count = engine.flags.gpu_count
-    bytes_per_weight = 1 if base.quantization else 2
-    choose = functools.partial(
+    launcher = registry.launcher_for(engine)
+    fit = functools.partial(
         gpus.choose,
-        weights=base.parameters * bytes_per_weight,
-        lora=registry.launcher_for(engine).lora_bytes(base),
+        weights=weight_bytes(engine, base),
+        lora=launcher.lora_bytes(base),
+        offloaded=_offloaded_bytes(engine),
+        even=launcher.needs_even_memory,
         heads=[count for count in heads if isinstance(count, int) and count > 0],
         count=gpu_count,
         share=smoke.gpu_memory,
@@ -86,27 +89,60 @@ def choose_gpus(
 
     cards = gpus.find()
     if smoke.gpus:
-        wanted = [card for card in cards if card.number in smoke.gpus]
+        wanted = gpus.with_numbers(cards, smoke.gpus)
     else:
         wanted = gpus.visible(cards)
     shows_memory = any(card.total for card in wanted)
     must_find_idle = only_idle and not smoke.gpus
     if shows_memory or must_find_idle:
-        return choose(cards, named=smoke.gpus, only_idle=only_idle)
+        return fit(gpus.allowed(cards, smoke.gpus, only_idle=only_idle), use_all=bool(smoke.gpus))
 
     # nvidia-smi does not show the memory of MIG slices, unified memory or AMD's GPUs. Asking torch takes some of it.
     script = SCRIPTS / "host.py"
     what = "Asking torch for the GPU's memory"
-    memory = run_script(engine, installation.python, script, "memory", seconds, what, _showing(smoke.gpus))
+    memory = run_script(engine, installation.python, script, "memory", seconds, what, _showing_named(smoke.gpus))
     first = []
     if memory:
         free, total = memory
         first.append(gpus.Gpu(number=0, uuid="", name="", total=total, free=free, capability=(0, 0), driver=""))
-    return choose(first, named=[0])._replace(numbers=())
+    return fit(first)._replace(numbers=())
 
 
-def _showing(numbers: Sequence[int] | None) -> dict[str, str]:
-    """Return the environment variables that show a process only these GPUs."""
+def weight_bytes(engine: EngineModel, base: BaseModel) -> float:
+    """Return the GPU memory that the model's weights take, as its files or the server's flags quantize them."""
+    if base.quantization:
+        return base.stored_bytes or base.parameters
+
+    usual = 4 if engine.flags and engine.flags.dtype == "float32" else 2
+    method = engine.quantization
+    if method is None:
+        return usual * base.parameters
+
+    embeddings = 2 * (base.vocab_size or 0) * base.settings.get("hidden_size", 0)  # which stay as they are
+    embeddings = min(embeddings, base.parameters)
+    is_four_bit = method == "bitsandbytes" or "4" in method
+    per_weight = 0.5625 if is_four_bit else 1  # with the scales
+    return float(usual * embeddings + per_weight * (base.parameters - embeddings))
+
+
+def _offloaded_bytes(engine: EngineModel) -> float:
+    given = engine.flags.value("--cpu-offload-gb") if engine.flags else None
+    with contextlib.suppress(ValueError):  # the engine refuses that itself
+        return float(given or 0) * gpus.GIB
+    return 0
+
+
+def _showing_named(numbers: Sequence[int] | None) -> dict[str, str]:
+    """Return the variable that shows a process only these of our GPUs, where `nvidia-smi` does not know them."""
+    if not numbers:
+        return {}
+    names = gpus.visible_names() or []
+    entries = [names[number] if number < len(names) else str(number) for number in numbers]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(entries)}
+
+
+def _showing(numbers: Sequence[int]) -> dict[str, str]:
+    """Return the environment variables that show a process only the GPUs with these numbers of `nvidia-smi`."""
     if not numbers:
         return {}
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, numbers))}

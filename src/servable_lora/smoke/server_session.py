@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from servable_lora.artifacts.evidence import Probe, Reference, SmokeLevel, SmokeResult
 from servable_lora.artifacts.versions import parse_version
@@ -18,6 +18,7 @@ from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, UsageE
 from servable_lora.rules import Check, live_rules, prompt_rules
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.smoke.settings import check_timeout, check_url
+from servable_lora.text import count
 
 _SHOWN_BY_A_LOAD = ("--enable-lora", "--max-lora-rank")
 
@@ -66,6 +67,8 @@ class ServerSession:
         """How many of the last steps in a row have used up their time."""
         self.report: Report | None = None
         """For the progress of a long comparison."""
+        self.on_step: Callable[[str], None] | None = None
+        """It is told in words what is being done."""
         self._choices = choices
 
         # These are known once it is connected.
@@ -87,6 +90,21 @@ class ServerSession:
                 self.timeouts += 1
             else:
                 self.timeouts = 0
+
+    def announce(self, doing: str) -> None:
+        """Say what is being done on this server from now on, and say it again as its requests are answered."""
+        on_step = self.on_step
+        if on_step is None:
+            return
+        pacer = self.client.pacer
+        sent_before = pacer.sent
+
+        def with_requests() -> None:
+            pace = ", spaced out for its other clients" if pacer.is_busy else ""
+            on_step(f"{doing} on {self.url} ({count(pacer.sent - sent_before, 'request')}{pace})")
+
+        pacer.on_group = with_requests
+        on_step(f"{doing} on {self.url}")
 
     def use_own_server(self, client: Client, version: str) -> None:
         """Take the place of `identify` for a server that we have started."""

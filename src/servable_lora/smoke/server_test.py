@@ -14,7 +14,7 @@ from servable_lora.comparison.server_stages import Report, compare_with_server
 from servable_lora.comparison.trained import TrainedSide
 from servable_lora.engines import registry
 from servable_lora.engines.compared_model import ServedModel
-from servable_lora.engines.diagnosis import diagnose
+from servable_lora.engines.diagnosis import LOAD_REQUEST, diagnose
 from servable_lora.engines.server_client import REPEATABLE_TOKENS
 from servable_lora.errors import HttpError, NotRunError
 from servable_lora.rules import Check
@@ -35,6 +35,11 @@ class ServerTest(Prober):
         """Compare the adapter's effect with the trained model's, or without a probe see whether it has any."""
         probe = reference.probe
         try:
+            if self.loaded_as:  # a refusal should come before any of the many requests
+                self.loaded_as()
+            elif self.server.is_shared:
+                self.server.check_loading()
+
             if probe:
                 result = self._parity(check, probe)
             else:
@@ -49,7 +54,7 @@ class ServerTest(Prober):
             if error.status != 500 or not error.from_api:  # which is how the engine rejects an adapter
                 raise NotRunError(f"The server answered {error.status} ({error}).", "Try again later.") from None
             if not check.adapter.heads:  # it may have died instead
-                ids = probe.token_ids if probe else (1, 2, 3)
+                ids = probe.token_ids[:REPEATABLE_TOKENS] if probe else (1, 2, 3)
                 self._ask_base(check, ids)
             elif not self.server.is_healthy():
                 raise NotRunError(f"The server has stopped ({error}).", "See its log.") from None
@@ -139,7 +144,7 @@ class ServerTest(Prober):
 
     def queue_behind(self, check: Check, name: str) -> None:
         """Send a short request. When it returns, the server has begun all earlier requests for `name`."""
-        ids, _ = self._last
+        ids = self._last[0] or tuple(self.probe_ids())
         self._ask(check, name, ids[:2])
 
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:
@@ -293,7 +298,8 @@ class ServerTest(Prober):
 
 def rejection(check: Check, error: str, evidence: EvidenceLevel) -> SmokeResult:
     """Return the result for an adapter on which the engine failed with this error, or the environment did."""
-    causes = diagnose(registry.find(check.engine.key).known_errors, error.encode(errors="replace"))
+    known = registry.find(check.engine.key).known_errors
+    causes = diagnose(known, error.encode(errors="replace"), step=LOAD_REQUEST).causes
     remedy = "The server's log has the traceback."
     if causes:
         cause = causes[0]

@@ -22,7 +22,7 @@ class Smoke:
         level: `loader` loads it into a model without weights, `engine` starts a server, and a URL uses a running one.
         at: In the callback, whether to test once training has ended, or in the background after each save.
         python: The interpreter that has vLLM. By default this one.
-        devices: The GPUs for the engine, as `nvidia-smi` numbers them. By default, those with the most free memory.
+        devices: The GPUs for the engine, by their numbers in this process. By default, those with the most free memory.
         gpu_memory: The share of each GPU that the engine may take. By default, what the model needs.
         timeout: The seconds that the engine gets to start, and for the test of each adapter.
         sglang_python: The interpreter that has SGLang. By default the same as `python`.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import huggingface_hub  # its parts are slow to import, and it imports them on first use
 
@@ -19,6 +19,7 @@ SLOWEST_BYTES_PER_SECOND = 100_000
 _ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MAY_BE_LARGE = (".safetensors", ".bin", ".pt", ".model", "tokenizer.json", ".index.json")
 _AT_ONCE = 8
+_MOST_READ_BYTES = 25_000_000
 
 T = TypeVar("T")
 
@@ -93,8 +94,8 @@ class RemoteTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     file: str
-    offset: int
-    """Where its data starts, counted from the end of the file's header."""
+    start: int
+    """Where its data starts in that file."""
 
 
 @lru_cache(maxsize=2)  # a commit never changes
@@ -103,45 +104,71 @@ def fetch_tensors(name: str, snapshot: Path) -> dict[str, RemoteTensor]:
     index = snapshot / "model.safetensors.index.json"
     fetch_present(name, snapshot, [index.name])
 
-    fetch_header = partial(huggingface_hub.parse_safetensors_file_metadata, name, revision=snapshot.name)
     with _explained("the Hub shows shapes only for safetensors weights (get the model with `hf download`)"):
         files = ["model.safetensors"]
         if index.exists():
             weight_map = json.loads(index.read_bytes())["weight_map"]
             files = sorted(set(weight_map.values()))
-        headers = _in_parallel([partial(fetch_header, file) for file in files])
+        headers = _in_parallel([partial(_read_header, name, snapshot, file) for file in files])
 
         tensors = {}
-        for file, header in zip(files, headers, strict=True):
-            for key, tensor in header.tensors.items():
-                tensors[key] = RemoteTensor(tensor.dtype, tuple(tensor.shape), file, tensor.data_offsets[0])
+        for file, (header, data_start) in zip(files, headers, strict=True):
+            for key, entry in header.items():
+                start = data_start + entry["data_offsets"][0]
+                tensors[key] = RemoteTensor(entry["dtype"], tuple(entry["shape"]), file, start)
         return tensors
+
+
+def _read_header(name: str, snapshot: Path, file: str) -> tuple[dict[str, Any], int]:
+    """Return the entries in the header of a safetensors file, and the offset at which their data starts."""
+    length = int.from_bytes(_read_range(name, snapshot, file, 0, 8), "little")
+    if length > _MOST_READ_BYTES:
+        raise ReadError(f"{file} on the Hub is not a safetensors file")
+    header = json.loads(_read_range(name, snapshot, file, 8, length))
+    header.pop("__metadata__", None)
+    return header, 8 + length
 
 
 def fetch_starts(name: str, snapshot: Path, sizes: Sequence[tuple[RemoteTensor, int]]) -> list[bytes]:
     """Return the first bytes of each tensor. `sizes` pairs each tensor with the number of bytes to read."""
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    def read(file: str, start: int, size: int) -> bytes:
-        url = huggingface_hub.hf_hub_url(name, file, revision=snapshot.name)
-        headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + size - 1}"}
-        reply = huggingface_hub.get_session().get(url, headers=headers, timeout=ANSWER_SECONDS)
-        if reply.status_code != 206 or len(reply.content) != size:
-            raise OSError
-        return reply.content
-
+    reads = [partial(_read_range, name, snapshot, tensor.file, tensor.start, size) for tensor, size in sizes]
     with _explained():
-        files = sorted({tensor.file for tensor, _ in sizes})
-        header_lengths = _in_parallel([partial(read, file, 0, 8) for file in files])
-        data_starts = {}
-        for file, raw_length in zip(files, header_lengths, strict=True):
-            data_starts[file] = 8 + int.from_bytes(raw_length, "little")
+        return _in_parallel(reads)
 
-        requests = []
-        for tensor, size in sizes:
-            start = data_starts[tensor.file] + tensor.offset
-            requests.append(partial(read, tensor.file, start, size))
-        return _in_parallel(requests)
+
+def _read_range(name: str, snapshot: Path, file: str, start: int, size: int) -> bytes:
+    """Read a part of a file. A mirror that ignores `Range` sends all of it, of which only the beginning is taken."""
+    from huggingface_hub import utils
+
+    url = huggingface_hub.hf_hub_url(name, file, revision=snapshot.name)
+    headers = {**utils.build_hf_headers(), "Range": f"bytes={start}-{start + size - 1}"}  # type: ignore[attr-defined]
+    with _streamed(url, headers) as (status, pieces):
+        skipped = 0 if status == 206 else start
+        if skipped > _MOST_READ_BYTES:
+            raise ReadError("the Hub's mirror sends only whole files")
+
+        content = bytearray()
+        for piece in pieces:
+            content += piece
+            if len(content) >= skipped + size:
+                return bytes(content[skipped : skipped + size])
+    raise ReadError(f"the Hub's reply for {file} was cut off")
+
+
+@contextlib.contextmanager
+def _streamed(url: str, headers: dict[str, str]) -> Iterator[tuple[int, Iterator[bytes]]]:
+    """Yield a reply's status and its content in pieces. The Hub's client uses requests before 1.0, and httpx since."""
+    from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
+
+    session: Any = huggingface_hub.get_session()
+    uses_httpx = hasattr(session, "build_request")
+    if uses_httpx:
+        request = session.stream("GET", url, headers=headers, timeout=ANSWER_SECONDS)
+    else:
+        request = session.get(url, headers=headers, timeout=ANSWER_SECONDS, stream=True)
+    with request as reply:
+        hf_raise_for_status(reply)
+        yield reply.status_code, reply.iter_bytes() if uses_httpx else reply.iter_content(1 << 16)
 
 
 def _in_parallel(requests: Sequence[Callable[[], T]]) -> list[T]:
@@ -155,6 +182,8 @@ def _explained(if_missing: str = "its repository on the Hub lacks the config fil
 
     try:
         yield
+    except ReadError:
+        raise
     except errors.GatedRepoError as error:
         raise ReadError("it is gated (accept its licence on the Hub and run `hf auth login`)") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:

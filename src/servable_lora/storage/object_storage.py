@@ -6,6 +6,7 @@ import errno
 import hashlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -18,11 +19,14 @@ from servable_lora.storage.paths import cache_folder, make_cache_folder
 
 ANSWER_SECONDS = 30
 SLOWEST_BYTES_PER_SECOND = 100_000
+OUTAGE_SECONDS = 300
+"""For how long an upload tries again."""
 _LIST_SECONDS = 120
 _PIECE_BYTES = 2 << 20
 _MOST_PARTS = 10_000  # of one upload, in S3 and in Google's storage
 
 _URL = re.compile(r"(s3|gs)://([a-z0-9][\w.-]*)((?:/(?!\.\.?(?:/|$))[^/\x00-\x1f\x7f]+)*)/*", re.ASCII)
+_OUTAGE = re.compile(r"error sending request|\b(429|50[0234]) [A-Z]")
 _CREDENTIALS = {
     "s3": "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION, and for another provider AWS_ENDPOINT_URL",
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
@@ -33,6 +37,10 @@ T = TypeVar("T")
 
 class BucketError(OSError):
     """A bucket cannot be used. The message names the cause and the remedy."""
+
+
+class OutageError(BucketError):
+    """The store did not answer, or said that it is unavailable for now."""
 
 
 class StoredObject(NamedTuple):
@@ -64,7 +72,7 @@ def url_of(folder: Path) -> str | None:
 class Bucket:
     """A folder in a bucket, as a `Store`. A link is a small object that holds the name of its target."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, waits_out_outages: bool = False) -> None:
         parts = _URL.fullmatch(url)
         if parts is None:
             raise UsageError(f"{url} is not a folder in a bucket. Write s3://BUCKET/FOLDER or gs://BUCKET/FOLDER.")
@@ -83,6 +91,7 @@ class Bucket:
             retry_config={"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=ANSWER_SECONDS / 2)},
         )
         self._client: Any = None
+        self._waits_out_outages = waits_out_outages
 
     def __str__(self) -> str:
         return f"{self._scheme}://{self._bucket}/{self._prefix}".rstrip("/")
@@ -91,11 +100,16 @@ class Bucket:
         return isinstance(other, Bucket) and str(self) == str(other)
 
     def __truediv__(self, name: str) -> "Bucket":
-        return Bucket(f"{self}/{name}")
+        return Bucket(f"{self}/{name}", waits_out_outages=self._waits_out_outages)
+
+    def for_uploads(self) -> "Bucket":
+        """Return the same folder, for work that should outlast an outage."""
+        return Bucket(str(self), waits_out_outages=True)
 
     def check_writable(self) -> None:
+        """Try the write with which an upload begins. Some stores take plain writes, and refuse this one."""
         key = self._key(temporary.temporary_name())
-        self._call(lambda client: client.put(key, b""))
+        self._create(key)
         self._remove([key])
 
     def objects(self, name: str = "") -> dict[str, StoredObject]:
@@ -140,7 +154,7 @@ class Bucket:
         Raises `FileExistsError` if the name is taken.
         """
         claim = self._key(name, temporary.CLAIM)
-        self._call(lambda client: client.put(claim, b"", mode="create"))  # only one writer can
+        self._create(claim)
 
         to_remove: list[str] = []
         try:
@@ -189,6 +203,10 @@ class Bucket:
         while (piece := self._call(lambda _: next(pieces, None))) is not None:
             yield piece
 
+    def _create(self, key: str) -> None:
+        """Write an empty object if there is none yet. Only one writer can."""
+        self._call(lambda client: client.put(key, b"", mode="create"))
+
     def _key(self, *names: str) -> str:
         return "/".join(filter(None, [self._prefix, *names]))
 
@@ -203,6 +221,18 @@ class Bucket:
             self._call(delete_all)
 
     def _call(self, action: Callable[[Any], T], seconds: float | None = None) -> T:
+        outage_began = None
+        while True:
+            try:
+                return self._call_once(action, seconds)
+            except OutageError:
+                outage_began = outage_began or time.monotonic()
+                waited = time.monotonic() - outage_began
+                if not self._waits_out_outages or waited >= OUTAGE_SECONDS:
+                    raise
+                time.sleep(min(1 + waited / 4, 15))
+
+    def _call_once(self, action: Callable[[Any], T], seconds: float | None) -> T:
         from obstore import exceptions
 
         try:
@@ -215,11 +245,18 @@ class Bucket:
             text = str(error).partition("\n\nDebug source")[0]
             if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in text:
                 raise FileNotFoundError(errno.ENOENT, f"a file of {self} is gone") from None
-            raise BucketError(f"{self} cannot be used: {self._cause(error, text)}.") from None
+            is_outage = isinstance(error, DeadlineError) or _OUTAGE.search(text)
+            kind = OutageError if is_outage else BucketError
+            raise kind(f"{self} cannot be used: {self._cause(error, text)}.") from None
 
     def _cause(self, error: Exception, text: str) -> str:
         if "NoSuchBucket" in text or "bucket does not exist" in text:
             return f"there is no bucket {self._bucket}. Create it, or correct its name"
+        if re.search(r"\b501 [A-Z]|NotImplemented", text) or type(error).__name__ == "NotSupportedError":
+            return (
+                "the store lacks conditional writes, with which an upload keeps from replacing another. Write to a "
+                "local folder, and copy that with the store's own tools"
+            )
         if type(error).__name__ == "PreconditionError":
             return "a file changed while it was being read. Try again"
         if re.search(r"api/token|computeMetadata|security-credentials|credential file", text):

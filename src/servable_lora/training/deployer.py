@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from servable_lora.artifacts.copying import copy_to_new_folder
+from servable_lora.artifacts.deployment_history import HistoryEntry, write_entry
 from servable_lora.artifacts.findings import Finding
 from servable_lora.artifacts.folder_names import name_by_run
 from servable_lora.artifacts.report import Report
@@ -95,6 +96,7 @@ class Deployer:
             return
         folder = self._place / temporary_name()
         copy_to_new_folder(saved.folder, saved.manifest.files, folder, saved.manifest)
+        write_entry(folder, HistoryEntry(copies.origin(saved.folder)))
         self._newest = folder
         self._background.add(f"deploy {saved.report.path}", partial(self._deploy, folder, saved.report.path))
 

@@ -32,4 +32,8 @@ def run_own_command(arguments: Sequence[str], seconds: float, *, outlives_traine
             errors.seek(0)
             last_lines = errors.read().decode(errors="replace").strip()[-500:]
             raise RuntimeError(last_lines or f"status {process.returncode}")
-    return msgspec.convert(json.loads(printed), Report)
+
+    result = json.loads(printed)
+    if "error" in result:
+        raise RuntimeError(result["error"])
+    return msgspec.convert(result, Report)

@@ -13,6 +13,7 @@ from servable_lora.artifacts.base_model import stop_ids
 from servable_lora.artifacts.prompt_record import FLAG_PATHS, SERVING_FOLDER, PromptFlag
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.small_files import read_optional
+from servable_lora.formats.tokenizer_files import rewrite_for_transformers_4
 from servable_lora.training.log import logger
 from servable_lora.training.undisturbed import TEMPLATE_SECONDS, TemplateTimeout, own_random_state, template_time_limit
 
@@ -160,4 +161,5 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 def files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
+        rewrite_for_transformers_4(Path(folder))
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}

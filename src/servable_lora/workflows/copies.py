@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from servable_lora.artifacts.copying import copy_to_new_folder
+from servable_lora.artifacts.deployment_history import HistoryEntry, read_entry, write_entry
 from servable_lora.artifacts.folder_names import (
     COPIES_FOLDER,
     copy_of,
@@ -26,13 +27,23 @@ from servable_lora.formats.scanning import digest
 from servable_lora.rules import Check
 from servable_lora.storage import atomic, temporary
 from servable_lora.storage.free_names import NumberedNames
+from servable_lora.storage.object_storage import url_of
 from servable_lora.storage.paths import make_cache_folder
 from servable_lora.storage.store import LocalStore
+from servable_lora.text import printable
 from servable_lora.workflows.reporting import manifest_of, reports_of
 
 
 def versioned_name(name: str, check: Check) -> str:
     return f"{name}-{short_hash(check.adapter.files)}"
+
+
+def origin(folder: Path) -> str:
+    """Return where an adapter has come from, as text for people. A copy of a copy has come from the same place."""
+    entry = read_entry(folder)
+    if entry:
+        return entry.run
+    return printable(url_of(folder) or str(folder.resolve()))
 
 
 def usual_place(folder: Path, *, inside_run: bool) -> Path:
@@ -85,6 +96,7 @@ class Copies(NamedTuple):
         name = self._names.free_name(self._is_taken)
         with LocalStore(self.place).publish(name, PUBLISHED_LAST) as stage:
             copy_to_new_folder(source, files, stage, self._manifest())
+            write_entry(stage, HistoryEntry(origin(source)))
             if not self._is_same(stage):
                 raise OSError("its files changed after they were checked")
         return self.place / name
@@ -127,7 +139,7 @@ def lasting_copy(name: str, check: Check) -> Path:
         except (OSError, ReadError) as error:
             failure = error
     raise UsageError(
-        f"Checkpoint rotation could delete {check.folder} while it is served, and it could not be copied ({failure}). "
+        f"{check.folder} could be deleted or saved again while it is served, and it could not be copied ({failure}). "
         "Put the path of a folder with room in SERVABLE_LORA_CACHE."
     )
 

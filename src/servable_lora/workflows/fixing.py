@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from servable_lora.artifacts import model_config
 from servable_lora.artifacts.adapter import WEIGHTS_FILES, Adapter, read_back
 from servable_lora.artifacts.base_lookup import local_folder
 from servable_lora.artifacts.base_model import weights_files
@@ -23,6 +24,7 @@ from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import ReadError, RefusalError, UsageError
 from servable_lora.formats import tokenizer_files
 from servable_lora.formats.scanning import digest
+from servable_lora.formats.small_files import read_object
 from servable_lora.repair.convert import convert
 from servable_lora.repair.editable import EditableAdapter
 from servable_lora.repair.merge import Merge
@@ -149,7 +151,7 @@ def _staged(out: Path, sources: list[Path]) -> Iterator[Path]:
 
 def _upload(out: Path, bucket: Bucket) -> None:
     try:
-        bucket.upload(out, "", PUBLISHED_LAST)
+        bucket.for_uploads().upload(out, "", PUBLISHED_LAST)
     except OSError as error:
         raise UsageError(f"The result is in {out}, but was not uploaded. {error.strerror or error}") from None
 
@@ -267,6 +269,9 @@ def _converted(adapter: EditableAdapter, found: list[Check], options: RepairOpti
     _name_the_base(adapter)
     adapter.save(stage)
     serving_files = _copy_tokenizer_files(found, stage)
+    if find_repair(adapter.repairs, RepairKind.PORTABLE_TOKENIZER):
+        tokenizer_files.rewrite_for_transformers_4(stage)
+        tokenizer_files.rewrite_for_transformers_4(stage / SERVING_FOLDER)
     saved = read_back(stage, serving_files)
     facts = dataclasses.replace(adapter.check.facts, folder=stage, adapter=saved, repairs=tuple(adapter.repairs))
     return [measure(check.with_facts(facts).with_refusal(refusal)) for check in adapter.checks]
@@ -281,8 +286,13 @@ def _merged(adapter: EditableAdapter, options: RepairOptions, stage: Path) -> li
 
     source = adapter.facts
     base = source.base
-    if base and merge.dtype:
-        base = msgspec.structs.replace(base, dtype=merge.dtype)
+    if base:
+        base = msgspec.structs.replace(
+            base,
+            dtype=merge.dtype or base.dtype,
+            tokenizer_needs_transformers_5=False,
+            has_only_rope_parameters=model_config.has_only_rope_parameters(read_object(stage / "config.json")),
+        )
     model = Adapter(files=files, file_names=tuple(files))
     facts = AdapterFacts(stage, model, source.step, base=base, training=source.training, repairs=tuple(adapter.repairs))
     return [Check(facts, check.engine) for check in adapter.found]

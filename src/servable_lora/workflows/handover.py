@@ -1,5 +1,6 @@
 """A serve command as a file for Docker Compose or Kubernetes."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from servable_lora.engines.launcher import Container
 
 _HUB_CACHE = "/root/.cache/huggingface"
 _START_SECONDS = 1800  # a large model may have to be downloaded first
+_ANSWER_SECONDS = 25  # one engine takes a second to answer the health check, and up to twenty under load
 _OPTIONAL_SECRET = "HF_TOKEN"  # only a gated or private model needs it
 
 
@@ -28,11 +30,16 @@ def compose(container: Container, names: Sequence[str]) -> str:
     gpus = {"driver": "nvidia", "count": container.gpus, "capabilities": ["gpu"]}
     health_check = f"import ssl, urllib.request as r; r.urlopen({container.health_url!r}, context=ssl.SSLContext())"
 
+    arguments = [_escaped(word) for word in container.command[2:]]
+    arguments += [f"{flag}={_compose_variable(name)}" for flag, name in container.secret_flags.items()]
+    environment = {name: _escaped(value) for name, value in container.variables.items()}
+    environment |= {name: _compose_variable(name) for name in container.secrets}
+
     service = {
         "image": container.image,
         "entrypoint": container.command[:2],
-        "command": [_escaped(word) for word in container.command[2:]],
-        "environment": {name: _compose_variable(name) for name in container.secrets},
+        "command": arguments,
+        "environment": environment,
         "ports": [{"host_ip": _escaped(host), "published": str(container.port), "target": container.port}],
         "volumes": volumes,
         "ipc": "host",
@@ -40,6 +47,7 @@ def compose(container: Container, names: Sequence[str]) -> str:
         "healthcheck": {
             "test": ["CMD", "python3", "-c", health_check],
             "interval": "10s",
+            "timeout": f"{_ANSWER_SECONDS}s",
             "start_period": f"{_START_SECONDS}s",
         },
         "restart": "unless-stopped",
@@ -64,9 +72,15 @@ def kubernetes(container: Container, names: Sequence[str]) -> str:
     name = _label(container, names)
     url = urlsplit(container.health_url)
     labels = {"app.kubernetes.io/name": name}
-    probe = {"httpGet": {"path": url.path, "port": "http", "scheme": url.scheme.upper()}, "periodSeconds": 10}
+    probe = {
+        "httpGet": {"path": url.path, "port": "http", "scheme": url.scheme.upper()},
+        "periodSeconds": 10,
+        "timeoutSeconds": _ANSWER_SECONDS,
+    }
 
-    variables = []
+    arguments = [_escaped(word) for word in container.command[2:]]
+    arguments += [f"{flag}=$({key})" for flag, key in container.secret_flags.items()]
+    variables: list[object] = [{"name": key, "value": _escaped(value)} for key, value in container.variables.items()]
     for key in container.secrets:
         secret = {"name": name, "key": key, "optional": key == _OPTIONAL_SECRET}
         variables.append({"name": key, "valueFrom": {"secretKeyRef": secret}})
@@ -81,7 +95,7 @@ def kubernetes(container: Container, names: Sequence[str]) -> str:
         "name": container.command[0],
         "image": container.image,
         "command": container.command[:2],
-        "args": [_escaped(word) for word in container.command[2:]],
+        "args": arguments,
         "env": variables,
         "ports": [{"name": "http", "containerPort": container.port}],
         "resources": {"limits": {"nvidia.com/gpu": str(container.gpus)}},
@@ -117,10 +131,13 @@ def kubernetes(container: Container, names: Sequence[str]) -> str:
 
 
 def _label(container: Container, names: Sequence[str]) -> str:
-    """Return a name for the service that is valid as a host name."""
+    """Return a name for the service that is valid as a host name. A hash stands for what that cannot hold."""
     text = f"{container.command[0]}-{names[0].lower()}"
     label = re.sub(r"[^a-z0-9]+", "-", text)
-    return label[:63].strip("-")
+    if text.isascii() and len(label) <= 63:
+        return label.strip("-")
+    start = label[:54].strip("-")
+    return f"{start}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
 
 
 class _Dumper(yaml.SafeDumper):  # type: ignore[misc]

@@ -17,7 +17,7 @@ from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import ReadError
 from servable_lora.formats.headers import read_header
 from servable_lora.formats.small_files import read_optional
-from servable_lora.formats.stored import is_copy, read_row
+from servable_lora.formats.stored import first_rows, is_copy, read_row
 from servable_lora.formats.tokenizer_files import read_tokenizer
 from servable_lora.rules import Check, EngineModel
 from servable_lora.rules.check import Evidence
@@ -110,6 +110,8 @@ def _compare(check: Check, whole_weights: list[str], weights: Path, base_folder:
         if original is None and (keys.copied_module(key) or key.endswith("lm_head.weight")):
             original = tied
         if copy and original:
+            if check.base and len(copy.shape) == 2 and check.engine.serves_embedding_rows(check.base, copy.shape[0]):
+                original = first_rows(original, copy.shape[0])
             same[key] = is_copy(copy, original)
     return same
 

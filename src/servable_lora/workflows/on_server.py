@@ -1,11 +1,15 @@
-"""What `deploy` and `audit` share: the static check for a running server, and a row of their report."""
+"""What `deploy`, `rollback` and `audit` share: the static check for a running server, and a row of their report."""
 
 import os
+from pathlib import Path
 
 import msgspec
 
+from servable_lora.artifacts.adapter import Adapter
 from servable_lora.artifacts.base_lookup import has_same_name, local_folder
 from servable_lora.artifacts.facts import AdapterFacts
+from servable_lora.artifacts.findings import verdict_of
+from servable_lora.artifacts.folder_names import short_hash
 from servable_lora.artifacts.manifest import Manifest
 from servable_lora.artifacts.report import AdapterReport, OnServer
 from servable_lora.errors import NotRunError
@@ -59,4 +63,18 @@ def row(check: Check, server: OnServer) -> AdapterReport:
     was_left_alone = check.evidence.smoke is None and not check.judgement.errors
     if was_left_alone and check.engine.may_end_server(check.layers):
         check = check.noting(live_rules.not_asked(check.engine.name))
+    if check.adapter.files:
+        server = msgspec.structs.replace(server, hash=short_hash(check.adapter.files))
     return msgspec.structs.replace(report_of(check), server=server)
+
+
+def row_without_files(session: ServerSession, place: OnServer, observation: Observation) -> AdapterReport:
+    """Return the row for a server or an adapter of which there are no files to check."""
+    engine = session.engine
+    check = Check(AdapterFacts(Path(), Adapter()), engine).noting(observation)
+    findings = tuple(result.finding() for result in check.judgement.results if result.rule in live_rules.rules)
+    version = "unknown"
+    if engine.source == "smoke":
+        version = str(engine.version)
+    path = place.path or place.url
+    return AdapterReport(path, verdict_of(findings), version, "static", findings, None, engine=engine.key, server=place)

@@ -34,7 +34,7 @@ def with_prompts_compared(check: Check) -> Check:
     if check.base is None or check.facts.is_merged:
         return check
     check = _with_differences(check.with_prompts(PromptComparison()), check.base)
-    return _with_served_template(check)
+    return _with_tokenizer_format(_with_served_template(check))
 
 
 def has_other_prompt_files(facts: AdapterFacts) -> bool:
@@ -112,6 +112,19 @@ def _with_served_template(check: Check) -> Check:
         if served and check.facts.scores_before_eos:
             prompts = _with_final_eos(prompts, check, served, template)
     return check.with_prompts(prompts)
+
+
+def _with_tokenizer_format(check: Check) -> Check:
+    if not check.engine.needs_transformers_4:
+        return check
+    options = check.engine.prompt_options or _as_printed(check)
+    if not options.tokenizer:
+        return check
+
+    is_too_new = False
+    with contextlib.suppress(ReadError):  # the comparison reports what is not on this machine
+        is_too_new = _given(options.tokenizer).tokenizer.needs_transformers_5
+    return check.with_prompts(check.evidence.prompts._replace(tokenizer_needs_transformers_5=is_too_new))
 
 
 def _with_final_eos(prompts: PromptComparison, check: Check, served: _Files, template: str | None) -> PromptComparison:

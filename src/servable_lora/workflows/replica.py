@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from servable_lora.artifacts.adapter import read_adapter
+from servable_lora.artifacts.deployment_history import WayBack
 from servable_lora.artifacts.evidence import Reference
 from servable_lora.artifacts.folder_names import COPY_NAME, copy_of, plain_name
 from servable_lora.artifacts.manifest import Manifest
@@ -24,7 +25,7 @@ from servable_lora.workflows.on_server import check_for_server
 from servable_lora.workflows.reading import Reader
 from servable_lora.workflows.server_paths import ServerPaths
 from servable_lora.workflows.switching import Spelling, wait_for_requests, was_idle
-from servable_lora.workflows.way_back import NoWayBackError, WayBack, WayBackKeeper
+from servable_lora.workflows.way_back import NoWayBackError, WayBackKeeper
 
 _LISTINGS = 12  # a load balancer that picks at random from two replicas goes unnoticed once in 4,096 times
 
@@ -59,7 +60,8 @@ class TrialState(enum.Enum):
 class Replica:
     """One server in a deployment.
 
-    The steps are `inspect`, `try_adapter`, `begin_switch`, `finish_switch` and `conclude`, in this order.
+    The steps are `inspect`, `prepare`, `get_ready`, `try_adapter`, `begin_switch`, `finish_switch` and `conclude`, in
+    this order. A rollback takes `try_adapter` last.
 
     After any of them, `begin_undo`, `finish_undo` and `unload_versioned_name` restore the server.
     """
@@ -153,17 +155,21 @@ class Replica:
     def probe_ids(self) -> list[int]:
         return ServerTest(self._client, None).probe_ids()
 
-    def try_adapter(self, copies: Copies, copy: Path, scratch: Path, reference: Reference, reader: Reader) -> None:
-        """Test the adapter under its versioned name, which no client knows yet."""
+    def prepare(self, copies: Copies) -> None:
+        """Find out whether the name has this adapter already, and if not, whether the server lets us load it."""
         self._versioned_name = copies.versioned_name
         previous = self.previous
         known = Spelling.of(self.before.get(self._versioned_name, "")).folder
         self._uses_own_copy = known == self._own_copy
-        if previous and not previous.is_passing:
-            is_same_adapter = copies.includes(previous.folder) or previous.folder == known
-            if is_same_adapter:
-                self.state = NameState.ALREADY_CURRENT
+        is_same_adapter = previous is not None and (copies.includes(previous.folder) or previous.folder == known)
+        if is_same_adapter and previous and not previous.is_passing:
+            self.state = NameState.ALREADY_CURRENT
+        else:
+            self._client.check_loading()
 
+    def get_ready(self, copies: Copies, copy: Path, scratch: Path, reader: Reader) -> None:
+        """Do what must come before any load."""
+        previous = self.previous
         self._refuse_missing_folders()
         if previous and self.state is not NameState.ALREADY_CURRENT:
             self._keep_way_back(previous.folder, copies, reader)
@@ -171,6 +177,11 @@ class Replica:
         self._test = ServerTest(
             self._client, scratch, loaded_as=lambda: self._load(copy), server_path=self.paths.on_server
         )
+        self._copy_there = self.paths.on_server(copy)
+
+    def try_adapter(self, copy: Path, reference: Reference) -> None:
+        """Test the adapter under its versioned name, which no client knows yet, or under its name if it has that."""
+        self.session.announce("Comparing it with the trained model")
         tested = self.session.examine(self._test, self.check.in_folder(copy), reference)
         self.check = self.check.with_evidence(tested.evidence)
         if self._uses_own_copy and self._own_copy:
@@ -181,10 +192,11 @@ class Replica:
 
     def confirm_unchanged(self) -> None:
         if self._client.adapters().get(self.name) != self.before.get(self.name):
-            raise self._overtaken()
+            raise self.overtaken()
 
     def begin_switch(self, copy: Path) -> None:
         """Load the adapter under the name. `copy` is a folder that no request has been served from under this name."""
+        self.session.announce(f"Switching {self.name}")
         path = self._new_path(copy)
         if self.previous:
             self._activity.append(self._client.activity())
@@ -212,12 +224,13 @@ class Replica:
     def finish_switch(self) -> None:
         if self.previous and self.replaces_in_place:
             if not self._send_when_drained(str(self.path)):
-                raise self._overtaken()
+                raise self.overtaken()
         elif self._is_overtaken():
-            raise self._overtaken()
+            raise self.overtaken()
 
         is_listed = self._client.adapters().get(self.name) == str(self.path)
-        if not (is_listed and self._test.answers_alike(self.check, self.name)):
+        was_tested = self.check.evidence.smoke is not None
+        if not is_listed or (was_tested and not self._test.answers_alike(self.check, self.name)):
             raise StoppedError(live_rules.not_switched(self.name))
         self.state = NameState.SWITCHED
 
@@ -324,6 +337,7 @@ class Replica:
             self.note(live_rules.overwritten_folder(self.name, folder))
             return
 
+        self.session.announce(f"Keeping the {self.name} that is live")
         keeper = WayBackKeeper(self.session, self.paths, reader, copies.place)
         try:
             self.way_back = keeper.keep(self.name, folder)
@@ -343,10 +357,9 @@ class Replica:
 
     def _load(self, copy: Path) -> str:
         """Return a name under which the server has the adapter. It is loaded at the first call."""
-        if self.state is NameState.ALREADY_CURRENT:
+        if self.state in (NameState.ALREADY_CURRENT, NameState.SWITCHED):
             return self.name
         there = self.paths.on_server(copy)
-        self._copy_there = self._copy_there or there
         if self.trial is TrialState.LOADED or self._versioned_name in self._client.adapters():  # from an earlier run
             return self._versioned_name
 
@@ -401,7 +414,7 @@ class Replica:
         self.state = NameState.UNTOUCHED
         self.path = None
 
-    def _overtaken(self) -> NotRunError:
+    def overtaken(self) -> NotRunError:
         return NotRunError(f"Something else has just changed {self.name}.", "Name each server once, and try again.")
 
     def _is_overtaken(self) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 from servable_lora.artifacts.findings import verdict_of
 from servable_lora.artifacts.folder_names import may_be_rotated, name_by_folder
 from servable_lora.artifacts.manifest import EngineRecord, Manifest, engine_fields
-from servable_lora.artifacts.report import AdapterReport, Checks, Report, Request, Serve
-from servable_lora.artifacts.run_comparisons import ForwardComparison, RowComparison
+from servable_lora.artifacts.report import AdapterReport, Report, Request, Serve
 from servable_lora.artifacts.versions import installed_version
 from servable_lora.engines import registry
 from servable_lora.engines.launcher import ServedAdapter
@@ -16,6 +15,7 @@ from servable_lora.formats.chat_templates import ANSWER, PLAIN, QUESTION
 from servable_lora.rules import Check, EngineModel
 from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.object_storage import url_of
+from servable_lora.workflows.required_evidence import what_was_compared
 
 CHAT_ROUTE = "/v1/chat/completions"
 _TEXT = "Hello"
@@ -50,54 +50,10 @@ def report_of(check: Check, *, convert: bool = True, merge: bool = True) -> Adap
         smoke=smoke,
         repairs=check.facts.repairs,
         engine=check.engine.key,
-        checks=_what_was_compared(check),
+        checks=what_was_compared(check),
         stages=smoke.stages if smoke else (),
         kept=smoke.kept.share if smoke and smoke.kept else None,
     )
-
-
-def _what_was_compared(check: Check) -> Checks:
-    facts = check.facts
-    is_read = bool(check.adapter.config and check.adapter.tensors)
-    compared = {"file hashes": facts.recorded_files is not None or bool(facts.training or facts.repairs)}
-    if not facts.is_merged:
-        compared["tensors"] = is_read
-        compared["base layers"] = is_read and check.layers.layout is not None
-        compared["base weights"] = facts.base_weights is not None
-        compared["base config"] = bool(facts.base and facts.recorded_base and facts.recorded_base.settings)
-        compared["prompt"] = _prompt_was_compared(check)
-    if check.task.kind == "generate":
-        training = facts.training
-        compared["training rows"] = training is not None and _has_result(training.rows)
-        compared["forward pass"] = training is not None and _has_result(training.forward_pass)
-    if check.engine.args is not None:
-        compared["server flags"] = is_read or facts.is_merged
-    compared["served output"] = check.evidence_level == "parity"
-    return Checks(
-        compared=tuple(name for name, done in compared.items() if done),
-        not_compared=tuple(name for name, done in compared.items() if not done),
-    )
-
-
-def _has_result(comparison: RowComparison | ForwardComparison | None) -> bool:
-    return comparison is not None and comparison.result in ("same", "differs")
-
-
-def _prompt_was_compared(check: Check) -> bool:
-    record = check.facts.prompt
-    if record and record.unmatched and not record.in_data:  # an earlier release read no data
-        return False
-    if check.evidence.smoke and check.evidence.smoke.same_prompts:
-        return True
-    base = check.base
-    if base is None or check.evidence.prompts.unchecked:
-        return False
-    if record and record.base_template_agrees is not None:
-        return True
-    saved = check.adapter.tokenizer
-    if saved is None or saved.error:
-        return False
-    return base.chat_templates is not None and not base.tokenizer_error
 
 
 def serve_command(check: Check, path: str | None = None, *, for_copy: bool = False) -> Serve:

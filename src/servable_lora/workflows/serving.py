@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +11,10 @@ from servable_lora.artifacts.prompt_record import FLAG_PATHS, PromptOptions
 from servable_lora.artifacts.report import AdapterReport, Report, Request
 from servable_lora.engines import registry
 from servable_lora.engines.choice import EngineChoices
-from servable_lora.engines.launcher import Container, ServedAdapter
+from servable_lora.engines.launcher import Container, DeploySetup, ServedAdapter
+from servable_lora.engines.mounts import outermost
 from servable_lora.errors import UsageError
+from servable_lora.formats.command_line import without
 from servable_lora.formats.scanning import Digest, digest
 from servable_lora.rules import Check, EngineModel
 from servable_lora.rules.check import errors_on_any
@@ -26,6 +27,7 @@ from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
 from servable_lora.workflows.reporting import as_served, example_request, report_of, serve_command
 
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _PROMPT_FILES = {
     "--tokenizer": ["tokenizer.json", "tokenizer_config.json"],
     "--chat-template": [""],
@@ -43,6 +45,9 @@ class ServePlan(NamedTuple):
     container: Callable[[], Container] | None = None
     requests: Sequence[Request] = ()
     """An example request for each adapter."""
+    setup: DeploySetup = DeploySetup([])
+    copies_folder: Path | None = None
+    """With `--for-deploy`, where later deployments should put their copies."""
 
     @property
     def models(self) -> list[str]:
@@ -69,6 +74,8 @@ def plan_serving(
     choices: EngineChoices,
     progress: NamedProgress | None = None,
     naming: Callable[[Path], str] = name_by_folder,
+    *,
+    for_deploy: bool = False,
 ) -> ServePlan:
     """Verify the adapters, and work out the command that serves them together.
 
@@ -91,6 +98,10 @@ def plan_serving(
         return ServePlan(Report(tuple(rows)))
 
     _check_one_base(checks)
+    setup = DeploySetup([])
+    if for_deploy:
+        setup = registry.launcher_for(checks[0].engine).deploy_setup(checks)
+        more = [*setup.flags, "--host", _LOOPBACK[0], *more]
     given = checks[0].engine.with_args(more)  # the manifest may name another version
     served = [
         as_served(check.with_engine(given), adapter.name, naming=naming)
@@ -104,19 +115,49 @@ def plan_serving(
     if report.verdict == "unservable":
         return ServePlan(report)
 
-    served = [_from_a_lasting_folder(adapter) for adapter in served]
+    secrets = engine.command_line.secrets_in(more)
+    if for_deploy:
+        _check_for_deployments(
+            engine, has_key=bool(setup.secret_flags) or any(word.startswith("--api") for word in secrets)
+        )
+    served = [_from_a_lasting_folder(adapter, always=for_deploy) for adapter in served]
     engine = _with_needed_flags(given, [adapter.check for adapter in served])
     launcher = registry.launcher_for(engine)
     shown = launcher.serve_command(served)
-    secrets = engine.command_line.secrets_in(more)
+    copies_folder = Path(served[0].path).parent if for_deploy else None
+
+    def container() -> Container:
+        plain = launcher.container(served, [*secrets, *setup.secret_flags])
+        if copies_folder is None:
+            return plain
+        volumes = outermost([*plain.volumes, str(copies_folder)])
+        return plain._replace(variables={**plain.variables, **setup.variables}, volumes=volumes)
+
     return ServePlan(
         report=report,
         names=[adapter.name for adapter in served],
         argv=[*shown, *secrets],
         shown=shown,
-        container=partial(launcher.container, served, secrets),
+        container=container,
         requests=[example_request(adapter._replace(check=adapter.check.with_engine(engine))) for adapter in served],
+        setup=setup,
+        copies_folder=copies_folder,
     )
+
+
+def _check_for_deployments(engine: EngineModel, *, has_key: bool) -> None:
+    assert engine.flags is not None
+    if engine.under_load.separate_adapter_lists or engine.under_load.replicas > 1:
+        raise UsageError(
+            "A deployment reaches only one process behind a URL. Start a server for each replica, or leave out "
+            "--for-deploy."
+        )
+    has_key = has_key or bool(os.environ.get(registry.registration(engine.key).key_variable))
+    if engine.flags.value("--host") not in _LOOPBACK and not has_key:
+        raise UsageError(
+            "With this --host, anyone who reaches the server could load adapters into it. Add --api-key, or leave "
+            "out --host."
+        )
 
 
 def split_name(word: str) -> tuple[str | None, str]:
@@ -189,6 +230,8 @@ def _check_names(served: Sequence[ServedAdapter], given: EngineModel) -> None:
 def _with_needed_flags(given: EngineModel, checks: Sequence[Check]) -> EngineModel:
     own = given.args or ()
     required = registry.launcher_for(given).required_flags(checks)
+    if "--max-lora-rank" in own:
+        required = without(required, ("--max-lora-rank",))
     return given.with_args([*required, *_prompt_flags(checks, own), *own])
 
 
@@ -236,12 +279,12 @@ def _on_server(check: Check, engine: EngineModel, given: EngineModel) -> Check:
     return with_prompts_compared(check)
 
 
-def _from_a_lasting_folder(adapter: ServedAdapter) -> ServedAdapter:
+def _from_a_lasting_folder(adapter: ServedAdapter, *, always: bool) -> ServedAdapter:
     """Return the adapter, or a copy of it if checkpoint rotation could delete its folder.
 
     A server reads the folder again after evicting the adapter, and ends if the folder has gone.
     """
-    if not may_be_rotated(adapter.check.folder, adapter.check.facts.training):
+    if not (always or may_be_rotated(adapter.check.folder, adapter.check.facts.training)):
         return adapter
     copy = copies.lasting_copy(adapter.name, adapter.check)
     return ServedAdapter(adapter.check.in_folder(copy), adapter.name, str(copy))

@@ -1,7 +1,7 @@
 """`verify`: check adapters for each engine, with or without a smoke test."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from servable_lora.artifacts.facts import AdapterFacts
 from servable_lora.artifacts.report import AdapterReport, Report
@@ -16,6 +16,7 @@ from servable_lora.workflows.measuring import checks_for
 from servable_lora.workflows.reading import NamedProgress, Reader
 from servable_lora.workflows.repair_command import RepairCommands
 from servable_lora.workflows.reporting import reports_of
+from servable_lora.workflows.required_evidence import required_names, requiring
 
 
 def verify(
@@ -32,6 +33,7 @@ def verify(
     sglang_args: str | None = None,
     sglang_python: StrPath | None = None,
     chats: ChatSource | None = None,
+    require: Sequence[str] | str | None = None,
 ) -> Report:
     """Check whether vLLM or SGLang serves an adapter, or each adapter of a training run, as it was trained.
 
@@ -48,6 +50,7 @@ def verify(
         sglang_args: As `vllm_args`.
         sglang_python: As `vllm_python`.
         chats: Your own conversations for the smoke test, as for `compare`.
+        require: Names from a row's `checks`, such as `"file hashes"`. Without that evidence, it is inconclusive.
 
     Returns:
         A row for each adapter and engine.
@@ -59,7 +62,14 @@ def verify(
     smoke = as_smoke(smoke)
     choices = with_pythons(choices, vllm_python=vllm_python, sglang_python=sglang_python)
     return verify_on(
-        choices, path, base=base, smoke=smoke, trust_remote_code=trust_remote_code, progress=progress, chats=chats
+        choices,
+        path,
+        base=base,
+        smoke=smoke,
+        trust_remote_code=trust_remote_code,
+        progress=progress,
+        chats=chats,
+        require=require,
     )
 
 
@@ -72,10 +82,12 @@ def verify_on(
     trust_remote_code: bool = False,
     progress: NamedProgress | None = None,
     chats: ChatSource | None = None,
+    require: Sequence[str] | str | None = None,
 ) -> Report:
     """Do the work of `verify` for any engines."""
     if chats is not None and (smoke is None or smoke.kind == "loader"):
         raise UsageError("The chats are for a test on a server. Add --smoke engine, or --smoke with a server's URL.")
+    required = required_names(require)
     own_chats = read_chats(chats)
     reader = Reader(base, progress)
     adapters: Iterable[list[Check]]
@@ -87,7 +99,8 @@ def verify_on(
     commands = RepairCommands(reader, base)
     rows: list[AdapterReport] = []
     for checks in adapters:
-        rows += commands.add_to(reports_of(checks), checks)
+        gated = [requiring(check, required) for check in checks]
+        rows += commands.add_to(reports_of(gated), checks)
     return Report(tuple(rows))
 
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from servable_lora.artifacts.deployment_history import WayBack
 from servable_lora.artifacts.discovery import Location, look
 from servable_lora.artifacts.folder_names import copy_of
 from servable_lora.errors import HttpError, NotVisibleError, ReadError
@@ -17,14 +18,6 @@ from servable_lora.workflows.server_paths import ServerPaths
 
 class NoWayBackError(Exception):
     """The adapter that is being replaced cannot be kept. The error's text is the reason."""
-
-
-class WayBack(NamedTuple):
-    """A copy of the adapter that is being replaced. It never changes."""
-
-    here: Path
-    there: str
-    """Where the server sees it."""
 
 
 class WayBackKeeper(NamedTuple):
@@ -46,7 +39,7 @@ class WayBackKeeper(NamedTuple):
         if not (here.is_absolute() and os.path.isdir(here)):  # noqa: PTH112
             raise NoWayBackError("that folder is not on this machine")
         if copy_of(here):
-            return WayBack(here, there)
+            return WayBack(str(here), there)
 
         location = look(here, (), None)
         if location.folder != here:  # the server reads this very folder, whatever a manifest in it points to
@@ -64,4 +57,4 @@ class WayBackKeeper(NamedTuple):
             raise NoWayBackError("no copy of that folder could be tried on the server") from None
         if not is_live:
             raise NoWayBackError("that folder has been saved again since")
-        return WayBack(copy, self.paths.on_server(copy))
+        return WayBack(str(copy), self.paths.on_server(copy))

@@ -103,7 +103,7 @@ def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     assert (manifest["training"]["sharding"], manifest["training"]["world_size"]) == (
         ("zero3", 2) if "zero3" in name else ("none", 1)
     )
-    assert manifest["target"]["vllm"] == ("0.32.0" if "vllm=" in RUNS[name] else "0.35.0")
+    assert manifest["target"]["vllm"] == ("0.32.0" if "vllm=" in RUNS[name] else "0.36.0")
     assert manifest["training"]["rows"]["result"] == "same"
     assert manifest["training"]["forward_pass"]["result"] == "same"
     prompt = manifest["prompt"]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from servable_lora.rules.engine_model import Advice, EngineModel, Releases, Unde
 from servable_lora.rules.placement import LayerMap
 
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(?!(?:weight|bias)$)[^.]+(?=\.weight$|$)")
+_OPTIONAL_PROJECTIONS = ("k_proj", "up_proj")
 _STRICT = "--lora-strict-loading"
 _HAS_WINDOWS = re.compile(r"Gemma[23]|Cohere2")
 _NORM = re.compile(r"norm\.(weight|bias)$")
@@ -44,8 +45,6 @@ class Sglang(EngineModel):
     releases = Releases(records.KNOWN_VERSIONS, list(records.SHIPPED), significant_numbers=3)
     command_line = COMMAND_LINE
     effects = _EFFECTS
-    joined_projections = tuple(layers.PACKED.values())
-    optional_projections = ("k_proj", "up_proj")
     unwanted_files = ("added_tokens.json",)
     advice = Advice(test_in_float32="Test it with SGLang on a CPU, where it can run LoRA in float32.")
 
@@ -93,6 +92,18 @@ class Sglang(EngineModel):
             return None
         return records.layouts(self.known).get(base.architecture or "")
 
+    def absent_projections(self, layer_map: LayerMap, parent: str, present: Collection[str]) -> list[str]:
+        """It finds the parts of a joined layer only through the first, and then needs all but the optional ones."""
+        absent = []
+        for first, *others in layers.PACKED.values():
+            if first not in present:
+                has_others = any(part in present for part in others)
+                if not (has_others and _may_have(layer_map, parent, first)):
+                    continue
+                absent.append(first)
+            absent += [part for part in others if part not in present and part not in _OPTIONAL_PROJECTIONS]
+        return absent
+
     def as_read(self, adapter: Adapter) -> Adapter:
         """Return the adapter with its keys as SGLang understands them.
 
@@ -127,6 +138,11 @@ class Sglang(EngineModel):
         SGLang compares a tensor with its layer only at the first request, and does so in an assertion.
         """
         return any(placed.support is None or placed.size is None for placed in layer_map.placements)
+
+
+def _may_have(layer_map: LayerMap, parent: str, first: str) -> bool:
+    """Whether the block may have this projection. An MLP without a gate has an up_proj that stands alone."""
+    return first != "gate_proj" or ".experts." in parent or f"{parent}.{first}" in layer_map.base_modules
 
 
 def _key_as_read(key: str) -> str:

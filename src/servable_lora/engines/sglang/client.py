@@ -11,7 +11,9 @@ from typing import Any
 
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
+from servable_lora.engines.pacer import Load, Pacer
 from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
+from servable_lora.engines.server_client import TEMPORARY_PREFIX
 from servable_lora.engines.sglang.served_model import SglangModel
 from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
 from servable_lora.formats.chat_templates import Chat
@@ -19,6 +21,7 @@ from servable_lora.storage.deadlines import in_background, uninterrupted
 
 _UNLOAD = "/unload_lora_adapter"
 _UNLOAD_SECONDS = 10
+_COMPUTING_ROUTES = ("/generate", "/v1/chat/completions")
 _WAITING_LOADS = 3
 _ATTEMPTS = 10
 _SHOWN = """
@@ -43,10 +46,22 @@ class SglangClient:
         self._admin = HttpClient(self._url, admin_key, "SGLANG_ADMIN_API_KEY")
         self.is_shared = is_shared
         self.left_loaded = False
+        self.pacer = Pacer(self._read_load if is_shared else None)
 
     def request(self, route: str, timeout: float = math.inf, **body: Any) -> Any:
+        def send() -> bytes:
+            return self._http.request(route, min(timeout, self._seconds_left()), body)
+
+        reply = self.pacer.send(send) if route in _COMPUTING_ROUTES else send()
         with _as_sglang():
-            return json.loads(self._http.request(route, min(timeout, self._seconds_left()), body))
+            return json.loads(reply)
+
+    def _read_load(self) -> Load | None:
+        with contextlib.suppress(HttpError, NotRunError), _as_sglang():
+            ranks = self.request("/v1/loads?include=core", 10)["loads"]
+            in_flight = sum(int(rank["num_running_reqs"]) + int(rank["num_waiting_reqs"]) for rank in ranks)
+            return Load(in_flight, sum(int(rank["total_received_reqs"]) for rank in ranks))
+        return None
 
     def is_healthy(self) -> bool:
         with contextlib.suppress(NotRunError, HttpError):
@@ -156,6 +171,11 @@ class SglangClient:
                 raise
             return False
         return True
+
+    def check_loading(self) -> None:
+        """Unload a name that it does not have, which needs the same key and the same flags as a load."""
+        with contextlib.suppress(HttpError):  # a load will say what is wrong
+            self.unload(f"{TEMPORARY_PREFIX}absent")
 
     def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
         """Load an adapter. An interrupt waits for the answer, so that a request to undo the load cannot overtake it."""

@@ -7,8 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from servable_lora.artifacts.lora_config import CONFIG_FILE, parse_config
-from servable_lora.engines.command_parts import base_and_flags, prompt_flags, with_mounts, without_lora_flags
-from servable_lora.engines.launcher import Container, Installation, ServedAdapter
+from servable_lora.engines.command_parts import (
+    base_and_flags,
+    for_a_container,
+    model_in_container,
+    prompt_flags,
+    rank_with_room,
+    without_lora_flags,
+)
+from servable_lora.engines.launcher import Container, DeploySetup, Installation, ServedAdapter
+from servable_lora.engines.mounts import hub_variables, mounted
 from servable_lora.engines.sglang import layers, records
 from servable_lora.engines.sglang.behaviour import (
     Sglang,
@@ -26,6 +34,11 @@ from servable_lora.rules.overrides import needs_bfloat16, precision_flags
 
 DEFAULT_PORT = 30000
 UNFUSED = "--disable-shared-experts-fusion"
+_KEY_VARIABLES = {  # SGLang takes its keys only as flags
+    "--api-key": "SGLANG_API_KEY",
+    "--admin-api-key": "SGLANG_ADMIN_API_KEY",
+    "--ssl-keyfile-password": "SGLANG_SSL_KEYFILE_PASSWORD",
+}
 _READ_FILES = ("--tokenizer-path", "--chat-template", "--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs")
 
 
@@ -149,21 +162,29 @@ def command_in(installation: Installation, serve_command: Sequence[str]) -> list
     return [installation.python, "-m", "sglang.launch_server", *serve_command[2:]]
 
 
+def deploy_setup(checks: Sequence[Check]) -> DeploySetup:
+    admin_key = {"--admin-api-key": _KEY_VARIABLES["--admin-api-key"]}
+    return DeploySetup(["--max-lora-rank", str(rank_with_room(checks))], secret_flags=admin_key)
+
+
 def container(sglang: Sglang, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
     flags = sglang.flags
     assert flags is not None
     if sglang.version.is_devrelease:
         raise UsageError(f"{sglang} is not a release, so it has no image. Pass the version to run with --sglang.")
-    if secret_flags:
-        raise UsageError(
-            f"SGLang takes {secret_flags[0]} on its command line, and the file would show it. Leave it out, and add it "
-            "where you keep your secrets."
-        )
 
+    adapters = for_a_container(adapters)
     _, _, _, model, *argv = serve_command(sglang, adapters, portable=True)
+    model, argv = model_in_container(model, argv)
     adapter_paths = [adapter.path for adapter in adapters]
     listed_paths = [path for _, path in flags.served_names]
-    argv, volumes = with_mounts(argv, _READ_FILES, [model, *adapter_paths, *listed_paths])
+    argv, volumes = mounted(argv, _READ_FILES, [model, *adapter_paths, *listed_paths])
+
+    variables, secrets = hub_variables(model)
+    from_variables = {}
+    for flag, variable in _KEY_VARIABLES.items():
+        if any(word.startswith("--") and flag.startswith(word) for word in secret_flags):
+            from_variables[flag] = variable
 
     port = flags.number("--port") or DEFAULT_PORT
     scheme = "https" if flags.has("--ssl-certfile") else "http"
@@ -174,6 +195,8 @@ def container(sglang: Sglang, adapters: Sequence[ServedAdapter], secret_flags: S
         host=flags.value("--host"),
         gpus=flags.gpu_count * flags.data_parallel,
         volumes=volumes,
-        secrets=[] if model.startswith("/") else ["HF_TOKEN"],
+        secrets=[*from_variables.values(), *secrets],
         health_url=f"{scheme}://127.0.0.1:{port}/health",
+        variables=variables,
+        secret_flags=from_variables,
     )

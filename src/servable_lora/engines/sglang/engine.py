@@ -4,14 +4,23 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.launcher import Container, GpuChoice, Installation, Launch, Launcher, ServedAdapter
-from servable_lora.engines.registry import Engine
+from servable_lora.engines.launcher import (
+    Container,
+    DeploySetup,
+    GpuChoice,
+    Installation,
+    Launch,
+    Launcher,
+    ServedAdapter,
+)
+from servable_lora.engines.registry import Engine, command_lines_except
 from servable_lora.engines.rule_book import with_shared_rules
 from servable_lora.engines.server_client import Client
 from servable_lora.engines.sglang import command, smoke_setup
 from servable_lora.engines.sglang.behaviour import Sglang
 from servable_lora.engines.sglang.known_errors import KNOWN_ERRORS
 from servable_lora.engines.sglang.rules import adapter_rules, flag_rules, model_rules
+from servable_lora.formats.command_line import CommandLine
 from servable_lora.rules import Check
 
 if TYPE_CHECKING:
@@ -23,11 +32,15 @@ class SglangWithRules(Sglang):
 
     rule_groups = with_shared_rules(adapter_rules.rules, model_rules.rules, flag_rules.rules)
 
+    def other_command_lines(self) -> list[CommandLine]:
+        return command_lines_except(self.key)
+
 
 class SglangLauncher(Launcher[Sglang]):
     distributions = ("sglang", "sglang-cpu")
     default_port = command.DEFAULT_PORT
     follows_torch_build = True
+    needs_even_memory = True  # srt/distributed/bootstrap.py
 
     def required_flags(self, checks: Sequence[Check]) -> list[str]:
         return command.required_flags(self.engine, checks)
@@ -43,6 +56,9 @@ class SglangLauncher(Launcher[Sglang]):
 
     def container(self, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
         return command.container(self.engine, adapters, secret_flags)
+
+    def deploy_setup(self, checks: Sequence[Check]) -> DeploySetup:
+        return command.deploy_setup(checks)
 
     def smoke_flags(self, checks: Sequence[Check]) -> list[str]:
         return smoke_setup.flags_for(self.engine, checks)

@@ -17,6 +17,15 @@ COMMAND_LINE = CommandLine(
         "--generation-config": OVERRIDES,
         "--hf-overrides": OVERRIDES,
         "--lora-modules": "--lora-paths",
+        "--tensor-parallel-size": "--tp-size",
+        "--pipeline-parallel-size": "--pp-size",
+        "--data-parallel-size": "--dp-size",
+        "--max-model-len": "--context-length",
+        "--max-num-seqs": "--max-running-requests",
+        "--gpu-memory-utilization": "--mem-fraction-static",
+        "--max-loras": "--max-device-loras",
+        "--max-cpu-loras": "--max-host-loras",
+        "--seed": "--random-seed",
     },
     prompt_flags_without_path=("--generation-config",),  # the stop tokens are among the overrides instead
 )
@@ -124,6 +133,8 @@ class ServerFlags(ParsedFlags):
     def _adapters(self) -> Iterator[tuple[str, str]]:
         """Yield each name and path in `--lora-paths`, as `LoRAPathAction` and `check_lora_server_args` read them."""
         for word in self._values.get("--lora-paths", ()):
+            if self._refuse_json_list("--lora-paths", word):
+                continue
             if not word.strip().startswith("{"):
                 name, _, path = word.partition("=")
                 yield name, path or name

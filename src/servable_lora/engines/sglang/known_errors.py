@@ -9,6 +9,20 @@ _SIZES = "Sizes of tensors must match except in dimension"
 KNOWN_ERRORS = (
     *BASE_MODEL_ERRORS,
     KnownError(
+        "sglang-uneven-memory",
+        "environment",
+        ("RuntimeError: The memory capacity is unbalanced",),
+        "SGLang splits a model only between GPUs whose free memory is within 10%.",
+        "Free the fuller GPU, or choose others with CUDA_VISIBLE_DEVICES.",
+    ),
+    KnownError(
+        "sglang-memory",
+        "environment",
+        ("Not enough memory … --mem-fraction-static",),
+        "The model does not fit into the share of the GPU's free memory that SGLang may take.",
+        "Raise --mem-fraction-static, free some memory, or spread the model over more GPUs.",
+    ),
+    KnownError(
         "sglang-buffer-shape",
         "adapter",
         ("LoRA buffer shape … does not match weight shape",),

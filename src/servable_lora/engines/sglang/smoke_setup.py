@@ -107,7 +107,7 @@ def launch(
     else:
         if flags.tensor_parallel * flags.pipeline_parallel == 1:
             argv += ["--tp-size", str(len(gpus.numbers) or 1)]
-        argv += ["--mem-fraction-static", str(gpus.share)]
+        argv += ["--mem-fraction-static", str(gpus.share_of_free)]
 
     script = Path(__file__).parent / "scripts/private_server.py"
     model, argv = base_and_flags(base, argv, portable=False)

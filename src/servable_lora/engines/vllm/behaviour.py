@@ -1,7 +1,7 @@
 """How vLLM's handling of LoRA depends on its version. This is what its rules look at."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from servable_lora.engines.vllm import records
 from servable_lora.engines.vllm.flag_classes import FlagClass
 from servable_lora.engines.vllm.flags import COMMAND_LINE, ServerFlags
 from servable_lora.rules.engine_model import Advice, EngineModel, Releases, UnderLoad
+from servable_lora.rules.placement import LayerMap
 
 _POOLING_CLASS = re.compile(r"(ForSequenceClassification|Model)$")
 
@@ -55,12 +56,43 @@ class Vllm(EngineModel):
     implies_classification_heads = _since(0, 34)  # by task_type, without modules_to_save (lora/peft_helper.py)
     keeps_base_requests_apart = _since(0, 33)  # from LoRA in their batch, on a CPU (lora/ops/torch_ops/lora_ops.py)
     embeddings_need_flag = _since(0, 35)  # LoRA on embeddings is off by default (config/lora.py)
+    towers_enable_lora = _since(0, 36)  # --enable-tower-connector-lora is enough (engine/arg_utils.py)
+    takes_fewer_embedding_rows = _since(0, 36)  # than the base model has (lora/lora_model.py)
 
     @cached_property
     def flags(self) -> ServerFlags | None:
         if self.options is None:
             return None
-        return ServerFlags(self.options, records.flags(self.known or records.KNOWN_VERSIONS[0]))
+        known_flags = records.flags(self.known or records.KNOWN_VERSIONS[0])
+        return ServerFlags(self.options, known_flags, towers_enable_lora=self.towers_enable_lora)
+
+    @property
+    def refusals(self) -> list[records.Refusal]:
+        return records.release(self.known).refusals if self.known else []
+
+    @property
+    def needs_transformers_4(self) -> bool:
+        return self.known is None or "<5" in records.release(self.known).transformers.split(",")
+
+    def serves_embedding_rows(self, base: BaseModel, rows: int) -> bool:
+        has_every_token = (base.token_count or 0) <= rows < (base.vocab_size or 0)
+        return rows == base.vocab_size or (self.takes_fewer_embedding_rows and has_every_token)
+
+    def trial(self, base: BaseModel | None) -> records.Trial | None:
+        architecture = self.architecture(base)
+        return architecture.trial if architecture else None
+
+    def absent_projections(self, layer_map: LayerMap, parent: str, present: Collection[str]) -> list[str]:
+        trial = self.trial(layer_map.base)
+        if trial is None or layer_map.layout is None:
+            return []
+
+        absent = []
+        for layer, parts in layer_map.layout.packed.items():
+            failing = trial.not_loaded.get(keys.any_layer(f"{parent}.{layer}"), [])
+            if [part for part in parts if part in present] in failing and parts not in failing:
+                absent += [part for part in parts if part not in present]
+        return absent
 
     @property
     def accepts_both_expert_layouts(self) -> bool:

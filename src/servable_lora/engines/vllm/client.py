@@ -10,17 +10,20 @@ from typing import Any
 
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
+from servable_lora.engines.pacer import Load, Paced, Pacer
 from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
 from servable_lora.engines.server_client import REPEATABLE_TOKENS, Activity
 from servable_lora.engines.vllm.metrics import read_activity
 from servable_lora.engines.vllm.served_model import VllmModel
-from servable_lora.errors import HttpError, KeyRefusedError, NotRunError, NotVisibleError
+from servable_lora.errors import HttpError, NotRunError, NotVisibleError
 from servable_lora.formats.chat_templates import Chat
-from servable_lora.storage.deadlines import in_parallel, uninterrupted
+from servable_lora.storage.deadlines import uninterrupted
 
+_LOAD = "/v1/load_lora_adapter"
 _UNLOAD = "/v1/unload_lora_adapter"
 _UNLOAD_SECONDS = 10
-_PARALLEL_REQUESTS = 8
+_METRICS_SECONDS = 10
+_COMPUTING_ROUTES = ("/v1/completions", "/v1/chat/completions", "/classify", "/v1/embeddings")
 _as_vllm = partial(answering_as, "vLLM")
 _POOLING_ROUTES: dict[Output, tuple[str, str]] = {
     "classify": ("/classify", "probs"),
@@ -38,9 +41,19 @@ class VllmClient:
         self.is_shared = is_shared
         self._reads_prompts = not is_shared
         self.left_loaded = False
+        self.pacer = Pacer(self._read_load if is_shared else None)
 
     def request(self, route: str, timeout: float = math.inf, **body: Any) -> bytes:
-        return self._http.request(route, min(timeout, self._seconds_left()), body)
+        def send() -> bytes:
+            return self._http.request(route, min(timeout, self._seconds_left()), body)
+
+        if route in _COMPUTING_ROUTES:
+            return self.pacer.send(send)
+        return send()
+
+    def _read_load(self) -> Load | None:
+        activity = self.activity()
+        return Load(activity.in_flight, activity.finished) if activity else None
 
     def is_healthy(self) -> bool:
         with contextlib.suppress(NotRunError, HttpError):
@@ -102,8 +115,10 @@ class VllmClient:
             return {str(model["id"]): str(model.get("root") or "") for model in models if model.get("parent")}
 
     def activity(self) -> Activity | None:
-        with contextlib.suppress(HttpError, KeyRefusedError), _as_vllm():
-            return read_activity(self.request("/metrics").decode(errors="replace"))
+        """Metrics are only a help, so a reply that is missing, cut off, too large or slow counts as none."""
+        seconds = min(_METRICS_SECONDS, self._seconds_left())
+        with contextlib.suppress(HttpError, NotRunError), _as_vllm():
+            return read_activity(self._http.request("/metrics", seconds, {}).decode(errors="replace"))
         return None
 
     def may_have_run_adapters(self, seconds: float) -> bool:
@@ -128,6 +143,14 @@ class VllmClient:
             return False
         return True
 
+    def check_loading(self) -> None:
+        """The route answers a GET with 405 if it exists."""
+        try:
+            self.request(_LOAD)
+        except HttpError as error:
+            if error.status == 404:
+                raise _loading_is_off() from None
+
     def load(self, name: str, path: str, *, fused_experts: bool, replace: bool = False) -> None:
         """Load an adapter. An interrupt waits for the answer, so that a request to undo the load cannot overtake it."""
         body: dict[str, object] = {"lora_name": name, "lora_path": path}
@@ -137,19 +160,15 @@ class VllmClient:
             body["load_inplace"] = True
 
         try:
-            uninterrupted(lambda: self._http.request("/v1/load_lora_adapter", self._seconds_left(), body))
+            uninterrupted(lambda: self._http.request(_LOAD, self._seconds_left(), body))
         except HttpError as error:
-            if error.status == 404 and name in str(error):
+            if error.status == 404 and error.from_api and name in str(error):
                 raise NotVisibleError(
                     "The server cannot see the adapter's folder.",
                     "vLLM opens the path itself: run the test on its machine, or mount the folder there at that path.",
                 ) from None
             if error.status in (404, 405):
-                raise NotRunError(
-                    "The server's routes for loading adapters are switched off.",
-                    "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. With data parallelism, vLLM "
-                    "also needs --api-server-count 1 for that.",
-                ) from None
+                raise _loading_is_off() from None
             if error.status == 400 and "add_lora method failed" in str(error):  # as 0.11 and 0.13 reject an adapter
                 raise HttpError(500, str(error), from_api=error.from_api) from None
             raise
@@ -183,12 +202,11 @@ class VllmClient:
                 self._reads_prompts = False
 
         # Make the server generate each token from the tokens before it.
-        steps = [
-            partial(self._complete, prompt=token_ids[:i], allowed_token_ids=[token_ids[i]], logprobs=0, **common)
-            for i in range(1, len(token_ids))
-        ]
-        workers = 1 if len(token_ids) <= REPEATABLE_TOKENS else _PARALLEL_REQUESTS
-        answers = in_parallel(steps, workers, grace=_UNLOAD_SECONDS)
+        steps = []
+        for end in range(1, len(token_ids)):
+            forced = {"prompt": token_ids[:end], "allowed_token_ids": [token_ids[end]], "logprobs": 0}
+            steps.append(Paced(partial(self._complete, **forced, **common), end))
+        answers = self.pacer.send_all(steps, one_at_a_time=len(token_ids) <= REPEATABLE_TOKENS)
         return [as_number(answer["logprobs"]["token_logprobs"][0]) for answer in answers]
 
     def pooled(
@@ -218,3 +236,11 @@ class VllmClient:
 
     def _complete(self, **body: Any) -> Any:
         return json.loads(self.request("/v1/completions", **body))["choices"][0]
+
+
+def _loading_is_off() -> NotRunError:
+    return NotRunError(
+        "The server's routes for loading adapters are switched off.",
+        "Start it with `servable-lora serve --for-deploy`, or with --enable-lora and "
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. With data parallelism, vLLM also needs --api-server-count 1 for that.",
+    )

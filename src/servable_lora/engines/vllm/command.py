@@ -4,8 +4,17 @@ import json
 import os
 from collections.abc import Sequence
 
-from servable_lora.engines.command_parts import base_and_flags, prompt_flags, with_mounts, without_lora_flags
-from servable_lora.engines.launcher import Container, Installation, ServedAdapter
+from servable_lora.artifacts.versions import parse_version
+from servable_lora.engines.command_parts import (
+    base_and_flags,
+    for_a_container,
+    model_in_container,
+    prompt_flags,
+    rank_with_room,
+    without_lora_flags,
+)
+from servable_lora.engines.launcher import Container, DeploySetup, Installation, ServedAdapter
+from servable_lora.engines.mounts import hub_variables, mounted
 from servable_lora.engines.vllm import pooling_flags
 from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.engines.vllm.flags import DEFAULT_RANK_LIMIT, RANK_LIMITS, rank_limit
@@ -107,9 +116,18 @@ def command_in(installation: Installation, serve_command: Sequence[str]) -> list
     """
     if installation.distribution == "vllm":
         entry_point = ["vllm.entrypoints.cli.main", "serve"]
+    elif parse_version(installation.version).release >= (0, 32):  # 0.37 no longer has the module below
+        entry_point = ["vllm.entrypoints.launchers.api_server.entry", "--model"]
     else:
         entry_point = ["vllm.entrypoints.openai.api_server", "--model"]
     return [installation.python, "-m", *entry_point, *serve_command[2:]]
+
+
+def deploy_setup(checks: Sequence[Check]) -> DeploySetup:
+    rank = rank_limit(rank_with_room(checks)) or RANK_LIMITS[-1]
+    places = len(checks) + 1  # one is for the adapter that is being tested
+    flags = ["--max-lora-rank", str(rank), "--max-loras", str(places)]
+    return DeploySetup(flags, {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"})
 
 
 def container(vllm: Vllm, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
@@ -126,15 +144,16 @@ def container(vllm: Vllm, adapters: Sequence[ServedAdapter], secret_flags: Seque
         if os.path.exists(path) and not path.startswith("/"):  # noqa: PTH110
             raise UsageError(f"{path} in --lora-modules must be an absolute path, to be mounted in a container.")
 
+    adapters = for_a_container(adapters)
     _, _, model, *argv = serve_command(vllm, adapters, portable=True)
+    model, argv = model_in_container(model, argv)
     adapter_paths = [adapter.path for adapter in adapters]
-    argv, volumes = with_mounts(argv, _READ_FILES, [model, *adapter_paths, *listed_paths])
+    argv, volumes = mounted(argv, _READ_FILES, [model, *adapter_paths, *listed_paths])
 
-    secrets = []
+    variables, secrets = hub_variables(model)
     if any(word.startswith("--api") for word in secret_flags):
-        secrets.append("VLLM_API_KEY")
-    is_on_hub = not model.startswith("/")
-    if is_on_hub or any(word.startswith("--hf") for word in secret_flags):
+        secrets.insert(0, "VLLM_API_KEY")
+    if any(word.startswith("--hf") for word in secret_flags) and "HF_TOKEN" not in secrets:
         secrets.append("HF_TOKEN")
 
     port = flags.number("--port") or 8000
@@ -148,4 +167,5 @@ def container(vllm: Vllm, adapters: Sequence[ServedAdapter], secret_flags: Seque
         volumes=volumes,
         secrets=secrets,
         health_url=f"{scheme}://127.0.0.1:{port}/health",
+        variables=variables,
     )

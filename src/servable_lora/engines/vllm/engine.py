@@ -5,8 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from servable_lora.artifacts.base_model import BaseModel
-from servable_lora.engines.launcher import Container, GpuChoice, Installation, Launch, Launcher, ServedAdapter
-from servable_lora.engines.registry import Engine
+from servable_lora.engines.launcher import (
+    Container,
+    DeploySetup,
+    GpuChoice,
+    Installation,
+    Launch,
+    Launcher,
+    ServedAdapter,
+)
+from servable_lora.engines.registry import Engine, command_lines_except
 from servable_lora.engines.rule_book import with_shared_rules
 from servable_lora.engines.server_client import Client
 from servable_lora.engines.vllm import command, smoke_setup
@@ -19,8 +27,10 @@ from servable_lora.engines.vllm.rules import (
     flag_rules,
     pooling_rules,
     server_rules,
+    trial_rules,
     version_rules,
 )
+from servable_lora.formats.command_line import CommandLine
 from servable_lora.rules import Check
 
 if TYPE_CHECKING:
@@ -34,11 +44,15 @@ class VllmWithRules(Vllm):
         feature_rules.rules,
         pooling_rules.rules,
         architecture_rules.rules,
+        trial_rules.rules,
         expert_rules.rules,
         flag_rules.rules,
         server_rules.rules,
         version_rules.rules,
     )
+
+    def other_command_lines(self) -> list[CommandLine]:
+        return command_lines_except(self.key)
 
 
 class VllmLauncher(Launcher[Vllm]):
@@ -56,6 +70,9 @@ class VllmLauncher(Launcher[Vllm]):
 
     def container(self, adapters: Sequence[ServedAdapter], secret_flags: Sequence[str]) -> Container:
         return command.container(self.engine, adapters, secret_flags)
+
+    def deploy_setup(self, checks: Sequence[Check]) -> DeploySetup:
+        return command.deploy_setup(checks)
 
     def smoke_flags(self, checks: Sequence[Check]) -> list[str]:
         return smoke_setup.flags_for(self.engine, checks)

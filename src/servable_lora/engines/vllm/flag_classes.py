@@ -45,7 +45,7 @@ _NAMES = {
         additional-config code-revision config config-format convert default-mm-loras diffusion-config
         disable-sliding-window enable-dbo enable-hc-sp engram-config hf-config-path ignore-patterns io-processor-plugin
         kv-offloading-backend kv-sharing-fast-prefill kv-transfer-config load-format logits-processors masked-token-ids
-        mm-encoder-only model-class-overrides monokernel override-pooler-config pooler-config
+        mm-encoder-only model-class-overrides model-share-config monokernel override-pooler-config pooler-config
         prefill-context-parallel-size quantization-config runner task ubatch-size watermark-config
         weight-transfer-config worker-cls worker-extension-cls
     """,
@@ -62,7 +62,7 @@ _NAMES = {
         chat-template-content-format skip-tokenizer-init tokenizer-mode tokenizer-revision tokens-only
     """,
     FlagClass.IRRELEVANT: """
-        aggregate-engine-logging allow-credentials allow-deprecated-quantization allowed-headers
+        aggregate-engine-logging all2all-timeout-seconds allow-credentials allow-deprecated-quantization allowed-headers
         allowed-local-media-path allowed-media-domains allowed-methods allowed-origins
         anthropic-disabled-thinking-effort api-key api-server-count async-scheduling async-scheduling-depth
         attention-backend attention-config aux-output-config block-size cache-aware-admission-threshold
@@ -85,13 +85,14 @@ _NAMES = {
         enable-flashinfer-autotune enable-force-include-usage enable-layerwise-nvtx-tracing enable-log-deltas
         enable-log-outputs enable-log-requests enable-logging-iteration-details enable-mamba-cache-stochastic-rounding
         enable-mamba-fine-grained-prefix-cache enable-mamba-shared-prefix-checkpoint enable-mfu-metrics
-        enable-nccl-comm-suspend enable-offline-docs enable-per-request-metrics enable-prefix-caching
-        enable-prompt-embeds enable-prompt-tokens-details enable-request-id-headers enable-return-routed-experts
-        enable-scale-out enable-server-load-tracking enable-shm-tensor-arena enable-sleep-mode enable-ssl-refresh
-        enable-tokenizer-info-endpoint enable-trace-replay encoder-cache-size enforce-eager eplb-config
-        eplb-log-balancedness eplb-step-interval eplb-window-size exclude-tools-when-tool-choice-none
-        fail-on-environ-validation fault-tolerance-config fingerprint-mode fingerprint-value gdn-prefill-backend
-        gpu-memory-utilization grpc grpc-port guided-decoding-backend guided-decoding-disable-additional-properties
+        enable-nccl-comm-suspend enable-offline-docs enable-per-request-metrics enable-prefill-hold
+        enable-prefix-caching enable-prompt-embeds enable-prompt-token-ids enable-prompt-tokens-details
+        enable-request-id-headers enable-return-routed-experts enable-scale-out enable-server-load-tracking
+        enable-shm-tensor-arena enable-sleep-mode enable-ssl-refresh enable-tokenizer-info-endpoint enable-trace-replay
+        encoder-cache-size endpoint-plugin-stop-timeout enforce-eager eplb-config eplb-log-balancedness
+        eplb-step-interval eplb-window-size exclude-tools-when-tool-choice-none fail-on-environ-validation
+        fault-tolerance-config fingerprint-mode fingerprint-value gdn-prefill-backend gpu-memory-utilization grpc
+        grpc-port guided-decoding-backend guided-decoding-disable-additional-properties
         guided-decoding-disable-any-whitespace guided-decoding-disable-fallback h11-max-header-count
         h11-max-incomplete-event-size headless headless-client-handshake-address hf-token host ir-op-priority
         jit-monitor-mode jit-monitor-verbose kda-decode-backend kda-prefill-backend kv-cache-dtype
@@ -101,29 +102,29 @@ _NAMES = {
         lora-extra-vocab-size lora-split-k-reduction mamba-backend mamba-block-size mamba-cache-dtype mamba-cache-mode
         mamba-cache-philox-rounds mamba-prefill-backend mamba-ssm-cache-dtype mamba-ssu-algorithm master-addr
         master-port max-async-kv-loads-per-step max-cudagraph-capture-size max-log-len max-logprobs
-        max-long-partial-prefills max-model-len max-num-active-seqs max-num-batched-tokens
-        max-num-inflight-kv-loads max-num-partial-prefills max-num-queued-reqs max-num-queued-tokens
-        max-num-scheduled-tokens max-num-seqs max-parallel-loading-workers max-tokenize-tokens middleware
-        mm-device-do-normalize mm-encoder-attn-backend mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin
+        max-long-partial-prefills max-model-len max-num-active-seqs max-num-batched-tokens max-num-inflight-kv-loads
+        max-num-partial-prefills max-num-queued-reqs max-num-queued-tokens max-num-scheduled-tokens max-num-seqs
+        max-parallel-loading-workers max-tokenize-tokens middleware mm-device-do-normalize mm-encoder-attn-backend
+        mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-every-wrap mm-encoder-fp8-scale-save-margin
         mm-encoder-fp8-scale-save-path mm-hasher-algorithm mm-ipc-gpu-memory-gb mm-processor-cache-gb
         mm-processor-cache-type mm-processor-device mm-shm-cache-buffer-name mm-shm-cache-max-object-size-mb
         mm-tensor-ipc mm-tensor-refs-config model-loader-extra-config nnodes node-rank num-gpu-blocks-override
         num-lookahead-slots numa-bind numa-bind-cpus numa-bind-nodes offload-backend offload-group-size
         offload-num-in-group offload-params offload-prefetch-step optimization-level otlp-traces-endpoint
         override-attention-dtype override-generation-config per-request-spec-decode-metrics performance-mode port
-        pp-microbatch-min-tokens prefill-schedule-interval prefix-cache-retention-interval prefix-caching-hash-algo
-        prefix-match-unit profiler-config pt-load-map-location ray-workers-use-nsight reasoning-config
-        reasoning-effort-map reasoning-parser reasoning-parser-plugin renderer-num-workers replayssm-buffer-len
-        response-role return-sampling-mask return-tokens-as-token-ids root-path safetensors-load-strategy
-        safetensors-prefetch-block-size safetensors-prefetch-num-threads scheduler-cls scheduler-reserve-full-isl
-        scheduling-policy seed show-hidden-metrics-for-version shuffle-safetensors-files shutdown-timeout
-        skip-mm-profiling sleep-mode-backend sleep-mode-offload-cudagraph sleep-preserve-parameter-names
-        sparse-indexer-topk-backend spec-method spec-model spec-tokens specialize-active-lora speculative-config
-        sse-keep-alive-interval ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile stream-interval
-        structured-outputs-config swa-bounded-replay swap-space tool-call-parser tool-parser-plugin tool-server
-        tool-strict-level trust-remote-code trust-request-chat-template trust-request-mm-kwargs uds use-fp64-gumbel
-        use-gpu-for-pooling-score use-replayssm use-tqdm-on-load uvicorn-log-level video-pruning-method watchdog-config
-        watermark
+        pp-microbatch-min-tokens prefill-hold-max-wait prefill-hold-ttft-weight prefill-schedule-interval
+        prefix-cache-retention-interval prefix-caching-hash-algo prefix-match-unit profiler-config pt-load-map-location
+        ray-workers-use-nsight reasoning-config reasoning-effort-map reasoning-parser reasoning-parser-plugin
+        release-weight-page-cache renderer-num-workers replayssm-buffer-len response-role return-sampling-mask
+        return-tokens-as-token-ids root-path safetensors-load-strategy safetensors-prefetch-block-size
+        safetensors-prefetch-num-threads scheduler-cls scheduler-reserve-full-isl scheduling-policy seed
+        show-hidden-metrics-for-version shuffle-safetensors-files shutdown-timeout skip-mm-profiling sleep-mode-backend
+        sleep-mode-offload-cudagraph sleep-preserve-parameter-names sparse-indexer-topk-backend spec-method spec-model
+        spec-tokens specialize-active-lora speculative-config sse-keep-alive-interval ssl-ca-certs ssl-cert-reqs
+        ssl-certfile ssl-ciphers ssl-keyfile stream-interval structured-outputs-config swa-bounded-replay swap-space
+        tool-call-parser tool-parser-plugin tool-server tool-strict-level trust-remote-code trust-request-chat-template
+        trust-request-mm-kwargs uds use-fp64-gumbel use-gpu-for-pooling-score use-replayssm use-tqdm-on-load
+        uvicorn-log-level video-pruning-method watchdog-config watermark
     """,
 }
 CLASSES = {f"--{name}": kind for kind, names in _NAMES.items() for name in names.split()}

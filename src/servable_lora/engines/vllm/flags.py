@@ -15,17 +15,23 @@ from servable_lora.formats.command_line import (
     options_of,
 )
 
-RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vllm/config/lora.py, `MaxLoRARanks` (0.11 to 0.35)
+RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vllm/config/lora.py, `MaxLoRARanks` (0.11 to 0.36)
 DEFAULT_RANK_LIMIT = 16
 
 COMMAND_LINE = CommandLine("vLLM", ("--model",), ("--api-key", "--hf-token"))
 
 
 class ServerFlags(ParsedFlags):
-    def __init__(self, options: Sequence[Option], known: Mapping[str, Flag]) -> None:
+    def __init__(
+        self, options: Sequence[Option], known: Mapping[str, Flag], *, towers_enable_lora: bool = False
+    ) -> None:
         super().__init__(COMMAND_LINE, options, known)
         self.embedding_modules = self.has("--enable-lora-embedding-modules")
         self.towers = self.has("--enable-tower-connector-lora")
+        if self.towers and towers_enable_lora:
+            self.enable_lora = True
+            if "--no-enable-lora" in self.argv and not self.has("--enable-lora"):
+                self.rejected.append("--enable-tower-connector-lora needs LoRA, which is switched off.")
         self.language_model_only = self.has("--language-model-only")
         self.mixed_experts = self.has("--enable-mixed-moe-lora-format")
         self.fully_sharded = self.has("--fully-sharded-loras")
@@ -77,6 +83,16 @@ class ServerFlags(ParsedFlags):
     def relevant(self) -> list[str]:
         return self.of_class(*(set(FlagClass) - {FlagClass.IRRELEVANT}))
 
+    def includes(self, flag: str, value: str | None = None) -> bool:
+        """Whether a flag is set, and to this value if one is given. `--flag.field` names a switch in a JSON object."""
+        name, _, field = flag.partition(".")
+        if field:
+            fields = self._objects.get(name) or json_or_text(self.value(name) or "")
+            return isinstance(fields, dict) and str(fields.get(field)).lower() == value
+        if flag == "--max-cpu-loras":
+            return self.max_cpu_loras not in (None, self.max_loras)  # which is its default
+        return self.has(flag) and value in (None, self.value(flag))
+
     def conflicts(self) -> Iterator[str]:
         if self.enable_lora and (self.max_cpu_loras or self.max_loras) < self.max_loras:
             yield "--max-cpu-loras is below --max-loras."
@@ -87,6 +103,8 @@ class ServerFlags(ParsedFlags):
         """Yield the name and the path of each entry of `--lora-modules`, as vLLM's `LoRAParserAction` reads them."""
         for word in self._values.get("--lora-modules", ()):
             if not word:
+                continue
+            if self._refuse_json_list("--lora-modules", word):
                 continue
             if word.count("=") == 1 and "," not in word:
                 name, path = word.split("=")

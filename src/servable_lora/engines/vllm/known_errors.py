@@ -1,10 +1,25 @@
 """The errors that vLLM is known to give with LoRA, and the cause of each."""
 
-from servable_lora.engines.diagnosis import BASE_MODEL_ERRORS, KnownError
+from servable_lora.engines.diagnosis import BASE_MODEL_ERRORS, LOAD_REQUEST, KnownError
 
 _VERIFY = "Run `servable-lora verify ADAPTER`"
 _FIX = "Run `servable-lora fix ADAPTER --out fixed`"
 _DOCTOR = "`servable-lora doctor` checks this"
+
+# What a log shows of each step. vLLM puts every adapter into its layers with the same code, so that shows none.
+_FROM_DISK = (
+    LOAD_REQUEST,
+    "in add_lora",
+    "add_lora method failed",
+    "in _load_adapter",
+    "in from_local_checkpoint",
+    "in init_static_loras",
+    "Loading lora … failed",
+)
+_AT_THE_START = ("in profile_run", "in maybe_setup_dummy_loras", "in add_dummy_lora", "in capture_model")
+_FROM_MEMORY = ("unsloth_zoo", "TensorLoRARequest", "verl/utils/vllm")
+_OTHER_STEPS = ("adapter-in-memory", "dummy-adapter", "encoder-as-text")
+_FLAT = ("lora … too many indices for tensor of dimension 1", "lora … IndexError: tuple index out of range")
 
 KNOWN_ERRORS = [
     *BASE_MODEL_ERRORS,
@@ -70,10 +85,39 @@ KNOWN_ERRORS = [
     KnownError(
         "empty-tensor",
         "adapter",
-        ("lora … too many indices for tensor of dimension 1", "lora … IndexError: tuple index out of range"),
+        _FLAT,
         "The adapter has empty or flat tensors: it was saved under ZeRO-3 or FSDP without being gathered. A small "
         "rank can work where a larger fails.",
         f"{_FIX}: it rebuilds them from a checkpoint's shards. Train with ServableLoRA() to prevent it.",
+        unless=_OTHER_STEPS,
+        step=_FROM_DISK,
+    ),
+    KnownError(
+        "adapter-in-memory",
+        "trainer",
+        _FLAT,
+        "A trainer has handed vLLM an adapter in memory, as for rollouts, and no saved adapter was read. Either its "
+        "loader does not suit this vLLM, as with an older unsloth-zoo on vLLM 0.25 and later, or the weights were not "
+        "gathered under ZeRO-3 or FSDP.",
+        "Without ZeRO-3 or FSDP, upgrade the trainer (for Unsloth, unsloth-zoo). With them, try one GPU to tell which.",
+        step=_FROM_MEMORY,
+    ),
+    KnownError(
+        "encoder-as-text",
+        "server",
+        ("assert token_lora_mapping.size(0) == M",),
+        "The profile run has failed before any adapter was read. A layer with LoRA got another number of tokens than "
+        "the text has, as when a release gives LoRA layers to the vision encoder of a multimodal model.",
+        "Use a later vLLM, or merge the adapter with `servable-lora fix --merge`. For text alone, "
+        "--language-model-only leaves the encoder out.",
+        step=_AT_THE_START,
+    ),
+    KnownError(
+        "half-of-a-layer",
+        "adapter",
+        ("expand_packed_lora … 'NoneType' object has no attribute 'shape'",),
+        "This vLLM joins two projections, such as in_proj_qkv and in_proj_z, and fails unless both have LoRA.",
+        f"{_FIX} with --vllm and the server's version: it adds zeros for the other one.",
     ),
     KnownError(
         "adapter-as-model",
@@ -82,15 +126,6 @@ KNOWN_ERRORS = [
         "An adapter's tensors were loaded as the model's own weights.",
         "Give vLLM the base model as the model, and the adapter through --lora-modules or a LoRARequest, with a "
         "--max-lora-rank that fits. `servable-lora serve ADAPTER --print` shows the command.",
-    ),
-    KnownError(
-        "no-model-config",
-        "command",
-        ("No supported config format found in", "Invalid repository ID or local directory specified"),
-        "The folder that was given as the model has no config.json. Most often it is an adapter's folder, which "
-        "holds no base model.",
-        "Give vLLM the base model as the model, and the adapter through --lora-modules. "
-        "`servable-lora serve ADAPTER --print` shows the command.",
     ),
     KnownError(
         "missing-prefix",
@@ -112,7 +147,7 @@ KNOWN_ERRORS = [
         ("is unsupported LoRA weight", "is unsupported format"),
         "The adapter holds a tensor that is not a lora_A or lora_B, such as a full embedding or lm_head.",
         f"{_FIX}: it removes weights that equal the base model's. For trained ones, add --merge.",
-        unless="adapter-name-in-keys",
+        unless=("adapter-name-in-keys",),
     ),
     KnownError(
         "rank",
@@ -179,13 +214,16 @@ KNOWN_ERRORS = [
         ("The size of tensor a … must match the size of tensor b",),
         "A tensor is wider than its layer: the adapter is for another base.",
         f"{_VERIFY}, with the served model as --base.",
+        unless=_OTHER_STEPS,
+        step=_FROM_DISK,
     ),
     KnownError(
         "damaged-file",
         "adapter",
         ("Error while deserializing header",),
-        "A safetensors file is truncated, or is a Git LFS pointer.",
+        "The adapter's safetensors file is truncated, or is a Git LFS pointer.",
         "Copy or download it again.",
+        step=_FROM_DISK,
     ),
     KnownError(
         "missing-file",
@@ -231,12 +269,23 @@ KNOWN_ERRORS = [
         symptom=True,
     ),
     KnownError(
+        "dummy-adapter",
+        "server",
+        ("lora … AssertionError", "lora … IndexError", "lora … must match the size of tensor b"),
+        "vLLM has failed on the dummy adapter with which it starts, before it read any real one. This release cannot "
+        "run LoRA on this model, or not with these flags.",
+        f"{_VERIFY} with --vllm and --vllm-args. Then use another release, or `servable-lora fix --merge`.",
+        symptom=True,
+        step=_AT_THE_START,
+    ),
+    KnownError(
         "no-tensors",
         "adapter",
         ("lora … StopIteration",),
         "The adapter's weights file holds no LoRA tensors, as after a ZeRO-3 save that gathered nothing.",
         f"{_FIX}: it rebuilds them from a checkpoint's shards.",
         symptom=True,
+        step=_FROM_DISK,
     ),
     KnownError(
         "partial-adapter",
@@ -246,6 +295,7 @@ KNOWN_ERRORS = [
         "of a layer's experts.",
         f"{_VERIFY}.",
         symptom=True,
+        step=_FROM_DISK,
     ),
     KnownError(
         "load-failed",
@@ -254,5 +304,6 @@ KNOWN_ERRORS = [
         "Loading an adapter failed, which can take the engine down with it. This log does not show why.",
         f"{_VERIFY}, or give this command the log from the first traceback on.",
         symptom=True,
+        step=_FROM_DISK,
     ),
 ]

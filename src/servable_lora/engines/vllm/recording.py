@@ -12,7 +12,8 @@ def _as_record(seen: dict[str, Any], earlier: Record) -> Record:
     for name in architectures.keys() & earlier.architectures.keys():
         earlier_layout = earlier.architectures[name].get("layout", {})
         _use_forward_pass(earlier_layout, architectures[name].get("layout"))
-    return Record(architectures, seen["flags"], {"quantizations": seen["quantizations"]})
+    others = {name: seen[name] for name in ("quantizations", "transformers", "refusals")}
+    return Record(architectures, seen["flags"], others)
 
 
 def _use_forward_pass(earlier: dict[str, Any], layout: dict[str, Any] | None) -> None:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 from servable_lora.artifacts.stages import StageName
 from servable_lora.engines.compared_model import NEUTRAL_SAMPLING, TOP_TOKENS, Prediction, Sampling, ShownPrompt
+from servable_lora.engines.pacer import Paced, Pacer
 from servable_lora.engines.requests import answering_as, as_number, greedy_answer, if_shown
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.token_codec import TokenCodec
-from servable_lora.storage.deadlines import in_parallel
 
 _as_vllm = partial(answering_as, "vLLM")
-_PARALLEL_REQUESTS = 8
 _SAMPLED_PROMPT = "The quick brown fox jumps over the lazy dog: red, green, red, green, blue, red, and"
 _SAMPLES: tuple[dict[str, float], ...] = ({"max_tokens": 32}, {"max_tokens": 16, "temperature": 0})
 """A greedy answer soon repeats itself, and so shows a repetition penalty best."""
@@ -39,6 +38,8 @@ def _have_other_settings(one: _Sample, other: _Sample) -> bool:
 
 
 class _Routes(Protocol):
+    pacer: Pacer
+
     def request(self, route: str, timeout: float = ..., **body: Any) -> bytes: ...
     def chat_prompt(self, model: str, chat: Chat) -> list[int]: ...
     def stops_at(self, model: str, token: str) -> bool: ...
@@ -110,8 +111,8 @@ class VllmModel:
 
     def predictions(self, ids: Sequence[int], first: int, codec: TokenCodec | None) -> list[Prediction]:
         salt = uuid.uuid4().hex
-        steps = [partial(self._predict, ids[:end], ids[end], salt) for end in range(first, len(ids))]
-        return in_parallel(steps, _PARALLEL_REQUESTS, grace=10)
+        steps = [Paced(partial(self._predict, ids[:end], ids[end], salt), end) for end in range(first, len(ids))]
+        return self._client.pacer.send_all(steps)
 
     def _predict(self, start: Sequence[int], token: int, salt: str) -> Prediction:
         forced = {"allowed_token_ids": [token], "max_tokens": 1, "temperature": 0, "cache_salt": salt}

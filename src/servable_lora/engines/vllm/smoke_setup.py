@@ -143,5 +143,5 @@ def loader_job(vllm: Vllm, checks: Sequence[Check]) -> tuple[Path, object]:
         fused_experts = flags.mixed_experts and check.layers.has_fused_experts
         adapters.append({"path": str(check.folder.absolute()), "fused_experts": fused_experts})
 
-    job = {"model": str(folder or base.id), "options": options, "adapters": adapters}
+    job = {"model": str(folder or base.id), "flags": flags.argv, "options": options, "adapters": adapters}
     return Path(__file__).parent / "scripts/meta_model.py", [job]

@@ -127,9 +127,10 @@ class Exports:
 
     def _bucket_for(self, export: Path) -> Bucket:
         assert isinstance(self._destination, Bucket)
+        bucket = self._destination.for_uploads()
         if export.parent == self._folder:
-            return self._destination
-        return self._destination / export.parent.name
+            return bucket
+        return bucket / export.parent.name
 
     def _upload_in_turn(self, saved: SavedAdapter) -> None:
         assert saved.export is not None

@@ -40,7 +40,6 @@ def test_a_server_that_mixes_layouts_is_told_of_a_fused_adapter(made):
     ("sample", "version", "rule"),
     [
         (("qwen3_moe", "fused"), "0.19.1", "expert-layout"),
-        (("gpt_oss", "fused"), "0.13.0", "expert-layout"),
         (("qwen3_moe", "fused, down alone"), "0.35", "partial-experts"),
         (("qwen3_moe", "per expert, one missing"), "0.35", "partial-experts"),
         (("qwen3_moe", "per expert, no up"), "0.35", "partial-experts"),
@@ -50,6 +49,10 @@ def test_a_server_that_mixes_layouts_is_told_of_a_fused_adapter(made):
 )
 def test_one_cause_gives_one_finding(made, sample, version, rule):
     assert made[sample].outcome(vllm=version) == ("unservable", rule)
+
+
+def test_a_release_with_transformers_4_has_a_second_cause_in_the_base_model_s_config(made):
+    assert made["gpt_oss", "fused"].outcome(vllm="0.13.0") == ("unservable", "expert-layout", "newer-config")
 
 
 def test_per_expert_scales(made, tmp_path):

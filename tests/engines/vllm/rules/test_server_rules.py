@@ -44,7 +44,7 @@ def test_production_command_lines_are_conclusive(even_adapter, version, flags):
         ("--hf-overrides.rms_norm_eps 0.1", ("inconclusive", "unchecked-flag")),
         ("--worker-cls my.Worker", ("inconclusive", "unchecked-flag")),
         ("--tokenizer-mode mistral", ("inconclusive", "unchecked-prompt")),
-        ("-ep -tp 2 --moe-backend deep_gemm_mega_moe --limit-mm-per-prompt.image 0", ("servable",)),
+        ("-tp 2 --moe-backend deep_gemm_mega_moe --limit-mm-per-prompt.image 0", ("servable",)),
     ],
 )
 def test_flags_that_change_what_is_served(even_adapter, flags, outcome):

@@ -253,7 +253,7 @@ def expert_layout(check: CheckOn[Sglang]) -> Problems:
         )
 
 
-@rules.rule("error", unless=[*NO_TEXT_LORA, "unmatched-module", "unpaired-tensor", "empty-tensor", "flat-tensor"])
+@rules.part_of(module_rules.missing_projection)
 def missing_projection(check: CheckOn[Sglang]) -> Problems:
     """SGLang joins `q_proj`, `k_proj` and `v_proj` into one layer, and so `gate_proj` and `up_proj`.
 
@@ -269,12 +269,7 @@ def missing_projection(check: CheckOn[Sglang]) -> Problems:
     else:
         effect = "without them it does not apply the others"
 
-    has_unknown_shape = None in missing.values()
-    yield Problem(
-        f"There are no LoRA weights for {some(list(missing))}. SGLang joins such projections into one layer, and "
-        f"{effect}.",
-        Remedy(fix=Fix(Conversion.FILL_PROJECTIONS, merge=has_unknown_shape)),
-    )
+    yield module_rules.lacking_projections(check, missing, effect)
 
 
 @rules.rule("error", unless=[*NO_TEXT_LORA, "rejected-module", "ignored-module", "unmatched-module"])

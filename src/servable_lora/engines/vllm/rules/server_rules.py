@@ -8,6 +8,7 @@ from servable_lora.engines.vllm import command, pooling_flags
 from servable_lora.engines.vllm.behaviour import Vllm
 from servable_lora.engines.vllm.flag_classes import FlagClass
 from servable_lora.engines.vllm.flags import ServerFlags
+from servable_lora.engines.vllm.records import Condition
 from servable_lora.rules import CheckOn, Problem, Problems, Remedy, RuleGroup, Topic, run_rules, start_rules
 from servable_lora.rules.overrides import compare_overrides
 from servable_lora.text import shell_command, some
@@ -119,6 +120,49 @@ def _unsupported_expert_flag(check: CheckOn[Vllm], flags: ServerFlags) -> str | 
     if _splits_tokens(flags) and is_sequence_parallel:
         return "--enable-expert-parallel together with both tensor and data parallelism"
     return None
+
+
+@rules.part_of(start_rules.invalid_flag)
+def invalid_flag(check: CheckOn[Vllm]) -> Problems:
+    """What vLLM refuses only together with LoRA was recorded from the argument checks of each release."""
+    flags = _flags(check)
+    if flags is None or check.base is None:
+        return
+
+    conditions = _conditions(check, flags)
+    if flags.expert_parallel and "experts" not in conditions and check.base.has_all_shapes:
+        yield Problem(
+            f"{check.engine} does not start with --enable-expert-parallel on a model without experts.",
+            Remedy("Start the server without that flag."),
+        )
+    if not flags.enable_lora or check.facts.is_merged:
+        return
+
+    for refusal in check.engine.refusals:
+        if flags.includes(*refusal.option) and conditions.issuperset(refusal.when):
+            yield Problem(
+                f"{check.engine} does not start with these flags. Its own check says: {refusal.message}",
+                Remedy(f"Start the server without {' '.join(refusal.option)}."),
+            )
+
+
+def _conditions(check: CheckOn[Vllm], flags: ServerFlags) -> set[Condition]:
+    assert check.base is not None
+    prepares_lm_head = flags.embedding_modules
+    if flags.target_modules is not None:
+        prepares_lm_head = any("lm_head" in name for name in flags.target_modules)
+
+    holds: dict[Condition, bool] = {
+        "experts": bool(check.base.experts),
+        "multimodal": any(keys.is_tower(module) for module in check.base.modules),
+        "lm_head": prepares_lm_head,
+        "lm_head_in_targets": flags.target_modules is None or prepares_lm_head,
+        "towers": flags.towers,
+        "tensor_parallel": flags.tensor_parallel > 1,
+        "data_parallel": flags.data_parallel > 1,
+        "expert_parallel": flags.expert_parallel,
+    }
+    return {condition for condition, is_true in holds.items() if is_true}
 
 
 @rules.part_of(start_rules.missing_override)

@@ -3,7 +3,7 @@
     python meta_model.py REQUEST.json REPLY.json
 
 This runs in vLLM's interpreter, which need not have servable-lora, so it imports nothing from the package. All use
-of vLLM's internals is here. `make facts` runs it on every recorded version.
+of vLLM's internals is in this folder. `make facts` runs it on every recorded version.
 """
 
 import contextlib
@@ -305,10 +305,15 @@ def load(worker: Any, path: str, *, fused_experts: bool = False) -> dict[str, An
 def main(request_file: str, reply_file: str) -> None:
     request = json.loads(Path(request_file).read_text())
     prepare()
+    import argument_checks
     import vllm
 
     replies: list[dict[str, Any]] = []
     for job in request:
+        refusal = argument_checks.refusal(job["model"], job["flags"]) if job.get("flags") else None
+        if refusal:
+            replies.append({"refusal": refusal})
+            continue
         try:
             worker = build(job["model"], job["options"])
         except Exception as error:

@@ -77,6 +77,7 @@ ON_DEMAND = (
         "use_routing_bias": True,
     }
 )
+OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}  # Granite's, before vLLM 0.26
 LARGEST_VOCABULARY = 200_000  # above about 257,000, LoRA on `lm_head` stops the build
 # Settings under which a model has other layers than by default.
 VARIANTS: list[dict[str, Any]] = [
@@ -114,7 +115,7 @@ def candidates(architecture: str, served_class: type) -> Iterator[Candidate]:
 
     config_classes: Iterable[type]
     config_classes = [trained_class.config_class] if trained_class else _by_name(architecture, served_class)
-    if "config_class" in settings:
+    if hasattr(transformers, settings.get("config_class", "?")):
         config_classes = [getattr(transformers, settings["config_class"])]
 
     for config_class in config_classes:
@@ -160,6 +161,12 @@ def variants(candidate: Candidate) -> Iterator[Candidate]:
 
 def mended(candidate: Candidate, error: Exception) -> Candidate | None:
     """Return the candidate with the value whose absence raised `error`, or None if we have no such value."""
+    layer_types = candidate.settings.get("layer_types", ())
+    unknown = str(error).strip("'")
+    if unknown in layer_types and unknown in OLDER_LAYER_TYPES:
+        older = [OLDER_LAYER_TYPES.get(kind, kind) for kind in layer_types]
+        return candidate._replace(settings=candidate.settings | {"layer_types": older})
+
     missing = re.search(r"Config' object has no attribute '(\w+)'", str(error))
     if missing is None:
         return None

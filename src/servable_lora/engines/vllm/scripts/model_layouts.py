@@ -1,4 +1,4 @@
-"""Reading a `Layout` (see `artifacts/layout.py`) from a model that vLLM has built."""
+"""Reading a `Layout` (see `artifacts/layout.py`) and a `Trial` from a model that vLLM has built."""
 
 import contextlib
 import copy
@@ -17,9 +17,11 @@ from unittest import mock
 
 import meta_model
 import model_configs as configs
+import start_trial
 import torch
 import transformers
 from safetensors.torch import save_file
+from start_trial import any_layer
 from tokenizers import Tokenizer, models
 from vllm.lora import layers
 from vllm.lora.request import LoRARequest
@@ -31,12 +33,12 @@ EVERYTHING = {"enable_lora_embedding_modules": True, "enable_tower_connector_lor
 
 
 def of(candidates: Iterable[configs.Candidate], folder: Path) -> dict[str, Any]:
-    """Return the layout of the first candidate that builds. Some models build only with tied embeddings."""
+    """Return the layout and the trial of the first candidate that builds. Some build only with tied embeddings."""
     errors = []
     for tied, candidate in itertools.product((False, True), list(candidates)):
         while candidate is not None:
             try:
-                return _layout(candidate.changed({"tie_word_embeddings": tied}), folder)
+                return _layout_and_trial(candidate.changed({"tie_word_embeddings": tied}), folder)
             except Exception as error:
                 errors.append(error)
                 candidate = configs.mended(candidate, error)
@@ -52,11 +54,12 @@ def _describe(error: Exception) -> str:
     return f"{message[:160]} ({places})"
 
 
-def _layout(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
+def _layout_and_trial(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
     model = Built(candidate, folder / "default")
     supports = model.supports()
     experts = model.experts()
     packed = model.packed()
+    built = [model]
     for number, variant in enumerate(configs.variants(candidate)):
         try:
             other = Built(variant, folder / str(number))
@@ -68,6 +71,7 @@ def _layout(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
         supports = merged_supports
         experts = merged_experts
         packed = merged_packed
+        built.append(other)
     if "applied" not in supports.values():
         raise ValueError("no layer takes LoRA")
 
@@ -87,7 +91,11 @@ def _layout(candidate: configs.Candidate, folder: Path) -> dict[str, Any]:
                 experts["parts"] = mixed["parts"]
     facts["experts"] = experts
     facts["pooling"] = model.manager.is_pooling_model
-    return {key: value for key, value in facts.items() if value}
+    layout = {key: value for key, value in facts.items() if value}
+    result = {"layout": layout, "trial": start_trial.joined([each.trial() for each in built])}
+    if transformers.__version__.startswith("4."):
+        result["default_rope_theta"] = getattr(candidate.config.get_text_config(), "rope_theta", None)
+    return result
 
 
 def _changes_when_tied(
@@ -111,11 +119,6 @@ def _by_support(supports: dict[str, str | None]) -> dict[str, list[str]]:
         if support:
             modules[support].append(name)
     return dict(sorted(modules.items()))
-
-
-def _any_layer(name: str) -> str:
-    """Replace each block number in a layer's name by `*`."""
-    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def _without_processor(config: Any) -> contextlib.AbstractContextManager[Any]:
@@ -150,7 +153,8 @@ class Built:
         self.manager = self.worker._adapter_manager
 
         self.trained = None
-        with torch.device("meta"), contextlib.suppress(Exception):
+        without_values = mock.patch.object(transformers.PreTrainedModel, "initialize_weights")
+        with torch.device("meta"), without_values, contextlib.suppress(Exception):
             self.trained = trained_class(configs.apply(settings, copy.deepcopy(config)))
 
         mapper = getattr(self.manager.model, "hf_to_vllm_mapper", None)
@@ -166,7 +170,7 @@ class Built:
         seen = defaultdict(set)
         wrapped = dict(self._wrapped())
         for name, support in wrapped.items():
-            seen[_any_layer(name)].add(support)
+            seen[any_layer(name)].add(support)
 
         accepted: dict[str, bool] = {}
         served_layers = {*wrapped, *dict(self.manager.model.named_modules())}
@@ -174,7 +178,7 @@ class Built:
             served = self._served_name(name)
             if self.manager.is_pooling_model and f"model.{served}" in served_layers:
                 served = f"model.{served}"
-            kind = _any_layer(served or name)
+            kind = any_layer(served or name)
             if kind not in accepted:
                 accepted[kind] = self._accepts(name)
 
@@ -189,6 +193,14 @@ class Built:
             supports[kind] = outcomes.pop() if len(outcomes) == 1 else None
         return supports
 
+    def trial(self) -> dict[str, Any]:
+        shapes = {}
+        for name in self._trained_layers():
+            assert self.trained is not None
+            shapes[self._served_name(name)] = tuple(self.trained.get_submodule(name).weight.shape)
+        result: dict[str, Any] = start_trial.run(self.worker, shapes)
+        return result
+
     def packed(self) -> dict[str, list[str]]:
         used = {name.rpartition(".")[2] for name in self.manager.packed_modules} - {"experts"}
         return {name: parts for name, parts in self.manager.packed_modules_mapping.items() if name in used}
@@ -200,7 +212,7 @@ class Built:
         if not expert_layers:
             return None
 
-        modules = sorted({_any_layer(name) for name in expert_layers})
+        modules = sorted({any_layer(name) for name in expert_layers})
         if all(type(layer).__name__ == "FusedMoE3DWithLoRA" for layer in expert_layers.values()):
             return {"modules": modules, "fused": True}
 
@@ -337,9 +349,14 @@ def _decodes_with_lora(layer: torch.nn.Module, owners: list[tuple[type, str]]) -
     if not hasattr(layer, "apply_mla_absorbed_kv_b_lora"):
         return False
     for owner, _ in owners:
-        if owner.__name__ != "MLAAttention" and _running_code(owner) and "W_UK_T" in inspect.getsource(owner):
+        if owner.__name__ != "MLAAttention" and _running_code(owner) and _mentions_absorbed_weights(owner):
             return False
     return True
+
+
+@functools.cache
+def _mentions_absorbed_weights(owner: type) -> bool:
+    return "W_UK_T" in inspect.getsource(owner)
 
 
 def _as_renames(mapper: Any) -> list[Rename]:

@@ -4,10 +4,12 @@ Class attributes do not say which layers get LoRA, so each model is built on the
 asked. No GPU or weights are needed.
 """
 
+import gc
 import json
 import os
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +20,15 @@ import meta_model
 
 meta_model.prepare()
 
+import argument_checks
 import model_configs
 import model_layouts
 import parser_flags
 import vllm
-from vllm.entrypoints.cli import serve
+from packaging.requirements import Requirement
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_lora
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 # vLLM does not register these, and falls back on its Transformers back end. A model that builds may still fail to run,
 # so this lists only the models on which the tests run a forward pass.
@@ -48,11 +50,21 @@ def describe(architecture: str, folder: Path, unknown: dict[str, str]) -> dict[s
         if architecture in registry._SPECULATIVE_DECODING_MODELS or architecture.endswith("ForMTP"):
             facts["draft"] = True
         elif facts["lora"]:
-            facts["layout"] = model_layouts.of(model_configs.candidates(architecture, served_class), folder)
+            facts.update(model_layouts.of(model_configs.candidates(architecture, served_class), folder))
     except Exception as error:  # what cannot be imported or built stays unknown
         message = " ".join(str(error).split())
         unknown[architecture] = f"{type(error).__name__}: {message[:300]}"
     return facts
+
+
+def required_transformers() -> str:
+    """Return the versions of transformers with which this vLLM can be installed."""
+    for distribution in metadata.packages_distributions()["vllm"]:
+        for text in metadata.requires(distribution) or ():
+            requirement = Requirement(text)
+            if requirement.name == "transformers":
+                return str(requirement.specifier)
+    return ""
 
 
 def main(request_file: str, reply_file: str) -> None:
@@ -62,9 +74,11 @@ def main(request_file: str, reply_file: str) -> None:
     unregistered = sorted(names - registered)
     scratch = Path(reply_file).parent
     tempfile.tempdir = str(scratch)
+    gc.freeze()  # the garbage collector would search the imported modules again for each model
 
-    flags = parser_flags.flags_of(serve.make_arg_parser(FlexibleArgumentParser()))
+    flags = parser_flags.flags_of(argument_checks.parser())
     quantizations = sorted(QUANTIZATION_METHODS)
+    refusals = argument_checks.refused_with_lora(flags, scratch / "flags")
     architectures = {}
     unknown: dict[str, str] = {}
     if not unregistered:
@@ -75,6 +89,8 @@ def main(request_file: str, reply_file: str) -> None:
         "version": vllm.__version__,
         "flags": flags,
         "quantizations": quantizations,
+        "transformers": required_transformers(),
+        "refusals": refusals,
         "architectures": architectures,
         "unknown": unknown,
         "unregistered": unregistered,

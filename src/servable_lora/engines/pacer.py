@@ -1,0 +1,119 @@
+"""Spacing our requests, so that a server's other clients are not kept waiting.
+
+Requests go out in small groups, and a group starts only when the one before has ended. Overlapping ones would never
+give up the server's place for an adapter, which may be its only one. While others use the server, each group is
+followed by a rest of twice its work, so that they keep two thirds of its time.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from servable_lora.storage.deadlines import in_parallel
+
+T = TypeVar("T")
+
+_IDLE_GROUP = 8
+_LARGEST_GROUP = 64
+_GROUP_SECONDS = 0.1
+_LONGEST_REST = 4.0
+_LOOK_SECONDS = 0.5  # between two looks at whether the server has other clients
+_REQUEST_TOKENS = 16  # what any request costs, counted as tokens
+_GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Paced(Generic[T]):
+    send: Callable[[], T]
+    tokens: int = 0
+    """The length of its prompt, if reading that is all its work."""
+
+
+class Load(NamedTuple):
+    in_flight: int
+    total: int
+    """The requests that the server has had since its start."""
+
+
+class Pacer:
+    def __init__(self, read_load: Callable[[], Load | None] | None) -> None:
+        """`read_load` returns None if the server does not say, and is None for a server that only we use."""
+        self.sent = 0
+        self.is_busy = False
+        """Whether other clients have been seen. They are then expected to come back."""
+        self.on_group: Callable[[], None] = lambda: None
+        self._read_load = read_load
+        self._from_others: int | None = None
+        self._next_look = 0.0
+        self._rest_until = 0.0
+        self._tokens_per_second = 0.0
+        """The best that has been seen, which is the server's speed when nothing has to wait."""
+        self._waited = 0.0
+        self._is_sending = False
+
+    def send(self, request: Callable[[], T]) -> T:
+        """Send one request that makes the server compute. Within `send_all` it goes out at once."""
+        if self._is_sending:
+            return request()
+        return self.send_all([Paced(request)])[0]
+
+    def send_all(self, requests: Sequence[Paced[T]], *, one_at_a_time: bool = False) -> list[T]:
+        answers: list[T] = []
+        while len(answers) < len(requests):
+            self._look()
+            time.sleep(max(self._rest_until - time.monotonic(), 0))
+            waiting = requests[len(answers) :]
+            size = 1 if one_at_a_time else self._group_size(waiting)
+            answers += self._send_group(waiting[:size])
+        return answers
+
+    def _look(self) -> None:
+        """Look for other clients, while none of our own requests is running. If that is not shown, assume some."""
+        if self._read_load is None or self.is_busy or time.monotonic() < self._next_look:
+            return
+        load = self._read_load()
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        if load is None or load.in_flight:
+            self.is_busy = True
+            return
+
+        from_others = load.total - self.sent
+        if self._from_others is None:
+            self._from_others = from_others
+        self.is_busy = from_others > self._from_others
+
+    def _group_size(self, waiting: Sequence[Paced[T]]) -> int:
+        """If the last group had to wait for another client's request, a quarter of that time will not hurt it."""
+        if not self.is_busy:
+            return _IDLE_GROUP
+
+        allowed_tokens = self._tokens_per_second * max(_GROUP_SECONDS, self._waited / 4)
+        size = 1
+        while size < min(len(waiting), _LARGEST_GROUP) and _cost(waiting[: size + 1]) <= allowed_tokens:
+            size += 1
+        return size
+
+    def _send_group(self, group: Sequence[Paced[T]]) -> list[T]:
+        started = time.monotonic()
+        self.sent += len(group)
+        self._is_sending = True
+        try:
+            answers = in_parallel([request.send for request in group], len(group), grace=_GRACE_SECONDS)
+        finally:
+            self._is_sending = False
+
+        seconds = time.monotonic() - started
+        work = seconds
+        if group[0].tokens:
+            self._tokens_per_second = max(self._tokens_per_second, _cost(group) / max(seconds, 1e-3))
+            work = min(seconds, 2 * _cost(group) / self._tokens_per_second)
+            self._waited = seconds - work
+        if self.is_busy:
+            self._rest_until = time.monotonic() + min(2 * work, _LONGEST_REST)
+        self.on_group()
+        return answers
+
+
+def _cost(group: Sequence[Paced[T]]) -> int:
+    return sum(request.tokens + _REQUEST_TOKENS for request in group)
