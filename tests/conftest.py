@@ -4,6 +4,7 @@ import os
 gc.set_threshold(100_000)  # importing the libraries makes many objects, and no garbage
 os.environ.setdefault("TEST_GPU", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
 os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # read as the libraries load
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")
 os.environ["SERVABLE_LORA_CACHE"] = f"{os.path.dirname(__file__)}/../.venvs/cache"  # noqa: PTH120 - without the user's records
 
 import pytest

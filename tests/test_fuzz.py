@@ -11,12 +11,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint
 import yaml
+from click.testing import CliRunner
 
 from servable_lora import UsageError, fix, verify
+from servable_lora.artifacts.deployment_history import HISTORY_FILE, HistoryEntry, WayBack, write_entry
+from servable_lora.cli import app
 from servable_lora.engines.diagnosis import diagnose
 from servable_lora.engines.sglang import records as sglang_records
 from servable_lora.engines.vllm import records as vllm_records
 from servable_lora.engines.vllm.known_errors import KNOWN_ERRORS
+from servable_lora.workflows import pruning
 from tests.support.adapters import WEIGHTS, Folder, save_adapter
 from tests.support.fuzzing import ODD, ROUNDS, with_odd_value
 from tests.support.repairs import dense_updates
@@ -190,3 +194,20 @@ def test_a_signature_is_found_in_any_noise_and_any_pieces():
         pieces = (log[start : start + size] for start in range(0, len(log), size))
         found = diagnose(KNOWN_ERRORS, pieces)
         assert signature in found.causes + found.possible
+
+
+def test_a_damaged_history_never_costs_a_copy_that_a_server_lists(adapter, tmp_path, monkeypatch):
+    CliRunner().invoke(app, ["serve", str(adapter.path), "--for-deploy", "--print"])
+    (copy,) = (tmp_path / "_deployed").iterdir()
+    way_back = WayBack(str(copy), str(copy))
+    write_entry(copy, HistoryEntry("run", previous={"http://a": way_back, "http://b": way_back}, servers=("http://a",)))
+    content = (copy / HISTORY_FILE).read_bytes()
+
+    monkeypatch.setenv("SERVABLE_LORA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(pruning, "NEW_SECONDS", -1)
+    monkeypatch.setattr(pruning, "_listed_paths", lambda url, timeout: [str(copy)])
+    draw = random.Random(0)
+    for _ in range(4 * ROUNDS):
+        (copy / HISTORY_FILE).write_bytes(damaged(draw, HISTORY_FILE, content))
+        plan = pruning.prune([], ["http://127.0.0.1:1"], keep=3, everything_else=True, timeout=1, confirm=bool)
+        assert plan.unneeded == []

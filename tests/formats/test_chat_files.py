@@ -1,9 +1,12 @@
+import copy
 import json
+import random
 
 import pytest
 
 from servable_lora import UsageError
 from servable_lora.formats.chat_files import MAX_CHATS, read_chats
+from tests.support.fuzzing import ROUNDS, with_odd_value
 
 SYSTEM, FIRST, REPLY, SECOND, ANSWER = "Sei kurz.", "Grüße", "你好", "Two\nlines\u2028", "Ja."
 MESSAGES = [
@@ -109,3 +112,18 @@ def test_a_bad_row_is_named(bad, message, tmp_path):
 def test_a_bad_file_is_explained(content, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_damaged_row_gives_a_conversation_or_a_usage_error(layout, tmp_path):
+    draw = random.Random(layout)
+    refused = 0
+    for _ in range(4 * ROUNDS):
+        row = with_odd_value(draw, copy.deepcopy(LAYOUTS[layout]))
+        try:
+            (own,) = read(tmp_path, json.dumps([row]).encode())
+        except UsageError:
+            refused += 1
+        else:
+            assert all(isinstance(message["role"], str) for message in own.chat["messages"])
+    assert refused

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from servable_lora import PreflightError, ServableLoRA, UsageError, fix, verify
 from servable_lora.cli import app
-from servable_lora.storage import object_storage, temporary
+from servable_lora.storage import aws, object_storage, temporary
 from tests.support import s3, saved, tiny
 from tests.support.adapters import Q_B, Folder, train_adapter
 from tests.support.faults import full_disk
@@ -249,7 +249,7 @@ def test_a_url_that_has_been_through_pathlib():
 
 
 def test_the_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(UsageError, match="`buckets` extra"):
         verify("gs://bucket/run")
 
@@ -275,3 +275,32 @@ def test_an_upload_outlasts_an_outage(adapter, storage, bucket, proxy, seconds):
     assert fix(adapter.path, out=bucket).verdict == "servable"
     assert storage.keys(bucket) == FILES
     assert len(began) > 4  # which is all that the client tries by itself
+
+
+@pytest.mark.parametrize("source", ["the credentials file", "a program"])
+def test_a_profile_gives_the_credentials_and_the_endpoint(adapter, storage, bucket, tmp_path, monkeypatch, source):
+    storage.put_folder(adapter.path, bucket)
+    key, secret, endpoint = (
+        storage.variables[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
+    )
+    folder = tmp_path / "home/.aws"
+    folder.mkdir(parents=True)
+    config = f"[profile team]\nregion = us-east-1\nendpoint_url = {endpoint}\n"
+    if source == "a program":
+        (folder / "login").write_text(json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": secret}))
+        config += f"credential_process = cat {folder / 'login'}\n"
+    else:
+        (folder / "credentials").write_text(f"[team]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n")
+    (folder / "config").write_text(config)
+
+    for name in storage.variables:
+        if name.startswith("AWS_") and "METADATA" not in name:
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(folder.parent))
+    monkeypatch.setenv("AWS_PROFILE", "team")
+    assert aws.store_arguments()["endpoint"] == endpoint  # first, so that no request can go anywhere else
+    assert verify(bucket).verdict == "servable"
+
+    monkeypatch.setenv("AWS_PROFILE", "taem")
+    with pytest.raises(UsageError, match=r"profile \(taem\) could not be found"):
+        verify(bucket)

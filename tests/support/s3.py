@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.client
 import json
+import os
 import subprocess
 import threading
 from dataclasses import dataclass
@@ -23,14 +24,15 @@ class Storage:
 
     @property
     def variables(self):
-        """Without credentials, obstore would ask a cloud's metadata service. Here that too is this server."""
+        """Without credentials, the libraries would ask a cloud's metadata service. Here that too is this server."""
         url = f"http://127.0.0.1:{self.port}"
         credentials = {"AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _PASSWORD}
         metadata = dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], url.removeprefix("http://"))
         return (
             credentials
             | metadata
-            | dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT", "GOOGLE_BASE_URL"], url)
+            | dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT", "GOOGLE_BASE_URL"], url)
+            | dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
         )
 
     def allow_anyone(self, prefix):

@@ -34,6 +34,10 @@ class HistoryEntry(msgspec.Struct, frozen=True):
     """What the name meant before, by the URL of each server."""
     arguments: dict[str, str] = {}
     """The `base` and the servers' flags that the deployment was given, which going back needs too."""
+    servers: tuple[str, ...] = ()
+    """The URLs of the servers that it was deployed to."""
+    is_in_command: bool = False
+    """Whether `serve` has put it into a command, which needs it again at each start of the server."""
 
     def previous_on(self, url: str) -> WayBack | None:
         """The URL may be spelt in another way than in the deployment, if all servers had the same adapter."""

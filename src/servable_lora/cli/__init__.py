@@ -7,7 +7,20 @@ from typing import Any
 import click
 
 from servable_lora.artifacts.report import Report
-from servable_lora.cli import audit, compare, deploy, doctor, explain, fix, record, rollback, serve, status, verify
+from servable_lora.cli import (
+    audit,
+    compare,
+    deploy,
+    doctor,
+    explain,
+    fix,
+    prune,
+    record,
+    rollback,
+    serve,
+    status,
+    verify,
+)
 from servable_lora.cli.terminal import JSON_PRINTED, give_up_on_output, print_json, say
 from servable_lora.errors import UsageError
 from servable_lora.text import printable
@@ -74,6 +87,7 @@ class _Commands(click.Group):
         status.status,
         rollback.rollback,
         audit.audit,
+        prune.prune,
         explain.explain,
         doctor.doctor,
         record.record,

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import errno
 import hashlib
+import importlib.util
 import os
 import re
 import time
@@ -21,14 +22,22 @@ ANSWER_SECONDS = 30
 SLOWEST_BYTES_PER_SECOND = 100_000
 OUTAGE_SECONDS = 300
 """For how long an upload tries again."""
+OBJECTS_FOLDER = "objects"
+"""In the cache, each version of an object that was downloaded."""
+SNAPSHOTS_FOLDER = "buckets"
+"""In the cache, the folders that were put together from those, as hard links."""
 _LIST_SECONDS = 120
 _PIECE_BYTES = 2 << 20
 _MOST_PARTS = 10_000  # of one upload, in S3 and in Google's storage
 
 _URL = re.compile(r"(s3|gs)://([a-z0-9][\w.-]*)((?:/(?!\.\.?(?:/|$))[^/\x00-\x1f\x7f]+)*)/*", re.ASCII)
 _OUTAGE = re.compile(r"error sending request|\b(429|50[0234]) [A-Z]")
+_LIBRARIES = {"s3": ("obstore", "boto3"), "gs": ("obstore",)}
 _CREDENTIALS = {
-    "s3": "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION, and for another provider AWS_ENDPOINT_URL",
+    "s3": (
+        "Run `aws configure` or `aws sso login`, and name the profile in AWS_PROFILE. Or set AWS_ACCESS_KEY_ID, "
+        "AWS_SECRET_ACCESS_KEY and AWS_REGION, and for another provider AWS_ENDPOINT_URL"
+    ),
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
 }
 
@@ -58,7 +67,7 @@ def is_url(path: object) -> bool:
 
 def url_of(folder: Path) -> str | None:
     """Return the URL in the bucket of a folder under a `local_place`, or None for any other folder."""
-    top = cache_folder() / "buckets"
+    top = cache_folder() / SNAPSHOTS_FOLDER
     if not folder.is_relative_to(top):
         return None
 
@@ -76,20 +85,13 @@ class Bucket:
         parts = _URL.fullmatch(url)
         if parts is None:
             raise UsageError(f"{url} is not a folder in a bucket. Write s3://BUCKET/FOLDER or gs://BUCKET/FOLDER.")
-        try:
-            from obstore.store import from_url
-        except ImportError:
-            raise UsageError(f"{url} needs obstore. Install servable-lora with its `buckets` extra.") from None
+        for library in _LIBRARIES[parts[1]]:
+            if importlib.util.find_spec(library) is None:
+                raise UsageError(f"{url} needs {library}. Install servable-lora with its `buckets` extra.")
 
         self._scheme = parts[1]
         self._bucket = parts[2]
         self._prefix = parts[3].lstrip("/")
-        self._connect = partial(
-            from_url,
-            f"{self._scheme}://{self._bucket}",
-            client_options={"allow_http": True, "timeout": datetime.timedelta(hours=6)},
-            retry_config={"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=ANSWER_SECONDS / 2)},
-        )
         self._client: Any = None
         self._waits_out_outages = waits_out_outages
 
@@ -172,7 +174,7 @@ class Bucket:
 
     def download(self, stored: StoredObject) -> Path:
         """Download an object into the cache, unless this version of it is already there, and return its path."""
-        path = make_cache_folder() / "objects" / _hash((self._scheme, self._bucket, stored))
+        path = make_cache_folder() / OBJECTS_FOLDER / _hash((self._scheme, self._bucket, stored))
         if path.exists():
             return path
 
@@ -194,7 +196,7 @@ class Bucket:
         return folder
 
     def local_place(self, version: str) -> Path:
-        return cache_folder() / "buckets" / version / self._scheme / self._bucket / self._prefix
+        return cache_folder() / SNAPSHOTS_FOLDER / version / self._scheme / self._bucket / self._prefix
 
     def _pieces(self, stored: StoredObject) -> Iterator[Any]:
         """Yield an object in pieces. Each has its own deadline, so a stalled download of a large file fails soon."""
@@ -237,7 +239,7 @@ class Bucket:
 
         try:
             if not self._client:
-                self._client = self._connect()
+                self._client = within(ANSWER_SECONDS, self._connect)
             return within(seconds or ANSWER_SECONDS, partial(action, self._client))
         except exceptions.AlreadyExistsError:
             raise FileExistsError(errno.EEXIST, "another upload to it is running, or was interrupted") from None
@@ -248,6 +250,24 @@ class Bucket:
             is_outage = isinstance(error, DeadlineError) or _OUTAGE.search(text)
             kind = OutageError if is_outage else BucketError
             raise kind(f"{self} cannot be used: {self._cause(error, text)}.") from None
+
+    def _connect(self) -> Any:
+        from obstore.store import from_url
+
+        arguments = {}
+        if self._scheme == "s3":
+            from servable_lora.storage import aws
+
+            try:
+                arguments = aws.store_arguments()
+            except aws.CredentialsError as error:
+                raise BucketError(f"{self} cannot be used: {error}. {_CREDENTIALS['s3']}.") from None
+        return from_url(
+            f"{self._scheme}://{self._bucket}",
+            client_options={"allow_http": True, "timeout": datetime.timedelta(hours=6)},
+            retry_config={"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=ANSWER_SECONDS / 2)},
+            **arguments,
+        )
 
     def _cause(self, error: Exception, text: str) -> str:
         if "NoSuchBucket" in text or "bucket does not exist" in text:

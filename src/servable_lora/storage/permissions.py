@@ -33,6 +33,13 @@ def close_like(sources: Iterable[Path], folder: Path) -> int:
     return denied
 
 
+def is_as_open_as(file: Path, other: Path) -> bool:
+    """Whether the same people may use both files."""
+    first = file.lstat()
+    second = other.lstat()
+    return first.st_mode == second.st_mode and first.st_uid == second.st_uid and first.st_gid == second.st_gid
+
+
 def _denied(source: os.stat_result, group: int) -> int:
     """Return the permission bits that a copy must not have, if it belongs to `group`."""
     if stat.S_ISDIR(source.st_mode):

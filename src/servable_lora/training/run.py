@@ -94,6 +94,7 @@ class Run:
     def begin_step(self) -> None:
         self.release()
         if self.state:
+            self.state.info.loop.begin_step()
             self.state.comparisons.begin_step()
 
     def see_batch(self, batch: object) -> None:

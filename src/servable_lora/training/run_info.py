@@ -77,6 +77,12 @@ class Loop:
     def log(self, metrics: dict[str, float]) -> None:
         """Add the verdict of a checkpoint to the loop's own metrics."""
 
+    def begin_step(self) -> None:
+        """Note that training has begun, and so every other part of the loop has been set up."""
+
+    def summarize(self, summary: Mapping[str, str]) -> None:
+        """Add the result of the run to the summary in the loop's experiment trackers."""
+
     def keeping_earlier_checkpoints(self) -> AbstractContextManager[object]:
         """Keep the loop from deleting a checkpoint, and from pushing one to the Hub."""
         return nullcontext()

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,9 +10,11 @@ import transformers
 
 from servable_lora.artifacts import keys
 from servable_lora.training import live_model
+from servable_lora.training.log import log_failure
 from servable_lora.training.patching import calling_trainer, replaced
 from servable_lora.training.run_info import Framework, Loop, RunInfo, RunSettings
 from servable_lora.training.sharding.gather import Gather
+from servable_lora.training.trackers import Trackers
 from servable_lora.training.trained_prompt import Renderer
 from servable_lora.training.upstream import Arguments, LoraModel, State, Trainer
 
@@ -22,6 +24,17 @@ class _TrainerLoop(Loop):
 
     def __init__(self, args: Arguments) -> None:
         self._args = args
+        self._trackers = Trackers(())
+        self._has_begun = False
+
+    def begin_step(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            with log_failure("find the run in Weights & Biases or MLflow"):
+                self._trackers = Trackers(calling_trainer().callback_handler.callbacks)
+
+    def summarize(self, summary: Mapping[str, str]) -> None:
+        self._trackers.write(summary)
 
     def log(self, metrics: dict[str, float]) -> None:
         transformers.Trainer.log(calling_trainer(), metrics)  # TRL's own `log` would flush its running averages

@@ -1,5 +1,6 @@
 """The copies that a server is given. It reads an adapter's folder again and again, so that must never change."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -9,12 +10,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from servable_lora.artifacts.copying import copy_to_new_folder
+from servable_lora.artifacts.copying import copy_files
 from servable_lora.artifacts.deployment_history import HistoryEntry, read_entry, write_entry
 from servable_lora.artifacts.folder_names import (
     COPIES_FOLDER,
     copy_of,
     enclosing_checkpoint,
+    guarding_paths,
     is_download,
     plain_name,
     run_folder,
@@ -29,6 +31,7 @@ from servable_lora.storage import atomic, temporary
 from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.object_storage import url_of
 from servable_lora.storage.paths import make_cache_folder
+from servable_lora.storage.permissions import is_as_open_as, no_more_open_than
 from servable_lora.storage.store import LocalStore
 from servable_lora.text import printable
 from servable_lora.workflows.reporting import manifest_of, reports_of
@@ -93,13 +96,33 @@ class Copies(NamedTuple):
         if self.check.facts.prompt is None:
             files.update(name for name in tokenizer_files.FILES if (source / name).is_file())
 
+        weights = self.check.adapter.weights_file
         name = self._names.free_name(self._is_taken)
         with LocalStore(self.place).publish(name, PUBLISHED_LAST) as stage:
-            copy_to_new_folder(source, files, stage, self._manifest())
+            with no_more_open_than(guarding_paths(source, files), stage):
+                copy_files(source, files - {weights}, stage, self._manifest())
+            if weights and not self._share_weights(weights, stage):
+                with no_more_open_than(guarding_paths(source, files), stage):
+                    copy_files(source, [weights], stage)
             write_entry(stage, HistoryEntry(origin(source)))
             if not self._is_same(stage):
                 raise OSError("its files changed after they were checked")
         return self.place / name
+
+    def _share_weights(self, weights: str, stage: Path) -> bool:
+        """Make a hard link to the same weights in an earlier copy, and return whether there is one.
+
+        Each switch needs a folder with a new path, but not new bytes. A link has the permissions of its original, so
+        those must be the ones that a new file would get.
+        """
+        wanted = self.check.adapter.files[weights]
+        usual = stage / MANIFEST_FILE
+        for earlier in self.place.glob(f"*-{short_hash(self.check.adapter.files)}*/{weights}"):
+            with contextlib.suppress(OSError, ReadError):
+                if copy_of(earlier.parent) and is_as_open_as(earlier, usual) and digest(earlier) == wanted:
+                    os.link(earlier, stage / weights)
+                    return True
+        return False
 
     @property
     def _names(self) -> NumberedNames:
@@ -135,13 +158,22 @@ def lasting_copy(name: str, check: Check) -> Path:
             if use_cache:
                 place = make_cache_folder() / COPIES_FOLDER
             versions = Copies(place, versioned_name(name, check), check)
-            return versions.find() or versions.add()
+            copy = versions.find() or versions.add()
+            _note_in_command(copy)
+            return copy
         except (OSError, ReadError) as error:
             failure = error
     raise UsageError(
         f"{check.folder} could be deleted or saved again while it is served, and it could not be copied ({failure}). "
         "Put the path of a folder with room in SERVABLE_LORA_CACHE."
     )
+
+
+def _note_in_command(copy: Path) -> None:
+    entry = read_entry(copy) or HistoryEntry(origin(copy))
+    if not entry.is_in_command:
+        with contextlib.suppress(OSError):  # whoever may not write there cannot remove it either
+            write_entry(copy, msgspec.structs.replace(entry, is_in_command=True))
 
 
 def remove(copy: Path) -> None:

@@ -196,8 +196,9 @@ class Rollout:
         """Write it before the switch, so that it is there even if this process is killed."""
         now = datetime.datetime.now(datetime.timezone.utc).replace(microsecond=0)
         run = copies.origin(versions.check.folder)
+        urls = tuple(replica.session.url for replica in self.replicas)
         with self._copying():
-            write_entry(copy, HistoryEntry(run, now, self._ways_back(switching), self._options.arguments))
+            write_entry(copy, HistoryEntry(run, now, self._ways_back(switching), self._options.arguments, urls))
 
     def _conclude(self) -> None:
         for replica in self.replicas:

@@ -99,6 +99,7 @@ def test_the_entry_gives_verified_saves_of_the_trained_weights(trained, name):
     folder = trained(name)
     for place in ["out/checkpoint-4", "out", *(["export/latest"] if "zero3" in name else [])]:
         saved.assert_servable(folder / place, saved.as_saved(torch.load(folder / "live.pt")))
+    assert (folder / "out/README.md").read_text().count("**servable**") == 1
     manifest = saved.manifest(folder / "out")
     assert (manifest["training"]["sharding"], manifest["training"]["world_size"]) == (
         ("zero3", 2) if "zero3" in name else ("none", 1)

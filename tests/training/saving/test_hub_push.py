@@ -49,6 +49,7 @@ def test_every_push_is_verified_and_has_its_manifest(base, tmp_path, uploads, ca
     assert {Folder(upload).outcome() for upload in uploads} == {("servable", "prompt-flag")}
     saved.assert_holds(uploads[-1], saved.as_saved(trainer.model.named_parameters()))
     assert caplog.text.count("is servable") == 3
+    assert (uploads[-1] / "README.md").read_text().count("**servable**") == 1
 
 
 def test_the_folder_of_a_running_upload_is_left_alone(base, tmp_path, uploads, monkeypatch):

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from servable_lora.artifacts import model_card
 from servable_lora.artifacts.evidence import Training
 from servable_lora.artifacts.findings import Finding, Verdict, verdict_of
-from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report
+from servable_lora.artifacts.report import VERDICT_WORDS, AdapterReport, Report, Serve
 from servable_lora.engines import registry
 from servable_lora.errors import NotServableError
 from servable_lora.rules import Check
@@ -42,6 +43,7 @@ class Kept(NamedTuple):
     name: str
     parents: Sequence[Path]
     training: Training | None
+    serve: Serve | None
 
     @classmethod
     def of(cls, saved: SavedAdapter) -> "Kept":
@@ -50,7 +52,10 @@ class Kept(NamedTuple):
             findings += [finding for finding in row.findings if finding.severity != "note"]
         warnings = format_findings(dict.fromkeys(findings))
         training = saved.manifest.training
-        return cls(saved.folder, saved.export, saved.report.verdict, warnings, saved.name, saved.parents, training)
+        report = saved.report
+        return cls(
+            saved.folder, saved.export, report.verdict, warnings, saved.name, saved.parents, training, report.serve
+        )
 
     @property
     def place(self) -> Path | None:
@@ -72,7 +77,7 @@ class SaveHistory:
         self.logged: set[Finding | str] = set()
         self._saved: dict[int | None, Kept] = {}
         """Each checkpoint's first adapter."""
-        self._final: Kept | None = None
+        self._final: SavedAdapter | None = None
         self._checkpoints: dict[int | None, _Checkpoint] = {}
         self._late_failures: list[str] = []
         self._unshared: _Checkpoint | None = None
@@ -113,7 +118,8 @@ class SaveHistory:
 
         A framework that goes on logging after that save calls `log_final_adapter` itself, when it has ended.
         """
-        self._final = Kept.of(saved)
+        self._final = saved
+        self._summarize(Kept.of(saved), saved.report.verdict)
         if not self._info.saves_at_end:
             self.log_final_adapter()
 
@@ -166,6 +172,10 @@ class SaveHistory:
         `best_step` is the step of the checkpoint that `load_best_model_at_end` has loaded.
         """
         self._changed_arguments.close()
+        if self._saved:
+            step = best_step if best_step in self._saved else next(reversed(self._saved))
+            self._summarize(self._saved[step], self._checkpoints[step].verdict)
+
         existing = [checkpoint for step, checkpoint in self._checkpoints.items() if self._saved[step].folder.is_dir()]
         verdicts = [checkpoint.verdict for checkpoint in existing]
         servable_count = verdicts.count("servable")
@@ -200,6 +210,18 @@ class SaveHistory:
         else:
             logger.warning("%s", summary)
 
+    def _summarize(self, saved: Kept, verdict: Verdict) -> None:
+        """Give the experiment trackers the verdict on the adapter with which the run has ended."""
+        command = ""
+        if verdict == "servable" and saved.serve:
+            command = shell_command(saved.serve.argv)
+        summary = {
+            "servable_lora/verdict": verdict,
+            "servable_lora/adapter": printable(str(saved.folder.absolute())),
+            "servable_lora/command": command,
+        }
+        self._info.loop.summarize(summary)
+
     def _available_to_serve(self) -> dict[int | None, Kept]:
         """Return, by step, the servable checkpoints whose files still exist, in their own folder or as an export."""
         available = {}
@@ -210,10 +232,16 @@ class SaveHistory:
 
     def log_final_adapter(self) -> None:
         """Log the run's last lines: what is wrong with the adapter saved after training, and how to serve it."""
-        saved = self._final
+        final = self._final
         self._final = None
-        if saved is None:
+        if final is None:
             return
+
+        with log_failure("add the verdict to the model card"):  # the framework may have written a new card by now
+            for folder, section in final.cards.items():
+                model_card.write_section(folder, section)
+
+        saved = Kept.of(final)
         if saved.verdict == "servable":
             logger.info("The final adapter is %s. %s", saved.folder, self._how_to_serve(saved))
         elif not self._merges:

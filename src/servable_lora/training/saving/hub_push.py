@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from servable_lora.artifacts import model_card
 from servable_lora.artifacts.copying import copy_files
 from servable_lora.artifacts.folder_names import MERGED_FOLDER
 from servable_lora.artifacts.manifest import MANIFEST_FILE, read_manifest, write_manifest
@@ -51,6 +52,7 @@ def _push(trainer: Trainer, push: Callable[..., Any], original: Callable[..., An
         checkpoint = Path(call.args[0])
         root = Path(trainer.args.output_dir)
         (root / MANIFEST_FILE).unlink(missing_ok=True)
+        model_card.mark_as_unverified(root)
         manifest = read_manifest(checkpoint)
         if manifest:
             adapter_folder = checkpoint / manifest.adapter_path
@@ -58,6 +60,7 @@ def _push(trainer: Trainer, push: Callable[..., Any], original: Callable[..., An
             if adapter_manifest:
                 copy_files(adapter_folder, adapter_manifest.files, root / manifest.adapter_path, adapter_manifest)
                 write_manifest(root, manifest)
+                model_card.write_section(root, model_card.read_section(checkpoint))
     return push(original, call)
 
 

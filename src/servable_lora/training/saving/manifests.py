@@ -1,4 +1,4 @@
-"""Writing the manifests of a save."""
+"""Writing the manifests of a save, and the same verdict into its model cards."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from servable_lora.artifacts import model_card
 from servable_lora.artifacts.adapter import digests_in, holds_adapter
 from servable_lora.artifacts.discovery import look
 from servable_lora.artifacts.manifest import Manifest, write_manifest
@@ -14,6 +15,7 @@ from servable_lora.artifacts.report import AdapterReport
 from servable_lora.rules import Check
 from servable_lora.storage import atomic
 from servable_lora.training.log import log_failure
+from servable_lora.training.saving.card_section import card_section
 from servable_lora.workflows.reporting import manifest_of, reports_of
 
 
@@ -26,6 +28,8 @@ class SavedAdapter(NamedTuple):
     """The manifest that a copy of the adapter gets."""
     parents: Sequence[Path]
     """The folders above its own that have a manifest that points to it."""
+    cards: Mapping[Path, Sequence[str]]
+    """Our section of the model card in each of these folders."""
     export: Path | None = None
 
     @property
@@ -84,10 +88,20 @@ def write(name: str, checks: Sequence[Check], parents: Sequence[Path], libraries
     folder = checks[0].folder
     rows = reports_of(checks)
     manifest = manifest_of(checks, rows, ".", libraries, for_copy=True)
+    written = {}
     with log_failure(f"write the manifest in {folder}"):
         if folder.is_dir():  # unless checkpoint rotation has deleted it since it was read
-            write_manifest(folder, manifest_of(checks, rows, ".", libraries))
+            own = manifest_of(checks, rows, ".", libraries)
+            write_manifest(folder, own)
+            written[folder] = own
             for parent in parents:
                 pointer = manifest_of(checks, rows, folder.relative_to(parent).as_posix(), libraries)
                 write_manifest(parent, msgspec.structs.replace(pointer, beside=digests_in(parent)))
-    return SavedAdapter(name, checks, rows, manifest, parents)
+                written[parent] = pointer
+
+    cards = {}
+    with log_failure("add the verdict to the model card"):
+        for place, its_manifest in written.items():
+            cards[place] = card_section(rows, its_manifest)
+            model_card.write_section(place, cards[place])
+    return SavedAdapter(name, checks, rows, manifest, parents, cards)

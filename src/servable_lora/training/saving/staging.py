@@ -12,6 +12,7 @@ from peft import PeftModel
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE, WEIGHTS_FILES
 from servable_lora.artifacts.lora_config import CONFIG_FILE
 from servable_lora.artifacts.manifest import MANIFEST_FILE
+from servable_lora.artifacts.model_card import CARD_FILE, mark_as_unverified
 from servable_lora.formats.headers import read_header
 from servable_lora.storage import atomic, temporary
 from servable_lora.storage.free_names import NumberedNames
@@ -35,8 +36,9 @@ def save_staged(folder: Path, save: Callable[[Path], object], *, is_writer: bool
     with temporary.hidden_folder(folder) as hidden:
         stage = hidden / "adapter"  # on resuming, Trainer loads every direct subfolder that holds weights
         stage.mkdir(parents=True)
-        if (folder / "README.md").is_file():  # PEFT updates the model card that it finds
-            shutil.copyfile(folder / "README.md", stage / "README.md")
+        if (folder / CARD_FILE).is_file():  # PEFT updates the model card that it finds
+            shutil.copyfile(folder / CARD_FILE, stage / CARD_FILE)
+            mark_as_unverified(stage)
         save(stage)
 
         files = sorted(path for path in stage.rglob("*") if path.is_file())
@@ -61,7 +63,7 @@ def _publish(files: list[Path], folder: Path, is_writer: bool) -> None:
     config = files[0].with_name(CONFIG_FILE)
     manifest = folder / MANIFEST_FILE
     manifest_before = _identity(manifest)
-    changed = [path for path in files if is_writer or not _is_same(path, folder / path.name)]
+    changed = [path for path in files if is_writer or _differs(path, folder / path.name)]
     if is_writer and config in files and not _is_same(config, folder / CONFIG_FILE):
         (folder / CONFIG_FILE).unlink(missing_ok=True)
 
@@ -89,6 +91,12 @@ def _set_aside(folder: Path, names: tuple[str, ...]) -> None:
             logger.warning(
                 "%s is from an earlier save, and would hide the new weights. It is now named %s.", folder / name, free
             )
+
+
+def _differs(new: Path, old: Path) -> bool:
+    if new.name == CARD_FILE:  # to which the writing rank may have added its verdict
+        return not old.exists()
+    return not _is_same(new, old)
 
 
 def _is_same(new: Path, old: Path) -> bool:

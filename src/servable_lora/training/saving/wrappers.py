@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from servable_lora.artifacts import model_card
 from servable_lora.artifacts.adapter import is_pissa_helper
 from servable_lora.artifacts.base_model import MODEL_FILES
 from servable_lora.repair import value_head
@@ -27,6 +28,7 @@ class SaveWrappers:
         self._unfinished: SaveSession | None = None
         wrap_method(trainer, "save_model", functools.partial(self._save_model, trainer))
         wrap_method(training.info.model, "save_pretrained", self._save_pretrained)
+        wrap_method(trainer, "create_model_card", functools.partial(_create_model_card, trainer))
         hub_push.wrap_pushes(trainer, merges=training.options.merge)
 
     def _save_model(self, trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
@@ -100,6 +102,21 @@ class SaveWrappers:
         with log_failure(f"gather the adapter for {folder}"):
             call = session.gather_if_every_rank_saves(call)
         return session.run(functools.partial(session.write_adapters, original, call))
+
+
+def _create_model_card(trainer: Trainer, original: Callable[..., Any], call: Call) -> Any:
+    """Keep our section when the trainer writes the whole card anew, as it does before a push."""
+    folder = Path(trainer.args.output_dir)
+    section = []
+    if trainer.is_world_process_zero():
+        with log_failure("read the model card"):
+            section = model_card.read_section(folder)
+
+    result = invoke(original, call)
+    if section:
+        with log_failure("add the verdict to the model card"):
+            model_card.write_section(folder, section)
+    return result
 
 
 def _is_weight_sync(folder: Path, call: Call) -> bool:
