@@ -11,7 +11,7 @@ from servable_lora import ServableLoRA
 
 name, output, steps = [*sys.argv[1:], *["Qwen/Qwen2.5-7B-Instruct", "runs/qwen2_5_unsloth", "40"][len(sys.argv) - 1 :]]
 
-# With load_in_4bit=True, Unsloth trains on its own 4-bit copy of the model. docs/unsloth.md says how to serve that.
+# With load_in_4bit=True, Unsloth trains on its own 4-bit copy of the model. docs/trainers.md says how to serve that.
 model, tokenizer = FastLanguageModel.from_pretrained(name, max_seq_length=256, load_in_4bit=False)
 model = FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32)
 chats = load_dataset("json", data_files="configs/data/pirate.jsonl", split="train")

@@ -1,4 +1,4 @@
-"""Does parity pass what is right and catch what is wrong? `make sweep` prints the table in docs/smoke.md."""
+"""Does parity pass what is right and catch what is wrong? `make sweep` prints the figures in the docs."""
 
 import contextlib
 

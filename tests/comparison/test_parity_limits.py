@@ -1,4 +1,4 @@
-"""Parity on models and faults that its limits were not set on. `make sweep` prints the table in docs/smoke.md."""
+"""Parity on models and faults that its limits were not set on. `make sweep` prints the figures in the docs."""
 
 import copy
 

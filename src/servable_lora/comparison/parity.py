@@ -1,4 +1,10 @@
-"""Comparing an engine's output with the trained model's. docs/smoke.md shows how well these limits do."""
+"""Comparing an engine's output with the trained model's. docs/benchmarks.md shows how well these limits do.
+
+Let `want` be the trained model's log-probabilities minus its base's, and `got` the same on the server. The noise floor
+is the root mean square of the difference between the two bases. The slope of `got` against `want` must be near 1, and
+what is left must be small beside the floor and the effect. An effect that is too weak to measure is amplified on both
+sides, by raising `lora_alpha` in a temporary copy.
+"""
 
 from collections.abc import Sequence
 

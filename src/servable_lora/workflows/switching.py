@@ -1,4 +1,4 @@
-"""Giving a name that is in use to another adapter, without failing a request. docs/production.md has the reasons.
+"""Giving a name that is in use to another adapter, without failing a request.
 
 The prefix cache goes by an adapter's name and by the text of its path. While requests from before the switch are
 running, old and new weights can mix. So the adapter is loaded twice: first under a passing spelling of its path, with

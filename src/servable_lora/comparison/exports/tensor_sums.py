@@ -23,7 +23,7 @@ _SMALLEST_SHARE = 1e-3  # of the mean square. A row or a column of zeros must no
 _NOISE_DIRECTIONS = 0.05
 """A trained update lies along the few directions that matter for the output, and rounding errors lie along all.
 
-So those count only with this number, divided by the matrix's smaller side. docs/compare.md shows how well that fits.
+So those count only with this number, divided by the matrix's smaller side. docs/benchmarks.md shows how that fits.
 """
 
 
