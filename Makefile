@@ -73,6 +73,7 @@ bench: .venvs/sglang/.ready .venvs/vllm/.ready .venvs/official/.ready .venvs/pro
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.saves
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.fingerprint
 	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.comparisons
+	HF_HUB_VERBOSITY=error $(BIN)/python -m benchmarks.whole_run
 	$(BIN)/python -m benchmarks.verify
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.catches

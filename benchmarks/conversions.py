@@ -4,14 +4,13 @@ import json
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from benchmarks import shapes
 from benchmarks.measure import seconds, show, timed
-from benchmarks.verify import COMMAND, SHA256, llama
+from benchmarks.verify import COMMAND, llama
 
 
 def wrong_names(folder: Path) -> Path:
@@ -41,10 +40,11 @@ def measure(what: str, adapter: Path) -> None:
         assert json.loads((out / "servable_manifest.json").read_text())["repairs"]
         copy = seconds(partial(copy_to_disk, weights, out / "copy"))
         shutil.rmtree(out)
-        rounds.append((ours, peak / 1e6, timed(sys.executable, "-c", SHA256, weights)[0], copy))
-    ours, peak, once, copy = map(statistics.median, zip(*rounds, strict=True))
-    baseline = f"{once:.2f} s for SHA-256, {copy:.2f} s to copy the file to disk"
-    show(what, f"{ours:.2f} s", baseline, f"{ours / once:.1f} times SHA-256", ours <= 3 * once)
+        rounds.append((ours, peak / 1e6, copy))
+    ours, peak, copy = map(statistics.median, zip(*rounds, strict=True))
+    show(
+        what, f"{ours:.2f} s", f"{copy:.2f} s to copy the file to disk", f"{ours / copy:.2f} times", ours <= 1.3 * copy
+    )
     show("Its peak memory", f"{peak:.0f} MB", "", "of 200 MB allowed", peak < 200)
 
 

@@ -1,4 +1,4 @@
-"""What the callback costs, or saves: python -m benchmarks.saves"""
+"""What the callback costs, or saves: python -m benchmarks.saves [SIZE...]"""
 
 import functools
 import hashlib
@@ -21,13 +21,23 @@ from servable_lora import ServableLoRA
 from tests.support import systems, tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS = 7
+_FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SIZES = {"135M": (576, 1536, 30, 9, 3), "360M": (960, 2560, 32, 15, 5), "1.7B": (2048, 8192, 24, 32, 32)}
+"""SmolLM2's."""
 
 
-def lora_model(dtype: torch.dtype) -> Any:
+def lora_model(dtype: torch.dtype, base: Any = MODEL, rank: int = 16) -> Any:
     transformers.set_seed(0)
-    config = tiny.lora_config(r=16, lora_alpha=32)
-    return get_peft_model(tiny.load(MODEL, dtype), config, autocast_adapter_dtype=False)  # as TRL does under ZeRO-3
+    config = tiny.lora_config(r=rank, lora_alpha=2 * rank)
+    return get_peft_model(tiny.load(base, dtype), config, autocast_adapter_dtype=False)  # as TRL does under ZeRO-3
+
+
+def save_random_base(size: str, folder: Path) -> Path:
+    config = transformers.AutoConfig.from_pretrained(MODEL, **dict(zip(_FIELDS, SIZES[size], strict=True)))
+    config.initializer_range = 0.02
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
 
 
 def tokenizer() -> Any:
@@ -56,8 +66,9 @@ def unsharded(folder: Path) -> None:
     )
 
 
-def zero3(folder: Path) -> None:
-    command = [*systems.torchrun("train", 2), "-m", "benchmarks.zero3_save", folder]
+def zero3(size: str, folder: Path) -> None:
+    base = save_random_base(size, folder / "base")
+    command = [*systems.torchrun("train", 2), "-m", "benchmarks.zero3_save", size, base, folder]
     systems.finish(systems.start(command, folder / "log"), folder / "log")
     print(*re.findall(r"^\| .*\|$", (folder / "log").read_text(), re.MULTILINE), sep="\n")
 
@@ -77,5 +88,7 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         unsharded(Path(scratch))  # first, since it downloads the model
-        zero3(Path(scratch))
+    for size in sys.argv[1:] or SIZES:
+        with tempfile.TemporaryDirectory() as scratch:
+            zero3(size, Path(scratch))
     hook()

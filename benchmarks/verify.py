@@ -37,10 +37,10 @@ def whole_run(folder: Path) -> None:
     adapter = llama(folder, 32, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
     copies = [shutil.copytree(adapter, folder / f"run/checkpoint-{step}") for step in range(10)]
     files = [copy / "adapter_model.safetensors" for copy in copies]
-    hashes = (partial(run, sys.executable, "-c", script, *files) for script in (SHA256, ON_ALL_CORES))
-    ours, once, least = medians(partial(run, COMMAND, "verify", folder / "run"), *hashes, rounds=7)
-    baseline = f"{once:.2f} s for SHA-256, {least:.2f} s to import numpy and hash on all cores"
-    show("Ten checkpoints of 170 MB", f"{ours:.2f} s", baseline, f"{ours / once:.2f} times", ours <= 0.7 * once)
+    hash_all = partial(run, sys.executable, "-c", ON_ALL_CORES, *files)
+    ours, least = medians(partial(run, COMMAND, "verify", folder / "run"), hash_all, rounds=7)
+    baseline = f"{least:.2f} s to import numpy and hash on all cores"
+    show("Ten checkpoints of 170 MB", f"{ours:.2f} s", baseline, f"{ours / least:.2f} times", ours <= 1.3 * least)
 
 
 def small(folder: Path) -> None:

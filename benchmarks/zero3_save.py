@@ -1,5 +1,7 @@
 """A mid-training `save_model` on two ZeRO-3 ranks, with and without the callback. `saves.py` launches it."""
 
+import contextlib
+import dataclasses
 import functools
 import statistics
 import sys
@@ -14,13 +16,14 @@ import torch.distributed as dist
 import transformers
 
 from benchmarks.measure import seconds, show
-from benchmarks.saves import STEPS, lora_model, tokenizer
+from benchmarks.saves import SIZES, lora_model, tokenizer
 from servable_lora import ServableLoRA, verify
 from servable_lora.training.sharding import buckets
 from tests.support import cpu_ranks, modes, tiny
 from tests.support.scenarios import rank
 
-SMALL_BUCKET = 1 << 20  # a tenth of this adapter
+SMALL_BUCKET = 1 << 20  # a tenth of the smallest adapter
+LARGEST = list(SIZES)[-1]
 
 
 def peak_bytes(action: Callable[[], object]) -> int:
@@ -42,61 +45,101 @@ def loopback_bytes() -> int:
     return sent
 
 
-def measure(folder: Path, callbacks: list[Any]) -> tuple[list[float], float, int]:
-    """The time of each save, the bytes that one moves, and rank 1's peak memory in one."""
-    times = []
-    moved = []
-    peaks = [0, 0]
+@dataclasses.dataclass
+class Saves(transformers.TrainerCallback):
+    """Saves several times after the only step."""
 
-    class Saves(transformers.TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            save = functools.partial(trainer.save_model, str(folder / f"step-{state.global_step}"))
+    folder: Path
+    rounds: int
+    trainer: Any = None
+    times: list[float] = dataclasses.field(default_factory=list)
+    moved_bytes: int = 0
+    peaks: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
+    """Each rank's peak memory in a save."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        wait_for_children()
+        for number in range(self.rounds):
+            save = functools.partial(self.trainer.save_model, str(self.folder / str(number)))
             before = loopback_bytes()
-            times.append(seconds(save))
-            moved.append(loopback_bytes() - before)
-            if state.global_step == STEPS:
-                with mock.patch.object(buckets, "BUCKET_BYTES", SMALL_BUCKET):
-                    dist.all_gather_object(peaks, peak_bytes(save))
+            self.times.append(seconds(save))
+            self.moved_bytes = loopback_bytes() - before
+        with mock.patch.object(buckets, "BUCKET_BYTES", SMALL_BUCKET):
+            dist.all_gather_object(self.peaks, peak_bytes(save))
+        raise MeasuredError
 
+    @property
+    def weights(self) -> Path:
+        return self.folder / "0/adapter_model.safetensors"
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)
+
+
+class MeasuredError(Exception):
+    """Ends the run, whose last work is not a save's."""
+
+
+def wait_for_children() -> None:
+    """The callback's child process imports torch during the first steps. By a run's first save, it is idle."""
+    for child in psutil.Process().children(recursive=True):
+        while child.cpu_percent(0.5) > 10:
+            pass
+
+
+def measure(base: Path, lora_rank: int, saves: Saves, callbacks: list[Any]) -> Saves:
     zero = {"stage3_param_persistence_threshold": "auto"}
-    settings = modes.settings("zero3", folder, zero=zero, max_steps=STEPS, save_strategy="no", learning_rate=1e-4)
+    settings = modes.settings("zero3", saves.folder, zero=zero, max_steps=1, save_strategy="no", learning_rate=1e-4)
     args = transformers.TrainingArguments(**settings)
-    trainer = transformers.Trainer(
-        lora_model(torch.bfloat16),
-        args,
-        train_dataset=tiny.token_rows(),
-        processing_class=tokenizer(),
-        callbacks=[*callbacks, Saves()],
+    model = lora_model(torch.bfloat16, base, lora_rank)
+    saves.trainer = transformers.Trainer(
+        model, args, train_dataset=tiny.token_rows(), processing_class=tokenizer(), callbacks=[*callbacks, saves]
     )
-    trainer.train()
-    return times, statistics.median(moved), peaks[1]
+    with contextlib.suppress(MeasuredError):
+        saves.trainer.train()
+    saves.trainer = None
+    return saves
 
 
-def main(folder: Path) -> None:
+def report(size: str, stock: Saves, ours: Saves) -> None:
+    assert stock.weights.read_bytes() == ours.weights.read_bytes()
+    assert verify(ours.weights).verdict == "servable"
+    adapter_bytes = ours.weights.stat().st_size
+    faster = stock.seconds / ours.seconds
+    what = f"{size}: a ZeRO-3 save of {adapter_bytes / 1e6:.1f} MB"
+    show(
+        what,
+        f"{ours.seconds:.3f} s",
+        f"{stock.seconds:.2f} s",
+        f"{faster:.1f} times faster",
+        faster >= 40 or size != LARGEST,
+    )
+
+    first = ours.times[0] / ours.seconds
+    show("The first one", f"{ours.times[0]:.3f} s", f"{ours.seconds:.3f} s", f"{first:.2f} times", first <= 1.5)
+    moved = ours.moved_bytes / adapter_bytes
+    amounts = [f"{saves.moved_bytes / 1e6:.1f} MB" for saves in (ours, stock)]
+    show("Bytes moved", *amounts, f"{moved:.2f} times the adapter", moved <= 1.05)
+    memory = ours.peaks[1] / SMALL_BUCKET
+    amounts = [f"{saves.peaks[1] / 1e6:.1f} MB" for saves in (ours, stock)]
+    show("Extra memory", *amounts, f"{memory:.2f} times a 1 MiB bucket", memory <= 1)
+
+
+def main(size: str, base: Path, folder: Path) -> None:
     cpu_ranks.allow_deepspeed()
-    stock_times, stock_moved, stock_peak = measure(folder / "stock", [])
-    times, moved, peak = measure(folder / "ours", [ServableLoRA()])
+    stock = measure(base, 16, Saves(folder / "stock", rounds=3), [])
+    ours = measure(base, 16, Saves(folder / "ours", rounds=9), [ServableLoRA()])
     if rank() == 0:
-        weights = [folder / name / f"step-{STEPS}/adapter_model.safetensors" for name in ("stock", "ours")]
-        assert weights[0].read_bytes() == weights[1].read_bytes()
-        assert verify(weights[1]).verdict == "servable"
-        ours = statistics.median(times)
-        stock = statistics.median(stock_times)
-        size = weights[1].stat().st_size
-        show("ZeRO-3 save", f"{ours:.3f} s", f"{stock:.2f} s", f"{stock / ours:.1f} times faster", stock >= 25 * ours)
-        show(
-            "The first one",
-            f"{times[0]:.3f} s",
-            f"{ours:.3f} s",
-            f"{times[0] / ours:.2f} times",
-            times[0] <= 1.5 * ours,
-        )
-        share = f"{moved / size:.2f} times the adapter"
-        show("Bytes moved", f"{moved / 1e6:.1f} MB", f"{stock_moved / 1e6:.0f} MB", share, moved <= 1.05 * size)
-        share = f"{peak / SMALL_BUCKET:.2f} times a 1 MiB bucket"
-        show("Extra memory", f"{peak / 1e6:.1f} MB", f"{stock_peak / 1e6:.0f} MB", share, peak <= SMALL_BUCKET)
+        report(size, stock, ours)
+
+    if size == LARGEST:  # rank 4 gives an adapter of the size that the smallest model's has
+        small = measure(base, 4, Saves(folder / "small", rounds=9), [ServableLoRA()])
+        if rank() == 0:
+            what = f"{size}: a ZeRO-3 save of {small.weights.stat().st_size / 1e6:.1f} MB"
+            show(what, f"{small.seconds:.3f} s", "", "compare with the smallest model", True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

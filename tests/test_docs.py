@@ -93,7 +93,7 @@ def test_a_command(workspace, line, request):
             words.append("--print")
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert result.exit_code == (1 if words == ["doctor"] else 0), result.output
-        assert result.output or words[-1] == "--quiet"
+        assert result.output or "--quiet" in words
 
 
 SIGNATURES = [code for code in blocks("python") if re.match(r"\w+\((path|path, other|url|name|model, out), \*", code)]

@@ -205,7 +205,7 @@ def test_a_damaged_history_never_costs_a_copy_that_a_server_lists(adapter, tmp_p
 
     monkeypatch.setenv("SERVABLE_LORA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(pruning, "NEW_SECONDS", -1)
-    monkeypatch.setattr(pruning, "_listed_paths", lambda url, timeout: [str(copy)])
+    monkeypatch.setattr(pruning, "_listed_paths", lambda url, timeout: {"pirate": str(copy)})
     draw = random.Random(0)
     for _ in range(4 * ROUNDS):
         (copy / HISTORY_FILE).write_bytes(damaged(draw, HISTORY_FILE, content))

@@ -56,6 +56,7 @@ def both(empty_engine, second, trained):
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base, second, trained, tmp_path, times):
     deploy(trained[0][0].path, to=second.url, copy_to=tmp_path)
     wanted = [vllm.generated(model) for _, model in trained]

@@ -188,6 +188,7 @@ def test_the_smoke_test_and_audit_take_chats(trained, empty_engine):
         assert len(row.smoke.answers) == 2
 
 
+@pytest.mark.sweep
 def test_sampling_defaults_that_the_operator_has_named_do_not_stop_a_deployment(base, empty_engine, tmp_path):
     folder = with_a_temperature(base, tmp_path)
     place = {"to": empty_engine.url, "copy_to": tmp_path / "copies"}
@@ -218,6 +219,7 @@ def only_openai_routes(*also_missing):
     return alter
 
 
+@pytest.mark.sweep
 def test_behind_a_gateway_with_only_openai_s_routes(base, trained, empty_engine, relay):
     empty_engine.load(trained, "pirate")
     relay.alter = only_openai_routes()

@@ -19,7 +19,10 @@ def _model(base, mode):
         config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         options = {"quantization_config": config, "device_map": {"": os.environ["ACCELERATE_TORCH_DEVICE"]}}
     dtype = torch.float32 if mode.startswith("fsdp") else torch.bfloat16
-    return get_peft_model(tiny.load(base, dtype, attn_implementation="eager", **options), tiny.lora_config())
+    model = tiny.load(base, dtype, attn_implementation="eager", **options)
+    if mode == "hooked":
+        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+    return get_peft_model(model, tiny.lora_config())
 
 
 def train(base, output, mode, which):

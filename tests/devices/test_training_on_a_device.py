@@ -43,5 +43,15 @@ def test_every_save_has_the_live_weights_and_training_is_unchanged(launch, devic
     assert manifest["training"]["sharding"] == (mode.split("-")[0] if mode.startswith(("zero", "fsdp")) else "none")
     assert manifest["training"]["quantization"] == ("bitsandbytes" if mode == "4-bit" else None)
     assert manifest["probe"]["dtype"] == "bfloat16"
+    assert manifest["training"]["rows"]["result"] == "same"
+    assert manifest["training"]["forward_pass"]["result"] == "same"
     assert manifest["base_weights"]["differing"] == 0
     assert not [line for line in ours["log"] if line.startswith("ERROR")]
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.sweep), devices.GPU])
+def test_a_hook_that_changes_the_output_is_found(launch, device):
+    devices.require(device)
+    manifest = saved.manifest(launch(device, "hooked").folder / "train@hooked@ours")
+    assert manifest["training"]["forward_pass"]["result"] == "differs"
+    assert manifest["verdict"] == "unservable"

@@ -6,7 +6,7 @@ from servable_lora import Smoke
 from servable_lora.engines.http_client import HttpClient
 from servable_lora.engines.vllm.client import VllmClient
 from servable_lora.errors import NotRunError
-from servable_lora.smoke import reference
+from tests.support.faults import without_peft
 from tests.support.servers import reply, serving, slow_vllm
 
 
@@ -60,7 +60,7 @@ def test_a_bad_reply(adapter, answer, words):
 
 
 def test_the_timeout_is_for_all_of_an_adapter_s_requests(adapter, base, monkeypatch):
-    monkeypatch.setattr(reference, "_free_memory", lambda: 0)
+    without_peft(monkeypatch)
     requests = []
     slow = slow_vllm(base, 0.05)
     with serving(lambda handler, done: (requests.append(handler.path), slow(handler, done))) as url:
@@ -72,7 +72,7 @@ def test_the_timeout_is_for_all_of_an_adapter_s_requests(adapter, base, monkeypa
 @pytest.mark.parametrize("form", ["json", "text", "status line", "success"])
 @pytest.mark.slow
 def test_an_echoed_key_reaches_no_report(adapter, base, monkeypatch, route, form):
-    monkeypatch.setattr(reference, "_free_memory", lambda: 0)
+    without_peft(monkeypatch)
     monkeypatch.setenv("VLLM_API_KEY", key := "sk-se/cret")
 
     def answer(handler, done):

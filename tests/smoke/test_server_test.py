@@ -6,16 +6,16 @@ from transformers import AutoTokenizer
 
 from examples.cpu_vllm import free_port
 from servable_lora import ServableLoRA, verify
-from servable_lora.smoke import reference
 from tests.support import servers, tiny
 from tests.support.adapters import Q_B, Folder, save_adapter
+from tests.support.faults import without_peft
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def no_reference(monkeypatch):
-    monkeypatch.setattr(reference, "_free_memory", lambda: 0)
+    without_peft(monkeypatch)
 
 
 def test_parity_with_peft_asks_for_no_prompt_log_probabilities(adapter, engine, relay, tmp_path):
@@ -36,6 +36,7 @@ def test_parity_with_peft_asks_for_no_prompt_log_probabilities(adapter, engine, 
     assert all(body["cache_salt"] for route, body in relay.seen if route == "/v1/completions")
 
 
+@pytest.mark.sweep
 def test_lora_on_the_head_is_measured_on_generated_tokens(base, relay, tmp_path):
     """A GPU applies it to only one position of the prompt. The relay shows none of it there."""
     model = tiny.lora_model(base, target_modules=["lm_head"])

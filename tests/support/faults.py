@@ -13,6 +13,8 @@ import torch
 import transformers
 from torch.distributed.tensor import DTensor
 
+from servable_lora.smoke import reference
+
 
 def turn_to_nan(model):
     """Each rank overwrites what it holds of the trained parameters."""
@@ -79,3 +81,8 @@ def full_disk():
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def without_peft(monkeypatch):
+    """No reference can be computed. Letting a child process find that out would take seconds."""
+    monkeypatch.setattr(reference, "_why_peft_cannot_run", lambda check, folder: "this Python lacks PEFT")

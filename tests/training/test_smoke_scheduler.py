@@ -9,18 +9,18 @@ import transformers
 from peft import get_peft_model
 
 from servable_lora import ServableLoRA, Smoke
-from servable_lora.smoke import reference
 from servable_lora.smoke.server_test import ServerTest
 from servable_lora.training.integrations.llamafactory import callback_from
 from tests.support import saved, scenarios, systems, tiny
 from tests.support.adapters import Folder
+from tests.support.faults import without_peft
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def _only_the_recorded_probe(monkeypatch):
-    monkeypatch.setattr(reference, "_free_memory", lambda: 0)
+    without_peft(monkeypatch)
 
 
 class Times(transformers.TrainerCallback):

@@ -116,6 +116,7 @@ def test_what_fails_the_static_check_for_this_server_is_never_sent(base, adapter
     assert not list(tmp_path.rglob("_deployed"))
 
 
+@pytest.mark.sweep
 def test_an_adapter_for_other_weights_of_the_same_shapes(engine, relay, tmp_path):
     adapter, _ = train_adapter(tiny.save_base(tmp_path / "other", initializer_range=0.16), tmp_path / "run")
     assert "other-base-weights" in rules(deploy(adapter.path, to=relay.url))[0]
@@ -127,6 +128,7 @@ def test_an_adapter_for_other_weights_of_the_same_shapes(engine, relay, tmp_path
 @pytest.mark.parametrize(
     ("version", "cache", "switches"), [("0.30.0", "True", False), ("0.30.0", "False", True), ("0.14.1", "False", False)]
 )
+@pytest.mark.sweep
 def test_a_version_that_cannot_switch_safely_keeps_the_versioned_name(
     engine, relay, old, new, version, cache, switches
 ):
@@ -153,6 +155,7 @@ def test_a_loaded_adapter_whose_folder_is_gone_stops_the_deployment(engine, old,
     assert answers(engine, old[1], "rotated")
 
 
+@pytest.mark.sweep
 def test_a_deleted_copy_is_put_back_and_kept(engine, old, tmp_path):
     (row,) = deploy(old[0].path, to=engine.url).adapters
     shutil.rmtree(row.server.path)
@@ -169,6 +172,7 @@ def test_a_folder_that_was_saved_again_has_nothing_to_go_back_to(engine, relay, 
     assert report.adapters[0].server.rollback is None
 
 
+@pytest.mark.sweep
 def test_going_back_gives_the_weights_that_were_live_although_their_folder_is_saved_again(engine, old, new):
     engine.load(old[0].path, "pirate")
     (row,) = deploy(new[0].path, to=engine.url).adapters
@@ -186,6 +190,7 @@ def test_no_command_goes_back_to_a_folder_that_was_saved_again_before(base, engi
     assert report.adapters[0].server.rollback is None
 
 
+@pytest.mark.sweep
 def test_a_name_that_ends_in_a_time_is_not_taken_for_a_version(engine, old, new, tmp_path):
     engine.load(old[0].copy(tmp_path / "pirate-202612280900").path, "pirate-202612280900")
     deploy(new[0].copy(tmp_path / "pirate-202612290900").path, to=engine.url)
@@ -250,6 +255,7 @@ def test_a_name_that_does_not_answer_with_the_new_adapter_is_switched_back(engin
     assert engine.state() == before
 
 
+@pytest.mark.sweep
 def test_a_server_that_fails_halfway_is_named(engine, relay, old, new, monkeypatch):
     monkeypatch.setattr(switching, "UNSEEN_REQUEST_SECONDS", 0)
     engine.load(old[0].path, "pirate")
@@ -293,6 +299,7 @@ def test_one_dead_server_keeps_the_others_from_being_touched(relay, old):
     assert loads(relay) == []
 
 
+@pytest.mark.sweep
 def test_a_stop_token_that_the_server_lacks_is_found_without_its_flags(engine, old):
     manifest = json.loads((path := old[0].path / "servable_manifest.json").read_text())
     for token, found in [("<pad>", ["smoke-other-stop"]), ("</s>", [])]:

@@ -56,7 +56,7 @@ def test_copies_share_their_weights_and_those_that_are_needed_stay(empty_engine,
 
     size = (copies[0] / WEIGHTS).stat().st_size
     result = json.loads(prune("--server", empty_engine.url, "--keep", 1, "--yes", "--json"))
-    assert set(place.iterdir()) == {mine, copies[2], copies[3]}
+    assert set(place.iterdir()) == {mine, *copies[1:]}  # the versioned name still reads the second
     assert size < result["freed_bytes"] < 2 * size + sum(file.stat().st_size for file in copies[3].iterdir())
     assert vllm.is_close(empty_engine.generate("pirate")[0], vllm.generated(runs[0][1]))
     assert rollback("pirate", to=empty_engine.url).verdict == "servable"
@@ -71,7 +71,7 @@ def test_what_may_be_needed_elsewhere_goes_only_with_all(empty_engine, relay, ru
     (in_a_command,) = set(place.iterdir()) - {on_another_server}
 
     shown = prune(place, "--server", empty_engine.url, "--yes")
-    assert f"{on_another_server}: it was deployed to {relay.url}" in shown
+    assert f"{on_another_server}: it was deployed to {relay.url.removesuffix('/v1')}" in shown
     assert f"{in_a_command}: a command from `serve` names it" in shown
     assert "--server" in prune(place, "--yes", status=2)
     assert "Nothing was removed" in prune(

@@ -6,10 +6,12 @@ be followed from any machine that sees them.
 
 import contextlib
 import datetime
+import shutil
 from pathlib import Path
 
 import msgspec
 
+from servable_lora.artifacts.manifest import MANIFEST_FILE
 from servable_lora.errors import ReadError
 from servable_lora.formats.small_files import read_small
 from servable_lora.storage import atomic
@@ -55,3 +57,5 @@ def read_entry(copy: Path) -> HistoryEntry | None:
 
 def write_entry(copy: Path, entry: HistoryEntry) -> None:
     atomic.write(copy / HISTORY_FILE, msgspec.json.format(msgspec.json.encode(entry)) + b"\n")
+    with atomic.unless_unsupported():
+        shutil.copymode(copy / MANIFEST_FILE, copy / HISTORY_FILE)  # so that it is no more open than the rest

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from servable_lora.artifacts.deployment_history import read_entry
-from servable_lora.artifacts.folder_names import COPIES_FOLDER, COPY_NAME, copy_of
+from servable_lora.artifacts.folder_names import COPIES_FOLDER, COPY_NAME, copy_of, plain_name
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, UsageError
 from servable_lora.smoke.server_session import Clock, ServerSession
@@ -97,17 +97,18 @@ def prune(
         return Pruning(error=f"{error.detail} {error.remedy}")
 
 
-def _listed_paths(url: str, timeout: float) -> list[str]:
+def _listed_paths(url: str, timeout: float) -> dict[str, str]:
+    """Return the folder of each of the server's names."""
     session = ServerSession(url, EngineChoices(), Clock(timeout))
     with session.step():
         session.connect()
-        return [Spelling.of(path).folder for path in session.client.adapters().values()]
+        return {name: Spelling.of(path).folder for name, path in session.client.adapters().items()}
 
 
 class _Needs:
     """Why each folder must stay. Folders are matched by their names, because a server may see them through a mount."""
 
-    def __init__(self, places: list[Path], listed: dict[str, list[str]], keep: int, everything_else: bool) -> None:
+    def __init__(self, places: list[Path], listed: dict[str, dict[str, str]], keep: int, everything_else: bool) -> None:
         self._urls = set(listed)
         self._everything_else = everything_else
         self._reasons: dict[str, str] = {}
@@ -116,14 +117,17 @@ class _Needs:
 
         self._places = [*places, cache_folder() / COPIES_FOLDER]
         for url, paths in listed.items():
-            for path in paths:
+            for path in paths.values():
                 if copy_of(Path(path)):
                     self._places.append(Path(path).resolve().parent)
                 for part in PurePosixPath(path).parts:
                     self._reasons[part] = f"{url} lists it"
         for url, paths in listed.items():
-            for path in paths:
-                self._keep_ways_back(url, PurePosixPath(path).name, keep)
+            for name, path in paths.items():
+                folder_name = PurePosixPath(path).name
+                is_versioned_name = COPY_NAME.fullmatch(name) and folder_name.startswith(plain_name(name))
+                if not is_versioned_name:  # which is never rolled back
+                    self._keep_ways_back(url, folder_name, keep)
 
     def plan(self) -> Pruning:
         items = []

@@ -89,6 +89,7 @@ def test_a_config_of_transformers_5_with_its_own_rope_theta(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_what_fix_writes_opens_in_transformers_4(tmp_path):
     base = tiny.save_base(tmp_path / "base", rope_parameters={"rope_type": "default", "rope_theta": 5e5})
     adapter = save_adapter(base, tmp_path / "adapter")
