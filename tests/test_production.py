@@ -55,9 +55,9 @@ def both(empty_engine, second, trained):
     return engines
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.sweep)])
 @pytest.mark.sweep
-def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base, second, trained, tmp_path, times):
+def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base, second, trained, tmp_path):
+    times = 10
     deploy(trained[0][0].path, to=second.url, copy_to=tmp_path)
     wanted = [vllm.generated(model) for _, model in trained]
     second.generate("pirate")
@@ -77,9 +77,8 @@ def test_deployments_under_traffic_lose_no_request_and_leave_nothing_stale(base,
                 values, cached = second.generate("pirate")
                 assert vllm.is_close(values, wanted[number])
             assert cached == 128
-        if times > 1:
-            report = audit(second.url)
-            assert {(row.verdict, row.evidence) for row in report.adapters} == {("servable", "parity")}
+        report = audit(second.url)
+        assert {(row.verdict, row.evidence) for row in report.adapters} == {("servable", "parity")}
     assert min(map(len, answers.values())) >= times
     # Not while adapters run: with or without a deployment, this CPU build gives their LoRA to the base model too.
     assert vllm.is_close(second.generate(str(base), cache_salt="new")[0], vllm.generated(tiny.load(base)))

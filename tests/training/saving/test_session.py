@@ -1,6 +1,7 @@
 """Faults during a save, in one process. Those that involve ranks are in `test_modes.py` and `test_zero3.py`."""
 
 import errno
+import filecmp
 import http.server
 import itertools
 import os
@@ -9,10 +10,12 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import peft.peft_model
 import pytest
 import transformers
+from peft.utils import save_and_load
 
 from servable_lora import ServableLoRA, verify
 from tests.support import faults, saved, systems, tiny
@@ -199,3 +202,21 @@ def test_a_full_disk_on_rank_0_ends_the_job_and_leaves_no_rank_waiting(base, tmp
     assert "No space left on device" in (tmp_path / "log").read_text()
     reports = verify(tmp_path / f"full_disk@{mode}").adapters
     assert [(report.step, report.verdict) for report in reports] == [(2, "servable"), (4, "unservable")]
+
+
+@pytest.mark.parametrize("adapters", [1, 2])
+def test_peft_s_filter_runs_only_if_there_is_another_adapter_and_the_file_is_the_same(
+    base, tmp_path, monkeypatch, adapters
+):
+    model = tiny.lora_model(base)
+    if adapters == 2:
+        model.add_adapter("other", tiny.lora_config())
+    trainer = tiny.trainer(model, tmp_path, [ServableLoRA(probe=False)], max_steps=1, save_strategy="no")
+    trainer.train()
+    type(model).save_pretrained(model, tmp_path / "stock")
+
+    watched = mock.Mock(wraps=save_and_load._filter_state_dict_for_adapter_name)
+    monkeypatch.setattr(save_and_load, "_filter_state_dict_for_adapter_name", watched)
+    trainer.save_model(tmp_path / "ours")
+    assert watched.called == (adapters == 2)
+    assert filecmp.cmp(*(tmp_path / name / "adapter_model.safetensors" for name in ("stock", "ours")), shallow=False)

@@ -20,7 +20,13 @@ from servable_lora.training.patching import Call, argument, invoke, replaced
 from servable_lora.training.run_state import RunState
 from servable_lora.training.saving import manifests
 from servable_lora.training.saving.conversion import read_in_servable_form
-from servable_lora.training.saving.staging import EmptyWeightsError, embedding_choice, save_staged, sorted_sets
+from servable_lora.training.saving.staging import (
+    EmptyWeightsError,
+    embedding_choice,
+    save_staged,
+    skipping_idle_filter,
+    sorted_sets,
+)
 from servable_lora.training.sharding.ranks import RankError
 from servable_lora.training.smoke_scheduler import time_to_spare
 from servable_lora.training.upstream import StateDict
@@ -254,6 +260,7 @@ class SaveSession:
 
         try:
             with contextlib.ExitStack() as stack:
+                stack.enter_context(skipping_idle_filter())
                 if training.info.settings.world_size > 1:
                     stack.enter_context(sorted_sets(training.info.model))
                 save_staged(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from peft.utils import save_and_load
 
 from servable_lora.artifacts.adapter import SAFETENSORS_FILE, WEIGHTS_FILES
 from servable_lora.artifacts.lora_config import CONFIG_FILE
@@ -20,6 +21,8 @@ from servable_lora.storage.store import LocalStore
 from servable_lora.training.log import logger
 from servable_lora.training.patching import Call, argument, replaced
 from servable_lora.training.upstream import LoraModel
+
+_FILTER = "_filter_state_dict_for_adapter_name"
 
 
 class EmptyWeightsError(Exception):
@@ -119,6 +122,28 @@ def embedding_choice(model: LoraModel, call: Call, *, resized: bool) -> dict[str
     if is_undecided and not resized:
         return {"save_embedding_layers": False}
     return {}
+
+
+@contextlib.contextmanager
+def skipping_idle_filter() -> Iterator[None]:
+    """Skip PEFT's search for the tensors of other adapters, if the model has no others.
+
+    It compares each tensor's name with each layer's, which takes half of a save's time even on a small model
+    (peft/utils/save_and_load.py, 0.22).
+    """
+    stock = getattr(save_and_load, _FILTER, None)
+    if stock is None:
+        yield
+        return
+
+    def only_if_needed(*args: Any, **kwargs: Any) -> Any:
+        has_no_other_adapter = len(args) > 1 and isinstance(args[0], dict) and args[1] == []
+        if has_no_other_adapter:
+            return dict(args[0])
+        return stock(*args, **kwargs)
+
+    with replaced(save_and_load, _FILTER, only_if_needed):
+        yield
 
 
 @contextlib.contextmanager
