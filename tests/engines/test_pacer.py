@@ -6,6 +6,7 @@ import pytest
 
 from servable_lora.engines import pacer
 from servable_lora.engines.pacer import Load, Paced, Pacer
+from servable_lora.smoke import server_session
 
 
 @pytest.fixture
@@ -63,3 +64,15 @@ def test_a_client_that_is_never_seen_at_work_shows_in_the_count(server):
     paced = Pacer(lambda: Load(0, paced.sent + int(server.now)))
     probe(paced)
     assert paced.is_busy
+
+
+@pytest.mark.parametrize(("timeout", "is_enough"), [(20, True), (10, False)])
+def test_time_that_is_left_to_other_clients_does_not_count_up_to_a_limit(server, monkeypatch, timeout, is_enough):
+    monkeypatch.setattr(server_session, "time", pacer.time)
+    clock = server_session.Clock(timeout)
+    clock.begin_step()
+    paced = Pacer(lambda: Load(1, 0))
+    paced.on_yield = clock.extend_step
+    probe(paced)
+    assert server.now > 30
+    assert clock.has_run_out != is_enough

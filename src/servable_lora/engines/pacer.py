@@ -43,6 +43,8 @@ class Pacer:
         self.is_busy = False
         """Whether other clients have been seen. They are then expected to come back."""
         self.on_group: Callable[[], None] = lambda: None
+        self.on_yield: Callable[[float], None] = lambda seconds: None
+        """It is told of the time that we leave to other clients."""
         self._read_load = read_load
         self._from_others: int | None = None
         self._next_look = 0.0
@@ -110,7 +112,9 @@ class Pacer:
             work = min(seconds, 2 * _cost(group) / self._tokens_per_second)
             self._waited = seconds - work
         if self.is_busy:
-            self._rest_until = time.monotonic() + min(2 * work, _LONGEST_REST)
+            rest = min(2 * work, _LONGEST_REST)
+            self._rest_until = time.monotonic() + rest
+            self.on_yield(seconds - work + rest)
         self.on_group()
         return answers
 

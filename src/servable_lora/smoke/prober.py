@@ -51,10 +51,15 @@ class Prober:
         started = time.monotonic()
         key = _key(check, ids)
         is_known = key in self._bases
-        base = self._base(check, ids)
-
         if is_known or check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
-            return base, True
+            return self._base(check, ids), True
+
+        if self.server.pacer.is_busy and self.server.may_have_run_adapters(_RECENT_SECONDS):
+            with contextlib.suppress(NotRunError):  # the base model's own answer would be in doubt anyway
+                self._bases[key] = self._adapted(check, ids, 0.0)
+                return self._bases[key], True
+
+        base = self._base(check, ids)
         if len(base) != len(probe.base):
             return base, True
         if parity.distance(base, probe.base) < parity.EXACT_FLOOR * parity.unit(probe):

@@ -21,6 +21,7 @@ from servable_lora.smoke.settings import check_timeout, check_url
 from servable_lora.text import count
 
 _SHOWN_BY_A_LOAD = ("--enable-lora", "--max-lora-rank")
+_MOST_YIELDED = 2  # timeouts
 
 
 class Clock:
@@ -31,6 +32,7 @@ class Clock:
         self.deadline = math.inf
         """The deadline for all steps together, by `time.monotonic`."""
         self._step_deadline = math.inf
+        self._latest_step_deadline = math.inf
         self._out_of_time = out_of_time or NotRunError(
             f"The server took more than {timeout:.3g} s.", "Set a longer timeout."
         )
@@ -38,7 +40,12 @@ class Clock:
     def begin_step(self, timeouts: int = 1) -> float:
         """Start a step that may take `timeouts` times the timeout, and return the seconds that it has."""
         self._step_deadline = time.monotonic() + timeouts * self.timeout
+        self._latest_step_deadline = self._step_deadline + _MOST_YIELDED * timeouts * self.timeout
         return self.seconds_left()
+
+    def extend_step(self, seconds: float) -> None:
+        """Do not count time that was left to the server's other clients, up to a limit."""
+        self._step_deadline = min(self._step_deadline + seconds, self._latest_step_deadline)
 
     @property
     def has_run_out(self) -> bool:
@@ -114,6 +121,7 @@ class ServerSession:
     def identify(self) -> None:
         """Ask for the version in each engine's way, until one is answered."""
         key, self.client, self.version = self._find_engine()
+        self.client.pacer.on_yield = self.clock.extend_step
         choice = _with_shown_flags(self._choices.of_engine(key), self.client)
         with contextlib.suppress(UsageError):
             choice = dataclasses.replace(choice, smoke_version=parse_version(self.version))
