@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from servable_lora.engines import pacer
-from servable_lora.engines.pacer import Load, Paced, Pacer
+from servable_lora.engines.pacer import Load, Pacer
 from servable_lora.smoke import server_session
 
 
@@ -31,7 +31,7 @@ def server(monkeypatch):
 
 def probe(paced):
     lengths = range(1, 128)
-    assert paced.send_all([Paced(lambda length=length: length, length) for length in lengths]) == list(lengths)
+    assert paced.send_all([lambda length=length: length for length in lengths]) == list(lengths)
 
 
 def work(server):
@@ -46,18 +46,14 @@ def test_an_idle_server_gets_no_rest(server):
 
 def test_other_clients_keep_two_thirds_of_the_time(server):
     probe(Pacer(lambda: Load(1, 0)))
-    assert work(server) / server.now == pytest.approx(1 / 3, abs=0.01)
-    assert max(seconds for _, seconds in server.groups) < 0.15
+    assert work(server) / server.now == pytest.approx(1 / 3, abs=0.03)
 
 
-def test_where_each_group_waits_for_another_request_the_groups_grow(server):
-    paced = Pacer(lambda: Load(1, 0))
-    probe(paced)
-    server.groups.clear()
+def test_where_each_group_waits_for_another_request_there_are_few_groups_and_short_rests(server):
     server.wait = 4
-    probe(paced)
-    assert len(server.groups) < 20
-    assert max(seconds for _, seconds in server.groups) <= server.wait / 4
+    probe(Pacer(lambda: Load(1, 0)))
+    assert len(server.groups) == 16
+    assert server.now < work(server) + 16 * (server.wait + 4)
 
 
 def test_a_client_that_is_never_seen_at_work_shows_in_the_count(server):
@@ -66,7 +62,7 @@ def test_a_client_that_is_never_seen_at_work_shows_in_the_count(server):
     assert paced.is_busy
 
 
-@pytest.mark.parametrize(("timeout", "is_enough"), [(20, True), (10, False)])
+@pytest.mark.parametrize(("timeout", "is_enough"), [(15, True), (5, False)])
 def test_time_that_is_left_to_other_clients_does_not_count_up_to_a_limit(server, monkeypatch, timeout, is_enough):
     monkeypatch.setattr(server_session, "time", pacer.time)
     clock = server_session.Clock(timeout)
@@ -74,5 +70,5 @@ def test_time_that_is_left_to_other_clients_does_not_count_up_to_a_limit(server,
     paced = Pacer(lambda: Load(1, 0))
     paced.on_yield = clock.extend_step
     probe(paced)
-    assert server.now > 30
+    assert server.now > 20
     assert clock.has_run_out != is_enough

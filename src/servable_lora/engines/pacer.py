@@ -2,32 +2,21 @@
 
 Requests go out in small groups, and a group starts only when the one before has ended. Overlapping ones would never
 give up the server's place for an adapter, which may be its only one. While others use the server, each group is
-followed by a rest of twice its work, so that they keep two thirds of its time.
+followed by a rest of twice its time, so that they keep most of the server.
 """
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from servable_lora.storage.deadlines import in_parallel
 
 T = TypeVar("T")
 
-_IDLE_GROUP = 8
-_LARGEST_GROUP = 64
-_GROUP_SECONDS = 0.1
+_GROUP = 8  # a server answers these in one forward pass, nearly as quickly as one
 _LONGEST_REST = 4.0
 _LOOK_SECONDS = 0.5  # between two looks at whether the server has other clients
-_REQUEST_TOKENS = 16  # what any request costs, counted as tokens
 _GRACE_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Paced(Generic[T]):
-    send: Callable[[], T]
-    tokens: int = 0
-    """The length of its prompt, if reading that is all its work."""
 
 
 class Load(NamedTuple):
@@ -49,24 +38,21 @@ class Pacer:
         self._from_others: int | None = None
         self._next_look = 0.0
         self._rest_until = 0.0
-        self._tokens_per_second = 0.0
-        """The best that has been seen, which is the server's speed when nothing has to wait."""
-        self._waited = 0.0
         self._is_sending = False
 
     def send(self, request: Callable[[], T]) -> T:
         """Send one request that makes the server compute. Within `send_all` it goes out at once."""
         if self._is_sending:
             return request()
-        return self.send_all([Paced(request)])[0]
+        return self.send_all([request])[0]
 
-    def send_all(self, requests: Sequence[Paced[T]], *, one_at_a_time: bool = False) -> list[T]:
+    def send_all(self, requests: Sequence[Callable[[], T]], *, one_at_a_time: bool = False) -> list[T]:
         answers: list[T] = []
         while len(answers) < len(requests):
             self._look()
             time.sleep(max(self._rest_until - time.monotonic(), 0))
             waiting = requests[len(answers) :]
-            size = 1 if one_at_a_time else self._group_size(waiting)
+            size = 1 if one_at_a_time else _GROUP
             answers += self._send_group(waiting[:size])
         return answers
 
@@ -85,39 +71,18 @@ class Pacer:
             self._from_others = from_others
         self.is_busy = from_others > self._from_others
 
-    def _group_size(self, waiting: Sequence[Paced[T]]) -> int:
-        """If the last group had to wait for another client's request, a quarter of that time will not hurt it."""
-        if not self.is_busy:
-            return _IDLE_GROUP
-
-        allowed_tokens = self._tokens_per_second * max(_GROUP_SECONDS, self._waited / 4)
-        size = 1
-        while size < min(len(waiting), _LARGEST_GROUP) and _cost(waiting[: size + 1]) <= allowed_tokens:
-            size += 1
-        return size
-
-    def _send_group(self, group: Sequence[Paced[T]]) -> list[T]:
+    def _send_group(self, group: Sequence[Callable[[], T]]) -> list[T]:
         started = time.monotonic()
         self.sent += len(group)
         self._is_sending = True
         try:
-            answers = in_parallel([request.send for request in group], len(group), grace=_GRACE_SECONDS)
+            answers = in_parallel(group, len(group), grace=_GRACE_SECONDS)
         finally:
             self._is_sending = False
 
-        seconds = time.monotonic() - started
-        work = seconds
-        if group[0].tokens:
-            self._tokens_per_second = max(self._tokens_per_second, _cost(group) / max(seconds, 1e-3))
-            work = min(seconds, 2 * _cost(group) / self._tokens_per_second)
-            self._waited = seconds - work
         if self.is_busy:
-            rest = min(2 * work, _LONGEST_REST)
+            rest = min(2 * (time.monotonic() - started), _LONGEST_REST)
             self._rest_until = time.monotonic() + rest
-            self.on_yield(seconds - work + rest)
+            self.on_yield(rest)
         self.on_group()
         return answers
-
-
-def _cost(group: Sequence[Paced[T]]) -> int:
-    return sum(request.tokens + _REQUEST_TOKENS for request in group)

@@ -1,5 +1,6 @@
 """Asking a running server about the probe, with an adapter and without."""
 
+import contextlib
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from servable_lora.formats.small_files import read_object
 from servable_lora.rules import Check
 
 _LIKELIEST = (-40, 1e-3)  # the range for the log-probability of a text's likeliest token. Logits lie outside it
+_RECENT_SECONDS = 10
 VALUES = {"generate": "log-probabilities", "classify": "scores", "embed": "vectors"}
 WITH_COPIES = "Run `servable-lora verify --smoke URL`, which loads such a copy, where the server can see its files."
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from servable_lora.artifacts.evidence import Output
 from servable_lora.engines.http_client import HttpClient
-from servable_lora.engines.pacer import Load, Paced, Pacer
+from servable_lora.engines.pacer import Load, Pacer
 from servable_lora.engines.requests import answering_as, as_number, chat_request, loaded_for_a_test
 from servable_lora.engines.server_client import REPEATABLE_TOKENS, Activity
 from servable_lora.engines.vllm.metrics import read_activity
@@ -205,7 +205,7 @@ class VllmClient:
         steps = []
         for end in range(1, len(token_ids)):
             forced = {"prompt": token_ids[:end], "allowed_token_ids": [token_ids[end]], "logprobs": 0}
-            steps.append(Paced(partial(self._complete, **forced, **common), end))
+            steps.append(partial(self._complete, **forced, **common))
         answers = self.pacer.send_all(steps, one_at_a_time=len(token_ids) <= REPEATABLE_TOKENS)
         return [as_number(answer["logprobs"]["token_logprobs"][0]) for answer in answers]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from servable_lora.artifacts.stages import StageName
 from servable_lora.engines.compared_model import NEUTRAL_SAMPLING, TOP_TOKENS, Prediction, Sampling, ShownPrompt
-from servable_lora.engines.pacer import Paced, Pacer
+from servable_lora.engines.pacer import Pacer
 from servable_lora.engines.requests import answering_as, as_number, greedy_answer, if_shown
 from servable_lora.formats.chat_templates import Chat
 from servable_lora.formats.token_codec import TokenCodec
@@ -111,7 +111,7 @@ class VllmModel:
 
     def predictions(self, ids: Sequence[int], first: int, codec: TokenCodec | None) -> list[Prediction]:
         salt = uuid.uuid4().hex
-        steps = [Paced(partial(self._predict, ids[:end], ids[end], salt), end) for end in range(first, len(ids))]
+        steps = [partial(self._predict, ids[:end], ids[end], salt) for end in range(first, len(ids))]
         return self._client.pacer.send_all(steps)
 
     def _predict(self, start: Sequence[int], token: int, salt: str) -> Prediction:
