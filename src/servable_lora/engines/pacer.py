@@ -56,6 +56,10 @@ class Pacer:
             answers += self._send_group(waiting[:size])
         return answers
 
+    def sees_other_clients(self) -> bool:
+        self._look()
+        return self.is_busy
+
     def _look(self) -> None:
         """Look for other clients, while none of our own requests is running. If that is not shown, assume some."""
         if self._read_load is None or self.is_busy or time.monotonic() < self._next_look:

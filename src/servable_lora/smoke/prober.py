@@ -56,10 +56,9 @@ class Prober:
         if is_known or check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
             return self._base(check, ids), True
 
-        if self.server.pacer.is_busy and self.server.may_have_run_adapters(_RECENT_SECONDS):
-            with contextlib.suppress(NotRunError):  # the base model's own answer would be in doubt anyway
-                self._bases[key] = self._adapted(check, ids, 0.0)
-                return self._bases[key], True
+        stand_in = self._stand_in_for_base(check, ids)
+        if stand_in:
+            return stand_in, True
 
         base = self._base(check, ids)
         if len(base) != len(probe.base):
@@ -74,6 +73,17 @@ class Prober:
         except NotRunError:
             return self._bases.pop(key), False
         return self._bases[key], True
+
+    def _stand_in_for_base(self, check: Check, ids: tuple[int, ...]) -> list[float] | None:
+        """Ask a copy whose LoRA is switched off, if other clients' adapters would change the base model's answer."""
+        if not (check.engine.under_load.mixes_up_base_requests and self.server.pacer.sees_other_clients()):
+            return None
+        if not self.server.may_have_run_adapters(_RECENT_SECONDS):
+            return None
+        with contextlib.suppress(NotRunError):
+            self._bases[_key(check, ids)] = self._adapted(check, ids, 0.0)
+            return self._base(check, ids)
+        return None
 
     def _ask(self, check: Check, model: str, ids: tuple[int, ...]) -> list[float]:
         task = check.task.kind

@@ -171,7 +171,7 @@ class ServerTest(Prober):
         ids = probe.token_ids[: _SAMPLE + 1]
         reference_base = probe.base[:_SAMPLE]
         reference_trained = probe.trained[:_SAMPLE]
-        base = self._base(check, ids)
+        base = self._stand_in_for_base(check, ids) or self._base(check, ids)
         if parity.distance(base, reference_base) >= parity.EXACT_FLOOR:
             return None
 
