@@ -1,7 +1,8 @@
 """What a release offered must stay. Additions are allowed.
 
-`released/` was written by the code of commit 6556afc: `contract.json` by `tests/support/contract.py`, and the
-manifests by real runs of the callback and of `fix --merge`. Only what CHANGELOG.md lists as removed has been taken out.
+Each folder in `released/` was written by the code of that commit or version: `contract.json` by
+`tests/support/contract.py`, and the manifests by real runs of the callback and of `fix --merge`. Only what CHANGELOG.md
+lists as removed has been taken out.
 """
 
 import json
@@ -21,7 +22,11 @@ from tests.support.adapters import Q_B
 from tests.support.contract import contract
 
 RELEASED = Path(__file__).parent / "released"
-CONTRACT = json.loads((RELEASED / "contract.json").read_text())
+
+
+@pytest.fixture(params=sorted(RELEASED.iterdir()), ids=lambda folder: folder.name)
+def promised(request):
+    return json.loads((request.param / "contract.json").read_text())
 
 
 def missing(now, released, path=""):
@@ -40,18 +45,17 @@ def test_the_comparison_notices_removals_and_changes_and_allows_additions():
     assert missing({"a": [{"b": 3}]}, released) == ["/c", "/a[]/b"]
 
 
-@pytest.mark.parametrize("part", CONTRACT)
-def test_nothing_released_has_gone_or_changed(part):
-    assert missing(contract()[part], CONTRACT[part]) == []
+def test_nothing_released_has_gone_or_changed(promised):
+    assert missing(contract(), promised) == []
 
 
-def test_a_new_argument_or_flag_is_optional():
+def test_a_new_argument_or_flag_is_optional(promised):
     now = contract()
-    for name, released in CONTRACT["signatures"].items():
+    for name, released in promised["signatures"].items():
         assert all(
             each["default"] != "required" for key, each in now["signatures"][name].items() if key not in released
         )
-    for name, released in CONTRACT["commands"].items():
+    for name, released in promised["commands"].items():
         assert not any(each["required"] for flag, each in now["commands"][name].items() if flag not in released)
 
 
@@ -90,10 +94,10 @@ def test_exit_statuses(adapter, tmp_path, monkeypatch, line, status):
     assert CliRunner().invoke(app, line.split(), catch_exceptions=False).exit_code == status
 
 
-def test_the_json_report_has_every_released_field(adapter):
+def test_the_json_report_has_every_released_field(adapter, promised):
     report = verify(adapter.put({Q_B: torch.zeros(64, 7)}).path).to_dict()
     (row,) = report["adapters"]
-    (fields,) = CONTRACT["report"]["adapters"]
+    (fields,) = promised["report"]["adapters"]
     assert report["schema_version"] == 1
     assert report["verdict"] == "servable"
     assert row.keys() >= fields.keys()
@@ -101,10 +105,11 @@ def test_the_json_report_has_every_released_field(adapter):
     assert row["serve"].keys() >= {"argv"}
 
 
-@pytest.mark.parametrize("kind", ["plain", "converted", "smoke", "converted-smoke", "merged", "unservable"])
-def test_a_released_manifest_opens_whole(kind, tmp_path):
-    released = json.loads(
-        shutil.copy(RELEASED / f"manifest-1-{kind}.json", tmp_path / "servable_manifest.json").read_text()
-    )
+@pytest.mark.parametrize(
+    "path", sorted(RELEASED.glob("*/manifest-*.json")), ids=lambda path: str(path.relative_to(RELEASED))
+)
+def test_a_released_manifest_opens_whole(path, tmp_path):
+    released = json.loads(path.read_text())
+    shutil.copy(path, tmp_path / "servable_manifest.json")
     assert missing(json.loads(msgspec.json.encode(read_manifest(tmp_path))), released) == []
     jsonschema.validate(released, json_schema())
