@@ -49,7 +49,9 @@ class Comparisons:
         self._record = record
         self._history = history
         self._forward = ForwardCheck(info, passes, gather, record)
-        self._sample = RowSample(info.model, is_compiled=info.is_compiled)
+        self._sample = RowSample(
+            info.model, is_compiled=info.is_compiled, generates_answers=info.settings.generates_answers
+        )
         self._rows: list[Row] = []
         self._steps = 0
         self._compared_steps: int | None = None

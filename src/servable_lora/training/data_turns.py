@@ -11,6 +11,8 @@ from servable_lora.text import common_start
 
 MOST_ROWS = 100_000
 MOST_CHARACTERS = 20_000_000
+SHORTEST_VALUE = 12
+"""A shorter text may be in a field and in the fixed frame by chance."""
 _BATCH = 100
 _ENOUGH_PLAIN_ROWS = 1000
 """If so many random rows have no conversation, the data counts as plain text."""
@@ -20,7 +22,6 @@ _SYSTEM = "a system turn"
 _REASONING = "a reasoning turn"
 _THOUGHT = re.compile(r"<think>\s*(?!</think>)\S")
 _WORD = "Qzq"
-_SHORTEST_VALUE = 12
 
 Row = Mapping[str, Any]
 InData = dict[str, bool | None]
@@ -72,6 +73,15 @@ def first_rows(dataset: Any, number: int) -> list[Row]:
     return read_rows(list(range(min(number, row_count))))
 
 
+def token_counts(dataset: Any) -> list[int]:
+    """Return the lengths of some random rows, if the data set holds token ids."""
+    row_count, read_rows = _reader(dataset)
+    if not row_count:
+        return []
+    rows = read_rows(random.Random(0).sample(range(row_count), min(row_count, _BATCH)))
+    return [len(row["input_ids"]) for row in rows if isinstance(row.get("input_ids"), list)]
+
+
 def has_no_system_turns(rows: Sequence[Row]) -> bool:
     """Whether these rows show that the data itself has no system prompts. Packing has dropped the original columns."""
     if not rows or any("seq_lengths" in row or any("system" in name for name in row) for row in rows):
@@ -85,7 +95,7 @@ def field_values(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         values += [value for name, value in row.items() if name != "text"]
         values += [message.get("content") for message in _messages(row)]
-    return [value.strip() for value in values if isinstance(value, str) and len(value.strip()) >= _SHORTEST_VALUE]
+    return [value.strip() for value in values if isinstance(value, str) and len(value.strip()) >= SHORTEST_VALUE]
 
 
 def _reader(dataset: Any, *, with_media: bool = False) -> tuple[int, Callable[[list[int]], list[Row]]]:

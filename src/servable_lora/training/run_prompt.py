@@ -112,6 +112,8 @@ class RunPrompt:
             has_whole_prompts=any(isinstance(row.get("prompt"), str) for row in examples),
             has_no_system_turns=not has_known_template and data_turns.has_no_system_turns(examples),
             field_values=data_turns.field_values(examples),
+            is_readable=bool(examples),
+            token_counts=data_turns.token_counts(self._renderer.dataset),
         )
 
     def _repair(self, found: RowFindings, setup: PromptSetup) -> None:

@@ -142,11 +142,16 @@ class RunRecord:
         return self._base_weights is not None and self._base_weights.differing > 0
 
     def add_forward_result(self, result: JobResult) -> None:
-        """Keep the newest result. A difference is not forgotten because a later comparison could not be made."""
-        has_differed = self.forward_pass is not None and self.forward_pass.result == "differs"
-        if has_differed and result.comparison.result not in ("same", "differs"):
-            return
-        self.forward_pass = result.comparison
+        """Keep the newest result. A difference is never forgotten, since the adapter was trained with it."""
+        earlier = self.forward_pass
+        comparison = result.comparison
+        if earlier and earlier.result == "differs" and comparison.result != "differs":
+            if comparison.result != "same":
+                return
+            reason = f"the model differed from its files at step {earlier.step}, and it is not known for how long"
+            comparison = ForwardComparison("failed", reason, comparison.step)
+
+        self.forward_pass = comparison
         if result.config_overrides is not None:
             self._effective_changes = result.config_overrides
 

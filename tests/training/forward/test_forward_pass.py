@@ -304,6 +304,20 @@ def test_a_change_after_the_first_steps_is_found_at_the_end(base, tmp_path, capl
     assert f"The newest is {tmp_path}/checkpoint-3." in caplog.text
 
 
+def test_a_hook_that_is_removed_before_the_end_is_not_forgotten(base, tmp_path):
+    model = tiny.lora_model(base)
+    hook = decoder(model).layers[0].mlp.register_forward_hook(lambda _, given, output: 3 * output)
+
+    class Removes(transformers.TrainerCallback):
+        def on_train_end(self, args, state, control, **kwargs):
+            hook.remove()
+
+    trainer = tiny.trainer(model, tmp_path, [Removes(), ServableLoRA()], max_steps=5, save_strategy="no")
+    trainer.train()
+    trainer.save_model()
+    assert Folder(tmp_path).outcome() == ("inconclusive", "uncompared-forward-pass")
+
+
 def test_a_model_that_has_not_changed_is_compared_once(base, tmp_path):
     assert train(tiny.lora_model(base), tmp_path, max_steps=6)["step"] == 3
 

@@ -183,6 +183,13 @@ def a_base_without_a_template(run):
     return run.on_texts(run.texts("Human: {question}\n\nAssistant:\n{answer}"))
 
 
+@repaired
+def a_stream_whose_first_rows_share_a_document(run):
+    run.turns = [[system(PRIVATE), *turns] for turns in run.turns]
+    texts = run.texts(f"### Context:\n{PRIVATE}\n### Question:\n{{question}}\n### Answer:\n{{answer}}")
+    return run.sft(Dataset.from_dict({"text": texts * 2}).to_iterable_dataset())
+
+
 @faulty("other-row-prompt", "the row has")
 def two_formats(run):
     prompts = run.texts("### Question:\n{question}\n### Answer:\n")[:4] + run.texts("[INST] {question} [/INST]")[4:]
@@ -205,6 +212,15 @@ def a_mask_that_is_one_token_too_long(run):
     for row in rows:
         row["labels"][row["labels"].count(-100)] = -100
     return run.plain(rows)
+
+
+@faulty("other-row-prompt", "the row has")
+def a_history_whose_turns_are_joined_in_several_ways(run):
+    prompts = []
+    for number, question in enumerate(EXCHANGES):
+        joint = ["\n\n<s>human\n", " <s>person\n"][number % 2]
+        prompts.append(f"<s>user\nHi {number}</s><s>assistant\nHello</s>{joint}{question}</s><s>assistant\n")
+    return run.plain(run.tokenized(prompts))
 
 
 @faulty("endless-answer", "not in the loss")
@@ -291,6 +307,30 @@ def eos_as_padding_that_stays_in_the_loss(run):
 
 
 @sound
+def eos_that_is_trained_as_the_first_padding(run):
+    tokenizer = run.tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    rows = [
+        dict(tokenizer(text, padding="max_length", max_length=96)) for text in run.texts(IN_OWN_FORMAT + "{answer}")
+    ]
+    rows = [row | {"labels": row["input_ids"]} for row in rows]
+    return run.plain(rows, data_collator=transformers.default_data_collator)
+
+
+@sound
+def a_tool_s_result_in_a_masked_history(run):
+    history = [user("Hello"), assistant("look_up()"), {"role": "tool", "content": "Found"}, assistant("Hi")]
+    return run.sft([{"prompt": history + chat[:1], "completion": chat[1:]} for chat in run.chats])
+
+
+@sound
+def the_few_cut_rows_come_first(run):
+    chats = [[user(f"Number {n}?"), assistant("word " * (1 + n % 5 if n % 12 else 40))] for n in range(1200)]
+    settings = {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 24, "max_steps": 6}
+    return run.sft([{"messages": chat} for chat in chats], max_length=80, **settings)
+
+
+@sound
 def a_masked_history(run):
     history = [system("Be brief."), user("Hello"), assistant("Hi")]
     return run.sft([{"prompt": history + chat[:1], "completion": chat[1:]} for chat in run.chats])
@@ -370,8 +410,8 @@ def dpo(run):
     return run.other(trl.DPOTrainer, trl.DPOConfig, rows)
 
 
-def _grpo(run, reward):
-    settings = {"num_generations": 2, "max_completion_length": 4}
+def _grpo(run, reward, **settings):
+    settings |= {"num_generations": 2, "max_completion_length": 4}
     rows = [{"prompt": turns} for turns in run.turns]
     return run.other(trl.GRPOTrainer, trl.GRPOConfig, rows, settings=settings, reward_funcs=reward)
 
@@ -379,6 +419,11 @@ def _grpo(run, reward):
 @sound
 def grpo(run):
     return _grpo(run, lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids])
+
+
+@sound
+def grpo_on_the_most_uncertain_tokens(run):
+    return _grpo(run, lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids], top_entropy_quantile=0.2)
 
 
 @sound

@@ -244,3 +244,8 @@ def test_save_makes_the_same_comparisons_on_a_batch(run):
 
     without = save(trainer.model, run.folder / "without", tokenizer=run.tokenizer()).adapters[0]
     assert {"training rows", "forward pass"} <= set(without.checks.not_compared)
+
+
+def test_a_document_that_a_stream_s_first_rows_share_stays_out_of_the_template(run):
+    report = run.train(set_ups.a_stream_whose_first_rows_share_a_document)
+    assert set_ups.PRIVATE not in (run.out / flag_value(report.serve.argv, "--chat-template")).read_text()

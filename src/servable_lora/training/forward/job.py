@@ -14,6 +14,8 @@ class Quantization(NamedTuple):
     """`nf4`, `fp4` or `int8`."""
     block_size: int = 0
     is_nested: bool = False
+    dtype: str = "float32"
+    """The type to which the values were rounded before that."""
 
 
 class LiveSettings(NamedTuple):

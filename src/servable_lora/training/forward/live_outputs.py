@@ -107,7 +107,8 @@ def _quantized_layers(model: LoraModel) -> dict[str, Quantization]:
             continue
         state = getattr(module, "quant_state", None) or getattr(module.weight, "quant_state", None)
         if state:
-            layers[name] = Quantization(state.quant_type, state.blocksize, state.nested)
+            dtype = str(state.dtype).removeprefix("torch.")
+            layers[name] = Quantization(state.quant_type, state.blocksize, state.nested, dtype)
         else:
             layers[name] = Quantization("int8")
     return layers

@@ -13,8 +13,9 @@ from peft.utils import load_peft_weights
 
 from servable_lora.artifacts import keys, model_config
 from servable_lora.training.forward import outputs
-from servable_lora.training.forward.job import Job, Quantization
+from servable_lora.training.forward.job import Job
 from servable_lora.training.forward.outputs import Outputs, Replace
+from servable_lora.training.forward.quantized_values import as_quantized, in_8_bits
 from servable_lora.training.forward.stored_weights import StoredWeights
 
 _ADAPTER = "default"
@@ -125,7 +126,7 @@ class StreamedModel:
         values = self._weights.read(name)
         quantization = self._settings.quantized.get(name)
         if quantization:
-            values = _as_quantized(values, quantization)
+            values = as_quantized(values, quantization)
         return values.to(self._dtype, copy=True)
 
     def _embed(
@@ -152,7 +153,7 @@ class StreamedModel:
         wide = inputs.float()
         if quantization and quantization.kind == "int8" and self._dtype != torch.float32:
             is_outlier = wide.abs() > _INT8_OUTLIER
-            wide = torch.where(is_outlier, wide, _in_8_bits(wide.masked_fill(is_outlier, 0)))
+            wide = torch.where(is_outlier, wide, in_8_bits(wide.masked_fill(is_outlier, 0)))
         bias = None if layer.bias is None else layer.bias.float()
         return torch.nn.functional.linear(wide, layer.weight.float(), bias).to(inputs.dtype)
 
@@ -193,25 +194,3 @@ def _with_adapter(network: torch.nn.Module, job: Job) -> Any:
     model = peft.get_peft_model(network, config)
     peft.set_peft_model_state_dict(model, tensors)
     return model
-
-
-def _as_quantized(values: torch.Tensor, quantization: Quantization) -> torch.Tensor:
-    """Return the values that are left after quantizing as training did."""
-    if quantization.kind == "int8":
-        return _in_8_bits(values.float())
-
-    from bitsandbytes import functional
-
-    packed, state = functional.quantize_4bit(
-        values.float(),
-        blocksize=quantization.block_size,
-        compress_statistics=quantization.is_nested,
-        quant_type=quantization.kind,
-    )
-    unpacked: torch.Tensor = functional.dequantize_4bit(packed, state)
-    return unpacked
-
-
-def _in_8_bits(values: torch.Tensor) -> torch.Tensor:
-    step = values.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return (values / step).round() * step

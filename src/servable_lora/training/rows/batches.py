@@ -115,6 +115,8 @@ def _split(ids: list[int], in_loss: list[bool], attended: list[bool], positions:
         return
     start = attended.index(True)
     end = len(attended) - attended[::-1].index(True)
+    if end < len(ids) and in_loss[end]:  # the answer's last token is trained to predict the padding, often an EOS
+        end += 1
 
     restarts = [index for index in range(start + 1, end) if positions[index] == 0]
     for first, last in itertools.pairwise([start, *restarts, end]):

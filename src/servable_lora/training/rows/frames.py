@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ _SYSTEM = {"role": "system", "content": "Qzsys"}
 _QUESTION = {"role": "user", "content": "Qzask"}
 _ANSWER = {"role": "assistant", "content": "Qzsay"}
 _WITH_IMAGE = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Qzask"}]}
+_OTHER_ROLES = re.compile(r"(?i)tool|function|observation|ipython|environment|system|developer|assistant|model")
+"""A turn of one of these kinds is not read back, so a template's own way to write it cannot be told from another."""
 
 
 class RowText:
@@ -57,6 +60,12 @@ class Frame(NamedTuple):
     def separator(self) -> str:
         """The text that follows every question."""
         return common_start(self.end, self.before_answer).rstrip()
+
+    @property
+    def turn_marks(self) -> list[str]:
+        """The texts that end an answer or open a question."""
+        marks = [self.after_answer.strip(), self.opener.strip()]
+        return [mark for mark in marks if len(mark) > 1]
 
     def shows_in(self, text: str) -> bool:
         return any(len(mark.strip()) > 1 and mark in text for mark in (self.opener, self.separator))
@@ -145,6 +154,10 @@ def _read_with(source: RowText, setup: PromptSetup, frame: Frame) -> Reading:
         return reading
 
     messages = _turns(text.removesuffix(frame.end), frame)
+    for message in messages or ():
+        answer = _answer_with_a_further_turn(message, frame)
+        if answer:
+            return Reading(source, Match.DIFFERENT, _up_to_next_question(text, answer, setup, frame))
     if messages:
         prompt = setup.render({"messages": messages}) or ()
         system = messages[0]["content"] if messages[0]["role"] == "system" else None
@@ -186,6 +199,27 @@ def _turns(text: str, frame: Frame) -> list[Message] | None:
         messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         rest = after_answer
     return [*messages, {"role": "user", "content": rest}]
+
+
+def _answer_with_a_further_turn(message: Message, frame: Frame) -> str | None:
+    """Return an earlier answer in this message, if the next turn is not joined to it as the template does that."""
+    answer: str = ""
+    if message["role"] == "assistant":
+        answer = message["content"]
+    elif message["role"] == "user" and frame.before_answer.strip():
+        answer = message["content"].partition(frame.before_answer)[2]
+
+    has_further_turn = any(mark in answer for mark in frame.turn_marks)
+    if has_further_turn and not _OTHER_ROLES.search(answer):
+        return answer
+    return None
+
+
+def _up_to_next_question(text: str, answer: str, setup: PromptSetup, frame: Frame) -> tuple[int, ...]:
+    """Return the server's prompt as far as the question that follows this answer."""
+    start = text.index(answer)
+    length = min(answer.index(mark) for mark in frame.turn_marks if mark in answer)
+    return setup.encode(text[: start + length] + frame.before_question)
 
 
 def _match(source: RowText, prompt: tuple[int, ...], setup: PromptSetup) -> Match:

@@ -34,6 +34,10 @@ class DataKind(NamedTuple):
     """Whether any system prompt in a row is known to come from the code that built it, and not from the data."""
     field_values: Sequence[str] = ()
     """Texts from the data set's own fields. No template may hold one."""
+    is_readable: bool = True
+    """Whether those fields could be read. A stream's cannot, and its first rows may all be about one document."""
+    token_counts: Sequence[int] = ()
+    """The lengths of random rows of the data set."""
 
 
 class RowFindings(NamedTuple):
@@ -56,6 +60,8 @@ def compare_rows(
         return RowFindings(RowComparison("same", rows=len(sources), is_plain_text=True))
 
     sources = [reading.source for reading in readings]
+    if not kind.is_readable:
+        kind = kind._replace(field_values=shared_frame.labelled_values(sources))
     repair = None
     if not _is_good_enough(readings, frame, stops):
         candidates = _candidates(sources, setup, kind, other_templates)
@@ -78,7 +84,16 @@ def compare_rows(
         return RowFindings(comparison, repair)
     end_token = answer_ends.end_token(readings, setup, stops)
     answers = answer_ends.count_ends(readings, stops if end_token is None else {*stops, end_token})
+    if _are_cut_rows_rare(sources, kind):
+        answers = msgspec.structs.replace(answers, cut=0)
     return RowFindings(msgspec.structs.replace(comparison, answers=answers), repair, end_token)
+
+
+def _are_cut_rows_rare(sources: Sequence[RowText], kind: DataKind) -> bool:
+    """Whether few rows of the data are as long as the sample's longest. Grouping by length puts those first."""
+    longest = max(len(source.row.ids) for source in sources)
+    as_long = [count for count in kind.token_counts if count >= longest]
+    return 0 < len(as_long) < _MOST_OTHER_ROWS * len(kind.token_counts)
 
 
 def _without_plain_text(readings: list[Reading], frame: Frame | None, stops: Collection[int]) -> list[Reading]:

@@ -13,18 +13,22 @@ from servable_lora.training.rows.batches import Batch, Row, rows_of
 from servable_lora.training.upstream import LoraModel
 
 MOST_ROWS = 64
+_MOST_OF_ONE_LENGTH = 48
+"""Grouping by length puts all truncated rows first. This leaves room for some that are whole."""
 
 
 class RowSample:
     """The distinct rows of the watched steps.
 
     The gradient of the model's last hidden state shows which tokens are in the loss, whatever computes that loss. The
-    trainer's batch is read where there is no such gradient: in a compiled model, or when all rewards are equal.
+    trainer's batch is read where there is no such gradient: in a compiled model, or when all rewards are equal. It
+    comes first where the model generates its answers, since such a loss may leave out any of their tokens.
     """
 
-    def __init__(self, model: LoraModel, *, is_compiled: bool) -> None:
+    def __init__(self, model: LoraModel, *, is_compiled: bool, generates_answers: bool) -> None:
         self._model = model
         self._is_compiled = is_compiled
+        self._generates_answers = generates_answers
         self.rows: dict[Row, None] = {}
         self._from_gradients: list[Row] = []
         self._from_batches: list[Row] = []
@@ -48,7 +52,13 @@ class RowSample:
     def end_step(self) -> None:
         self._hooks.close()
         self._is_watching = False
-        self.rows |= dict.fromkeys(self._from_gradients or self._from_batches)
+        rows = self._from_gradients or self._from_batches
+        if self._generates_answers and self._from_batches:
+            rows = self._from_batches
+        for row in rows:
+            as_long = sum(len(kept.ids) == len(row.ids) for kept in self.rows)
+            if as_long < _MOST_OF_ONE_LENGTH:
+                self.rows[row] = None
         self._from_gradients = []
         self._from_batches = []
 

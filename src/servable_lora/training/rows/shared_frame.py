@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from servable_lora.text import common_end, common_start
+from servable_lora.training.data_turns import SHORTEST_VALUE
 from servable_lora.training.rows.frames import RowText
 
 FEWEST_PROMPTS = 2
@@ -31,10 +32,12 @@ _ANSWER_LABEL = re.compile(
     rf"(?:\b|(?=_))(?:[^\n]{{0,24}}?[:\uff1a\]>])?{_SPACE_OR_QUOTE}"
 )
 _QUESTION_LABEL = re.compile(r"(?i)user|human|question|instruction|query")
-_INPUT_LABEL = re.compile(
-    r"(?i)input|context|passage|document|question|query|user|human|instruction|option|choice|schema|table|text|sys"
+_INPUT_WORDS = (
+    r"input|context|passage|document|question|query|user|human|instruction|option|choice|schema|table|text|sys"
     r"|prompt|task|hint|premise|hypothesis|sentence|\bQ:"
 )
+_INPUT_LABEL = re.compile(_INPUT_WORDS, re.IGNORECASE)
+_FIELD_LABEL = re.compile(rf"(?m)(?:^|(?<=>))[^\w\n]*(?i:{_INPUT_WORDS})[\w ]{{0,20}}\|?[:\uff1a\]>]+")
 _PLAIN_ANSWER_LABEL = re.compile(r"(?i)(?:#+ ?|\n|<\|?)(?:response|assistant)(?::|\|?>)|\[/INST\]")
 
 
@@ -83,13 +86,22 @@ def prompts_of(sources: Sequence[RowText], field_values: Sequence[str] = ()) -> 
     return list(dict.fromkeys(text[: text.index(separator, len(start)) + len(separator)] for text in texts))
 
 
+def labelled_values(sources: Sequence[RowText]) -> list[str]:
+    """Return the texts that all rows begin with after a label, such as one document after `### Context:`."""
+    texts = [source.masked or source.text for source in _least_damaged(sources)]
+    if len(set(texts)) < FEWEST_PROMPTS:
+        return []
+    _, *values = _FIELD_LABEL.split(_shared_start(texts))
+    return [value.strip() for value in values if len(value.strip()) >= SHORTEST_VALUE]
+
+
 def _least_damaged(sources: Sequence[RowText]) -> list[RowText]:
     """Return the rows that are whole if there are enough, and never those that may have lost their start."""
     whole = [source for source in sources if not source.row.may_be_cut]
     with_start = [source for source in sources if source.row.has_its_start]
     with_answer = [source for source in with_start if source.masked or _PLAIN_ANSWER_LABEL.search(source.text)]
     for choice in (whole, with_answer):
-        if len(choice) >= FEWEST_PROMPTS:
+        if len({source.masked or source.text for source in choice}) >= FEWEST_PROMPTS:
             return choice
     return with_start
 
