@@ -319,6 +319,20 @@ def test_a_fault_in_a_gguf_model(strong, faithful, name, options, tmp_path):
     assert differing(row_of(strong, exports.as_gguf(faithful, tmp_path / "model.gguf", **options)))[0] == name
 
 
+@pytest.mark.parametrize(("factors", "stages"), [(None, ["base"]), ([1, 1, 1, 2, 8, 8, 8, 8], [])])
+def test_a_gguf_model_must_keep_llama_3_s_rope_scaling(factors, stages, tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+    base = tiny.save_base(tmp_path / "base", rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
+    adapter = adapters.save_adapter(base, tmp_path / "adapter").path
+
+    def add_factors(writer):
+        if factors:
+            writer.add_tensor("rope_freqs.weight", torch.tensor(factors).float().numpy())
+
+    merged = exports.merged(base, adapter, tmp_path / "merged")
+    assert differing(row_of(adapter, exports.as_gguf(merged, tmp_path / "model.gguf", change=add_factors))) == stages
+
+
 def test_a_gguf_model_that_adds_a_bos(base, tmp_path):
     adapter = adapters.save_adapter(base, tmp_path / "adapter").path
     merged = exports.merged(base, adapter, tmp_path / "merged")

@@ -32,6 +32,8 @@ LAYOUTS = {
         "input": "lines\u2028",
         "output": ANSWER,
     },
+    "preferences": {"chosen": WHOLE, "rejected": MESSAGES},
+    "preferences that repeat the prompt": {"prompt": MESSAGES[-1]["content"], "chosen": WHOLE},
     "TRL": {"prompt": MESSAGES, "completion": WHOLE[-1:]},
 }
 ROW = json.dumps(LAYOUTS["OpenAI"], ensure_ascii=False)

@@ -167,8 +167,15 @@ def _turns(row: dict[str, Any]) -> list[Message]:
         if row.get(field):
             return list(_decoded(row[field]))
 
+    chosen = row.get("chosen")
+    if isinstance(chosen, list) and any(turn.get("role") == "user" for turn in chosen):
+        prompt = row.get("prompt")
+        is_whole = not isinstance(prompt, list) or chosen[: len(prompt)] == prompt
+        if is_whole:
+            return chosen
+
     if row.get("prompt") and not row.get("instruction"):  # as TRL has them
-        return _as_turns("user", row["prompt"]) + _as_turns("assistant", row.get("completion") or row.get("chosen"))
+        return _as_turns("user", row["prompt"]) + _as_turns("assistant", row.get("completion") or chosen)
 
     parts = [_text(row[field]) for field in ("instruction", "input", "context") if row.get(field)]
     if "instruction" in row and not parts:

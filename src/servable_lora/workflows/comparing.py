@@ -150,7 +150,10 @@ class _Comparison(NamedTuple):
                 return self._with_engine(session, model)
             with session.step():
                 server, version = kinds.identify(url, session.clock.seconds_left)
-                name = _choose(model and model.removesuffix(":latest"), server.models())
+                names = server.models()
+            if model and model not in names:
+                model = model.removesuffix(":latest")
+            name = _choose(model, names)
             served = server.served_model(name)
             check = self._for_no_engine()
             result = self._as_a_whole(session, check, served)

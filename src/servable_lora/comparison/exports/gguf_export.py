@@ -176,14 +176,27 @@ class GgufExport:
         layers = setting("block_count")
         if layers and layers < trained.get("num_hidden_layers", 0):  # it may have more, for speculative decoding
             pairs["num_hidden_layers"] = (trained["num_hidden_layers"], layers)
-        if rope.get("rope_type") in ("default", "yarn", "linear"):
+        rope_type = rope.get("rope_type")
+        if rope_type in ("default", "yarn", "linear"):
             pairs["the RoPE factor"] = (rope.get("factor", 1), setting("rope.scaling.factor") or 1)
+        elif rope_type == "llama3":
+            pairs["the RoPE factor"] = (rope.get("factor"), self._largest_factor("rope_freqs"))
+        elif rope_type == "longrope":
+            long_factor = max(rope.get("long_factor") or [1])
+            pairs["the RoPE factor"] = (long_factor, self._largest_factor("rope_factors_long"))
 
         differing = {}
         for name, (ours, theirs) in pairs.items():
             if ours and isinstance(theirs, int | float) and not math.isclose(ours, theirs, rel_tol=1e-4):
                 differing[name] = theirs
         return differing
+
+    def _largest_factor(self, name: str) -> float:
+        """These kinds of RoPE scaling are stored as a tensor, with a factor for each frequency."""
+        if f"{name}.weight" not in self._file.tensors:
+            return 1
+        _, tensor = self._file.tensors[f"{name}.weight"]
+        return float(tensor.data.max(initial=1))
 
     def vocabulary(self) -> Mapping[str, int] | None:
         return {token: token_id for token_id, token in enumerate(self._tokens)} or None
