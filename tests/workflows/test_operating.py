@@ -107,6 +107,31 @@ def test_status_follows_deployments_and_each_rollback_goes_one_back(server, runs
     assert serves(server, runs[0])
 
 
+def test_a_server_does_not_go_back_to_what_only_another_one_had(empty_engine, runs):
+    for adapter, _ in runs[1:]:
+        deploy(adapter.path, to=empty_engine.url, name="pirate")
+    empty_engine.unload_all()
+    empty_engine.load(shlex.split(serve_line(runs[2][0]))[-1].partition("=")[2], "pirate")
+    assert rules(rollback("pirate", to=empty_engine.url)) == [["nothing-to-go-back-to"]]
+
+
+@pytest.mark.sweep
+def test_two_servers_that_were_deployed_to_apart(empty_engine, base, runs, tmp_path):
+    with vllm.engine(["vllm", "serve", str(base), "--enable-lora"], tmp_path) as second:
+        both = [empty_engine.url, second.url]
+        deploy(runs[0][0].path, to=empty_engine.url, name="pirate")
+        deploy(runs[1][0].path, to=both, name="pirate")
+        assert rules(rollback("pirate", to=second.url)) == [["nothing-to-go-back-to"]]
+
+        for url in both:
+            deploy(runs[2][0].path, to=url, name="pirate")
+        deploy(runs[0][0].path, to=both, name="pirate")
+        for run in (runs[2], runs[1]):
+            assert rollback("pirate", to=both).verdict == "servable"
+            for each in (empty_engine, second):
+                assert vllm.is_close(each.generate("pirate")[0], vllm.generated(run[1]))
+
+
 @pytest.mark.sweep
 def test_a_rollback_stays_although_the_test_after_it_fails(server, runs):
     deploy(runs[1][0].path, to=server.url, name="pirate")

@@ -36,8 +36,8 @@ def prune(*words, status=0):
     return result.output
 
 
-def deployed(engine, adapter, place):
-    report = deploy(adapter.path, to=engine.url, name="pirate", copy_to=place)
+def deployed(engine, adapter, place, name="pirate"):
+    report = deploy(adapter.path, to=engine.url, name=name, copy_to=place)
     assert report.verdict == "servable"
     return Path(report.adapters[0].server.path)
 
@@ -125,3 +125,51 @@ def test_a_copy_of_a_private_source_does_not_share_open_weights(runs, tmp_path):
         copies += tmp_path.glob(f"_deployed/{name}-*/{WEIGHTS}")
     assert copies[0].stat().st_mode & 0o004
     assert not copies[1].stat().st_mode & 0o077
+
+
+def test_the_user_s_own_files_in_the_cache_folder_stay(tmp_path):
+    own = [tmp_path / "cache/buckets/team/train.jsonl", tmp_path / "cache/objects/chair.obj"]
+    for path in own:
+        path.parent.mkdir(parents=True)
+        path.write_text("mine")
+    prune("--all", "--yes")
+    assert all(path.is_file() for path in own)
+
+
+def test_what_another_server_reads_or_would_return_to_stays(empty_engine, relay, runs, tmp_path):
+    place = tmp_path / "copies"
+    deployed(empty_engine, runs[0][0], place)
+    empty_engine.unload_all()
+    empty_engine.load(runs[1][0].path, "pirate")
+    deployed(relay, runs[0][0], place)  # which uses the first copy for its versioned name, and makes a way back
+    before = set(place.iterdir())
+    assert len(before) == 3
+
+    empty_engine.unload_all()
+    prune(place, "--server", empty_engine.url, "--yes")
+    assert set(place.iterdir()) == before
+
+
+def test_a_copy_that_is_served_through_a_link_stays(empty_engine, runs, tmp_path):
+    copy = deployed(empty_engine, runs[0][0], tmp_path / "copies")
+    empty_engine.unload_all()
+    (tmp_path / "live").symlink_to(copy)
+    empty_engine.load(tmp_path / "live", "pirate")
+    prune(copy.parent, "--server", empty_engine.url, "--all", "--yes")
+    assert (copy / WEIGHTS).is_file()
+
+
+@pytest.mark.sweep
+def test_a_name_that_ends_in_a_time_keeps_its_history(empty_engine, runs, tmp_path):
+    copies = [deployed(empty_engine, adapter, tmp_path / "copies", "sft-202612311200") for adapter, _ in runs]
+    prune("--server", empty_engine.url, "--yes")
+    assert all(copy.is_dir() for copy in copies)
+
+
+def test_a_copy_is_not_used_again_after_its_source_was_opened(runs, tmp_path):
+    adapter = runs[0][0].copy(tmp_path / "run")
+    for mode in (0o700, 0o755, 0o755):
+        adapter.path.chmod(mode)
+        printed = CliRunner().invoke(app, ["serve", f"pirate={adapter.path}", "--for-deploy", "--print"]).stdout
+        assert Path(printed.split()[-1].partition("=")[2]).stat().st_mode & 0o777 == mode
+    assert len(list(tmp_path.glob("_deployed/*"))) == 2

@@ -32,12 +32,12 @@ class HistoryEntry(msgspec.Struct, frozen=True):
     """The folder, Hub id or bucket from which the adapter was first copied."""
     since: datetime.datetime | None = None
     """When `deploy` or `rollback` gave it its name."""
-    previous: dict[str, WayBack] = {}
-    """What the name meant before, by the URL of each server."""
+    previous: dict[str, WayBack | None] = {}
+    """What the name meant before, by the URL of each server that was switched to this copy."""
     arguments: dict[str, str] = {}
     """The `base` and the servers' flags that the deployment was given, which going back needs too."""
     servers: tuple[str, ...] = ()
-    """The URLs of the servers that it was deployed to."""
+    """The URLs of the servers that were given it: under its name, under its versioned name, or as a way back."""
     is_in_command: bool = False
     """Whether `serve` has put it into a command, which needs it again at each start of the server."""
 

@@ -101,6 +101,14 @@ def short_hash(files: Mapping[str, Digest]) -> str:
     return hashlib.sha256("".join(hashes).encode()).hexdigest()[:12]
 
 
+def without_number(copy: Path) -> Path:
+    """Return the path of the first copy of the same adapter: `NAME-HASH` for `NAME-HASH.2`."""
+    match = COPY_NAME.fullmatch(copy.name)
+    if match and match[2]:
+        return copy.with_suffix("")
+    return copy
+
+
 def copy_of(folder: Path) -> str | None:
     """Return the adapter's name, if this folder is a copy that `deploy` has made.
 

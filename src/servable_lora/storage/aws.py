@@ -1,11 +1,15 @@
 """The credentials, region and endpoint for S3, from wherever the `aws` command would take them."""
 
+import datetime
 import os
 from typing import Any
 
 import boto3
 import botocore.config
 import botocore.exceptions
+
+_CREDENTIALS_LAST = datetime.timedelta(minutes=10)
+"""boto3 hands out credentials until only this much of their life is left."""
 
 
 class CredentialsError(Exception):
@@ -20,7 +24,7 @@ def store_arguments() -> dict[str, Any]:
         session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)  # boto3 reads only AWS_DEFAULT_REGION
         if session.get_credentials() is None:
             raise CredentialsError("no credentials were found")
-        provider = Boto3CredentialProvider(session)
+        provider = Boto3CredentialProvider(session, ttl=_CREDENTIALS_LAST)
         provider()  # so that a login that has expired shows here, with boto3's own words
         endpoint = _configured_endpoint(session)
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError, OSError) as error:

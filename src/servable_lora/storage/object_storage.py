@@ -26,6 +26,8 @@ OBJECTS_FOLDER = "objects"
 """In the cache, each version of an object that was downloaded."""
 SNAPSHOTS_FOLDER = "buckets"
 """In the cache, the folders that were put together from those, as hard links."""
+DOWNLOAD_NAME = re.compile(r"[0-9a-f]{24}")
+"""The name of everything that we put into those two folders."""
 _LIST_SECONDS = 120
 _PIECE_BYTES = 2 << 20
 _MOST_PARTS = 10_000  # of one upload, in S3 and in Google's storage

@@ -95,7 +95,7 @@ class Admission:
             raise RefusalError(detail, "Use a server for that model.")
 
         copies = Copies(make_cache_folder() / COPIES_FOLDER, versioned_name(name, check), check)
-        copy = copies.find() or copies.add()
+        copy = copies.without_history()
         return ServedAdapter(check, name, str(copy))
 
     def _locate(self, name: str) -> Location:

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ from servable_lora.storage import atomic, temporary
 from servable_lora.storage.free_names import NumberedNames
 from servable_lora.storage.object_storage import url_of
 from servable_lora.storage.paths import make_cache_folder
-from servable_lora.storage.permissions import is_as_open_as, no_more_open_than
+from servable_lora.storage.permissions import close_like, is_as_open_as, no_more_open_than
 from servable_lora.storage.store import LocalStore
 from servable_lora.text import printable
 from servable_lora.workflows.reporting import manifest_of, reports_of
@@ -75,12 +76,37 @@ class Copies(NamedTuple):
     check: Check
 
     def find(self) -> Path | None:
-        """Return a copy that is whole, if there is one."""
+        """Return a copy that can be used again, if there is one."""
+        return next(self._usable(), None)
+
+    def without_history(self) -> Path:
+        """Find or add a copy that no deployment has given a name, for a server that has no part in its history."""
+        for folder in self._usable():
+            entry = read_entry(folder)
+            if entry is None or entry.since is None:
+                return folder
+        return self.add()
+
+    def _usable(self) -> Iterator[Path]:
         for name in itertools.takewhile(self._is_taken, self._names):
             folder = self.place / name
-            if (folder / MANIFEST_FILE).is_file() and self._is_same(folder):
-                return folder
-        return None
+            if (folder / MANIFEST_FILE).is_file() and self._has_usual_permissions(folder) and self._is_same(folder):
+                yield folder
+
+    def _has_usual_permissions(self, folder: Path) -> bool:
+        """Whether the copy is as open as a new one would be. The source's permissions may have changed since."""
+        with temporary.hidden_folder(self.place) as new_folder:
+            try:
+                close_like(guarding_paths(self.check.folder, self._files()), new_folder)
+            except OSError:  # no new copy can be made here
+                return True
+            return new_folder.stat().st_mode == folder.stat().st_mode
+
+    def _files(self) -> set[str]:
+        files = set(self.check.adapter.files)
+        if self.check.facts.prompt is None:
+            files.update(name for name in tokenizer_files.FILES if (self.check.folder / name).is_file())
+        return files
 
     def includes(self, path: str) -> bool:
         """Whether the path is one of the copies. Only the name counts, so this also works for a server's path."""
@@ -92,10 +118,8 @@ class Copies(NamedTuple):
         source = self.check.folder
         if not source.name.startswith(temporary.PREFIX):  # as the callback's is, whose process may have ended
             temporary.remove_abandoned(self.place)
-        files = set(self.check.adapter.files)
-        if self.check.facts.prompt is None:
-            files.update(name for name in tokenizer_files.FILES if (source / name).is_file())
 
+        files = self._files()
         weights = self.check.adapter.weights_file
         name = self._names.free_name(self._is_taken)
         with LocalStore(self.place).publish(name, PUBLISHED_LAST) as stage:
@@ -158,7 +182,7 @@ def lasting_copy(name: str, check: Check) -> Path:
             if use_cache:
                 place = make_cache_folder() / COPIES_FOLDER
             versions = Copies(place, versioned_name(name, check), check)
-            copy = versions.find() or versions.add()
+            copy = versions.without_history()
             _note_in_command(copy)
             return copy
         except (OSError, ReadError) as error:
@@ -167,6 +191,17 @@ def lasting_copy(name: str, check: Check) -> Path:
         f"{check.folder} could be deleted or saved again while it is served, and it could not be copied ({failure}). "
         "Put the path of a folder with room in SERVABLE_LORA_CACHE."
     )
+
+
+def note_servers(copy: Path, urls: Iterable[str]) -> None:
+    """Record that these servers may need the copy, so that `prune` keeps it unless it has asked them."""
+    entry = read_entry(copy)
+    if entry is None:
+        return
+    servers = tuple(dict.fromkeys([*entry.servers, *urls]))
+    if servers != entry.servers:
+        with contextlib.suppress(OSError):
+            write_entry(copy, msgspec.structs.replace(entry, servers=servers))
 
 
 def _note_in_command(copy: Path) -> None:

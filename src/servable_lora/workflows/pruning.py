@@ -4,7 +4,6 @@ import collections
 import contextlib
 import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -13,12 +12,12 @@ from typing import Any
 import msgspec
 
 from servable_lora.artifacts.deployment_history import read_entry
-from servable_lora.artifacts.folder_names import COPIES_FOLDER, COPY_NAME, copy_of, plain_name
+from servable_lora.artifacts.folder_names import COPIES_FOLDER, COPY_NAME, copy_of, plain_name, without_number
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, UsageError
 from servable_lora.smoke.server_session import Clock, ServerSession
 from servable_lora.storage import temporary
-from servable_lora.storage.object_storage import OBJECTS_FOLDER, SNAPSHOTS_FOLDER
+from servable_lora.storage.object_storage import DOWNLOAD_NAME, OBJECTS_FOLDER, SNAPSHOTS_FOLDER
 from servable_lora.storage.paths import StrPath, cache_folder, expanded
 from servable_lora.workflows import deployment_lock
 from servable_lora.workflows.deploying import check_destination
@@ -105,6 +104,13 @@ def _listed_paths(url: str, timeout: float) -> dict[str, str]:
         return {name: Spelling.of(path).folder for name, path in session.client.adapters().items()}
 
 
+def _with_target(path: str) -> set[Path]:
+    """Return a server's path, and where it leads on this machine, since it may go through a link."""
+    if not PurePosixPath(path).is_absolute() or "\0" in path:
+        return {Path(path)}
+    return {Path(path), Path(os.path.realpath(path))}
+
+
 class _Needs:
     """Why each folder must stay. Folders are matched by their names, because a server may see them through a mount."""
 
@@ -115,19 +121,21 @@ class _Needs:
         self._unknown_histories: dict[str, str] = {}
         """By an adapter's name, the copy whose history could not be read."""
 
-        self._places = [*places, cache_folder() / COPIES_FOLDER]
-        for url, paths in listed.items():
-            for path in paths.values():
-                if copy_of(Path(path)):
-                    self._places.append(Path(path).resolve().parent)
-                for part in PurePosixPath(path).parts:
-                    self._reasons[part] = f"{url} lists it"
+        served = []
         for url, paths in listed.items():
             for name, path in paths.items():
-                folder_name = PurePosixPath(path).name
-                is_versioned_name = COPY_NAME.fullmatch(name) and folder_name.startswith(plain_name(name))
-                if not is_versioned_name:  # which is never rolled back
-                    self._keep_ways_back(url, folder_name, keep)
+                served += [(url, name, folder) for folder in _with_target(path)]
+
+        self._places = [*places, cache_folder() / COPIES_FOLDER]
+        for url, _, folder in served:
+            if copy_of(folder):
+                self._places.append(folder.resolve().parent)
+            for part in folder.parts:
+                self._reasons[part] = f"{url} lists it"
+        for url, name, folder in served:
+            is_versioned_name = without_number(folder).name == plain_name(name)
+            if not is_versioned_name:  # which is never rolled back
+                self._keep_ways_back(url, folder.name, keep)
 
     def plan(self) -> Pruning:
         items = []
@@ -136,11 +144,11 @@ class _Needs:
                 name = copy_of(folder)
                 if name:
                     items.append(Item(str(folder), self._reason_for(folder) or self._reason_for_copy(folder, name)))
-        for folder in _entries(cache_folder() / SNAPSHOTS_FOLDER):
+        for folder in _downloads(SNAPSHOTS_FOLDER):
             items.append(Item(str(folder), self._reason_for(folder)))
 
         links = _links_under(Pruning(tuple(items)).unneeded)
-        for file in _entries(cache_folder() / OBJECTS_FOLDER):
+        for file in _downloads(OBJECTS_FOLDER):
             status = file.lstat()
             is_used_elsewhere = status.st_nlink > 1 + links[_identity(status)]
             if not is_used_elsewhere:
@@ -169,11 +177,10 @@ class _Needs:
         entry = read_entry(copy)
         if entry is None:
             return []
-        own = entry.previous_on(url)
-        ways = [own] if own else entry.previous.values()
+        ways = [entry.previous[url]] if url in entry.previous else list(entry.previous.values())
 
         folders = []
-        for way in ways:
+        for way in filter(None, ways):
             earlier = Path(way.here)
             folders += [earlier, copy.parent / earlier.name]  # the folder of copies may have moved
         return list(dict.fromkeys(folders))
@@ -191,10 +198,10 @@ class _Needs:
         entry = read_entry(copy)
         if self._everything_else:
             return None
-        if entry is None:
-            return "nothing says which servers it was deployed to"
-        if entry.is_in_command:
+        if entry and entry.is_in_command:
             return "a command from `serve` names it"
+        if entry is None or not entry.servers:
+            return "nothing says which servers it was deployed to"
         others = sorted(set(entry.servers) - self._urls)
         if others:
             return f"it was deployed to {others[0]}, which was not asked"
@@ -206,6 +213,11 @@ def _entries(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return []
     return sorted(path for path in folder.iterdir() if not path.is_symlink() and not path.name.startswith("."))
+
+
+def _downloads(kind: str) -> list[Path]:
+    """The user may have named a folder as the cache that has other files too."""
+    return [path for path in _entries(cache_folder() / kind) if DOWNLOAD_NAME.fullmatch(path.name)]
 
 
 def _statuses(paths: Sequence[Path]) -> Iterator[os.stat_result]:
@@ -243,7 +255,6 @@ def _remove(now: Pruning, agreed: set[Path]) -> Pruning:
     result = _with_size(Pruning(tuple(items), is_done=True))
     for path in result.unneeded:
         temporary.remove_abandoned(path.parent)
-        with temporary.hidden_folder(path.parent) as hidden:  # so that an interrupt leaves no half of a copy in view
-            hidden.mkdir()
-            shutil.move(path, hidden)
+        hidden = path.rename(path.with_name(temporary.temporary_name()))  # an interrupt leaves no half of it in view
+        temporary.remove(hidden)
     return result

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from servable_lora.artifacts.deployment_history import HistoryEntry, WayBack, read_entry
 from servable_lora.artifacts.evidence import Reference
-from servable_lora.artifacts.folder_names import copy_of
+from servable_lora.artifacts.folder_names import copy_of, without_number
 from servable_lora.artifacts.report import OnServer, Report
 from servable_lora.engines.choice import EngineChoices
 from servable_lora.errors import NotRunError, UsageError
@@ -78,7 +78,7 @@ def rollback(
     targets = [each for each in found if isinstance(each, _Previous)]
     if len(targets) < len(found):
         return _nothing_done(sessions, found)
-    if len({target.folder for target in targets}) > 1:
+    if len({without_number(target.folder) for target in targets}) > 1:
         raise UsageError(f"These servers had different adapters as {name}. Roll them back one at a time.")
 
     target = targets[0]
@@ -92,7 +92,7 @@ def rollback(
     paths = ServerPaths(place, posixpath.dirname(target.there))
     replicas = [Replica(ServerSession(url, choices, Clock(timeout)), check, name, paths, None) for url in urls]
     rollout = _Rollback(replicas, name, place, reader, RolloutOptions(arguments, on_step=on_step))
-    rollout.listed = [each.listed for each in targets]
+    rollout.targets = targets
     rollout.run(location)
     return rollout.report()
 
@@ -141,11 +141,12 @@ def _nothing_done(sessions: Sequence[ServerSession], found: Sequence[_Previous |
 class _Rollback(Rollout):
     """A deployment whose test comes after the switch."""
 
-    listed: Sequence[str]
-    """For each replica, the path whose history was read."""
+    targets: Sequence[_Previous]
+    """For each replica, what it goes back to."""
 
     def _give_name(self, versions: copies.Copies) -> None:
-        if [replica.before.get(self._name) for replica in self.replicas] != list(self.listed):
+        listed = [replica.before.get(self._name) for replica in self.replicas]
+        if listed != [target.listed for target in self.targets]:
             self.replicas[0].note(failure(self.replicas[0].overtaken()))
             raise FailedError
 
@@ -168,7 +169,10 @@ class _Rollback(Rollout):
                 if replica.check.evidence.smoke is None:
                     replica.note(failure(interrupted))
 
-    def _ways_back(self, switching: Sequence[Replica]) -> dict[str, WayBack]:
+    def _ways_back(self, switching: Sequence[Replica]) -> dict[str, WayBack | None]:
         """Return those of the adapter that comes back, so that another rollback goes further back."""
-        entry = read_entry(self.replicas[0].check.folder)
-        return entry.previous if entry else {}
+        ways = {}
+        for replica, target in zip(self.replicas, self.targets, strict=True):
+            entry = read_entry(target.folder)
+            ways[replica.session.url] = entry.previous_on(replica.session.url) if entry else None
+        return ways

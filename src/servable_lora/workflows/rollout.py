@@ -135,6 +135,7 @@ class Rollout:
         facts_with_probe = dataclasses.replace(check.facts, probe=trained.probe)
         versions = versions._replace(check=check.with_facts(facts_with_probe))
         copy = earlier_copy or self._add_copy(versions)
+        copies.note_servers(copy, [replica.session.url for replica in self.replicas])
 
         with temporary.hidden_folder(self._place) as scratch:
             self._each(self.replicas, lambda replica: replica.get_ready(versions, copy, scratch, self._reader))
@@ -189,8 +190,8 @@ class Rollout:
         self._each(behind, lambda replica: replica.begin_switch(copy))
         self._each(behind, Replica.finish_switch)
 
-    def _ways_back(self, switching: Sequence[Replica]) -> dict[str, WayBack]:
-        return {replica.session.url: replica.way_back for replica in switching if replica.way_back}
+    def _ways_back(self, switching: Sequence[Replica]) -> dict[str, WayBack | None]:
+        return {replica.session.url: replica.way_back for replica in switching}
 
     def _write_history(self, versions: copies.Copies, copy: Path, switching: Sequence[Replica]) -> None:
         """Write it before the switch, so that it is there even if this process is killed."""

@@ -39,6 +39,7 @@ class WayBackKeeper(NamedTuple):
         if not (here.is_absolute() and os.path.isdir(here)):  # noqa: PTH112
             raise NoWayBackError("that folder is not on this machine")
         if copy_of(here):
+            copies.note_servers(here, [self.session.url])
             return WayBack(str(here), there)
 
         location = look(here, (), None)
@@ -51,7 +52,8 @@ class WayBackKeeper(NamedTuple):
         versions = copies.Copies(self.place, copies.versioned_name(name, check), check)
         test = ServerTest(self.session.client, None, server_path=self.paths.on_server)
         try:
-            copy = versions.find() or versions.add()
+            copy = versions.without_history()
+            copies.note_servers(copy, [self.session.url])
             is_live = test.is_loaded_as(check.in_folder(copy), name)
         except (OSError, ReadError, NotVisibleError, HttpError):
             raise NoWayBackError("no copy of that folder could be tried on the server") from None
