@@ -32,6 +32,7 @@ LAYOUTS = {
         "input": "lines\u2028",
         "output": ANSWER,
     },
+    "spaces around a role": {"messages": [turn | {"role": f" {turn['role']} "} for turn in WHOLE]},
     "preferences": {"chosen": WHOLE, "rejected": MESSAGES},
     "preferences that repeat the prompt": {"prompt": MESSAGES[-1]["content"], "chosen": WHOLE},
     "TRL": {"prompt": MESSAGES, "completion": WHOLE[-1:]},

@@ -259,7 +259,12 @@ def test_a_name_that_does_not_answer_with_the_new_adapter_is_switched_back(engin
 def test_a_server_that_fails_halfway_is_named(engine, relay, old, new, monkeypatch):
     monkeypatch.setattr(switching, "UNSEEN_REQUEST_SECONDS", 0)
     engine.load(old[0].path, "pirate")
-    relay.alter = lambda route, body: (route == "/metrics" or len(loads(relay)) > 4) and (503, "gone")
+
+    def after_the_first_load_of_the_name(route, body):
+        is_switching = any(earlier and earlier.get("lora_name") == "pirate" for _, earlier in relay.seen[:-1])
+        return (route == "/metrics" or is_switching) and (503, "gone")
+
+    relay.alter = after_the_first_load_of_the_name
     status, said = command("deploy", new[0].path, "--to", relay.url)
     assert status == 1
     assert "not-restored" in said

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from servable_lora import audit, deploy, rollback, status
 from servable_lora.cli import app, terminal
+from servable_lora.engines import pacer
 from tests.support import servers, sglang, vllm
 from tests.support.adapters import train_adapter
 from tests.support.reports import rules
@@ -170,6 +171,7 @@ def test_required_evidence_keeps_the_name_from_being_switched(server, runs, tmp_
 @pytest.mark.sweep
 def test_under_traffic_the_checks_are_spaced_out_and_shown_in_a_log(server, runs, monkeypatch):
     monkeypatch.setattr(terminal, "STEP_SECONDS", 0.1)
+    monkeypatch.setattr(pacer, "_LOOK_SECONDS", 0)  # the tiny model's test may end before the second look
     with servers.traffic(server, ("pirate", 4)):
         result = CliRunner().invoke(app, ["deploy", f"pirate={runs[1][0].path}", "--to", server.url, "--json"])
     assert json.loads(result.stdout)["verdict"] == "servable"

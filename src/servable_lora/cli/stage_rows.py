@@ -42,6 +42,9 @@ def headline(adapter: AdapterReport) -> str:
 
 
 def stage_rows(adapter: AdapterReport) -> list[Row]:
+    if adapter.smoke and adapter.smoke.outcome == "not-run" and _none_was_compared(adapter):
+        return []  # a finding gives the reason
+
     rows = []
     earlier_detail = None
     for stage in adapter.stages:
@@ -51,6 +54,10 @@ def stage_rows(adapter: AdapterReport) -> list[Row]:
         rows.append((label, "" if is_repeated else stage.detail, stage.remedy))
         earlier_detail = stage.detail
     return rows
+
+
+def _none_was_compared(adapter: AdapterReport) -> bool:
+    return all(stage.result == "not-compared" for stage in adapter.stages)
 
 
 def other_findings(adapter: AdapterReport) -> list[Finding]:

@@ -20,6 +20,7 @@ ChatSource = StrPath | Sequence[Any]
 Message = dict[str, Any]
 
 _LAYOUTS = "Give each row `messages` (OpenAI), `conversations` (ShareGPT) or `instruction` (Alpaca)."
+_ONLY_JSON = "Correct it. JSON allows no comment, no ``` around it, and no comma after the last item."
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -108,7 +109,7 @@ def _rows_in(text: str, name: str) -> Iterator[tuple[str, Any]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             bad_line = line if text[start] == "{" else error.lineno  # a cut row shows only on the line after it
-            raise UsageError(f"In {name}, line {bad_line} is not valid JSON ({error.msg}). Correct it.") from None
+            raise UsageError(f"In {name}, line {bad_line} is not valid JSON ({error.msg}). {_ONLY_JSON}") from None
         except (ValueError, RecursionError):
             raise UsageError(f"In {name}, line {line} is nested too deeply, or has too long a number.") from None
 
@@ -198,7 +199,7 @@ def _as_turns(role: str, value: object) -> list[Message]:
 
 def _message(turn: Message) -> Message:
     given_role = turn.get("role") or turn["from"]
-    role = _ROLES.get(given_role.lower())
+    role = _ROLES.get(given_role.strip().lower())
     if role is None:
         raise _BadRowError(f"has the role {given_role[:40]!r}. The roles are {', '.join(_ROLES)}.")
     if turn.keys().isdisjoint({"content", "value", "tool_calls"}):
