@@ -249,3 +249,10 @@ def test_save_makes_the_same_comparisons_on_a_batch(run):
 def test_a_document_that_a_stream_s_first_rows_share_stays_out_of_the_template(run):
     report = run.train(set_ups.a_stream_whose_first_rows_share_a_document)
     assert set_ups.PRIVATE not in (run.out / flag_value(report.serve.argv, "--chat-template")).read_text()
+
+
+def test_tools_that_all_rows_offer_are_not_taken_for_a_system_prompt(run):
+    run.change_base(template=set_ups.WITH_TOOLS.replace("<s>tools\n", "<s>system\nYou may call these:\n"))
+    offered = '[{"type": "function", "function": {"name": "look_up", "parameters": {}}}]'
+    report = run.train(lambda run: run.sft([{"messages": chat, "tools": offered} for chat in run.chats]))
+    assert report.findings == ()

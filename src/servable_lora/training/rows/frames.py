@@ -67,6 +67,10 @@ class Frame(NamedTuple):
         marks = [self.after_answer.strip(), self.opener.strip()]
         return [mark for mark in marks if len(mark) > 1]
 
+    def begins_with_tools(self, text: str) -> bool:
+        """Whether the system turn of this prompt is the template's own text for tools."""
+        return any(text.startswith(start) and len(start) > len(self.before_system or "") for start in self.other_starts)
+
     def shows_in(self, text: str) -> bool:
         return any(len(mark.strip()) > 1 and mark in text for mark in (self.opener, self.separator))
 
@@ -160,7 +164,9 @@ def _read_with(source: RowText, setup: PromptSetup, frame: Frame) -> Reading:
             return Reading(source, Match.DIFFERENT, _up_to_next_question(text, answer, setup, frame))
     if messages:
         prompt = setup.render({"messages": messages}) or ()
-        system = messages[0]["content"] if messages[0]["role"] == "system" else None
+        system = None
+        if messages[0]["role"] == "system" and not frame.begins_with_tools(text):
+            system = messages[0]["content"]
         reading = Reading(source, _match(source, prompt, setup), prompt, system)
     elif text.startswith(frame.other_starts):
         prompt = _ids_up_to(source.row, len(text), setup)

@@ -212,8 +212,10 @@ def _share_system_prompt(readings: Sequence[Reading]) -> bool:
     return len(same) >= FEWEST_PROMPTS and len(system_prompts) == 1 and all(system_prompts)
 
 
-def _share_field(readings: Sequence[Reading], setup: PromptSetup, kind: DataKind) -> bool:
+def _share_field(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | None, kind: DataKind) -> bool:
     prompts = {setup.decode(reading.prompt) for reading in readings if reading.prompt}
+    if frame:
+        prompts = {prompt for prompt in prompts if not frame.begins_with_tools(prompt)}
     if len(prompts) < FEWEST_PROMPTS:
         return False
     return any(all(value in prompt for prompt in prompts) for value in kind.field_values)
@@ -222,7 +224,7 @@ def _share_field(readings: Sequence[Reading], setup: PromptSetup, kind: DataKind
 def _summary(readings: Sequence[Reading], setup: PromptSetup, frame: Frame | None, kind: DataKind) -> RowComparison:
     different = [reading for reading in readings if reading.match == Match.DIFFERENT]
     detail = first_difference.in_words(different, setup, frame) if different else ""
-    shares_system_prompt = _share_system_prompt(readings) or _share_field(readings, setup, kind)
+    shares_system_prompt = _share_system_prompt(readings) or _share_field(readings, setup, frame, kind)
     return RowComparison("same", detail, len(readings), len(different), shares_system_prompt=shares_system_prompt)
 
 
