@@ -37,7 +37,7 @@ def _entry_for(module: str, ids_by_module: dict[str, object]) -> object:
     for name, ids in ids_by_module.items():
         if module.endswith(name):
             return ids
-    return next(iter(ids_by_module.values()))  # a tied head has the embedding's
+    return next(iter(ids_by_module.values()), None)  # a tied head has the embedding's
 
 
 def convert(adapter: EditableAdapter, base_weights: BaseWeights) -> None:
