@@ -3,6 +3,7 @@ import torch
 from peft import PeftModel
 
 from tests.support import tiny, zoo
+from tests.support.adapters import Folder
 from tests.support.repairs import fixed, refusal
 
 
@@ -41,3 +42,10 @@ def test_tokens_beyond_the_base_s_vocabulary_take_a_merge(base, tmp_path):
 def test_so_do_those_of_a_model_whose_embedding_gets_no_lora(tmp_path):
     trained(zoo.save("gemma2", tmp_path / "base"), tmp_path / "adapter", trainable_token_indices=[40])
     assert "--merge" in refusal(tmp_path / "adapter", tmp_path / "out")
+
+
+@pytest.mark.parametrize("indices", [{}, [], [40, 40], {"embed_tokens": None}])
+def test_a_merge_refuses_ids_that_do_not_fit_the_saved_rows(base, tmp_path, indices):
+    trained(base, tmp_path / "adapter", trainable_token_indices=[40, 47])
+    Folder(tmp_path / "adapter").configure(trainable_token_indices=indices)
+    assert "does not fit the saved rows" in refusal(tmp_path / "adapter", tmp_path / "out", merge=True)
