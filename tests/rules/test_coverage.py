@@ -1,9 +1,11 @@
 """Which modules should have tensors, held against the modules that PEFT really adapts."""
 
+import json
+
 import pytest
 
-from tests.support import tiny
-from tests.support.adapters import save_adapter
+from tests.support import saved, tiny
+from tests.support.adapters import save_adapter, train_adapter
 from tests.support.repairs import refusal
 
 TARGETS = {
@@ -38,6 +40,17 @@ def test_a_whole_save_passes_and_one_that_lost_a_layer_does_not(base, tmp_path, 
 def test_a_kind_of_module_that_was_lost_everywhere(base, tmp_path, lost):
     adapter = save_adapter(base, tmp_path, target_modules=["q_proj", lost])
     assert without(adapter, lost).outcome() == ("unservable", "missing-module")
+
+
+def test_a_manifest_that_does_not_count_the_live_modules_hides_no_loss(base, tmp_path):
+    adapter, _ = train_adapter(base, tmp_path)
+    adapter.configure(target_modules=[*adapter.config["target_modules"], "lm_head"])
+    assert "missing-module" not in adapter.outcome()
+
+    manifest = saved.manifest(tmp_path)
+    del manifest["training"]["lora_modules"]
+    (tmp_path / "servable_manifest.json").write_text(json.dumps(manifest))
+    assert "missing-module" in adapter.outcome()
 
 
 @pytest.mark.parametrize("merge", [False, True])

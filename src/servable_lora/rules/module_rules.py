@@ -186,7 +186,8 @@ def _is_too_large(placed: Placement) -> bool:
 def lost_modules(check: Check, new_names: Mapping[str, str] = {}) -> list[str] | UncheckedError:
     """Return the targeted modules that have no tensors, or the error that prevented the search for them."""
     training = check.facts.training
-    if training and len(check.adapter.pairs) >= (training.lora_modules or 0):  # the live model had no more than these
+    live_modules = training.lora_modules if training else None
+    if live_modules is not None and len(check.adapter.pairs) >= live_modules:
         return []
     try:
         return missing_modules(check.layers, new_names)
