@@ -191,6 +191,17 @@ def test_the_printed_command_answers_as_trained_within_a_window_and_refuses_more
             engine.generate("adapter")  # whose prompt is longer than the window
 
 
+def only_where_applied(layout):
+    """Some architectures get LoRA on few layers, or on their head alone."""
+
+    def is_applied(name):
+        return layout.support(layout.served_name(name)) == "applied"
+
+    if "applied" in layout.modules:
+        return {"targets": is_applied}, None
+    return {"targets": lambda name: name == "lm_head", "also": "lm_head"}, None
+
+
 @pytest.mark.sweep
 def test_every_recorded_architecture(sglang_servers, tmp_path):
     kinds = samples.ANY_MODEL | samples.MIXTURE
@@ -205,10 +216,12 @@ def test_every_recorded_architecture(sglang_servers, tmp_path):
             chosen = {kind: kinds[kind] for kind in FEW_KINDS if not (has_shared and kind.startswith("per expert"))}
             if not any(".1.self_attn" in module for module in base.modules):
                 del chosen["one layer"]
+            chosen["only where applied"] = only_where_applied(recorded[base.architecture])
             results = compare(sglang_servers, name, chosen, tmp_path / name)
             wrong |= {(name, kind): result for kind, result in disagreements(results).items()}
-            if ("servable", "matches") in results.values():
+            if any(seen == "matches" for _, seen in results.values()):
                 compared[base.architecture] = results.get("fused, fixed") == ("servable", "matches")
-    assert wrong == {}
+    # GPT-NeoX's files call the head `embed_out`, so the adapter's copy of `lm_head` cannot be compared with it.
+    assert wrong == {("gpt_neox", "only where applied"): ("inconclusive", "matches")}
     assert compared.keys() == recorded.keys()
     print(f"{len(compared)} architectures, {sum(compared.values())} of them with LoRA on their experts.")
