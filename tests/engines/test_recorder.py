@@ -39,12 +39,14 @@ def test_a_recorded_release_gives_a_conclusive_verdict(older_package, tmp_path):
         (row,) = json.loads(older_package("verify", adapter.path, "--vllm", NEWEST, "--json").stdout)["adapters"]
         return row["verdict"], *(finding["rule"] for finding in row["findings"])
 
+    for path in (tmp_path / "src/servable_lora/engines/vllm/facts").glob("*.json"):
+        path.write_text(path.read_text().replace("HeliumForCausalLM", "FormerForCausalLM"))
     adapter = save_adapter(forward.save("helium", tmp_path / "base"), tmp_path / "adapter")
     assert outcome() == ("inconclusive", "unknown-architecture", "newer-version")
     done = older_package("record", "HeliumForCausalLM", "--vllm-python", systems.python_of("official"))
     assert done.returncode == 0, done.stderr
     assert "New architectures: HeliumForCausalLM" in done.stdout
-    assert "--enable-lora-embedding-modules" in done.stdout
+    assert "--enable-prefill-hold" in done.stdout
     assert outcome() == ("servable", "own-record")
     own = Record.read(tmp_path / f"cache/records/vllm/{NEWEST}.json")
     shipped = Record.read(records.SHIPPED[NEWEST])
