@@ -49,6 +49,23 @@ def test_lora_on_the_head_is_measured_on_generated_tokens(base, relay, tmp_path)
     assert report.smoke.parity.slope == pytest.approx(1, abs=1e-3)
 
 
+@pytest.fixture
+def left_over_head(base, engine, tmp_path):
+    """The CPU build applies this to requests for the base model, until another adapter takes its place."""
+    clean = tiny.log_probabilities(tiny.load(base))
+    head = save_adapter(base, tmp_path / "head", target_modules=["lm_head"])
+    engine.text_of("/v1/unload_lora_adapter", lora_name=engine.load(head.path))
+    assert not torch.allclose(engine.log_probabilities(str(base)), clean, atol=1e-2)
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("left_over_head")
+def test_what_an_earlier_adapter_left_is_not_taken_for_another_base_model(adapter, engine):
+    report = adapter.report(smoke=engine.url)
+    assert report.verdict == "servable", report.findings
+    assert report.evidence == "parity"
+
+
 @pytest.mark.usefixtures("no_reference")
 class TestWithoutAReference:
     def test_an_effect_is_all_that_is_claimed(self, adapter, relay, monkeypatch):
@@ -62,6 +79,12 @@ class TestWithoutAReference:
 
     @pytest.mark.sweep
     def test_an_adapter_that_the_server_does_not_apply(self, adapter, base, relay):
+        relay.alter = lambda route, body: route == "/v1/completions" and body.update(model=str(base))
+        assert adapter.outcome(smoke=relay.url) == ("unservable", "smoke-no-effect")
+
+    @pytest.mark.sweep
+    @pytest.mark.usefixtures("left_over_head")
+    def test_what_an_earlier_adapter_left_is_not_taken_for_an_effect(self, adapter, base, relay):
         relay.alter = lambda route, body: route == "/v1/completions" and body.update(model=str(base))
         assert adapter.outcome(smoke=relay.url) == ("unservable", "smoke-no-effect")
 

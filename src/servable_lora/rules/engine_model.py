@@ -71,7 +71,10 @@ class UnderLoad(NamedTuple):
     slow_after_switch: str | None = None
     """If a replaced adapter is slow until a restart, the first version in which it is not."""
     mixes_up_base_requests: bool = False
-    """Whether, on some hardware, a request for the base model gets the adapter of another one in its batch."""
+    """Whether, on some hardware, a request for the base model gets the adapter of another one in its batch.
+
+    It also gets the LoRA on lm_head that was loaded last, even after that adapter has been unloaded.
+    """
     separate_adapter_lists: str | None = None
     """Why the processes behind one URL each have a list of adapters of their own, if they do."""
     replicas: int = 1

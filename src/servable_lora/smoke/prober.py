@@ -61,24 +61,30 @@ class Prober:
             return stand_in, True
 
         base = self._base(check, ids)
-        if len(base) != len(probe.base):
-            return base, True
-        if parity.distance(base, probe.base) < parity.EXACT_FLOOR * parity.unit(probe):
+        if not may_be_changed(base, probe):
             return base, True
         if not self.server.may_have_run_adapters(time.monotonic() - started):
             return base, True
 
-        try:  # a copy whose LoRA is switched off stands for the base model
-            self._bases[key] = self._adapted(check, ids, 0.0)
-        except NotRunError:
-            return self._bases.pop(key), False
-        return self._bases[key], True
+        stand_in = self._switched_off(check, ids)
+        if stand_in:
+            return stand_in, True
+        return self._bases.pop(key), False
 
     def _stand_in_for_base(self, check: Check, ids: tuple[int, ...]) -> list[float] | None:
         """Ask a copy whose LoRA is switched off, if other clients' adapters would change the base model's answer."""
         if not (check.engine.under_load.mixes_up_base_requests and self.server.pacer.sees_other_clients()):
             return None
         if not self.server.may_have_run_adapters(_RECENT_SECONDS):
+            return None
+        return self._switched_off(check, ids)
+
+    def _switched_off(self, check: Check, ids: tuple[int, ...]) -> list[float] | None:
+        """Let a copy whose LoRA is switched off stand for the base model, where other adapters can change that one.
+
+        Return its answer, or None if no such copy is needed or can be loaded.
+        """
+        if check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
             return None
         with contextlib.suppress(NotRunError):
             self._bases[_key(check, ids)] = self._adapted(check, ids, 0.0)
@@ -165,6 +171,13 @@ class Prober:
         target = os.path.relpath(check.folder.resolve() / weights, folder.resolve())
         (folder / weights).symlink_to(target)
         return folder
+
+
+def may_be_changed(base: list[float], probe: Probe) -> bool:
+    """Whether the server's base model differs from training's in a way that another adapter could cause."""
+    if len(base) != len(probe.base):
+        return False
+    return parity.distance(base, probe.base) >= parity.EXACT_FLOOR * parity.unit(probe)
 
 
 def _may_be_log_probabilities(values: list[float]) -> bool:

@@ -18,7 +18,7 @@ from servable_lora.engines.diagnosis import LOAD_REQUEST, diagnose
 from servable_lora.engines.server_client import REPEATABLE_TOKENS
 from servable_lora.errors import HttpError, NotRunError
 from servable_lora.rules import Check
-from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober
+from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober, may_be_changed
 from servable_lora.text import shell_command
 
 BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
@@ -148,7 +148,8 @@ class ServerTest(Prober):
         self._ask(check, name, ids[:2])
 
     def _parity(self, check: Check, probe: Probe) -> SmokeResult:
-        if check.adapter.heads and (self.scratch is None or check.adapter.has_zero_update):
+        lacks_base = self.scratch is None or _only_head_was_trained(check, probe)
+        if check.adapter.heads and lacks_base:
             return self._without_base(check, probe, None)
         if self.server.is_shared and probe.task == "generate":
             measured = self._exact_on_sample(check, probe)
@@ -156,9 +157,17 @@ class ServerTest(Prober):
                 return SmokeResult("passed", evidence="parity", parity=measured)
 
         base, is_sure = self.base_beside(check, probe)
-        if is_sure:
-            return self._compare(check, probe, base)
-        return self._without_base(check, probe, base)
+        if not is_sure:
+            return self._without_base(check, probe, base)
+
+        result = self._compare(check, probe, base)
+        shows_parity = result.outcome == "passed" and result.evidence == "parity"
+        if shows_parity or not may_be_changed(base, probe):
+            return result
+        stand_in = self._switched_off(check, probe.token_ids)
+        if stand_in:
+            return self._compare(check, probe, stand_in)
+        return result
 
     def _exact_on_sample(self, check: Check, probe: Probe) -> Parity | None:
         """Return the parity on the probe's beginning, if that is exact enough to pass.
@@ -191,7 +200,7 @@ class ServerTest(Prober):
         is_near = False
         if len(served) == len(probe.base):
             start: Sequence[float] = probe.base
-            if check.adapter.has_zero_update:  # only a head was trained, so the whole of each score is its effect
+            if _only_head_was_trained(check, probe):  # the whole of each score is then its effect
                 start = [0.0] * len(served)
             measured = parity.measure((start, probe.trained), (start, served), 1.0)
             if parity.agrees(measured):
@@ -279,8 +288,12 @@ class ServerTest(Prober):
 
         for text, gain in dict.fromkeys(attempts):
             least = max(3 * noise(text), 1e-4)
-            change = parity.distance(self._adapted(check, text, gain), self._base(check, text))
+            served = self._adapted(check, text, gain)
+            change = parity.distance(served, self._base(check, text))
             if change > least:
+                stand_in = self._switched_off(check, text)
+                if stand_in and parity.distance(served, stand_in) <= least:
+                    continue
                 detail = f"The adapter changes the server's output, but was not compared with the trained model: {why}."
                 return SmokeResult("passed", detail, remedy, "effect", measured)
         detail = "On the server, the adapter has no effect."
@@ -313,6 +326,12 @@ def rejection(check: Check, error: str, evidence: EvidenceLevel) -> SmokeResult:
     error = error.replace(str(check.folder.absolute()), check.folder.name)
     error = re.sub(r"\{.{80,}?\}", "{...}", error)[:300].rstrip(". ")
     return SmokeResult("rejected", f"{check.engine.name} rejected the adapter: {error}.", remedy, evidence)
+
+
+def _only_head_was_trained(check: Check, probe: Probe) -> bool:
+    """Whether LoRA did nothing in the trained model either. Zeros in the files may also be weights that were lost."""
+    effect = parity.distance(probe.trained, probe.base) / parity.unit(probe)
+    return check.adapter.has_zero_update and effect < parity.EXACT_FLOOR
 
 
 def _is_far_off(measured: Parity) -> bool:
