@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Literal, TypeGuard
 from urllib.parse import urlsplit
 
 from servable_lora.artifacts.evidence import SmokeLevel
@@ -43,7 +43,7 @@ class Smoke:
             raise UsageError(f"That is not a smoke level. {choices} A server's key goes in {_key_variable()}.")
         if self.at not in ("end", "save"):
             raise UsageError(f"at cannot be {self.at!r}. {choices_hint(str(self.at), ['end', 'save'])}")
-        is_share = isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory <= 1
+        is_share = _is_number(self.gpu_memory) and 0 < self.gpu_memory <= 1
         if self.gpu_memory is not None and not is_share:
             raise UsageError(f"gpu_memory is {self.gpu_memory!r}. It must be a share above 0 and up to 1.")
         check_timeout(self.timeout)
@@ -101,8 +101,13 @@ def _key_variable() -> str:
     return registry.registration(registry.DEFAULT_KEY).key_variable
 
 
+def _is_number(value: object) -> TypeGuard[float]:
+    """A flag without a value arrives as True, which Python would take for 1."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def check_timeout(timeout: float) -> None:
-    if not (isinstance(timeout, int | float) and 0 < timeout < 10**7):
+    if not (_is_number(timeout) and 0 < timeout < 10**7):
         raise UsageError(f"timeout is {timeout!r}. It must be a positive number of seconds.")
 
 

@@ -102,7 +102,7 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
                 inner[parent] = {}
             inner = inner[parent]
 
-        if leaf in ("timeout", "gpu_memory"):
+        if leaf in ("timeout", "gpu_memory") and isinstance(value, str):
             with contextlib.suppress(ValueError):
                 value = float(value)
         inner[leaf] = value
