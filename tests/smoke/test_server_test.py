@@ -66,6 +66,17 @@ def test_what_an_earlier_adapter_left_is_not_taken_for_another_base_model(adapte
     assert report.evidence == "parity"
 
 
+@pytest.mark.sweep
+def test_a_switched_off_copy_is_loaded_once_for_each_text(relay, tmp_path):
+    """Without metrics, other clients' adapters could explain the other answers of the server's base model."""
+    other_base = tiny.save_base(tmp_path / "other", initializer_range=0.16)
+    adapter = save_adapter(other_base, tmp_path / "adapter")
+    relay.alter = lambda route, body: route == "/metrics" and (404, "Not Found")
+    assert adapter.outcome(smoke=relay.url) == ("unservable", "smoke-other-base")
+    loads = [body for _, body in relay.seen if "lora_path" in body]
+    assert len(loads) == 2  # for the probe's beginning, and for all of it
+
+
 @pytest.mark.usefixtures("no_reference")
 class TestWithoutAReference:
     def test_an_effect_is_all_that_is_claimed(self, adapter, relay, monkeypatch):

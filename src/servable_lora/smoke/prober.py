@@ -1,6 +1,5 @@
 """Asking a running server about the probe, with an adapter and without."""
 
-import contextlib
 import json
 import math
 import os
@@ -42,6 +41,7 @@ class Prober:
     def __post_init__(self) -> None:
         self._name, self._root = self.server.base_model()
         self._bases: dict[object, list[float]] = {}
+        self._stand_ins: dict[tuple[Path, tuple[int, ...]], list[float]] = {}
         self._last: tuple[tuple[int, ...], list[float]] = ((), [])
 
     def probe_ids(self) -> list[int]:
@@ -86,10 +86,16 @@ class Prober:
         """
         if check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
             return None
-        with contextlib.suppress(NotRunError):
-            self._bases[_key(check, ids)] = self._adapted(check, ids, 0.0)
-            return self._base(check, ids)
-        return None
+
+        question = (check.folder, ids)
+        if question not in self._stand_ins:
+            try:
+                self._stand_ins[question] = self._adapted(check, ids, 0.0)
+            except NotRunError:
+                return None
+        answer = self._stand_ins[question]
+        self._bases[_key(check, ids)] = answer
+        return answer
 
     def _ask(self, check: Check, model: str, ids: tuple[int, ...]) -> list[float]:
         task = check.task.kind

@@ -165,7 +165,7 @@ class ServerTest(Prober):
         if shows_parity or not may_be_changed(base, probe):
             return result
         stand_in = self._switched_off(check, probe.token_ids)
-        if stand_in:
+        if stand_in and stand_in != base:
             return self._compare(check, probe, stand_in)
         return result
 
