@@ -99,6 +99,18 @@ class TestWithoutAReference:
         relay.alter = lambda route, body: route == "/v1/completions" and body.update(model=str(base))
         assert adapter.outcome(smoke=relay.url) == ("unservable", "smoke-no-effect")
 
+    @pytest.mark.sweep
+    @pytest.mark.usefixtures("left_over_head")
+    def test_nor_on_a_server_that_cannot_see_a_switched_off_copy(self, adapter, base, relay):
+        def alter(route, body):
+            if route == "/v1/completions":
+                body["model"] = str(base)
+            elif "lora_path" in body and body["lora_path"] != str(adapter.path):
+                body["lora_path"] += "-is-not-mounted"
+
+        relay.alter = alter
+        assert adapter.outcome(smoke=relay.url) == ("inconclusive", "smoke-not-run")
+
     def test_a_broken_adapter_is_never_sent(self, adapter, relay):
         assert adapter.put({Q_B: torch.full((64, 7), torch.nan)}).outcome(smoke=relay.url) == (
             "unservable",

@@ -64,6 +64,15 @@ def test_an_adapter_without_effect_with_a_manifest_and_without(adapter, base, en
 
 
 @pytest.mark.sweep
+def test_lora_on_the_head_does_not_hide_parity(base, engine, served, tmp_path):
+    """The CPU build applies it to requests for the base model, and `audit` loads no switched-off copy."""
+    head, _ = train_adapter(base, tmp_path / "head", target_modules=["lm_head"])
+    engine.load(head.path, "head")
+    rows = {row.server.name: (row.verdict, row.evidence) for row in audit(engine.url).adapters}
+    assert rows == {"pirate": ("servable", "parity"), "head": ("servable", "parity")}
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(("scale", "rule"), [(0.16, "smoke-other-base"), (0.1, "unconfirmed-base")])
 def test_a_server_on_other_base_weights(engine, relay, tmp_path, scale, rule):
     adapter, _ = train_adapter(tiny.save_base(tmp_path / "other", initializer_range=scale), tmp_path / "run")

@@ -53,7 +53,7 @@ class Prober:
         started = time.monotonic()
         key = _key(check, ids)
         is_known = key in self._bases
-        if is_known or check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
+        if is_known or not may_mix_up(check):
             return self._base(check, ids), True
 
         stand_in = self._stand_in_for_base(check, ids)
@@ -84,7 +84,7 @@ class Prober:
 
         Return its answer, or None if no such copy is needed or can be loaded.
         """
-        if check.adapter.heads or not check.engine.under_load.mixes_up_base_requests:
+        if not may_mix_up(check):
             return None
 
         question = (check.folder, ids)
@@ -96,6 +96,15 @@ class Prober:
         answer = self._stand_ins[question]
         self._bases[_key(check, ids)] = answer
         return answer
+
+    def _base_after_adapter(self, check: Check, ids: tuple[int, ...]) -> list[float] | None:
+        """Ask the base model again, right after a request for the adapter. Return None where that shows nothing.
+
+        With --max-loras 1, the adapter has then taken the place of any earlier one with LoRA on lm_head.
+        """
+        if not may_mix_up(check) or _has_head_lora(check) or self.server.pacer.sees_other_clients():
+            return None
+        return self._ask_base(check, ids)
 
     def _ask(self, check: Check, model: str, ids: tuple[int, ...]) -> list[float]:
         task = check.task.kind
@@ -177,6 +186,11 @@ class Prober:
         target = os.path.relpath(check.folder.resolve() / weights, folder.resolve())
         (folder / weights).symlink_to(target)
         return folder
+
+
+def may_mix_up(check: Check) -> bool:
+    """Whether the test needs requests for the base model, on an engine that can give them an adapter."""
+    return not check.adapter.heads and check.engine.under_load.mixes_up_base_requests
 
 
 def may_be_changed(base: list[float], probe: Probe) -> bool:

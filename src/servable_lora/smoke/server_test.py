@@ -18,7 +18,7 @@ from servable_lora.engines.diagnosis import LOAD_REQUEST, diagnose
 from servable_lora.engines.server_client import REPEATABLE_TOKENS
 from servable_lora.errors import HttpError, NotRunError
 from servable_lora.rules import Check
-from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober, may_be_changed
+from servable_lora.smoke.prober import VALUES, WITH_COPIES, NotFiniteError, Prober, may_be_changed, may_mix_up
 from servable_lora.text import shell_command
 
 BLIND_GAIN = 64.0  # for an adapter that shows no effect, where no reference says how weak it is
@@ -167,7 +167,18 @@ class ServerTest(Prober):
         stand_in = self._switched_off(check, probe.token_ids)
         if stand_in and stand_in != base:
             return self._compare(check, probe, stand_in)
+        if not stand_in and may_mix_up(check):
+            return self._as_trained(check, probe) or result
         return result
+
+    def _as_trained(self, check: Check, probe: Probe) -> SmokeResult | None:
+        """Pass the adapter if its own answer is the trained model's, up to rounding. The base model is not asked."""
+        served = self._adapted(check, probe.token_ids, 1.0)
+        measured = parity.measure((probe.base, probe.trained), (probe.base, served), 1.0)
+        is_near = measured.residual / parity.unit(probe) <= parity.HALF_FLOOR
+        if is_near and parity.agrees(measured):
+            return SmokeResult("passed", evidence="parity", parity=measured)
+        return None
 
     def _exact_on_sample(self, check: Check, probe: Probe) -> Parity | None:
         """Return the parity on the probe's beginning, if that is exact enough to pass.
@@ -291,7 +302,7 @@ class ServerTest(Prober):
             served = self._adapted(check, text, gain)
             change = parity.distance(served, self._base(check, text))
             if change > least:
-                stand_in = self._switched_off(check, text)
+                stand_in = self._switched_off(check, text) or self._base_after_adapter(check, text)
                 if stand_in and parity.distance(served, stand_in) <= least:
                     continue
                 detail = f"The adapter changes the server's output, but was not compared with the trained model: {why}."
