@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import uuid
 import pytest
 
 from servable_lora.engines import registry
-from servable_lora.smoke.children import Child
+from servable_lora.smoke.children import SCRIPTS, Child
 from tests.support.systems import eventually, processes_with
 
 FAMILY = ["sh", "-c", "sleep 600 & sleep 600"]
@@ -46,3 +47,26 @@ def test_a_failure_is_blamed_on_what_the_log_shows():
     child.process.wait()
     assert "TRITON_LIBCUDA_PATH" in child.failure(registry.newest("vllm"), "vLLM did not start").remedy
     child.stop()
+
+
+SIGNAL_DURING_THE_START = """
+import os, runpy, signal, subprocess, sys
+
+start = subprocess.Popen
+
+def start_and_signal(command):
+    process = start(command)
+    os.kill(os.getpid(), signal.SIGTERM)
+    return process
+
+subprocess.Popen = start_and_signal
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def test_a_signal_during_the_start_reaches_the_command():
+    mark = uuid.uuid4().hex
+    watchdog = [sys.executable, "-c", SIGNAL_DURING_THE_START, SCRIPTS / "watchdog.py", str(os.getpid())]
+    done = subprocess.run([*watchdog, "sleep", "20"], env=os.environ | {"MARK": mark}, start_new_session=True)
+    assert done.returncode == 128 + signal.SIGTERM
+    assert not processes_with(f"MARK={mark}")

@@ -79,6 +79,9 @@ def run_server(engine: EngineModel, command: Sequence[str], variables: Mapping[s
             signal.signal(number, stop)
 
     output = _follow(process)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)  # a worker that outlives its server would keep the GPU's memory
+
     if process.returncode == 0 or output.has_started or stopped.is_set():
         output.show(everything=True)
     else:

@@ -13,8 +13,13 @@ import sys
 
 
 def main(parent: str, *command: str) -> int:
+    early_signals: list[int] = []  # without a handler, one of these would end us and leave the command running
+    signal.signal(signal.SIGTERM, lambda number, _frame: early_signals.append(number))
     process = subprocess.Popen(command)
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # the command may need a while to end
+    if early_signals:
+        process.terminate()
+
     while os.getppid() == int(parent):
         with contextlib.suppress(subprocess.TimeoutExpired):
             status = process.wait(0.2)
