@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 
 import pytest
@@ -70,17 +71,25 @@ def test_weights_that_only_their_owner_may_read_get_a_note(adapter):
     [
         {r"(.|\w)" * 26 + r"\d\d": 7},
         {"(.?)" * 60 + r"\1\d\d": 7},
-        {f"(.*)(.*)(.*)(.*)\\4\\3!{number}": 7 for number in range(1000)},
         {"(a\\\\){99}": 7},
         {"(?x:((a{99}) {99}) {99})": 7},
     ],
-    ids=["alternatives", "optional", "many", "escaped backslash", "verbose"],
+    ids=["alternatives", "optional", "escaped backslash", "verbose"],
 )
 @pytest.mark.slow
 def test_patterns_that_would_take_long_are_not_checked(adapter, monkeypatch, patterns):
     monkeypatch.setattr("servable_lora.artifacts.patterns.MAX_SECONDS", 0.3)
     assert adapter.configure(rank_pattern=patterns).outcome() == ("inconclusive", "unchecked-file")
     assert fix(adapter.path, out=adapter.path.with_name("out")).verdict == "unservable"
+
+
+@pytest.mark.parametrize(("count", "outcome"), [(2, ("servable",)), (50, ("inconclusive", "unchecked-file"))])
+def test_the_time_limit_is_for_all_patterns_together(adapter, monkeypatch, count, outcome):
+    """On this clock, each compilation and each match takes 10 ms, however fast the machine is."""
+    readings = itertools.count(step=0.01)
+    monkeypatch.setattr("servable_lora.artifacts.patterns.time.thread_time", lambda: next(readings))
+    patterns = {f".*!{number}": 7 for number in range(count)}
+    assert adapter.configure(rank_pattern=patterns).outcome() == outcome
 
 
 def test_very_long_names_and_very_many_values_are_not_checked(adapter):
