@@ -44,7 +44,7 @@ def test_a_crash_after_the_start_is_shown_whole(serve):
 
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGKILL])
 def test_the_server_and_its_workers_end_with_the_command(serve, tmp_path, sign):
-    with serve("sleep 100 & echo listening; exec sleep 100") as process:
+    with serve("sleep 600 & echo listening; exec sleep 600") as process:
         assert "listening\n" in process.stdout
         process.send_signal(sign)
     systems.eventually(lambda: not systems.processes_with(f"SERVER_OF={tmp_path}"))

@@ -16,7 +16,7 @@ from typing import IO, BinaryIO, NamedTuple
 from servable_lora.engines import registry
 from servable_lora.engines.diagnosis import diagnose, last_error
 from servable_lora.rules import EngineModel
-from servable_lora.smoke.children import watched
+from servable_lora.smoke.children import kill_group, watched
 from servable_lora.text import printable
 
 HOLD_SECONDS = 60
@@ -79,8 +79,7 @@ def run_server(engine: EngineModel, command: Sequence[str], variables: Mapping[s
             signal.signal(number, stop)
 
     output = _follow(process)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)  # a worker that outlives its server would keep the GPU's memory
+    kill_group(process)  # a worker that outlives its server would keep the GPU's memory
 
     if process.returncode == 0 or output.has_started or stopped.is_set():
         output.show(everything=True)

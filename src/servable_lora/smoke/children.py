@@ -34,6 +34,12 @@ def watched(command: Sequence[str]) -> list[str]:
     return [sys.executable, "-I", "-S", str(SCRIPTS / "watchdog.py"), str(os.getpid()), *command]
 
 
+def kill_group(process: "subprocess.Popen[bytes]") -> None:
+    """Kill whatever is left of a process that was started in a new session, and of its children."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
 class Child:
     def __init__(
         self, command: Sequence[str], variables: Mapping[str, str] | None = None, stdin: int = subprocess.DEVNULL
@@ -65,8 +71,7 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGTERM)
                 self.process.wait(10)
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+            kill_group(self.process)
             self.process.wait()
             self._log.close()
 

@@ -73,7 +73,7 @@ class Prober:
 
     def _stand_in_for_base(self, check: Check, ids: tuple[int, ...]) -> list[float] | None:
         """Ask a copy whose LoRA is switched off, if other clients' adapters would change the base model's answer."""
-        if not (check.engine.under_load.mixes_up_base_requests and self.server.pacer.sees_other_clients()):
+        if not (may_mix_up(check) and self.server.pacer.sees_other_clients()):
             return None
         if not self.server.may_have_run_adapters(_RECENT_SECONDS):
             return None

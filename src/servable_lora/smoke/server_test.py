@@ -173,12 +173,17 @@ class ServerTest(Prober):
 
     def _as_trained(self, check: Check, probe: Probe) -> SmokeResult | None:
         """Pass the adapter if its own answer is the trained model's, up to rounding. The base model is not asked."""
-        served = self._adapted(check, probe.token_ids, 1.0)
-        measured = parity.measure((probe.base, probe.trained), (probe.base, served), 1.0)
-        is_near = measured.residual / parity.unit(probe) <= parity.HALF_FLOOR
-        if is_near and parity.agrees(measured):
+        measured = self._measure_from(check, probe, probe.base)
+        if measured and _may_be_rounding(measured, probe) and parity.agrees(measured):
             return SmokeResult("passed", evidence="parity", parity=measured)
         return None
+
+    def _measure_from(self, check: Check, probe: Probe, start: Sequence[float]) -> Parity | None:
+        """Measure parity with `start` as the base model's answer on both sides. None if the lengths differ."""
+        served = self._adapted(check, probe.token_ids, 1.0)
+        if len(served) != len(probe.base):
+            return None
+        return parity.measure((start, probe.trained), (start, served), 1.0)
 
     def _exact_on_sample(self, check: Check, probe: Probe) -> Parity | None:
         """Return the parity on the probe's beginning, if that is exact enough to pass.
@@ -206,18 +211,15 @@ class ServerTest(Prober):
 
         The server's rounding noise is then not known.
         """
-        served = self._adapted(check, probe.token_ids, 1.0)
-        values = VALUES[probe.task]
-        is_near = False
-        if len(served) == len(probe.base):
-            start: Sequence[float] = probe.base
-            if _only_head_was_trained(check, probe):  # the whole of each score is then its effect
-                start = [0.0] * len(served)
-            measured = parity.measure((start, probe.trained), (start, served), 1.0)
-            if parity.agrees(measured):
-                return SmokeResult("passed", evidence="parity", parity=measured)
-            is_near = measured.residual / parity.unit(probe) <= parity.HALF_FLOOR
+        start: Sequence[float] = probe.base
+        if _only_head_was_trained(check, probe):  # the whole of each score is then its effect
+            start = [0.0] * len(probe.base)
+        measured = self._measure_from(check, probe, start)
+        if measured and parity.agrees(measured):
+            return SmokeResult("passed", evidence="parity", parity=measured)
 
+        is_near = measured is not None and _may_be_rounding(measured, probe)
+        values = VALUES[probe.task]
         usual = None
         if doubtful_base:
             usual = self._compare(check, probe, doubtful_base)
@@ -343,6 +345,11 @@ def _only_head_was_trained(check: Check, probe: Probe) -> bool:
     """Whether LoRA did nothing in the trained model either. Zeros in the files may also be weights that were lost."""
     effect = parity.distance(probe.trained, probe.base) / parity.unit(probe)
     return check.adapter.has_zero_update and effect < parity.EXACT_FLOOR
+
+
+def _may_be_rounding(measured: Parity, probe: Probe) -> bool:
+    """Whether the difference from the trained model is no more than 16-bit types can cause."""
+    return measured.residual / parity.unit(probe) <= parity.HALF_FLOOR
 
 
 def _is_far_off(measured: Parity) -> bool:
